@@ -1,0 +1,99 @@
+"""Any PyTorch checkpoint loads into any layout in one call, exactly, or the call says why not."""
+
+from __future__ import annotations
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Each name is imported on first use, so that the command line never waits for torch.
+_HOMES = {
+    "ReshardError": "core.errors",
+    "DamageError": "core.errors",
+    "MismatchError": "core.errors",
+    "StorageError": "core.errors",
+    "UnsupportedError": "core.errors",
+    "LazyTensor": "core.lazy",
+    "concat": "core.lazy",
+    "Opaque": "core.values",
+    "open": "offline.checkpoint",
+    "convert": "offline.convert",
+    "diff": "offline.diff",
+    "drop": "offline.drop",
+    "verify": "offline.verify",
+    "Checkpointer": "training.checkpointer",
+    "load": "training.load",
+    "LoadReport": "training.report",
+    "PerRank": "training.per_rank",
+    "RNG": "training.per_rank",
+    "rekey_optimizer": "training.rekey",
+    "save": "training.save",
+    "save_async": "training.background",
+    "state_dict": "training.gather",
+    "StorageReader": "integrations.storage_reader",
+    "LightningCheckpointIO": "integrations.lightning",
+}
+__all__ = [
+    "RNG",
+    "Checkpointer",
+    "DamageError",
+    "LazyTensor",
+    "LightningCheckpointIO",
+    "LoadReport",
+    "MismatchError",
+    "Opaque",
+    "PerRank",
+    "ReshardError",
+    "StorageError",
+    "StorageReader",
+    "UnsupportedError",
+    "concat",
+    "convert",
+    "diff",
+    "drop",
+    "load",
+    "open",
+    "rekey_optimizer",
+    "save",
+    "save_async",
+    "state_dict",
+    "verify",
+]
+
+if TYPE_CHECKING:
+    from reshard.core.errors import (
+        DamageError,
+        MismatchError,
+        ReshardError,
+        StorageError,
+        UnsupportedError,
+    )
+    from reshard.core.lazy import LazyTensor, concat
+    from reshard.core.values import Opaque
+    from reshard.integrations.lightning import LightningCheckpointIO
+    from reshard.integrations.storage_reader import StorageReader
+    from reshard.offline.checkpoint import open
+    from reshard.offline.convert import convert
+    from reshard.offline.diff import diff
+    from reshard.offline.drop import drop
+    from reshard.offline.verify import verify
+    from reshard.training.background import save_async
+    from reshard.training.checkpointer import Checkpointer
+    from reshard.training.gather import state_dict
+    from reshard.training.load import load
+    from reshard.training.per_rank import RNG, PerRank
+    from reshard.training.rekey import rekey_optimizer
+    from reshard.training.report import LoadReport
+    from reshard.training.save import save
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'reshard' has no attribute {name!r}")
+        if _HOMES[name].startswith(("training", "integrations")):
+            _import_module("reshard.core.torch_bridge").require_torch()
+        return getattr(_import_module(f"reshard.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

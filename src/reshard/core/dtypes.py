@@ -1,0 +1,103 @@
+"""Element types. Inside reshard a dtype is a numpy dtype; its name is the one torch uses."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from reshard.core.errors import MismatchError, UnsupportedError, printable
+
+_FLOAT8 = ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+_FLOATS = {name: np.dtype(name) for name in ("float64", "float32", "float16")} | {
+    name: np.dtype(getattr(ml_dtypes, name))
+    for name in ("bfloat16", *(f"float8_{kind}" for kind in _FLOAT8))
+}
+_EXACT = ["bool", "complex64", "complex128"]
+_EXACT += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+# numpy has no such types, so they are carried as bits and never cast.
+_PACKED = {"complex32": "<u4", "float4_e2m1fn_x2": "u1"}
+
+BY_NAME: dict[str, np.dtype] = (
+    _FLOATS
+    | {name: np.dtype(name) for name in _EXACT}
+    | {name: np.dtype([(name, bits)]) for name, bits in _PACKED.items()}
+)
+_NAMES = {dtype: name for name, dtype in BY_NAME.items()}
+_FLOAT_TYPES = frozenset(_FLOATS.values())
+_ALIASES = {
+    "fp64": "float64",
+    "double": "float64",
+    "fp32": "float32",
+    "float": "float32",
+    "fp16": "float16",
+    "half": "float16",
+    "bf16": "bfloat16",
+}
+UINT8 = BY_NAME["uint8"]
+
+
+def name_of(dtype: np.dtype) -> str:
+    return _NAMES[dtype]
+
+
+def parse(spec: Any) -> np.dtype:
+    """The dtype that a name ("bf16", "torch.float32"), a torch dtype or a numpy dtype stands for."""
+    name = str(np.dtype(spec) if isinstance(spec, type) else spec).removeprefix("torch.")
+    if isinstance(spec, np.dtype) and spec in _NAMES:
+        return spec
+    try:
+        return BY_NAME[_ALIASES.get(name, name)]
+    except KeyError:
+        raise UnsupportedError(
+            f"{printable(spec)} is not a dtype that reshard handles.\n"
+            f"Use one of {', '.join(BY_NAME)}."
+        ) from None
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return dtype in _FLOAT_TYPES
+
+
+@cache
+def narrows(source: np.dtype, target: np.dtype) -> bool:
+    """Whether a cast between two float types can change a value."""
+    a, b = ml_dtypes.finfo(source), ml_dtypes.finfo(target)
+    return b.nmant < a.nmant or float(b.max) < float(a.max) or b.minexp > a.minexp
+
+
+def as_bits(array: np.ndarray) -> np.ndarray:
+    """A view whose elements copy and compare as bit patterns, NaNs included."""
+    size = array.dtype.itemsize
+    return array.view(f"u{size}" if size <= 8 else f"V{size}")
+
+
+def as_bytes(array: np.ndarray) -> memoryview:
+    """The memory of a C-contiguous array."""
+    return array.reshape(-1).view(UINT8).data
+
+
+def cast(array: np.ndarray, dtype: np.dtype, label: str) -> np.ndarray:
+    """Round floats as torch does, refusing overflow. Other casts must keep every value."""
+    if array.dtype == dtype:
+        return array
+    floats = is_float(array.dtype) and is_float(dtype)
+    with np.errstate(all="ignore"):
+        # torch reaches the small floats through float32, which can round twice.
+        indirect = floats and dtype.itemsize < 4
+        result = (array.astype(np.float32, copy=False) if indirect else array).astype(dtype)
+        if not floats:
+            lost = (result.astype(array.dtype) != array) | ((result < 0) != (array < 0))
+        elif not narrows(array.dtype, dtype) or np.isfinite(result).all():
+            return result
+        else:
+            lost = (np.isfinite(array) & ~np.isfinite(result)) | (np.isinf(array) & np.isnan(result))
+    if lost.any():
+        fault = "overflows" if floats else "cannot be held exactly by"
+        raise MismatchError(
+            f"{printable(label)}: the value {array[lost].flat[0]} {fault} {name_of(dtype)}.\n"
+            f"Keep this tensor in {name_of(array.dtype)}, or use a dtype with a wider range."
+        )
+    return result

@@ -1,0 +1,76 @@
+"""The errors that reshard raises, and helpers that put text from a file into them safely."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+# Enough to see the pattern in a list of names; past it the count says more than the names would.
+_LISTED_NAMES = 64
+
+
+class ReshardError(Exception):
+    """Any failure of reshard's. The message names the file or key, the cause and the remedy."""
+
+    #: True if a load had begun to write into its target when it failed.
+    target_modified: bool = False
+
+    def __init__(self, message: str) -> None:
+        super().__init__("\n".join(printable(line) for line in message.split("\n")))
+
+
+class StorageError(ReshardError):
+    """The file system or object store failed, or the path does not exist."""
+
+
+class DamageError(ReshardError):
+    """A checkpoint's files are cut short, missing, inconsistent or fail a checksum."""
+
+
+class MismatchError(ReshardError):
+    """The checkpoint and the target do not fit, or the fit is ambiguous."""
+
+
+class UnsupportedError(ReshardError):
+    """A format, layout or value that reshard cannot handle exactly."""
+
+
+def printable(text: object) -> str:
+    """`text` with control characters escaped, so that a terminal shows it and does not obey it."""
+    text = str(text)
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def listing(names: Iterable[object]) -> str:
+    """Names separated by commas, cut off with a count when there are very many."""
+    shown = [printable(name) for name in names]
+    rest = len(shown) - _LISTED_NAMES
+    return ", ".join(shown[:_LISTED_NAMES]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
+def damaged(where: object, cause: str) -> DamageError:
+    return DamageError(
+        f"{printable(where)}: {cause}.\n"
+        "The checkpoint is damaged or incomplete. Copy it again, or use an earlier one."
+    )
+
+
+@contextmanager
+def parsing(where: object, what: str) -> Iterator[None]:
+    """Report whatever goes wrong while interpreting a file's content as damage to that file.
+
+    A parser can then index and unpack what it has read as if the file were well-formed.
+    """
+    try:
+        yield
+    except ReshardError:
+        raise
+    except Exception as error:
+        detail = printable(f"{type(error).__name__}: {error}"[:200])
+        raise damaged(where, f"not a valid {what} ({detail})") from error

@@ -1,0 +1,66 @@
+"""`Index`, which every reader returns, and the hints that some files need to be understood."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from reshard.core.boxes import Shape
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One name of a model's state dict."""
+
+    name: str  # plain, with no wrapper segments
+    shape: Shape
+    is_parameter: bool = True  # and not a buffer
+    trainable: bool = True
+    tied_to: str | None = None  # the earlier name of the same tensor
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What a model looks like, without its values."""
+
+    #: In the order of the unwrapped model's `state_dict()`.
+    weights: tuple[Weight, ...]
+    #: The class name of each submodule, by its plain name. The root is "".
+    modules: Mapping[str, str] = field(default_factory=dict)
+    #: The names in each group of the model's optimizer, if that is known.
+    groups: tuple[tuple[str, ...], ...] | None = None
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the user says about files that do not describe themselves."""
+
+    model: Outline | None = None
+    #: The modules that FSDP1 wrapped: names, glob patterns over names, or class names.
+    units: Sequence[str] | None = None
+    #: The dimension along which each tensor was split, by name or glob pattern. None: a replica.
+    split_dims: Mapping[str, int | None] | None = None
+
+
+@dataclass(frozen=True)
+class Index:
+    """A checkpoint, described.
+
+    The tree's leaves are `LazyTensor`s, plain values and the classes of `core.values`.
+    """
+
+    tree: Any
+    format: str
+    where: str  # the path or URL, for messages
+    producer: str | None = None
+    world_size: int | None = None
+    #: Changes when the checkpoint does, so that ranks can tell that they opened the same one.
+    fingerprint: int = 0
+    #: What is wrong with the files, as whole sentences. The readable parts are still offered.
+    problems: tuple[str, ...] = ()
+    #: What a user should know that is not a fault, such as shapes that had to be inferred.
+    notes: tuple[str, ...] = ()
+    #: For files that do not describe themselves: the index that they have, given some hints.
+    #: It raises, naming what to pass, if the hints do not settle the matter.
+    refine: Callable[[Hints], Index] | None = None

@@ -1,0 +1,271 @@
+"""`LazyTensor`, and the edits of it that read nothing: index, transpose, cast, join, unflatten."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from reshard.core import dtypes, limits, pieces, torch_bridge
+from reshard.core.boxes import Box, Shape, flat_range, intersect, put, row_major, tiling_fault
+from reshard.core.errors import MismatchError, UnsupportedError, damaged, printable
+from reshard.core.pieces import Block, MemoryBlock, Piece, Read
+
+if TYPE_CHECKING:
+    import torch
+
+
+class LazyTensor:
+    """A tensor that has not been read yet. Only `numpy()` and `torch()` touch its data."""
+
+    __slots__ = ("_label", "_pieces", "dtype", "shape")
+
+    def __init__(self, shape: Shape, dtype: np.dtype, parts: Collection[Piece], label: str = ""):
+        self.shape = shape
+        self.dtype = dtype
+        self._pieces = parts
+        self._label = label
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    def __repr__(self) -> str:
+        return f"LazyTensor(shape={self.shape}, dtype={dtypes.name_of(self.dtype)})"
+
+    def __getitem__(self, index: Any) -> LazyTensor:
+        """Index with integers, slices, `...` and `None`, as in numpy."""
+        items = list(index) if isinstance(index, tuple) else [index]
+        gaps = [at for at, item in enumerate(items) if item is ...] or [len(items)]
+        used = sum(item is not None and item is not ... for item in items)
+        if used > self.ndim or len(gaps) > 1:
+            raise _IndexError(f"{index!r} does not index a tensor of shape {self.shape}.")
+        items[gaps[0] : gaps[0] + 1] = [slice(None)] * (self.ndim - used)
+        result, dim = self, 0
+        for item in items:
+            if item is None:
+                result = _rearranged(result, [*range(dim), None, *range(dim, result.ndim)])
+            elif isinstance(item, slice):
+                result = _sliced(result, dim, range(result.shape[dim])[item])
+            else:
+                at = _position(item, result.shape[dim])
+                kept = [d for d in range(result.ndim) if d != dim]
+                result = _rearranged(_sliced(result, dim, range(at, at + 1)), kept)
+                continue
+            dim += 1
+        return result
+
+    def transpose(self, *dims: Any) -> LazyTensor:
+        """Swap two dimensions, as in torch. With none, reverse them; with all, permute them."""
+        given = dims[0] if len(dims) == 1 and isinstance(dims[0], Sequence) else dims
+        order = [_position(dim, self.ndim) for dim in given] or list(range(self.ndim))[::-1]
+        if len(dims) == 2:
+            swap = {order[0]: order[1], order[1]: order[0]}
+            order = [swap.get(dim, dim) for dim in range(self.ndim)]
+        if sorted(order) != list(range(self.ndim)):
+            raise _IndexError(f"transpose takes two dimensions or all {self.ndim}, not {dims}.")
+        return _rearranged(self, order)
+
+    def astype(self, dtype: Any) -> LazyTensor:
+        """Cast on reading. Floats round as in torch; overflow, or any other loss, is an error."""
+        target = dtypes.parse(dtype)
+        if target == self.dtype:
+            return self
+        if any(d.names or d.kind == "c" for d in (self.dtype, target)):
+            raise UnsupportedError(
+                f"{self!r} cannot be cast to {dtypes.name_of(target)}: complex and packed types "
+                "are only copied.\nRead it with .torch() and convert it there."
+            )
+        parts = [piece._replace(casts=(*piece.casts, target)) for piece in self._pieces]
+        return LazyTensor(self.shape, target, parts, self._label)
+
+    def numpy(self) -> np.ndarray:
+        """Read the tensor. bfloat16 and float8 come as `ml_dtypes` types."""
+        box = Box.whole(self.shape)
+        found = cover(self, box)
+        pieces.check((piece, label_of(self)) for piece in found)
+        try:
+            out = np.empty(self.shape, self.dtype)
+        except MemoryError:
+            raise UnsupportedError(
+                f"{printable(label_of(self))}: {self.nbytes:,} bytes do not fit in memory.\n"
+                "Index it, and read one part at a time."
+            ) from None
+        pieces.copy(reads(found, box, out, label_of(self)))
+        return out
+
+    def torch(self) -> torch.Tensor:
+        """Read the tensor, onto the CPU."""
+        return torch_bridge.from_numpy(self.numpy())
+
+
+class _IndexError(MismatchError, IndexError):
+    """An `IndexError` too, which is what ends a `for` loop over a tensor's rows."""
+
+
+def _position(index: Any, size: int) -> int:
+    if isinstance(index, bool) or not hasattr(index, "__index__") or np.ndim(index):
+        raise UnsupportedError(
+            f"A LazyTensor takes integers, slices, ... and None as indices, not {index!r}.\n"
+            "Read it with .numpy() or .torch() first, or join slices with reshard.concat."
+        )
+    if not -size <= operator.index(index) < size:
+        raise _IndexError(f"Index {index} is out of range: it must lie in [{-size}, {size}).")
+    return operator.index(index) % size
+
+
+def _sliced(tensor: LazyTensor, dim: int, kept: range) -> LazyTensor:
+    if kept == range(tensor.shape[dim]):
+        return tensor
+    parts = []
+    for piece in tensor._pieces:
+        low = piece.box.offsets[dim]
+        high = low + piece.box.sizes[dim]
+        near, far = (low, high) if kept.step > 0 else (high - 1, low - 1)
+        first, last = (len(range(kept.start, edge, kept.step)) for edge in (near, far))
+        if inside := kept[first:last]:
+            block_dim, step = piece.axes[dim]
+            parts.append(
+                piece._replace(
+                    box=piece.box.along(dim, first, len(inside)),
+                    origin=piece.index_of(put(piece.box.offsets, dim, inside[0])),
+                    axes=put(piece.axes, dim, (block_dim, step * kept.step)),
+                )
+            )
+    return LazyTensor(put(tensor.shape, dim, len(kept)), tensor.dtype, parts, tensor._label)
+
+
+def _rearranged(tensor: LazyTensor, dims: Sequence[int | None]) -> LazyTensor:
+    """Permute dimensions. None adds one of size 1, and one of size 1 may be left out."""
+
+    def pick(values: tuple, new: object) -> tuple:
+        return tuple(new if dim is None else values[dim] for dim in dims)
+
+    parts = [
+        p._replace(box=Box(pick(p.box.offsets, 0), pick(p.box.sizes, 1)), axes=pick(p.axes, (0, 0)))
+        for p in tensor._pieces
+    ]
+    return LazyTensor(pick(tensor.shape, 1), tensor.dtype, parts, tensor._label)
+
+
+def concat(tensors: Iterable[Any], dim: int = 0) -> LazyTensor:
+    """Join lazy, numpy or torch tensors along a dimension, reading nothing."""
+    parts = [as_lazy(tensor) for tensor in tensors]
+    if not parts:
+        raise MismatchError("concat got no tensors. Pass at least one.")
+    first = parts[0]
+    dim = _position(dim, first.ndim)
+    placed, length = [], 0
+    for part in parts:
+        same = part.ndim == first.ndim and put(part.shape, dim, 0) == put(first.shape, dim, 0)
+        if not same or part.dtype != first.dtype:
+            raise MismatchError(
+                f"concat cannot join {first!r} and {part!r} along dimension {dim}.\n"
+                "The dtypes and the other dimensions must agree; use astype or indexing first."
+            )
+        placed.append((put((0,) * first.ndim, dim, length), part))
+        length += part.shape[dim]
+    return assemble(put(first.shape, dim, length), first.dtype, placed, first._label)
+
+
+def as_lazy(tensor: Any) -> LazyTensor:
+    """A lazy, numpy or plain torch tensor as a `LazyTensor` that shares its memory."""
+    if isinstance(tensor, LazyTensor):
+        return tensor
+    if torch_bridge.is_tensor(tensor):
+        return over(torch_bridge.block_of(tensor), tuple(tensor.shape))
+    if isinstance(tensor, np.ndarray):
+        dtypes.parse(tensor.dtype)
+        return over(MemoryBlock(tensor), tensor.shape)
+    raise UnsupportedError(f"Expected a lazy, numpy or torch tensor, not {type(tensor).__name__}.")
+
+
+def over(block: Block, shape: Shape, label: str = "") -> LazyTensor:
+    """The tensor that is all of one block."""
+    parts = (Piece.of(Box.whole(shape), block),) if all(shape) else ()
+    return LazyTensor(shape, block.dtype, parts, label)
+
+
+def assemble(
+    shape: Shape, dtype: np.dtype, parts: Iterable[tuple[Shape, LazyTensor]], label: str = ""
+) -> LazyTensor:
+    """A tensor made of others, each at its offsets. Holes and overlaps show when it is read."""
+    moved = []
+    for offsets, part in parts:
+        if part.dtype != dtype or not (part.nbytes == 0 or Box(offsets, part.shape).fits(shape)):
+            raise damaged(
+                label or label_of(part),
+                f"the part {part!r} at {offsets} does not belong in a {dtypes.name_of(dtype)} "
+                f"tensor of shape {shape}",
+            )
+        moved += [piece._replace(box=piece.box.shifted(offsets)) for piece in part._pieces]
+    return LazyTensor(shape, dtype, moved, label)
+
+
+def unflatten(flat: LazyTensor, shape: Shape) -> LazyTensor:
+    """View a 1-D tensor in `shape`: each of its pieces is a flat range, and so a few boxes."""
+    if flat.shape != (prod(shape),):
+        raise damaged(label_of(flat), f"{flat!r} does not hold a tensor of shape {shape}")
+    strides, parts = row_major(shape), []
+    for piece in flat._pieces:
+        (start,), (length,) = piece.box
+        ((block_dim, step),) = piece.axes
+        axes = tuple((block_dim, step * stride) for stride in strides)
+        for box in flat_range(shape, start, start + length):
+            first = sum(map(operator.mul, box.offsets, strides))
+            parts.append(piece._replace(box=box, origin=piece.index_of((first,)), axes=axes))
+    return LazyTensor(shape, flat.dtype, parts, flat._label)
+
+
+def checked_shape(sizes: Iterable[Any], dtype: np.dtype, where: object) -> Shape:
+    """A shape that a file claims, once it is known to be a possible one."""
+    shape = tuple(sizes)
+    limits.check(where, "a tensor's number of dimensions", len(shape), limits.DIMENSIONS)
+    if not all(type(size) is int and size >= 0 for size in shape):
+        raise damaged(where, "a tensor's shape is not a list of sizes")
+    nbytes = prod(size or 1 for size in shape) * dtype.itemsize
+    limits.check(where, "a tensor's size in bytes", nbytes, limits.TENSOR_BYTES)
+    return shape
+
+
+def label_of(tensor: LazyTensor) -> str:
+    return tensor._label or "a tensor"
+
+
+def pieces_of(tensor: LazyTensor) -> Collection[Piece]:
+    return tensor._pieces
+
+
+def identity(tensor: LazyTensor) -> Hashable:
+    """Equal for two tensors that are the same view of the same stored bytes: a tie."""
+    if len(tensor._pieces) == 0 or hasattr(tensor._pieces, "overlapping"):
+        return id(tensor)
+    return tensor.shape, tuple(tensor._pieces)
+
+
+def cover(tensor: LazyTensor, box: Box, label: str = "") -> list[Piece]:
+    """The pieces that make up `box`, clipped to it. Raises unless they cover it exactly once."""
+    # A large table of pieces can search itself faster than a loop over all of them.
+    search = getattr(tensor._pieces, "overlapping", None)
+    found = []
+    for piece in search(box) if search else tensor._pieces:
+        if common := (box if piece.box == box else intersect(piece.box, box)):
+            found.append(piece.clip(common))
+    if len(found) == 1 and found[0].box == box:
+        return found
+    if fault := tiling_fault(box, [piece.box for piece in found]):
+        raise damaged(label or label_of(tensor), f"in this tensor of shape {tensor.shape}, {fault}")
+    return found
+
+
+def reads(found: Iterable[Piece], box: Box, out: np.ndarray, label: str) -> Iterator[Read]:
+    """The reads that fill `out`, which holds `box`, from pieces that `cover` returned."""
+    for piece in found:
+        yield Read(piece, out if piece.box == box else out[piece.box.slices(box)], label)

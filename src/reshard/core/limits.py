@@ -1,0 +1,34 @@
+"""Bounds on what a file may claim, so that a bad one is refused quickly and not obeyed.
+
+Each is several times what the largest real checkpoints need. docs/guarantees.md lists them.
+"""
+
+from __future__ import annotations
+
+from reshard.core.errors import UnsupportedError, printable
+
+# A pickle, a zip directory or an index. Stock DCP's metadata is about 200 bytes a chunk.
+HEADER_BYTES = 2 << 30
+# A JSON header. The safetensors library stops at 100 MB.
+JSON_BYTES = 256 << 20
+# Containers inside containers. Training state is rarely ten deep.
+NESTING = 100
+# Tensors in one checkpoint. A large mixture of experts with its optimizer has about 500,000.
+TENSORS = 5_000_000
+# Values in one tree, counting a shared container each time it is reached.
+VALUES = 50_000_000
+# One compressed non-tensor value, once decompressed. A tensor is bounded by its own shape.
+DECOMPRESSED_BYTES = 2 << 30
+# Dimensions of a tensor, which is numpy's own bound.
+DIMENSIONS = 32
+# Bytes of one tensor.
+TENSOR_BYTES = 1 << 46
+
+
+def check(where: object, what: str, amount: int, limit: int) -> None:
+    if amount > limit:
+        raise UnsupportedError(
+            f"{printable(where)}: {what} is {amount:,}, over reshard's limit of {limit:,}.\n"
+            "No real checkpoint is known to need that much, so the file is probably damaged. "
+            "Copy it again, or save the state in smaller parts."
+        )

@@ -1,0 +1,223 @@
+"""Stored optimizer state, in whichever of its forms, and its keys: ids or names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from reshard.core import tree
+from reshard.core.boxes import Shape
+from reshard.core.errors import MismatchError, count, listing, parsing, printable
+from reshard.core.lazy import LazyTensor
+from reshard.core.values import Deferred, RankValues
+
+#: Per-parameter state that is one number whatever the parameter's shape.
+SCALAR_STATE = frozenset({"step", "mu_product", "eta", "mu"})
+#: The keys of a group that list its members and are not settings.
+MEMBER_KEYS = ("params", "param_names")
+
+
+@dataclass(frozen=True)
+class StoredOptimizer:
+    where: str
+    state: dict[Any, dict[Any, Any]]  # by id or by name
+    groups: list[dict[str, Any]]  # without "params" where the files do not say who belongs
+    #: False if settings were stored for each parameter, so that the groups are a reconstruction.
+    grouped: bool = True
+    extras: dict[Any, Any] = field(default_factory=dict)  # beside "state" and "param_groups"
+    loose: dict[Any, Any] = field(default_factory=dict)  # in "state", but under no parameter
+
+    @property
+    def members(self) -> list[Any]:
+        listed = [key for group in self.groups for key in group.get("params", ())]
+        return list(dict.fromkeys([*listed, *self.state]))
+
+    @property
+    def by_name(self) -> bool:
+        return all(isinstance(key, str) for key in self.members)
+
+    def rekeyed(self, keys: Mapping[Any, Any]) -> StoredOptimizer:
+        """With each parameter under its new key. Those that `keys` lacks are dropped."""
+        groups = []
+        for group in self.groups:
+            groups.append(dict(group))
+            if "params" in group:
+                kept = [at for at, key in enumerate(group["params"]) if key in keys]
+                groups[-1]["params"] = new = [keys[group["params"][at]] for at in kept]
+                if len(group.get("param_names", ())) == len(group["params"]) > 0:
+                    old = [group["param_names"][at] for at in kept]
+                    named = all(isinstance(key, str) for key in new)
+                    groups[-1]["param_names"] = list(new) if named else old
+        state = {keys[key]: values for key, values in self.state.items() if key in keys}
+        return replace(self, state=state, groups=groups)
+
+    def as_tree(self) -> dict[str, Any]:
+        return {"state": self.state | self.loose, "param_groups": self.groups, **self.extras}
+
+
+def settings(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in MEMBER_KEYS}
+
+
+def is_optimizer(node: Any) -> bool:
+    if not isinstance(node, dict):
+        return False
+    if "param_groups" in node:  # DCP drops the empty "state" of a fresh optimizer
+        return isinstance(node["param_groups"], list | tuple | dict | Deferred)
+    flat = ("state.", "param_groups.")
+    return all(isinstance(key, str) and key.startswith(flat) for key in node) and any(
+        key.startswith(flat[1]) for key in node
+    )
+
+
+def find(node: Any, path: tree.Path = ()) -> Iterator[tree.Path]:
+    """The path of every optimizer in a tree."""
+    if is_optimizer(node):
+        yield path
+        return
+    for key, child in tree.children(node):
+        if tree.is_container(child):
+            yield from find(child, (*path, key))
+
+
+def read(node: dict, where: str) -> StoredOptimizer:
+    """Interpret a node for which `is_optimizer` holds."""
+    node = tree.fetched(node)
+    with parsing(where, "optimizer state dict"):
+        if "param_groups" not in node:
+            return _from_flat(node, where)
+        groups = node["param_groups"]
+        if isinstance(groups, RankValues) or isinstance(node.get("state"), RankValues):
+            raise MismatchError(
+                f"{printable(where)}: each rank saved a different optimizer, and nothing says how "
+                "they fit together.\nLoad the model alone, or save again with reshard.save."
+            )
+        groups = [dict(group) for _, group in tree.children(groups)]
+        for group in groups:
+            group.update({key: list(group[key]) for key in MEMBER_KEYS if key in group})
+        # DCP turns integer keys into strings, but leaves the ids in the groups alone.
+        ids = {str(key): key for group in groups for key in group.get("params", ())}
+        state = {ids.get(key, key): values for key, values in node.get("state", {}).items()}
+        extras = {key: value for key, value in node.items() if key not in ("state", "param_groups")}
+        loose = {key: value for key, value in state.items() if not isinstance(value, dict)}
+        state = {key: dict(values) for key, values in state.items() if key not in loose}
+        return StoredOptimizer(where, state, groups, extras=extras, loose=loose)
+
+
+def _from_flat(node: dict[str, Any], where: str) -> StoredOptimizer:
+    """`flatten_optimizer_state_dict`: keys are `state.NAME.KEY` and `param_groups.NAME.KEY`."""
+    by_name: dict[str, dict[str, Any]] = {}
+    for key, value in node.items():
+        if key.startswith("param_groups."):
+            name, _, setting = key.removeprefix("param_groups.").rpartition(".")
+            by_name.setdefault(name, {})[setting] = value
+    entries = []
+    for key, value in node.items():
+        if key.startswith("state."):
+            parts = key.split(".")[1:]
+            known = (n for n in range(len(parts) - 1, 0, -1) if ".".join(parts[:n]) in by_name)
+            length = next(known, len(parts) - 1)
+            entries.append(((".".join(parts[:length]), *parts[length:]), value))
+    groups: list[dict[str, Any]] = []
+    for name, values in by_name.items():
+        group = next((g for g in groups if same(settings(g), settings(values))), None)
+        if group is None:
+            groups.append(group := settings(values) | {"params": []})
+        group["params"].append(name)
+    return StoredOptimizer(where, tree.nest(entries), groups, grouped=False)
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether two small values, such as group settings or steps, are equal."""
+    if isinstance(a, LazyTensor | np.ndarray) or isinstance(b, LazyTensor | np.ndarray):
+        arrays = [v.numpy() if isinstance(v, LazyTensor) else v for v in (a, b)]
+        return a is b or bool(np.array_equal(*arrays))
+    if tree.is_container(a) and tree.is_container(b):
+        first, second = dict(tree.children(a)), dict(tree.children(b))
+        return first.keys() == second.keys() and all(same(first[k], second[k]) for k in first)
+    return bool(a == b) or (a != a and b != b)
+
+
+def stated_names(stored: StoredOptimizer, given: Any = None) -> dict[Any, str] | None:
+    """The name of each id according to `optimizer_names=`, or else the file, if either says.
+
+    `given` maps ids to names, or lists the names in the order of the ids, flat or by group.
+    """
+    ids = stored.members
+    if given is None:
+        if not all(len(g.get("param_names", ())) == len(g.get("params", ())) for g in stored.groups):
+            return None
+        given = [group.get("param_names", []) for group in stored.groups]
+    if isinstance(given, Mapping):
+        names = [given[key] for key in ids if key in given]
+    else:
+        names = [n for item in given for n in ([item] if isinstance(item, str) else item)]
+    if not len(names) == len(set(names)) == len(ids):
+        raise MismatchError(
+            f"{printable(stored.where)}: the optimizer has {count(len(ids), 'parameter')}, but "
+            f"{count(len(set(names)), 'distinct name')} were given for them.\n"
+            "Pass optimizer_names= with one name for each id, in the order of the saved groups."
+        )
+    return dict(zip(ids, names))
+
+
+def names_by_position(
+    stored: StoredOptimizer,
+    groups: Sequence[Sequence[str]],
+    shape_of: Callable[[str], Shape],
+    frozen: Collection[str] = (),
+) -> dict[Any, str]:
+    """Name the ids by torch's own contract: the same groups, with members in the same order."""
+
+    def refuse(cause: str) -> MismatchError:
+        return MismatchError(
+            f"{printable(stored.where)}: the optimizer state is keyed by position, and {cause}.\n"
+            "Use an optimizer built as it was when saving, or pass optimizer_names= with the name "
+            "of each saved parameter, in the order of the saved groups."
+        )
+
+    if len(groups) != len(stored.groups):
+        raise refuse(f"it has {count(len(stored.groups), 'group')} against {len(groups)} here")
+    names: dict[Any, str] = {}
+    for number, (saved, members) in enumerate(zip(stored.groups, groups)):
+        ids = saved.get("params", [])
+        trainable = [name for name in members if name not in frozen]
+        if len(ids) not in (len(members), len(trainable)):
+            raise refuse(
+                f"its group {number} has {count(len(ids), 'parameter')} against {len(members)} here"
+            )
+        names.update(zip(ids, members if len(ids) == len(members) else trainable))
+    if strays := [key for key in stored.state if key not in names]:
+        raise refuse(f"it holds state for ids that are in no group: {listing(strays)}")
+    for key, values in stored.state.items():
+        shape = shape_of(names[key])
+        if (misfit := misfit_of(values, shape)) is not None:
+            raise refuse(
+                f"id {key} would be {printable(names[key])}, of shape {shape}, but its "
+                f"{printable(misfit)} has shape {values[misfit].shape}"
+            )
+    return names
+
+
+def misfit_of(values: Mapping[Any, Any], shape: Shape) -> Any | None:
+    """A key of one parameter's state that shows it to belong to a parameter of another shape.
+
+    Factors of the parameter's shape (Adafactor's rows and columns) are no such sign, and neither
+    is anything (quantisation maps, preconditioners) beside a tensor of the right shape.
+    """
+    sized = {
+        key: value.shape
+        for key, value in values.items()
+        if isinstance(value, LazyTensor) and value.shape and key not in SCALAR_STATE
+    }
+    if shape in sized.values():
+        return None
+    factors = []
+    if len(shape) >= 2:
+        *batch, rows, columns = shape
+        factors = [(*batch, rows, 1), (*batch, 1, columns), (*batch, rows), (*batch, columns)]
+    factored = len(set(sized.values())) > 1 or any("row" in str(key) for key in sized)
+    return next((key for key, got in sized.items() if not (factored and got in factors)), None)

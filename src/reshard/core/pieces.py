@@ -1,0 +1,139 @@
+"""Pieces: how a box of a tensor maps onto a stored block, and the requests to copy one.
+
+A block is an array that lies somewhere: in a file, in memory, on another rank. Its medium knows
+how to get at it. Everything above this module only edits pieces.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from reshard.core import dtypes
+from reshard.core.boxes import Box, Shape
+
+Axes = tuple[tuple[int, int], ...]
+#: Told the number of bytes, each time that some more have been copied.
+Tick = Callable[[int], None]
+
+
+class Medium(Protocol):
+    def check(self, wanted: Sequence[tuple[Piece, str]]) -> None:
+        """Raise if these labelled pieces are known to be unreadable, without reading their data."""
+
+    def copy(self, reads: Sequence[Read], tick: Tick | None) -> None:
+        """Carry out the reads."""
+
+
+class Block(Protocol):
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    @property
+    def medium(self) -> Medium: ...
+
+
+class Piece(NamedTuple):
+    box: Box  # in the tensor
+    block: Block
+    origin: Shape  # the index, in the block, of the box's first element
+    axes: Axes  # for each dimension of the tensor: the block's dimension, and the step along it
+    casts: tuple[np.dtype, ...] = ()  # applied in turn to the block's values
+
+    @staticmethod
+    def of(box: Box, block: Block) -> Piece:
+        """A block that has exactly the shape of `box`."""
+        origin, axes = _identity(len(box.sizes))
+        return Piece(box, block, origin, axes)
+
+    def index_of(self, position: Sequence[int]) -> Shape:
+        """The index, in the block, of the tensor's element at `position`."""
+        index = list(self.origin)
+        for at, start, (dim, step) in zip(position, self.box.offsets, self.axes):
+            if step:
+                index[dim] += (at - start) * step
+        return tuple(index)
+
+    def clip(self, box: Box) -> Piece:
+        """The part of this piece in `box`, which must lie inside it."""
+        if box == self.box:
+            return self
+        return Piece(box, self.block, self.index_of(box.offsets), self.axes, self.casts)
+
+    def strided(self, strides: Sequence[int]) -> tuple[int, Shape]:
+        """The offset and strides of this piece, given those of its block, in the same unit."""
+        offset = 0
+        for index, stride in zip(self.origin, strides):
+            offset += index * stride
+        return offset, tuple([strides[dim] * step if step else 0 for dim, step in self.axes])
+
+
+@cache
+def _identity(ndim: int) -> tuple[Shape, Axes]:
+    return (0,) * ndim, tuple((dim, 1) for dim in range(ndim))
+
+
+class Read(NamedTuple):
+    piece: Piece
+    out: np.ndarray  # has the piece's sizes; another dtype means a cast
+    label: str  # what errors call the tensor
+
+
+def check(wanted: Iterable[tuple[Piece, str]]) -> None:
+    by_medium: dict[Medium, list[tuple[Piece, str]]] = {}
+    for want in wanted:
+        by_medium.setdefault(want[0].block.medium, []).append(want)
+    for medium, group in by_medium.items():
+        medium.check(group)
+
+
+def copy(reads: Iterable[Read], tick: Tick | None = None) -> None:
+    by_medium: dict[Medium, list[Read]] = {}
+    for read in reads:
+        by_medium.setdefault(read.piece.block.medium, []).append(read)
+    for medium, group in by_medium.items():
+        medium.copy(group, tick)
+
+
+def deliver(values: np.ndarray, out: np.ndarray, casts: Sequence[np.dtype], label: str) -> None:
+    """The last step of any read that is not straight into memory: cast, then store."""
+    for dtype in (*casts, out.dtype):
+        values = dtypes.cast(values, dtype, label)
+    np.copyto(dtypes.as_bits(out), dtypes.as_bits(values))
+
+
+class MemoryBlock:
+    """An array in this process's memory."""
+
+    __slots__ = ("array", "dtype")
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array, self.dtype = array, array.dtype
+
+    @property
+    def medium(self) -> Medium:
+        return MEMORY
+
+    def view(self, piece: Piece) -> np.ndarray:
+        corner = dtypes.as_bits(self.array)[(*(slice(i, None) for i in piece.origin), ...)]
+        _, strides = piece.strided(self.array.strides)
+        return np.lib.stride_tricks.as_strided(corner, piece.box.sizes, strides).view(self.dtype)
+
+
+class _Memory:
+    """The medium of blocks that offer `view(piece)`."""
+
+    def check(self, wanted: Sequence[tuple[Piece, str]]) -> None:
+        pass
+
+    def copy(self, reads: Sequence[Read], tick: Tick | None) -> None:
+        for piece, out, label in reads:
+            deliver(piece.block.view(piece), out, piece.casts, label)  # type: ignore[attr-defined]
+            if tick:
+                tick(out.nbytes)
+
+
+MEMORY = _Memory()

@@ -1,0 +1,55 @@
+"""`Team`: the processes that carry out one call together, and the two ways in which they meet.
+
+Every step of a collective call runs inside `share` or `decide`. Whatever one rank raises there,
+all ranks raise, so that none is left waiting for another.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Protocol, TypeVar
+
+from reshard.core.errors import ReshardError
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Team(Protocol):
+    rank: int
+    size: int
+
+    def share(self, step: Callable[[], T]) -> list[T]:
+        """Run `step` on every rank, and give each all the results, in the order of the ranks."""
+
+    def decide(self, step: Callable[[], T], leader: Callable[[list[T]], Sequence[R]]) -> R:
+        """Run `step` on every rank, then `leader` on rank 0, which has one answer for each rank."""
+
+
+class Alone:
+    """The team of one process."""
+
+    rank, size = 0, 1
+
+    def share(self, step: Callable[[], T]) -> list[T]:
+        with as_reshard_error():
+            return [step()]
+
+    def decide(self, step: Callable[[], T], leader: Callable[[list[T]], Sequence[R]]) -> R:
+        with as_reshard_error():
+            return leader([step()])[0]
+
+
+@contextmanager
+def as_reshard_error() -> Iterator[None]:
+    """A step runs the user's code too (`state_dict`, hooks). Its failures get the common type."""
+    try:
+        yield
+    except ReshardError:
+        raise
+    except Exception as error:
+        raise ReshardError(
+            f"{type(error).__name__}: {error}\n"
+            "This was raised while the state was being read or written; its traceback shows where."
+        ) from error

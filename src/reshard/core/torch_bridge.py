@@ -1,0 +1,134 @@
+"""Sharing memory between torch and numpy, without importing torch until one of its objects is met."""
+
+from __future__ import annotations
+
+import sys
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from reshard.core import dtypes
+from reshard.core.errors import UnsupportedError
+from reshard.core.pieces import MEMORY, Block, Medium, MemoryBlock, Piece
+
+if TYPE_CHECKING:
+    import torch
+
+
+def is_tensor(value: object) -> bool:
+    module = sys.modules.get("torch")
+    return module is not None and isinstance(value, module.Tensor)
+
+
+def require_torch() -> Any:
+    try:
+        import torch
+    except ImportError:
+        raise UnsupportedError(
+            "This call needs PyTorch, which is not installed.\n"
+            "Install it (pip install torch), or use LazyTensor.numpy()."
+        ) from None
+    return torch
+
+
+@cache
+def numpy_dtype(dtype: torch.dtype) -> np.dtype:
+    return dtypes.parse(dtype)
+
+
+@cache
+def torch_dtype(dtype: np.dtype) -> torch.dtype:
+    name = dtypes.name_of(dtype)
+    if not hasattr(require_torch(), name):
+        raise UnsupportedError(f"This release of PyTorch has no dtype {name}. Use a newer one.")
+    return getattr(require_torch(), name)
+
+
+@cache
+def _carrier(dtype: np.dtype) -> np.dtype:
+    """A type of the same width that both libraries have."""
+    native = dtype.kind in "bic" or dtype.name in ("uint8", "float16", "float32", "float64")
+    return dtype if native else np.dtype(f"i{dtype.itemsize}")
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """The memory of a plain CPU tensor, as an array."""
+    dtype = numpy_dtype(tensor.dtype)
+    if tensor.numel() == 0:
+        return np.empty(tensor.shape, dtype)
+    if tensor.data_ptr() == 0 or tensor.untyped_storage().nbytes() == 0:
+        raise UnsupportedError(
+            f"A tensor of shape {tuple(tensor.shape)} has had its storage freed.\n"
+            "Pass the module that owns it, so that reshard can find its shards."
+        )
+    # Not `.numpy()`, which forbids resizing the storage ever after; FSDP resizes storages.
+    carrier = _carrier(dtype)
+    array = np.asarray(_Exposed(tensor, carrier))
+    return array if carrier is dtype else array.view(dtype)
+
+
+class _Exposed:
+    """Offers a tensor's memory to numpy, and keeps the tensor alive while the array is."""
+
+    __slots__ = ("__array_interface__", "tensor")
+
+    def __init__(self, tensor: torch.Tensor, dtype: np.dtype) -> None:
+        self.tensor = tensor.detach()
+        strides = None if tensor.is_contiguous() else tensor.stride()
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (tensor.data_ptr(), False),
+            "typestr": dtype.str,
+            "shape": tuple(tensor.shape),
+            "strides": strides and tuple(stride * dtype.itemsize for stride in strides),
+        }
+
+
+def from_numpy(array: np.ndarray) -> torch.Tensor:
+    tensor = require_torch().from_numpy(array.view(_carrier(array.dtype)))
+    return tensor.view(torch_dtype(array.dtype))
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's values are simply the elements of its storage."""
+    torch = require_torch()
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return False
+    return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+
+
+def is_addressable(tensor: torch.Tensor) -> bool:
+    """Whether `to_numpy` sees the tensor's values."""
+    return tensor.is_cpu and not (tensor.is_conj() or tensor.is_neg())
+
+
+def block_of(tensor: torch.Tensor) -> Block:
+    if not is_plain(tensor) or tensor.is_meta:
+        kind = "meta" if tensor.is_meta else f"{type(tensor).__name__}, {tensor.layout}"
+        raise UnsupportedError(
+            f"This tensor ({kind}) is not a plain dense tensor with data.\n"
+            "Pass it to reshard.save or reshard.load as it is, or make it a plain tensor first."
+        )
+    return MemoryBlock(to_numpy(tensor)) if is_addressable(tensor) else _DeviceBlock(tensor)
+
+
+class _DeviceBlock:
+    """A tensor on an accelerator. Only the piece that is asked for comes to the host."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor, self.dtype = tensor.detach(), numpy_dtype(tensor.dtype)
+
+    @property
+    def medium(self) -> Medium:
+        return MEMORY
+
+    def view(self, piece: Piece) -> np.ndarray:
+        offset, strides = piece.strided(self.tensor.stride())
+        sizes = piece.box.sizes
+        # torch has no negative strides: take such dimensions forwards, and flip them on the host.
+        offset += sum(stride * (size - 1) for stride, size in zip(strides, sizes) if stride < 0)
+        start = self.tensor.storage_offset() + offset
+        part = self.tensor.as_strided(sizes, [abs(stride) for stride in strides], start)
+        array = to_numpy(part.cpu().resolve_conj().resolve_neg())
+        return array[(*(slice(None, None, -1 if stride < 0 else 1) for stride in strides), ...)]

@@ -1,0 +1,130 @@
+"""Trees: nested dicts, lists and tuples whose leaves are tensors and other values."""
+
+from __future__ import annotations
+
+import copy
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from reshard.core import limits
+from reshard.core.lazy import LazyTensor
+from reshard.core.values import Deferred, RankValues
+
+Path = tuple[Any, ...]
+
+_SEQUENCES = (list, tuple, deque, RankValues)
+
+
+def dotted(path: Iterable[Any]) -> str:
+    return ".".join(map(str, path))
+
+
+def is_container(node: Any) -> bool:
+    return isinstance(node, dict) or type(node) in _SEQUENCES
+
+
+def children(node: Any) -> Iterable[tuple[Any, Any]]:
+    """A container's keys and values; nothing for a leaf."""
+    if isinstance(node, dict):
+        return node.items()
+    return enumerate(node) if type(node) in _SEQUENCES else ()
+
+
+def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if not is_container(node):
+        yield path, node
+    for key, child in children(node):
+        if is_container(child):
+            yield from leaves(child, (*path, key))
+        else:
+            yield (*path, key), child
+
+
+def tensors(node: Any, path: Path = ()) -> Iterator[tuple[Path, LazyTensor]]:
+    return ((at, leaf) for at, leaf in leaves(node, path) if isinstance(leaf, LazyTensor))
+
+
+def rebuilt(node: Any, pairs: Iterable[tuple[Any, Any]]) -> Any:
+    """A container of the same kind as `node` that holds `pairs`."""
+    if type(node) is dict:
+        return dict(pairs)
+    if isinstance(node, dict):
+        fresh = copy.copy(node)  # keeps a default factory, and a state dict's `_metadata`
+        fresh.clear()
+        for key, value in pairs:
+            fresh[key] = value
+        return fresh
+    values = [value for _, value in pairs]
+    return deque(values, node.maxlen) if type(node) is deque else type(node)(values)
+
+
+def map_leaves(node: Any, function: Callable[[Any], Any]) -> Any:
+    """A copy of the containers, with `function` applied to each leaf."""
+    if not is_container(node):
+        return function(node)
+    return rebuilt(node, [(key, map_leaves(child, function)) for key, child in children(node)])
+
+
+def fetched(node: Any) -> Any:
+    """A copy of the tree with its deferred values read. Tensors stay lazy."""
+    return map_leaves(node, lambda v: fetched(v.value()) if isinstance(v, Deferred) else v)
+
+
+def get(node: Any, path: Path) -> Any:
+    for key in path:
+        node = (node.value() if isinstance(node, Deferred) else node)[key]
+    return node
+
+
+def replaced(node: Any, path: Path, value: Any) -> Any:
+    """A tree with `value` at `path`. Only the containers on the way there are copied."""
+    if not path:
+        return value
+    pairs = dict(children(node))
+    pairs[path[0]] = replaced(pairs.get(path[0], {}), path[1:], value)
+    return rebuilt(node, pairs.items())
+
+
+def nest(items: Iterable[tuple[Path, Any]]) -> dict:
+    """Nested dicts from paths."""
+    root: dict = {}
+    for path, value in items:
+        node = root
+        for key in path[:-1]:
+            node = node.setdefault(key, {})
+        node[path[-1]] = value
+    return root
+
+
+def plain(node: Any) -> Any:
+    """A tree given by a user, with any kind of `Mapping` in it turned into a dict."""
+    if isinstance(node, Mapping) and not isinstance(node, dict):
+        node = dict(node)
+    if not is_container(node):
+        return node
+    return rebuilt(node, [(key, plain(child)) for key, child in children(node)])
+
+
+def check_size(root: Any, where: object) -> None:
+    """Refuse a tree that is too deep, that holds itself, or that is huge through sharing."""
+    seen: dict[int, tuple[int, int, int]] = {}
+
+    def measure(node: Any, depth: int) -> tuple[int, int, int]:
+        limits.check(where, "the nesting of containers", depth, limits.NESTING)
+        if id(node) not in seen:
+            values, found, height = 1, 0, 1
+            for _, child in children(node):
+                if is_container(child):
+                    more, more_found, below = measure(child, depth + 1)
+                    values, found = values + more, found + more_found
+                    height = max(height, below + 1)
+                else:
+                    values, found = values + 1, found + isinstance(child, LazyTensor)
+            seen[id(node)] = values, found, height
+        return seen[id(node)]
+
+    values, found, height = measure(root, 1)
+    limits.check(where, "the nesting of containers", height, limits.NESTING)
+    limits.check(where, "the number of tensors", found, limits.TENSORS)
+    limits.check(where, "the number of values", values, limits.VALUES)

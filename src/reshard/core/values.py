@@ -1,0 +1,111 @@
+"""The things besides tensors and plain data that a checkpoint's tree can hold."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from reshard.core.errors import printable
+
+
+class Opaque:
+    """An object from a pickle that reshard did not rebuild, because that would run its code.
+
+    `name` is the class or function that the file named, `args` what it was to be called with
+    (None if it was only referred to), and `state` what was to be set on the result. Its saved
+    attributes and items can be read as `record.lr` or `record["lr"]`.
+    """
+
+    __slots__ = ("_called", "_elements", "_items", "_kwargs", "_module", "args", "name", "state")
+
+    def __init__(self, module: str, qualname: str, args: tuple | None = None) -> None:
+        self.name = f"{module}.{qualname}"
+        self.args = args
+        self.state: Any = None
+        self._module = module
+        self._called = True  # as `cls(*args)`, and not as `cls.__new__(cls, *args)`
+        self._kwargs: dict = {}
+        self._items: dict = {}  # of a dict subclass
+        self._elements: list = []  # of a list subclass
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name in Opaque.__slots__ or name not in fields(self):
+            raise AttributeError(name)
+        return fields(self)[name]
+
+    def __getitem__(self, key: Any) -> Any:
+        return fields(self)[key]
+
+    __iter__ = None  # or `__getitem__` would make it look like a sequence
+
+    def __repr__(self) -> str:
+        return f"Opaque({printable(self.name)})"
+
+
+def fields(record: Opaque) -> dict:
+    """An object's saved attributes, whether from its `__dict__` or its slots, and its items."""
+    state = record.state
+    found: dict = {}
+    for part in state if type(state) is tuple and len(state) == 2 else [state]:
+        if isinstance(part, dict):
+            found.update(part)
+    return found | record._items
+
+
+def class_name(value: object) -> str | None:
+    """The last part of a record's name, which survives a class's moves between modules."""
+    return value.name.rpartition(".")[2] if isinstance(value, Opaque) else None
+
+
+class Size(tuple):
+    """`torch.Size`, without torch."""
+
+    __slots__ = ()
+
+
+@dataclass(frozen=True)
+class TorchConstant:
+    """A torch dtype, device, layout or memory format, without torch."""
+
+    kind: str  # "attribute" (of the torch module) or "device"
+    name: str  # "float32", "strided", "cuda:0"
+
+    def __repr__(self) -> str:
+        name = printable(self.name)
+        return f"torch.{name}" if self.kind == "attribute" else f"torch.device('{name}')"
+
+
+class RankValues(list):
+    """Values that differ by rank: item `r` is what rank `r` saved."""
+
+    __slots__ = ()
+
+
+class Elsewhere:
+    """In the `RankValues` that one rank is saving: an item that another rank has."""
+
+
+class Deferred:
+    """A value that is read from its file only when it is asked for."""
+
+    __slots__ = ("_read", "_value", "nbytes")
+
+    def __init__(self, read: Callable[[], Any], nbytes: int = 0) -> None:
+        self._read: Callable[[], Any] | None = read
+        self.nbytes = nbytes
+
+    @staticmethod
+    def failing(error: Exception) -> Deferred:
+        """Stands for a part that cannot be read, so that the rest of the checkpoint still can."""
+
+        def read() -> Any:
+            raise error
+
+        return Deferred(read)
+
+    def value(self) -> Any:
+        if (read := self._read) is not None:
+            self._value = read()
+            self._read = None
+        return self._value

@@ -1,0 +1,1 @@
+"""Adapters that plug reshard into other libraries."""

@@ -1,0 +1,1 @@
+"""The verbs that need neither torch nor a process group."""

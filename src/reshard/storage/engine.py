@@ -1,0 +1,241 @@
+"""The copy engine: pieces of files into memory, on threads, checked in the same pass.
+
+A read becomes tasks, each one span of one record. Tasks that lie together in a file make a job,
+which one thread carries out. A contiguous run goes straight into the destination; anything that
+is strided or cast goes through a small window.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from reshard.core import dtypes
+from reshard.core.boxes import Shape, put
+from reshard.core.pieces import Medium, Piece, Read, Tick, deliver
+from reshard.storage.places import ReadInto, Source
+from reshard.storage.records import Record
+from reshard.storage.threads import run_all, thread_count
+
+# One job, and so one request to an object store. Each thread holds at most one job's bytes.
+_JOB_BYTES = 8 << 20
+# One strided or cast task: it should still be in the CPU's cache when it is copied out.
+_WINDOW_BYTES = 1 << 20
+# Reading through a gap this small is cheaper than another system call or request.
+_GAP_BYTES = 64 << 10
+# A job of tasks smaller than this, on average, is read in one call.
+_TINY_BYTES = 32 << 10
+# How many jobs ahead the kernel is told what will be read; a cold disk needs a deep queue.
+_JOBS_AHEAD = 8
+
+
+class Stored(NamedTuple):
+    record: Record
+    offset: int  # of the block's first element in the record, in bytes
+    strides: Shape  # in bytes
+
+
+class FileBlock:
+    """A block in a file. A subclass may put off `_find` until the block is first needed."""
+
+    __slots__ = ("_stored", "dtype", "source")
+
+    def __init__(self, dtype: np.dtype, source: Source, stored: Stored | None = None) -> None:
+        self.dtype, self.source, self._stored = dtype, source, stored
+
+    @property
+    def medium(self) -> Medium:
+        return _FILES
+
+    def locate(self, label: str) -> Stored:
+        if self._stored is None:
+            self._stored = self._find(label)
+        return self._stored
+
+    def _find(self, label: str) -> Stored:
+        raise TypeError("a FileBlock needs either its location or a way to find it")
+
+
+class _Task(NamedTuple):
+    position: int  # in the file, of the first byte that will be read
+    end: int
+    record: Record
+    start: int  # in the record, of the first byte that is wanted
+    stop: int
+    out: np.ndarray | memoryview  # a memoryview takes the bytes as they are
+    strides: Shape
+    read: Read
+
+
+class _Files:
+    def check(self, wanted: Sequence[tuple[Piece, str]]) -> None:
+        def check_one(want: tuple[Piece, str]) -> None:
+            record = _block(want[0]).locate(want[1]).record
+            record.source.require(record.start, record.start + record.length, want[1])
+
+        remote = any(_block(piece).source.remote for piece, _ in wanted)
+        run_all(check_one, wanted, thread_count(remote) if remote else 1)
+
+    def copy(self, reads: Sequence[Read], tick: Tick | None) -> None:
+        remote = any(_block(read.piece).source.remote for read in reads)
+        if remote:
+            self.check([(read.piece, read.label) for read in reads])
+        by_source: dict[Source, list[_Task]] = {}
+        for read in reads:
+            for task in _tasks(read):
+                by_source.setdefault(task.record.source, []).append(task)
+        jobs = [job for tasks in by_source.values() for job in _jobs(tasks)]
+        windows = threading.local()
+
+        def run(number: int) -> None:
+            first = number + _JOBS_AHEAD if number else 0
+            for job in jobs[first : number + _JOBS_AHEAD + 1]:
+                job[0].record.source.prefetch(*_span(job))
+            if not hasattr(windows, "window"):
+                windows.window = _Window()
+            _run(jobs[number], windows.window, tick)
+
+        run_all(run, range(len(jobs)), thread_count(remote))
+        for source, tasks in by_source.items():
+            if tasks[0].record.running is None:  # no block checksum would show a replaced file
+                source.confirm()
+
+
+_FILES = _Files()
+
+
+def _block(piece: Piece) -> FileBlock:
+    return piece.block  # type: ignore[return-value]
+
+
+def _tasks(read: Read) -> Iterator[_Task]:
+    piece, out, label = read
+    record, base, block_strides = _block(piece).locate(label)
+    offset, strides = piece.strided(block_strides)
+    start = base + offset
+
+    def task(start: int, stop: int, out: np.ndarray | memoryview, strides: Shape = ()) -> _Task:
+        low, high = record.widen(start, stop)
+        return _Task(record.start + low, record.start + high, record, start, stop, out, strides, read)
+
+    if not piece.casts and out.dtype == piece.block.dtype and _same_run(out, strides):
+        memory, stop = dtypes.as_bytes(out), start + out.nbytes
+        at = start
+        while at < stop:
+            end = min(at - at % _JOB_BYTES + _JOB_BYTES, stop)
+            yield task(at, end, memory[at - start : end - start])
+            at = end
+        return
+    for dim, stride in enumerate(strides):
+        if stride < 0:
+            start += stride * (out.shape[dim] - 1)
+            out, strides = np.flip(out, dim), put(strides, dim, -stride)
+    for at, length, part in _slabs(start, out, strides, piece.block.dtype.itemsize):
+        yield task(at, at + length, part, strides)
+
+
+def _same_run(out: np.ndarray, strides: Shape) -> bool:
+    """Whether the stored elements and `out` are both one run of memory, in the same order."""
+    if not out.flags.c_contiguous:
+        return False
+    return strides == out.strides or all(
+        size == 1 or a == b for size, a, b in zip(out.shape, strides, out.strides)
+    )
+
+
+def _slabs(
+    start: int, out: np.ndarray, strides: Shape, itemsize: int
+) -> Iterator[tuple[int, int, np.ndarray]]:
+    """Cut a strided read, across its widest stride, until each part spans at most one window."""
+    length = itemsize + sum((size - 1) * stride for size, stride in zip(out.shape, strides))
+    dims = [dim for dim, size in enumerate(out.shape) if size > 1]
+    dim = max(dims, key=strides.__getitem__, default=None)
+    if dim is None or strides[dim] == 0:
+        yield start, length, out
+        return
+    row = length - (out.shape[dim] - 1) * strides[dim]
+    sparse = strides[dim] - row > _GAP_BYTES
+    if length <= _WINDOW_BYTES and not sparse:
+        yield start, length, out
+        return
+    step = 1 if sparse else max((_WINDOW_BYTES - row) // strides[dim] + 1, 1)
+    for at in range(0, out.shape[dim], step):
+        part = out[(*[slice(None)] * dim, slice(at, at + step))]
+        yield from _slabs(start + at * strides[dim], part, strides, itemsize)
+
+
+def _jobs(tasks: list[_Task]) -> Iterator[list[_Task]]:
+    tasks.sort(key=lambda task: task.record.start + task.start)
+    job: list[_Task] = []
+    end = 0
+    for task in tasks:
+        if job and (task.position - end > _GAP_BYTES or task.end - job[0].position > _JOB_BYTES):
+            yield job
+            job, end = [], 0
+        job.append(task)
+        end = max(end, task.end)
+    yield job
+
+
+def _span(job: list[_Task]) -> tuple[int, int]:
+    return min(task.position for task in job), max(task.end for task in job)
+
+
+def _run(job: list[_Task], window: _Window, tick: Tick | None) -> None:
+    start, stop = _span(job)
+    source = job[0].record.source
+    with source.reader(start, stop, at_once=stop - start < len(job) * _TINY_BYTES) as read_into:
+        for task in job:
+            piece, _, label = task.read
+            if isinstance(task.out, memoryview):
+                _read_run(task, task.out, read_into, window)
+            else:
+                data = window.view(task.record, read_into, task.start, task.stop, label)
+                values = np.ndarray(task.out.shape, piece.block.dtype, data, 0, task.strides)
+                deliver(values, task.out, piece.casts, label)
+    if tick:
+        tick(sum(task.out.nbytes for task in job))
+
+
+def _read_run(task: _Task, out: memoryview, read_into: ReadInto, window: _Window) -> None:
+    """Whole checksum blocks go straight into `out`, and ragged ends through the window."""
+    record, start, stop, label = task.record, task.start, task.stop, task.read.label
+    if task.end - task.position == stop - start:
+        record.read(read_into, start, out, label)
+        return
+    first = min(start + -start % record.block, stop)
+    last = stop if stop == record.length else max(stop - stop % record.block, first)
+    if start < first:
+        out[: first - start] = window.view(record, read_into, start, first, label)
+    if first < last:
+        record.read(read_into, first, out[first - start : last - start], label)
+    if last < stop:
+        out[last - start :] = window.view(record, read_into, last, stop, label)
+
+
+class _Window:
+    """The checked bytes of a record that a thread read last, kept for the next task to share."""
+
+    def __init__(self) -> None:
+        self._memory = memoryview(b"")
+        self._record: Record | None = None
+        self._low = self._high = 0
+
+    def view(
+        self, record: Record, read_into: ReadInto, start: int, stop: int, label: str
+    ) -> memoryview:
+        shared = record is self._record and self._low <= start < self._high
+        if not shared or stop > self._high:
+            low, high = record.widen(start, stop)
+            kept = self._memory[start - self._low : self._high - self._low] if shared else b""
+            low = start if shared else low
+            if len(self._memory) < high - low:
+                self._memory = np.empty(high - low + record.block, np.uint8).data
+            self._record = None  # until the read has succeeded
+            self._memory[: len(kept)] = kept
+            record.read(read_into, low + len(kept), self._memory[len(kept) : high - low], label)
+            self._record, self._low, self._high = record, low, high
+        return self._memory[start - self._low : stop - self._low]

@@ -1,0 +1,167 @@
+"""Places on a POSIX file system."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import fcntl
+import os
+import stat
+from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+from typing import Literal
+
+from reshard.core.errors import damaged, printable
+from reshard.storage.places import Buffer, Place, ReadInto, Write
+
+# Start writing back this often, so that the disk works while more is being written and the
+# final fsync finds little left to do.
+_WRITEBACK_BYTES = 8 << 20
+# Small writes (zip headers, tiny tensors) are gathered up to this size.
+_BUFFER_BYTES = 256 << 10
+_SYNC_FILE_RANGE_WRITE = 2
+
+_sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
+if _sync_file_range:
+    _sync_file_range.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint]
+
+
+class LocalPlace(Place):
+    @staticmethod
+    def from_path(text: str) -> LocalPlace:
+        # Absolute, so that a background save does not follow a later chdir.
+        return LocalPlace(str(Path(text).expanduser().absolute()))
+
+    def __str__(self) -> str:
+        with suppress(OSError):  # the working directory may be gone
+            return printable(self.path.removeprefix(os.getcwd().rstrip("/") + "/"))
+        return printable(self.path)
+
+    def _at(self, path: str) -> LocalPlace:
+        return LocalPlace(path)
+
+    def _stat(self) -> tuple[int, Hashable]:
+        status = os.stat(self.path)
+        if not stat.S_ISREG(status.st_mode):  # opening a pipe or a device could block for ever
+            raise damaged(self, "this should be a file, and is not")
+        return status.st_size, status.st_mtime_ns
+
+    def kind(self) -> Literal["file", "folder"] | None:
+        with self._errors("look at"), suppress(FileNotFoundError, NotADirectoryError):
+            return "folder" if stat.S_ISDIR(os.stat(self.path).st_mode) else "file"
+        return None
+
+    def entries(self) -> dict[str, int | None]:
+        found: dict[str, int | None] = {}
+        with self._errors("list"), suppress(FileNotFoundError), os.scandir(self.path) as listed:
+            for entry in listed:
+                with suppress(FileNotFoundError):  # just removed, or a dangling link
+                    found[entry.name] = None if entry.is_dir() else entry.stat().st_size
+        return dict(sorted(found.items()))
+
+    def _read(self, start: int, stop: int) -> bytes:
+        with self._reading(), open(self.path, "rb") as file:
+            file.seek(start)
+            return file.read(stop - start)
+
+    def reader(self, start: int, stop: int, at_once: bool) -> AbstractContextManager[ReadInto]:
+        return super().reader(start, stop, at_once) if at_once else self._direct_reader()
+
+    @contextmanager
+    def _direct_reader(self) -> Iterator[ReadInto]:
+        def read_into(offset: int, buffer: memoryview) -> None:
+            while (got := os.preadv(descriptor, [buffer], offset)) < len(buffer):
+                if got == 0:
+                    raise damaged(self, f"the file is cut short at byte {offset:,}")
+                offset, buffer = offset + got, buffer[got:]
+
+        with self._reading(), _opened(self.path) as descriptor:
+            yield read_into
+
+    def prefetch(self, start: int, stop: int) -> None:
+        if hasattr(os, "posix_fadvise"):
+            with suppress(OSError), _opened(self.path) as descriptor:
+                os.posix_fadvise(descriptor, start, stop - start, os.POSIX_FADV_WILLNEED)
+
+    @contextmanager
+    def create(self) -> Iterator[Write]:
+        written = started = 0
+
+        def write(data: Buffer) -> None:
+            nonlocal written, started
+            written += file.write(data)
+            if _sync_file_range and written - started >= _WRITEBACK_BYTES:
+                end = written - written % _BUFFER_BYTES  # a page under writeback is slow to extend
+                _sync_file_range(file.fileno(), started, end - started, _SYNC_FILE_RANGE_WRITE)
+                started = end
+
+        with self._errors("write"):
+            file = open(self.path, "xb", _BUFFER_BYTES)  # noqa: SIM115
+            try:
+                with file:
+                    yield write
+                    file.flush()
+                    os.fsync(file.fileno())
+            except BaseException:
+                with suppress(OSError):
+                    os.unlink(self.path)
+                raise
+
+    def put(self, data: Buffer) -> None:
+        draft = self._at(f"{self.path}.{os.urandom(8).hex()}.tmp")
+        with draft.create() as write:
+            write(data)
+        self.parent.sync_folder()  # what the new bytes refer to must outlast a crash too
+        try:
+            with self._errors("replace"):
+                os.replace(draft.path, self.path)
+        finally:
+            draft.remove()
+        self.parent.sync_folder()
+
+    def remove(self) -> None:
+        with self._errors("remove"), suppress(FileNotFoundError):
+            os.unlink(self.path)
+
+    def make_folder(self) -> None:
+        if self.kind() != "folder":
+            self.parent.make_folder()
+            with self._errors("create"):
+                os.makedirs(self.path, exist_ok=True)
+            self.parent.sync_folder()
+
+    def remove_folder(self) -> None:
+        with suppress(OSError):
+            os.rmdir(self.path)
+
+    def sync_folder(self) -> None:
+        with self._errors("sync"):
+            try:
+                with _opened(self.path) as descriptor:
+                    os.fsync(descriptor)
+            except OSError as error:
+                # Network file systems have nothing to sync here, and an unreadable parent
+                # folder cannot be opened.
+                if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):
+                    raise
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        with self._errors("open"), _opened(self.path) as descriptor:
+            with suppress(OSError):  # not every file system has locks
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                with suppress(OSError):  # closing would not do: a forked child may share it
+                    fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)

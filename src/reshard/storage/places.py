@@ -1,0 +1,212 @@
+"""`Place`: a file or folder, local or remote, and the few operations that checkpoints need."""
+
+from __future__ import annotations
+
+import errno
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Literal
+
+from reshard.core.errors import ReshardError, StorageError, UnsupportedError, damaged, printable
+
+Buffer = bytes | bytearray | memoryview
+#: Fills a buffer from an offset, completely, or raises.
+ReadInto = Callable[[int, memoryview], None]
+Write = Callable[[Buffer], None]
+
+_REMEDIES = {
+    errno.ENOENT: "Check the path, and that every rank can see it.",
+    errno.ENOSPC: "Free some space, or write somewhere else.",
+    errno.EDQUOT: "Free some space, or write somewhere else.",
+    errno.EACCES: "Check its permissions.",
+    errno.EROFS: "Write somewhere else.",
+}
+
+
+class Source(ABC):
+    """Bytes that can be read by range."""
+
+    #: Whether each read is a request over a network.
+    remote = False
+
+    @abstractmethod
+    def size(self) -> int: ...
+
+    @abstractmethod
+    def _read(self, start: int, stop: int) -> bytes: ...
+
+    def read(self, start: int = 0, stop: int | None = None) -> bytes:
+        """Exactly the bytes [start, stop)."""
+        stop = self.size() if stop is None else stop
+        self.require(start, stop)
+        data = self._read(start, stop) if stop > start else b""
+        if len(data) != stop - start:
+            raise StorageError(
+                f"{self}: asked for {stop - start:,} bytes at {start:,} and got {len(data):,}.\n"
+                "The file changed or the transfer broke off. Try again."
+            )
+        return data
+
+    def head(self, length: int) -> bytes:
+        """The first `length` bytes, or all of them if there are fewer."""
+        return self.read(0, min(length, self.size()))
+
+    def require(self, start: int, stop: int, label: str = "") -> None:
+        if not 0 <= start <= stop <= self.size():
+            need = f"{printable(label)} lies at" if label else "its own header points to"
+            raise damaged(
+                self,
+                f"the file is cut short: it has {self.size():,} bytes, and {need} bytes "
+                f"{start:,} to {stop:,}",
+            )
+
+    def reader(self, start: int, stop: int, at_once: bool) -> AbstractContextManager[ReadInto]:
+        """For many reads within [start, stop). `at_once` asks for that span in one operation."""
+        data = memoryview(self.read(start, stop))
+
+        def read_into(offset: int, buffer: memoryview) -> None:
+            buffer[:] = data[offset - start : offset - start + len(buffer)]
+
+        return nullcontext(read_into)
+
+    def prefetch(self, start: int, stop: int) -> None:  # noqa: B027
+        """A hint that these bytes will be read soon."""
+
+    def confirm(self) -> None:  # noqa: B027
+        """Raise if the bytes have been replaced since they were first looked at."""
+
+
+class Bytes(Source):
+    """Bytes already in memory, under the name of where they came from."""
+
+    def __init__(self, data: bytes, name: object) -> None:
+        self._data, self._name = data, name
+
+    def __str__(self) -> str:
+        return printable(self._name)
+
+    def size(self) -> int:
+        return len(self._data)
+
+    def _read(self, start: int, stop: int) -> bytes:
+        return self._data[start:stop]
+
+
+class Place(Source):
+    """A path. Nothing need exist there. Its size is remembered from the first look."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._seen: tuple[int, Hashable] | None = None
+        self._children: dict[str, Place] = {}
+
+    def __repr__(self) -> str:
+        return f"<{self}>"
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def parent(self) -> Place:
+        return self._at(os.path.dirname(self.path))
+
+    def __truediv__(self, relative: str) -> Place:
+        """A place inside this folder. The name may come from a file, so it cannot lead out."""
+        if relative not in self._children:
+            parts = relative.replace("\\", "/").split("/")
+            if not parts[0] or ".." in parts or "\0" in relative:
+                raise damaged(self, f"it names the file {relative!r}, which is outside its folder")
+            self._children[relative] = self._at(f"{self.path.rstrip('/')}/{relative}")
+        return self._children[relative]
+
+    def size(self) -> int:
+        if self._seen is None:
+            with self._reading():
+                self._seen = self._stat()
+        return self._seen[0]
+
+    def confirm(self) -> None:
+        with self._reading():
+            if self._seen not in (None, self._stat()):
+                raise StorageError(
+                    f"{self}: the file was replaced while it was being read.\nOpen it again."
+                )
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        with self._errors("read"):
+            try:
+                yield
+            except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
+                raise damaged(
+                    self, "this file is missing (deleted, not copied, or replaced by a newer save)"
+                ) from error
+
+    @contextmanager
+    def _errors(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except ReshardError:
+            raise
+        except Exception as error:  # client libraries raise far more than OSError
+            cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+            remedy = _REMEDIES.get(getattr(error, "errno", 0), "Check the storage and try again.")
+            raise StorageError(f"{self}: cannot {verb} it: {cause}.\n{remedy}") from error
+
+    @abstractmethod
+    def _at(self, path: str) -> Place: ...
+
+    @abstractmethod
+    def _stat(self) -> tuple[int, Hashable]:
+        """The size of the file, and something that changes when its content does."""
+
+    @abstractmethod
+    def kind(self) -> Literal["file", "folder"] | None: ...
+
+    @abstractmethod
+    def entries(self) -> dict[str, int | None]:
+        """The folder's content now, by name: a file's size, or None for a folder."""
+
+    @abstractmethod
+    def create(self) -> AbstractContextManager[Write]:
+        """Write a new file. It is durable once the block ends, and gone if the block raises."""
+
+    @abstractmethod
+    def put(self, data: Buffer) -> None:
+        """Replace the file in one step: a reader, or a crash, sees the old bytes or the new."""
+
+    @abstractmethod
+    def remove(self) -> None:
+        """Remove the file, if it is there."""
+
+    def make_folder(self) -> None:  # noqa: B027
+        """Create the folder and its parents, durably, where there are such things as folders."""
+
+    def remove_folder(self) -> None:  # noqa: B027
+        """Remove the folder if it is empty."""
+
+    def sync_folder(self) -> None:  # noqa: B027
+        """Make the names in the folder durable."""
+
+    def locked(self) -> AbstractContextManager[None]:
+        """Keep other processes that ask for this folder waiting, where the storage can."""
+        return nullcontext()
+
+
+def locate(path: Any, storage_options: Mapping[str, Any] | None = None) -> Place:
+    """The place that a user's path or fsspec URL names."""
+    if isinstance(path, Place):
+        return path
+    if not isinstance(path, str | bytes | os.PathLike) or not os.fspath(path):
+        raise UnsupportedError(f"Expected a path or a URL, not {path!r:.80}.")
+    text = os.fsdecode(path).removeprefix("file://")
+    if "://" in text:
+        from reshard.storage.remote import RemotePlace
+
+        return RemotePlace.from_url(text, storage_options or {})
+    from reshard.storage.local import LocalPlace
+
+    return LocalPlace.from_path(text)

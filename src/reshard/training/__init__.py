@@ -1,0 +1,1 @@
+"""Live models and optimizers: describing their layouts, saving them and loading them."""
