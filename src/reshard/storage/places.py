@@ -113,6 +113,10 @@ class Place(Source):
     def parent(self) -> Place:
         return self._at(os.path.dirname(self.path))
 
+    def afresh(self) -> Place:
+        """The same path, with nothing remembered about the files there."""
+        return self._at(self.path)
+
     def __truediv__(self, relative: str) -> Place:
         """A place inside this folder. The name may come from a file, so it cannot lead out."""
         if relative not in self._children:

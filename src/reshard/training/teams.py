@@ -1,0 +1,220 @@
+"""The ranks of a collective call, talking over a gloo group of reshard's own.
+
+A private group means that no message of ours can be confused with the program's, whichever
+backend it trains on and whatever it does while a save runs in the background.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from reshard.core import errors
+from reshard.core.errors import ReshardError, UnsupportedError, listing
+from reshard.core.team import Alone, Team, as_reshard_error
+
+T = TypeVar("T")
+S = TypeVar("S")
+R = TypeVar("R")
+
+Group = Any  # a `ProcessGroup`, or None for the default one
+
+# torch's own default for gloo. The timeout of the program's group is used where it can be found.
+_TIMEOUT = timedelta(minutes=30)
+_TO_LEADER, _FROM_LEADER, _DATA = range(3)
+
+_teams: WeakKeyDictionary[Any, dict[tuple[int, bool], Ranks]] = WeakKeyDictionary()
+
+
+def team_for(group: Group, collective: bool, background: bool = False) -> Team:
+    """The team of a call. The first use for a group is itself collective, on that group."""
+    if not collective or not (dist.is_available() and dist.is_initialized()):
+        return Alone()
+    group = dist.group.WORLD if group is None else group
+    _, size = position_in(group)
+    if size == 1:
+        return Alone()
+    known, key = _teams.setdefault(group, {}), (os.getpid(), background)
+    if key not in known or known[key].broken:
+        known[key] = Ranks(group)
+    return known[key]
+
+
+def position_in(group: Group) -> tuple[int, int]:
+    """This process's rank in the group, and the group's size."""
+    if dist.get_rank(group) < 0:
+        raise UnsupportedError(
+            f"Rank {dist.get_rank()} is not a member of the group that it passed.\n"
+            "Make the call on the group's members only."
+        )
+    return dist.get_rank(group), dist.get_world_size(group)
+
+
+def agree(
+    team: Team, step: Callable[[], T], summary: Callable[[T], S], merge: Callable[[list[S]], R]
+) -> tuple[T, R]:
+    """This rank's result of `step`, and what rank 0 made of the summaries of all results."""
+    mine: list[T] = []
+
+    def run() -> S:
+        mine.append(step())
+        return summary(mine[0])
+
+    merged = team.decide(run, lambda summaries: [merge(summaries)] * team.size)
+    return mine[0], merged
+
+
+def attempt(team: Team, step: Callable[[], T]) -> T:
+    """Run `step` on every rank. If it fails on one, it fails on all."""
+    return agree(team, step, lambda _: None, lambda _: None)[0]
+
+
+class _Failure(NamedTuple):
+    kind: str
+    message: str
+
+    @staticmethod
+    def of(error: ReshardError) -> _Failure:
+        public = (cls for cls in type(error).__mro__ if cls.__module__ == errors.__name__)
+        return _Failure(next(public).__name__, str(error))
+
+
+class Ranks:
+    """A `Team` of several processes."""
+
+    def __init__(self, group: Group) -> None:
+        self.rank, self.size = position_in(group)
+        self.broken = False
+        with self._talking():
+            # A fresh name, because a restarted job may find the last one's addresses in the store.
+            name = [f"reshard/{os.urandom(8).hex()}"]
+            dist.broadcast_object_list(name, dist.get_global_rank(group, 0), group)
+            store = dist.PrefixStore(name[0], dist.distributed_c10d._get_default_store())
+            self._gloo: Any = dist.ProcessGroupGloo(store, self.rank, self.size, _timeout(group))
+
+    def share(self, step: Callable[[], T]) -> list[T]:
+        return self.decide(step, lambda results: [results] * self.size)
+
+    def decide(self, step: Callable[[], T], leader: Callable[[list[T]], Sequence[R]]) -> R:
+        raised: list[ReshardError] = []
+
+        def lead(messages: list[bytes]) -> list[bytes]:
+            results = _unpacked(messages)
+            failure = _failure_among(results)
+            answers = [failure] * self.size if failure else leader([r for _, r in results])
+            packed = {id(answer): answer for answer in answers}
+            packed = {key: _packed(answer) for key, answer in packed.items()}
+            return [packed[id(answer)] for answer in answers]  # type: ignore[misc]
+
+        def guarded(work: Callable[[], S], instead: Callable[[_Failure], S]) -> S:
+            try:
+                with as_reshard_error():
+                    return work()
+            except ReshardError as error:
+                raised.append(error)
+                return instead(_Failure.of(error))
+
+        where = getattr(leader, "__qualname__", "")
+        message = guarded(lambda: _packed((where, step())), lambda f: _packed((where, f)))
+        with self._talking():
+            messages = self._gather(message)
+        if self.rank == 0:
+            messages = guarded(lambda: lead(messages), lambda f: [_packed(f)] * self.size)
+        with self._talking():
+            answer = pickle.loads(self._scatter(messages))
+        if isinstance(answer, _Failure):
+            raise getattr(errors, answer.kind)(answer.message) from (raised[0] if raised else None)
+        return answer
+
+    def swap(self, inbox: dict[int, np.ndarray], outbox: Iterable[tuple[int, np.ndarray]]) -> None:
+        """Receive bytes from some ranks while sending to others, one message at a time."""
+        with self._talking():
+            arriving = [
+                self._gloo.recv([torch.from_numpy(memory)], rank, _DATA)
+                for rank, memory in inbox.items()
+            ]
+            for rank, memory in outbox:
+                self._gloo.send([torch.from_numpy(memory)], rank, _DATA).wait()
+            for work in arriving:
+                work.wait()
+
+    def _gather(self, message: bytes) -> list[bytes]:
+        if self.rank:
+            for work in self._send(message, 0, _TO_LEADER):
+                work.wait()
+            return []
+        return [message, *(self._receive(rank, _TO_LEADER) for rank in range(1, self.size))]
+
+    def _scatter(self, messages: list[bytes]) -> bytes:
+        if self.rank:
+            return self._receive(0, _FROM_LEADER)
+        sending = []
+        for rank in range(1, self.size):
+            sending += self._send(messages[rank], rank, _FROM_LEADER)
+        for work in sending:
+            work.wait()
+        return messages[0]
+
+    def _send(self, message: bytes, rank: int, tag: int) -> list[Any]:
+        parts = np.array([len(message)]), np.frombuffer(bytearray(message), np.uint8)
+        return [self._gloo.send([torch.from_numpy(part)], rank, tag) for part in parts]
+
+    def _receive(self, rank: int, tag: int) -> bytes:
+        length = np.empty(1, np.int64)
+        self._gloo.recv([torch.from_numpy(length)], rank, tag).wait()
+        message = np.empty(length[0], np.uint8)
+        self._gloo.recv([torch.from_numpy(message)], rank, tag).wait()
+        return message.tobytes()
+
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            self.broken = True
+            raise ReshardError(
+                f"Rank {self.rank} lost contact with the other ranks: {error}\n"
+                "One of them died, or did not make this call in time. Every rank of the group "
+                "must make it; pass collective=False to act alone."
+            ) from error
+
+
+def _timeout(group: Group) -> timedelta:
+    for device in ("cpu", "cuda"):
+        with suppress(RuntimeError, AttributeError):
+            return group._get_backend(torch.device(device)).options._timeout
+    return _TIMEOUT
+
+
+def _packed(value: Any) -> bytes:
+    return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+
+
+def _unpacked(messages: list[bytes]) -> list[Any]:
+    """Equal messages become one object, so that a thousand alike cost no more than one."""
+    distinct = {message: pickle.loads(message) for message in set(messages)}
+    return [distinct[message] for message in messages]
+
+
+def _failure_among(results: list[tuple[str, Any]]) -> _Failure | None:
+    failed = [rank for rank, (_, result) in enumerate(results) if isinstance(result, _Failure)]
+    if not failed:
+        if len({where for where, _ in results}) == 1:
+            return None
+        message = "The ranks are in different reshard calls.\nMake the same calls on every rank."
+        return _Failure(ReshardError.__name__, message)
+    first: _Failure = results[failed[0]][1]
+    alike = [rank for rank in failed if results[rank][1] == first]
+    if len(alike) == len(results):
+        return first
+    ranks = f"rank{'s' * (len(alike) > 1)} {listing(alike)}"
+    return first._replace(message=f"{first.message}\n(This happened on {ranks}.)")
