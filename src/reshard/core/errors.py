@@ -35,6 +35,11 @@ class UnsupportedError(ReshardError):
     """A format, layout or value that reshard cannot handle exactly."""
 
 
+def public_class(error: ReshardError) -> type[ReshardError]:
+    """The class under which an error is raised again on other ranks."""
+    return next(cls for cls in type(error).__mro__ if cls.__module__ == __name__)
+
+
 def printable(text: object) -> str:
     """`text` with control characters escaped, so that a terminal shows it and does not obey it."""
     text = str(text)

@@ -28,7 +28,7 @@ def outline_of(module: Any, optimizer: Any = None) -> Outline:
     weights, classes = [], {}
     first: dict[int, str] = {}
     for prefix, owner in _submodules(module, ""):
-        classes[prefix] = _class_name(owner)
+        classes[prefix] = class_name(owner)
         for key, tensor in (*owner._parameters.items(), *owner._buffers.items()):
             if tensor is not None and key not in owner._non_persistent_buffers_set:
                 name, is_parameter = join(prefix, key), key in owner._parameters
@@ -57,7 +57,7 @@ def _submodules(module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
             yield from _submodules(child, join(prefix, key))
 
 
-def _class_name(module: Any) -> str:
+def class_name(module: Any) -> str:
     """FSDP2 gives a module a subclass of its own making; this is the class underneath."""
     own = (
         cls for cls in type(module).__mro__ if not cls.__module__.startswith("torch.distributed")

@@ -84,8 +84,7 @@ class _Failure(NamedTuple):
 
     @staticmethod
     def of(error: ReshardError) -> _Failure:
-        public = (cls for cls in type(error).__mro__ if cls.__module__ == errors.__name__)
-        return _Failure(next(public).__name__, str(error))
+        return _Failure(errors.public_class(error).__name__, str(error))
 
 
 class Ranks:

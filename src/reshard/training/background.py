@@ -1,0 +1,83 @@
+"""`save_async`: take a snapshot now, and write it on a thread."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import Any
+
+from reshard.core.errors import ReshardError
+from reshard.core.progress import Progress, phase
+from reshard.core.team import Team, as_reshard_error
+from reshard.training import capture, in_flight
+from reshard.training.models import Shards
+from reshard.training.save import Job, Replicas, prepare, write
+from reshard.training.snapshot import Snapshot
+from reshard.training.teams import Group, team_for
+
+
+def save_async(
+    path: str | os.PathLike[str],
+    state: Any,
+    *,
+    overlap: bool = False,
+    model: Any = None,
+    shards: Shards | None = None,
+    replicas: Replicas = "equal",
+    group: Group = None,
+    collective: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: Progress | None = None,
+) -> Future[None]:
+    """`save`, with training held up only for a copy into host memory. The future has any error.
+
+    A save that is still being written is waited for first, so that one copy is all it takes.
+
+    With `overlap`, even the copy of the optimizers' parameters and state runs in the background,
+    during the next forward and backward pass, and `optimizer.step()` waits for it to end.
+    """
+    team = team_for(group, collective, background=True)
+    options = model, shards, replicas, storage_options
+    return start(lambda: prepare(path, state, *options, team), team, overlap, replicas, progress)
+
+
+def start(
+    describe: Callable[[], Job],
+    team: Team,
+    overlap: bool,
+    replicas: Replicas,
+    progress: Progress | None,
+    afterwards: Callable[[], None] = lambda: None,
+) -> Future[None]:
+    in_flight.wait()
+    # The ranks do not meet until they are in the background, so a failure here is raised there.
+    failure: ReshardError | None = None
+    try:
+        with as_reshard_error():
+            job = describe()
+            snapshot = _snapshot(job, overlap)
+    except ReshardError as error:
+        failure = error
+
+    def finished() -> Job:
+        if failure:
+            raise failure
+        snapshot.finish()
+        return job
+
+    def work() -> None:
+        write(finished, team, replicas, progress)
+        afterwards()
+
+    return in_flight.start(work)
+
+
+def _snapshot(job: Job, overlap: bool) -> Snapshot:
+    captured = job.captured
+    with phase("save: snapshot") as meter:
+        snapshot = Snapshot(captured.stepped if overlap else {})
+        captured.tree = capture.to_lazy(captured.tree, snapshot.reserve)
+        meter.tick(snapshot.take(captured.optimizers))
+    snapshot.stepped = captured.stepped = {}  # let go of the live tensors
+    return snapshot

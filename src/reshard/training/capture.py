@@ -1,0 +1,315 @@
+"""Live state as the tree that is stored: this rank's parts of tensors, and values."""
+
+from __future__ import annotations
+
+import copy
+import pickle
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from reshard.core import optimizers, tree
+from reshard.core.errors import MismatchError, UnsupportedError, listing, printable
+from reshard.core.lazy import LazyTensor
+from reshard.core.team import Team
+from reshard.core.tree import Path, dotted
+from reshard.core.values import Elsewhere, RankValues
+from reshard.offline.checkpoint import Checkpoint
+from reshard.training.entries import Entries, Weights
+from reshard.training.layouts.local import Local
+from reshard.training.layouts.tensors import is_distributed, local_of, tie_key
+from reshard.training.live_optimizers import LiveOptimizer, Parameter, is_flat
+from reshard.training.models import Slot
+from reshard.training.per_rank import PerRank, is_stateful
+from reshard.training.teams import position_in
+
+Groups = list[tuple[int, dict[str, Any]]]  # each with its position in its optimizer
+
+
+@dataclass
+class Captured:
+    """Tensors in the tree are `Local`s until `to_lazy` has been applied."""
+
+    tree: Any = None
+    #: Each optimizer's groups. They join the tree once the ranks' have been merged.
+    groups: dict[Path, Groups] = field(default_factory=dict)
+    #: Module buffers, and whether a difference between ranks deserves a warning.
+    buffers: dict[Path, bool] = field(default_factory=dict)
+    unused_shards: set[str] = field(default_factory=set)
+    #: The live tensor behind each `Local` that only an optimizer's step should change.
+    stepped: dict[Local, torch.Tensor] = field(default_factory=dict)
+    optimizers: list[torch.optim.Optimizer] = field(default_factory=list)
+
+
+def capture(entries: Entries, team: Team) -> Captured:
+    taking = _Capture(entries, team)
+    # A data loader draws a seed if asking for its state is what starts it.
+    with torch.random.fork_rng(devices=[]):
+        before = torch.get_rng_state()
+        found = {}
+        for path in entries.paths:
+            found[path] = taking.entry(path)
+            if path in entries.stateful or path in entries.per_rank:
+                torch.set_rng_state(before)
+    taking.result.tree = _placed(entries.state, (), found)
+    taking.result.unused_shards = entries.declared.unused
+    return taking.result
+
+
+def to_lazy(root: Any, convert: Callable[[Local, str], LazyTensor] = Local.lazy) -> Any:
+    """The tree with lazy tensors for its `Local`s. A tie stays one object."""
+    made: dict[Local, LazyTensor] = {}
+
+    def visit(node: Any, path: Path) -> Any:
+        if isinstance(node, Local):
+            if node not in made:
+                _require_data(node, dotted(path))
+                made[node] = convert(node, dotted(path))
+            return made[node]
+        if not tree.is_container(node):
+            return node
+        return tree.rebuilt(node, [(k, visit(v, (*path, k))) for k, v in tree.children(node)])
+
+    return visit(root, ())
+
+
+def _require_data(local: Local, name: str) -> None:
+    if any(part.view.is_meta for part in local.parts):
+        raise UnsupportedError(
+            f"{printable(name)} is on the meta device, so it has no values.\n"
+            "Load or initialise the model first."
+        )
+
+
+def _placed(node: Any, path: Path, found: dict[Path, Any]) -> Any:
+    if path in found:
+        return found[path]
+    node = node if tree.is_container(node) else dict(node)
+    return tree.rebuilt(node, [(k, _placed(v, (*path, k), found)) for k, v in tree.children(node)])
+
+
+class _Capture:
+    def __init__(self, entries: Entries, team: Team) -> None:
+        self._entries, self._team = entries, team
+        self._locals: dict[Hashable, Local] = {}
+        self.result = Captured()
+
+    def entry(self, path: Path) -> Any:
+        entries = self._entries
+        if path in entries.weights:
+            return self._weights(entries.weights[path], path)
+        if path in entries.optimizers:
+            return self._optimizers(entries.optimizers[path], path)
+        if path in entries.tensors:
+            return self._slot(entries.tensors[path])
+        if path in entries.stateful:
+            return self._value(entries.stateful[path].state_dict(), path)
+        return self._value(
+            (entries.per_rank if path in entries.per_rank else entries.values)[path], path
+        )
+
+    def _slot(self, slot: Slot) -> Local:
+        key = slot.key, slot.declared
+        if key not in self._locals:
+            self._locals[key] = slot.carve(slot.tensor)
+        return self._locals[key]
+
+    def _value(self, node: Any, path: Path) -> Any:
+        """A copy of any value, so that later changes to it are not saved."""
+        if isinstance(node, str | int | float | bytes | LazyTensor) or node is None:
+            return node
+        if isinstance(node, torch.Tensor):
+            place = self._entries.declared.find(dotted(path[:-1]), str(path[-1]))
+            return self._slot(Slot(dotted(path), node, declared=place))
+        if isinstance(node, PerRank):
+            return self._per_rank(node, path)
+        if isinstance(node, Checkpoint):
+            node = dict(node)
+        if tree.is_container(node):
+            pairs = [(key, self._value(child, (*path, key))) for key, child in tree.children(node)]
+            return tree.rebuilt(node, pairs)
+        try:
+            return copy.deepcopy(node)
+        except Exception as error:
+            raise UnsupportedError(
+                f"{printable(dotted(path))} holds a {type(node).__name__} that cannot be pickled "
+                f"({error}).\nLeave it out of the state, or save plain data in its place."
+            ) from error
+
+    def _per_rank(self, marked: PerRank, path: Path) -> RankValues:
+        rank, size = self._team.rank, self._team.size
+        if marked.group is not None:
+            rank, size = position_in(marked.group)
+        value = marked.value.state_dict() if is_stateful(marked.value) else marked.value
+        if any(is_distributed(leaf) for _, leaf in tree.leaves(value)):
+            raise UnsupportedError(
+                f"The PerRank at {printable(dotted(path))!r} holds a distributed tensor.\n"
+                "Take it out of the PerRank: its shards are saved as one tensor."
+            )
+        values = RankValues([Elsewhere] * size)
+        values[rank] = self._value(value, path)
+        return values
+
+    def _weights(self, weights: Weights, path: Path) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        quiet = {name for model in weights.models for name in model.broadcast}
+        for name, item in weights.items():
+            if isinstance(item, Slot):
+                value = self._slot(item)
+                if not item.is_parameter and weights.mapping is None and not item.is_split:
+                    self.result.buffers[(*path, name)] = name not in quiet
+            else:
+                value = item.get_extra_state() if isinstance(item, nn.Module) else item
+                value = self._value(value, (*path, name))
+            _put(found, name, value, path)
+        order = weights.mapping or [name for model in weights.models for name in model.slots]
+        return {name: found[name] for name in order if name in found} | found
+
+    def _optimizers(self, live: list[LiveOptimizer], path: Path) -> dict[str, Any]:
+        found: dict[str, Any] = {"state": {}}
+        self.result.groups[path] = []
+        for one in live:
+            self.result.optimizers.append(one.stepper)
+            for parameter, state in one.states():
+                for name, slot in parameter.slots.items():
+                    self.result.stepped[self._slot(slot)] = parameter.tensor
+                    if state and parameter.has_state_here:
+                        values = dict(self._state(parameter, slot, state, (*path, "state", name)))
+                        _put(found["state"], name, values, path)
+            self.result.groups[path] += enumerate(_groups(one))
+            for key, value in _beside_parameters(one):
+                holder = found["state"] if len(key) == 2 else found
+                _put(holder, key[-1], self._value(value, (*path, *key)), path)
+        return found
+
+    def _state(
+        self, parameter: Parameter, slot: Slot, state: Mapping[Any, Any], path: Path
+    ) -> Iterator[tuple[Any, Any]]:
+        for key, value in state.items():
+            if parameter.is_laid_out_alike(key, value):
+                local = slot.carve(value)
+            elif slot.is_split and not _is_clear(key, value, slot):
+                raise UnsupportedError(
+                    f"{printable(dotted((*path, key)))} is not shaped like its parameter, which is "
+                    "sharded, so nothing says how the ranks' pieces of it fit together.\n"
+                    "Save the optimizer as PerRank(optimizer), which loads into the same layout."
+                )
+            elif isinstance(value, torch.Tensor):
+                local = local_of(value, dotted((*path, key)))
+                if is_flat(parameter):  # one step count for all of the unit's names
+                    local = self._locals.setdefault(tie_key(value, slot.name), local)
+            else:
+                yield key, self._value(value, (*path, key))
+                continue
+            self.result.stepped[local] = value
+            yield key, local
+
+
+def _is_clear(key: Any, value: Any, slot: Slot) -> bool:
+    """Whether state of a sharded parameter means the same on every rank, or describes itself."""
+    tensors = [leaf for _, leaf in tree.leaves(value) if isinstance(leaf, torch.Tensor)]
+    if key in optimizers.SCALAR_STATE or all(tensor.ndim == 0 for tensor in tensors):
+        return True
+    return slot.member is None and slot.declared is None and all(map(is_distributed, tensors))
+
+
+def _groups(live: LiveOptimizer) -> Iterator[dict[str, Any]]:
+    groups = live.custom["param_groups"] if live.custom else live.optimizer.param_groups
+    for group, names in zip(groups, live.names):
+        saved = tree.map_leaves(optimizers.settings(group), _on_host)
+        yield saved | {key: list(names) for key in optimizers.MEMBER_KEYS if key in group}
+
+
+def _on_host(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.detach().to("cpu", copy=True)
+    return copy.deepcopy(value)
+
+
+def _beside_parameters(live: LiveOptimizer) -> Iterator[tuple[Path, Any]]:
+    """What some optimizers keep under no parameter: in their state, or next to it."""
+    for key, value in (live.custom["state"] if live.custom else live.stepper.state).items():
+        if isinstance(key, str):
+            yield ("state", key), value
+    for key, value in (live.custom or {}).items():
+        if key not in ("state", "param_groups"):
+            yield (key,), value
+
+
+def _put(found: dict, name: Any, value: Any, path: Path) -> None:
+    if name in found and not _alike(found[name], value):
+        raise MismatchError(
+            f"Two members of the list {printable(dotted(path))!r} both have {printable(name)}, "
+            "with different values.\nA list is merged by name, as pipeline chunks are. Give "
+            "independent models or optimizers a key each."
+        )
+    found.setdefault(name, value)
+
+
+def _alike(a: Any, b: Any) -> bool:
+    if isinstance(a, Local) and isinstance(b, Local):
+        if (a.shape, a.dtype, len(a.parts)) != (b.shape, b.dtype, len(b.parts)):
+            return False
+        return all(p.box == q.box and torch.equal(p.view, q.view) for p, q in zip(a.parts, b.parts))
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(_alike(a[key], b[key]) for key in a)
+    return optimizers.same(a, b)
+
+
+def summary(captured: Captured) -> tuple[bytes, set[str]]:
+    """What rank 0 needs from each rank for `merge`."""
+    return pickle.dumps(captured.groups), captured.unused_shards
+
+
+def merge(summaries: list[tuple[bytes, set[str]]], replicas: str = "equal") -> dict[Path, list]:
+    """Each optimizer's groups over all ranks, since pipeline stages each have some of the names."""
+    require_used([unused for _, unused in summaries])
+    merged: dict[Path, Groups] = {}
+    for packed in dict.fromkeys(packed for packed, _ in summaries):
+        for path, groups in pickle.loads(packed).items():
+            for number, group in groups:
+                _add_group(merged.setdefault(path, []), number, group, path, replicas)
+    return {
+        path: [group for _, group in sorted(groups, key=lambda pair: pair[0])]
+        for path, groups in merged.items()
+    }
+
+
+def _add_group(merged: Groups, number: int, group: dict, path: Path, replicas: str) -> None:
+    settings = optimizers.settings(group)
+    equal = [(n, g) for n, g in merged if optimizers.same(optimizers.settings(g), settings)]
+    taken = {name for _, other in merged for name in other["params"]}
+    agreed = {name for _, other in equal for name in other["params"]}
+    if replicas != "first" and (torn := [n for n in group["params"] if n in taken - agreed]):
+        raise MismatchError(
+            f"The ranks have different group settings in {printable(dotted(path))!r} for "
+            f'{listing(torn)}.\nKeep the settings alike on all ranks, or pass replicas="first".'
+        )
+    fresh = [name for name in group["params"] if name not in taken]
+    home = next((other for n, other in equal if n == number), None)
+    if home is None and (fresh or all(n != number for n, _ in merged)):
+        merged.append((number, home := settings | {k: [] for k in group if k not in settings}))
+    for key in optimizers.MEMBER_KEYS:
+        if home is not None and key in home:
+            home[key] += fresh
+
+
+def with_groups(root: Any, groups: Mapping[Path, list]) -> Any:
+    def as_lazy(value: Any) -> Any:
+        return local_of(value, "a setting").lazy() if isinstance(value, torch.Tensor) else value
+
+    for path, merged in groups.items():
+        root = tree.replaced(root, (*path, "param_groups"), tree.map_leaves(merged, as_lazy))
+    return root
+
+
+def require_used(unused: list[set[str]]) -> None:
+    """Refuse a name in `shards=` that is nobody's. A rank may be given other ranks' names too."""
+    if strays := set.intersection(*unused):
+        raise MismatchError(
+            f"shards= names {listing(sorted(strays))}, which the state does not have.\n"
+            "Use a tensor's name in its model, with or without the entry's key in front."
+        )

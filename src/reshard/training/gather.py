@@ -1,0 +1,64 @@
+"""`state_dict`: live state of any layout as whole CPU tensors under plain names."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from reshard.core import torch_bridge, tree
+from reshard.core.lazy import LazyTensor, label_of
+from reshard.training import capture, entries, exchange, sources, transfer
+from reshard.training.models import Shards
+from reshard.training.plan import Plan
+from reshard.training.pooling import Array
+from reshard.training.report import judge
+from reshard.training.teams import Group, agree, team_for
+
+
+def state_dict(
+    state: Any,
+    *,
+    rank0_only: bool = False,
+    model: Any = None,
+    shards: Shards | None = None,
+    group: Group = None,
+    collective: bool = True,
+) -> Any:
+    """A copy of `state` in the form that `save` stores, with whole tensors. Collective.
+
+    With `rank0_only`, the other ranks get None and need no memory for it.
+    """
+    team = team_for(group, collective)
+    opened, agreed = agree(
+        team,
+        lambda: sources.Opened(
+            captured=capture.capture(entries.describe(state, model, shards), team)
+        ),
+        sources.Opened.summary,
+        sources.compare,
+    )
+    source = sources.resolve(opened, agreed, lambda: None, (), team)
+    plan = Plan("the state", {})
+    made: dict[int, torch.Tensor] = {}
+
+    def copy_of(leaf: Any, tied: bool) -> Any:
+        if not isinstance(leaf, LazyTensor):
+            return tree.fetched(leaf)
+        if id(leaf) not in made or not tied:
+            made[id(leaf)] = plan.fresh(leaf, label_of(leaf))
+        return torch_bridge.to_numpy(made[id(leaf)]) if isinstance(leaf, Array) else made[id(leaf)]
+
+    def allocate() -> Any:
+        if rank0_only and team.rank:
+            return None
+        # Step counts that FSDP1 shares must come apart, or a plain optimizer would add to one twice.
+        return tree.map_leaves(
+            source.index.tree, lambda v: copy_of(v, bool(getattr(v, "shape", 0)))
+        )
+
+    result, _ = agree(
+        team, allocate, lambda _: plan.findings, lambda all_: judge(all_, plan.where, True, ())
+    )
+    exchange.run(team, transfer.batches(plan.wants), source.offered)
+    return result

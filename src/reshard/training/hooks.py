@@ -1,0 +1,167 @@
+"""Going through the state-dict hooks of a module that has its own, whatever its layout.
+
+The hooks see the module as its author wrote it: without wrappers, without FSDP's hooks and, where
+the shards would not do, with whole stand-ins in the place of its sharded parameters.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from reshard.core.errors import UnsupportedError, printable
+from reshard.core.names import join
+from reshard.training.layouts import fsdp1, fsdp2, wrappers
+from reshard.training.layouts.tensors import tie_key
+from reshard.training.models import HOOK_TABLES, Model, Slot
+
+_ABSENT = object()
+
+
+@dataclass(frozen=True)
+class Hooked:
+    """One outermost module with hooks. Names here are relative to it."""
+
+    prefix: str
+    module: nn.Module
+    slots: dict[str, Slot]
+    #: Its `state_dict()`, with a `Slot` in the place of each tensor.
+    saved: dict[str, Any]
+    metadata: dict[str, Any]
+
+    def trial(self, values: dict[str, Any]) -> tuple[list[str], list[str], list[str]]:
+        """Load into throwaway tensors: the names that are missing, unexpected and written."""
+        with ExitStack() as undo:
+            stand_ins = undo.enter_context(_unwrapped(self, lambda slot: _whole_like(slot, "cpu")))
+            for module in self.module.modules():
+                for table in (vars(module), module._parameters, module._buffers):
+                    undo.callback(_restore, table, dict(table))
+            missing, unexpected = self._load(values)
+            return missing, unexpected, [name for name, t in stand_ins.items() if t._version]
+
+    def load(self, values: dict[str, Any], whole: bool) -> None:
+        """With `whole`, the values are whole tensors, even where the parameters are sharded."""
+
+        def stand_in(slot: Slot) -> torch.Tensor | None:
+            if not (whole and slot.is_split):
+                return None
+            tensor = _whole_like(slot, "cpu")
+            for box, view in slot.carve(slot.tensor).parts:
+                tensor[box.slices()].copy_(view)
+            return tensor
+
+        with _unwrapped(self, stand_in) as stand_ins:
+            self._load(values)
+        for name, tensor in stand_ins.items():
+            for box, view in self.slots[name].carve(self.slots[name].tensor).parts:
+                view.copy_(tensor.detach()[box.slices()])
+
+    def _load(self, values: dict[str, Any]) -> tuple[list[str], list[str]]:
+        state: Any = OrderedDict(values)
+        state._metadata = self.metadata
+        load: Any = nn.Module.load_state_dict if self.prefix else type(self.module).load_state_dict
+        options = {"strict": False} if _takes_strict(load) else {}
+        result = load(self.module, state, **options)
+        return getattr(result, "missing_keys", []), getattr(result, "unexpected_keys", [])
+
+
+def describe(model: Model) -> list[Hooked]:
+    return [_describe(model, prefix, module) for prefix, module in model.hooked.items()]
+
+
+def _describe(model: Model, prefix: str, module: nn.Module) -> Hooked:
+    start = prefix + "." if prefix else ""
+    slots = {n.removeprefix(start): s for n, s in model.slots.items() if n.startswith(start)}
+    hooked = Hooked(prefix, module, slots, {}, {})
+    with _unwrapped(hooked, lambda s: _whole_like(s, "meta") if s.member else None) as stand_ins:
+        saved = module.state_dict()
+    hooked.metadata.update(getattr(saved, "_metadata", {}))
+    known, has_declared = {}, any(slot.declared for slot in slots.values())
+    for name, slot in slots.items():
+        try:
+            known[tie_key(stand_ins.get(name, slot.tensor), slot.name)] = slot
+        except UnsupportedError:  # a tensor subclass, which the hooks may be there to take apart
+            continue
+    for name, value in saved.items():
+        if isinstance(value, torch.Tensor):
+            value = known.get(tie_key(value, join(prefix, name))) or Slot(join(prefix, name), value)
+            if value.member is None and (stand_ins and value.tensor.is_meta):
+                raise _cannot_compute(value.name, "FSDP1 has flattened")
+            if has_declared and value.key not in known:
+                raise _cannot_compute(value.name, "shards= may describe")
+        hooked.saved[name] = value
+    return hooked
+
+
+def _cannot_compute(name: str, what: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"A state-dict hook computes {printable(name)} from tensors that {what}, and no rank "
+        "holds those whole.\nUse DTensors (fully_shard), or a hook that only renames."
+    )
+
+
+def _whole_like(slot: Slot, device: str) -> torch.Tensor:
+    tensor = torch.empty(slot.shape, dtype=slot.tensor.dtype, device=device)
+    return nn.Parameter(tensor, requires_grad=False) if slot.is_parameter else tensor
+
+
+@contextmanager
+def _unwrapped(
+    hooked: Hooked, stand_in: Callable[[Slot], torch.Tensor | None]
+) -> Iterator[dict[str, torch.Tensor]]:
+    """Present the module bare, and put everything back afterwards. Yields the stand-ins."""
+    with ExitStack() as undo:
+
+        def swap(table: Any, key: str, value: Any) -> None:
+            undo.callback(_put, table, key, table.get(key, _ABSENT))
+            _put(table, key, value)
+
+        def strip(module: nn.Module) -> None:
+            for name in HOOK_TABLES:
+                own = {k: h for k, h in getattr(module, name).items() if not fsdp2.is_hook(h)}
+                swap(vars(module), name, OrderedDict(own))
+            if fsdp1.FLAT_PARAMETER in module._parameters:
+                swap(module._parameters, fsdp1.FLAT_PARAMETER, None)
+            for name, child in list(module._modules.items()):
+                if child is not None:
+                    swap(module._modules, name, inner := wrappers.layers(child)[-1])
+                    strip(inner)
+
+        strip(hooked.module)
+        made: dict[Any, torch.Tensor | None] = {}
+        stand_ins = {}
+        for name, slot in hooked.slots.items():
+            key = slot.member or id(slot.tensor)
+            if key not in made:
+                made[key] = stand_in(slot)
+            if (tensor := made[key]) is not None:
+                path, _, attribute = name.rpartition(".")
+                owner = hooked.module.get_submodule(path)
+                swap(vars(owner), attribute, _ABSENT)  # FSDP1 leaves its views there
+                swap(owner._parameters if slot.is_parameter else owner._buffers, attribute, tensor)
+                stand_ins[name] = tensor
+        yield stand_ins
+
+
+def _put(table: MutableMapping, key: str, value: Any) -> None:
+    if value is _ABSENT:
+        table.pop(key, None)
+    else:
+        table[key] = value
+
+
+def _restore(table: dict, content: dict) -> None:
+    table.clear()
+    table.update(content)
+
+
+def _takes_strict(function: Callable) -> bool:
+    parameters = inspect.signature(function).parameters.values()
+    return any(p.name == "strict" or p.kind is p.VAR_KEYWORD for p in parameters)

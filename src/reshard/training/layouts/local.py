@@ -1,0 +1,98 @@
+"""`Local`: what one rank holds of a live tensor, whatever its layout."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from reshard.core import torch_bridge
+from reshard.core.boxes import Box, Shape
+from reshard.core.errors import MismatchError, UnsupportedError, printable
+from reshard.core.lazy import LazyTensor
+from reshard.core.pieces import Block, Piece
+
+
+class Part(NamedTuple):
+    box: Box  # in the whole tensor
+    view: torch.Tensor  # the live memory, in the box's sizes
+
+
+@dataclass(frozen=True, eq=False)
+class Local:
+    shape: Shape  # of the whole tensor
+    dtype: torch.dtype
+    parts: tuple[Part, ...]
+
+    @property
+    def is_whole(self) -> bool:
+        return sum(part.box.volume for part in self.parts) == Box.whole(self.shape).volume
+
+    def within(self, shape: Shape, offsets: Shape, name: str) -> Local:
+        """This tensor as one box of a larger one, as `shards=` declares it."""
+        if not Box(offsets, self.shape).fits(shape):
+            raise MismatchError(
+                f"shards= puts {printable(name)}, of shape {self.shape}, at {offsets} in a tensor "
+                f"of shape {shape}, where it does not fit.\n"
+                "Give the full shape and this rank's offsets, one for each dimension."
+            )
+        parts = tuple(Part(box.shifted(offsets), view) for box, view in self.parts)
+        return Local(shape, self.dtype, parts)
+
+    def lazy(
+        self, label: str = "", block: Callable[[torch.Tensor], Block] = torch_bridge.block_of
+    ) -> LazyTensor:
+        """The whole tensor, with holes where other ranks hold it."""
+        parts = [Piece.of(box, block(view)) for box, view in self.parts]
+        return LazyTensor(self.shape, torch_bridge.numpy_dtype(self.dtype), parts, label)
+
+
+def dense(tensor: torch.Tensor, name: str) -> torch.Tensor:
+    """A tensor's own memory, outside autograd, provided that its values are simply there."""
+    if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+        raise UnsupportedError(
+            f"{printable(name)} belongs to a lazy module and has no shape yet.\n"
+            "Run one forward pass first."
+        )
+    if not torch_bridge.is_plain(tensor):
+        kind = "quantized" if tensor.is_quantized else f"{type(tensor).__name__}, {tensor.layout}"
+        raise UnsupportedError(
+            f"{printable(name)} is a kind of tensor ({kind}) whose values reshard cannot find in "
+            "its memory.\nGive its module state-dict hooks that turn it into plain tensors and "
+            "back, or save and load before converting the model."
+        )
+    return tensor.detach()
+
+
+def whole(tensor: torch.Tensor, name: str) -> Local:
+    view = dense(tensor, name)
+    shape = tuple(view.shape)
+    return Local(shape, view.dtype, (Part(Box.whole(shape), view),) if all(shape) else ())
+
+
+def memory_key(view: torch.Tensor) -> Hashable:
+    """Equal for tensors that are the same elements of the same storage."""
+    return view.untyped_storage()._cdata, view.storage_offset(), view.shape, view.stride()
+
+
+def is_a(value: object, module: str, name: str) -> bool:
+    """`isinstance`, without importing a part of torch that the program does not use."""
+    cls: Any = getattr(sys.modules.get(module), name, None)
+    return cls is not None and isinstance(value, cls)
+
+
+@contextmanager
+def internals_of(layout: str) -> Iterator[None]:
+    """Around the use of private attributes, which another release of torch may have moved."""
+    try:
+        yield
+    except (AttributeError, TypeError, ValueError) as error:
+        raise UnsupportedError(
+            f"The internals of {layout} in torch {torch.__version__} are not the ones that reshard "
+            f"knows ({type(error).__name__}: {error}).\n"
+            "Upgrade reshard, or use a release of torch that its README lists."
+        ) from error

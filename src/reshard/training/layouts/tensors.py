@@ -1,0 +1,39 @@
+"""Any live tensor as a `Local`: the one place that tells the kinds of tensor apart."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import torch
+
+from reshard.training.layouts import dtensor, sharded_tensor
+from reshard.training.layouts.local import Local, dense, memory_key, whole
+
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+
+
+def is_distributed(tensor: object) -> bool:
+    if type(tensor) in _ORDINARY:
+        return False
+    return dtensor.is_dtensor(tensor) or sharded_tensor.is_sharded_tensor(tensor)
+
+
+def local_of(tensor: torch.Tensor, name: str) -> Local:
+    if not is_distributed(tensor):
+        return whole(tensor, name)
+    layout = dtensor if dtensor.is_dtensor(tensor) else sharded_tensor
+    return layout.describe(tensor, name)
+
+
+def memory_of(tensor: torch.Tensor, name: str) -> torch.Tensor:
+    """The memory behind a plain tensor or a DTensor."""
+    return dtensor.local_tensor(tensor, name) if dtensor.is_dtensor(tensor) else dense(tensor, name)
+
+
+def tie_key(tensor: torch.Tensor, name: str) -> Hashable:
+    """Equal for two tensors that are one, on every rank that has both."""
+    if type(tensor) in _ORDINARY and tensor.layout is torch.strided:
+        return memory_key(tensor), tensor.dtype
+    if sharded_tensor.is_sharded_tensor(tensor):
+        return id(tensor)
+    return memory_key(memory_of(tensor, name)), tensor.dtype, tensor.shape

@@ -1,0 +1,167 @@
+"""`load`: describe the target, match it with the source, check, copy, finish."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import torch
+
+from reshard.core import names, tree
+from reshard.core.errors import ReshardError, UnsupportedError
+from reshard.core.index import Hints
+from reshard.core.progress import Progress, phase
+from reshard.core.revive import allowed_classes
+from reshard.core.team import Team
+from reshard.training import (
+    capture,
+    census,
+    devices,
+    entries,
+    exchange,
+    in_flight,
+    sources,
+    transfer,
+)
+from reshard.training.census import Census
+from reshard.training.entries import Entries
+from reshard.training.layouts.tensors import local_of
+from reshard.training.matcher import Choices, Matcher, paths_for
+from reshard.training.models import Shards
+from reshard.training.plan import Plan
+from reshard.training.report import LoadReport, judge
+from reshard.training.sources import Opened, Source
+from reshard.training.teams import Group, agree, attempt, team_for
+
+
+def load(
+    source: Any,
+    state: Any,
+    *,
+    strict: bool = True,
+    at: str | Mapping[str, str] | None = None,
+    rename: names.Rename | None = None,
+    model: Any = None,
+    optimizer_names: Any = None,
+    hyperparameters: Literal["load", "keep"] = "load",
+    device: Any = None,
+    shards: Shards | None = None,
+    units: Sequence[str] | None = None,
+    split_dims: Mapping[str, int | None] | None = None,
+    allow: Iterable[Any] | None = None,
+    group: Group = None,
+    collective: bool = True,
+    share_reads: bool | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: Progress | None = None,
+) -> LoadReport:
+    """Load any checkpoint into `state`, in place, or raise with `state` untouched.
+
+    Every rank of `group` calls it. `source` is a path, a URL, an opened checkpoint or state in
+    memory, which ranks other than the first may give as None. docs/api.md has each argument.
+    """
+    team = team_for(group, collective)
+    in_flight.wait()
+
+    def describe() -> tuple[Entries, Opened]:
+        if hyperparameters not in ("load", "keep"):
+            raise UnsupportedError(f'hyperparameters is "load" or "keep", not {hyperparameters!r}.')
+        return entries.describe(state, model, shards), sources.open_source(
+            source, storage_options, team
+        )
+
+    def hints() -> Hints | None:
+        given = Hints(
+            census.outline(target), [units] if isinstance(units, str) else units, split_dims
+        )
+        return None if given == Hints() else given
+
+    def match() -> Plan:
+        plan = Plan(found.index.where, opened.allow | allowed_classes(allow), device, strict)
+        places = _inherited(opened.at, target, everyone) | paths_for(at, target, everyone)
+        renamer = None if rename is None else names.renamer(rename)
+        choices = Choices(places, renamer, optimizer_names, hyperparameters == "keep")
+        Matcher(plan, found.index, target, everyone, choices, team).run()
+        plan.check_files()
+        return plan
+
+    with phase("load: open"):
+        (target, opened), (everyone, agreed) = agree(team, describe, _summary, _merge)
+        found = sources.resolve(opened, agreed, hints, _memory_of(target), team)
+    with phase("load: check"):
+        plan = attempt(team, match)
+        exchange.run(team, plan.check_batches(), found.offered)
+        verdict = team.decide(
+            lambda: (plan.findings, target.declared.unused),
+            lambda ranks: [_judge(ranks, found, strict)] * team.size,
+        )
+        if verdict.warnings:  # where warnings are errors, they too leave the target untouched
+            attempt(team, lambda: [warnings.warn(text, stacklevel=1) for text in verdict.warnings])
+    with _modifying():
+        shared = agreed.same_files and (agreed.remote if share_reads is None else share_reads)
+        _copy(plan, found, shared, team, progress)
+        with phase("load: finish"):
+            attempt(team, plan.finish)
+    return verdict.report
+
+
+def _summary(described: tuple[Entries, Opened]) -> tuple[Census, Any]:
+    return Census.of(described[0]), described[1].summary()
+
+
+def _merge(ranks: list[tuple[Census, Any]]) -> tuple[Census, sources.Agreement]:
+    return Census.union([one for one, _ in ranks]), sources.compare([one for _, one in ranks])
+
+
+def _judge(ranks: list[Any], found: Source, strict: bool) -> Any:
+    capture.require_used([unused for _, unused in ranks])
+    index = found.index
+    return judge([findings for findings, _ in ranks], index.where, strict, index.problems)
+
+
+def _inherited(at: Any, target: Entries, everyone: Census) -> dict[tree.Path, str]:
+    """The `at=` of `open` holds for the entries that the target has."""
+    chosen = {"model": at} if isinstance(at, str) else at or {}
+    present = {"model": everyone.ties, "optimizer": everyone.optimizers}
+    return paths_for(
+        {key: place for key, place in chosen.items() if present[key]}, target, everyone
+    )
+
+
+def _memory_of(target: Entries) -> Iterator[torch.Tensor]:
+    """The tensors that may be written in place."""
+    live = [s.tensor for w in target.weights.values() for m in w.models for s in m.slots.values()]
+    live += [slot.tensor for slot in target.tensors.values()]
+    states = [s for found in target.optimizers.values() for one in found for _, s in one.states()]
+    live += [leaf for _, leaf in tree.leaves([states, target.values]) if torch.is_tensor(leaf)]
+    for tensor in live:
+        try:
+            yield from (part.view for part in local_of(tensor, "").parts)
+        except UnsupportedError:  # it will be refused, or filled by its module's hooks
+            continue
+
+
+def _copy(plan: Plan, found: Source, shared: bool, team: Team, progress: Progress | None) -> None:
+    with phase("load: copy", progress) as meter:
+
+        def begin() -> None:
+            devices.synchronize()
+            meter.expect(sum(want.nbytes for want in plan.wants))
+
+        attempt(team, begin)
+        if shared and team.size > 1:
+            transfer.run_shared(team, plan.wants, meter.tick)
+        else:
+            exchange.run(team, transfer.batches(plan.wants), found.offered, meter.tick)
+
+
+@contextmanager
+def _modifying() -> Iterator[None]:
+    try:
+        yield
+    except ReshardError as error:
+        error.target_modified = True
+        error.args = (f"{error}\nThe load had begun, so the target is now partly overwritten.",)
+        raise

@@ -1,0 +1,183 @@
+"""A live model under its plain names: which tensors it has, and this rank's part of each."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import nn
+
+from reshard.core.boxes import Shape
+from reshard.core.errors import UnsupportedError, printable
+from reshard.core.names import EXTRA_STATE, join
+from reshard.training.layouts import fsdp1, fsdp2, wrappers
+from reshard.training.layouts.local import Local
+from reshard.training.layouts.tensors import is_distributed, local_of, tie_key
+
+Shards = Mapping[str, tuple[Sequence[int], Sequence[int]]]
+
+#: A module's tables of state-dict hooks.
+HOOK_TABLES = (
+    "_state_dict_pre_hooks",
+    "_state_dict_hooks",
+    "_load_state_dict_pre_hooks",
+    "_load_state_dict_post_hooks",
+)
+# These override loading only to accept files that predate `num_batches_tracked`.
+_NORMS = ("torch.nn.modules.batchnorm", "torch.nn.modules.instancenorm")
+
+
+class Declared:
+    """A `shards=` argument, and which of its names have been met."""
+
+    def __init__(self, shards: Shards | None) -> None:
+        self._shards = shards or {}
+        self.unused = set(self._shards)
+
+    def find(self, entry: str, name: str) -> tuple[Shape, Shape] | None:
+        for key in (join(entry, name), name) if self._shards else ():
+            if key in self._shards:
+                self.unused.discard(key)
+                shape, offsets = self._shards[key]
+                return tuple(map(int, shape)), tuple(map(int, offsets))
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """One tensor of a model. Tied names share a slot."""
+
+    name: str
+    tensor: torch.Tensor  # as the module and the optimizer know it
+    is_parameter: bool = False
+    member: fsdp1.Member | None = None
+    declared: tuple[Shape, Shape] | None = None
+
+    def carve(self, tensor: torch.Tensor) -> Local:
+        """This rank's part of the whole, for the slot's tensor or one laid out like it."""
+        local = (self.member.carve if self.member else local_of)(tensor, self.name)
+        return local.within(*self.declared, self.name) if self.declared else local
+
+    @property
+    def shape(self) -> Shape:
+        if self.declared:
+            return self.declared[0]
+        return self.member.shape if self.member else tuple(self.tensor.shape)
+
+    @property
+    def key(self) -> Hashable:
+        return self.member or tie_key(self.tensor, self.name)
+
+    @property
+    def is_split(self) -> bool:
+        return bool(self.member or self.declared or is_distributed(self.tensor))
+
+
+@dataclass
+class Model:
+    root: nn.Module | None = None
+    #: Parameters and persistent buffers, in the order of `state_dict()`.
+    slots: dict[str, Slot] = field(default_factory=dict)
+    modules: dict[str, nn.Module] = field(default_factory=dict)
+    #: The outermost modules that have state-dict hooks of their own.
+    hooked: dict[str, nn.Module] = field(default_factory=dict)
+    #: The slots outside those, which are read and written directly.
+    direct: dict[str, Slot] = field(default_factory=dict)
+    #: Modules outside those that have extra state, by its name.
+    extra: dict[str, nn.Module] = field(default_factory=dict)
+    transient: dict[str, torch.Tensor] = field(default_factory=dict)  # non-persistent buffers
+    broadcast: set[str] = field(default_factory=set)  # buffers that DDP keeps alike
+
+
+def describe(root: nn.Module, entry: str, declared: Declared) -> Model:
+    walk = _Walk(Model(root))
+    walk.visit(root, "", hooked=False, broadcast=False)
+    return _with_shards(walk.model, entry, declared)
+
+
+def of_tensors(tensors: Mapping[str, torch.Tensor], entry: str, declared: Declared) -> Model:
+    """Tensors that belong to no module, such as a state dict."""
+    slots = {
+        name: Slot(name or entry, tensor, isinstance(tensor, nn.Parameter) or tensor.requires_grad)
+        for name, tensor in tensors.items()
+    }
+    return _with_shards(Model(slots=slots, direct=dict(slots)), entry, declared)
+
+
+def _with_shards(model: Model, entry: str, declared: Declared) -> Model:
+    found = ((slot, declared.find(entry, name)) for name, slot in model.slots.items())
+    if places := {slot.key: place for slot, place in found if place}:
+        model.slots = {n: replace(s, declared=places.get(s.key)) for n, s in model.slots.items()}
+        model.direct = {name: model.slots[name] for name in model.direct}
+    return model
+
+
+class _Walk:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self._flattened: dict[nn.Module, dict[str, fsdp1.Member]] = {}
+        self._units: set[nn.Module] = set()
+
+    def visit(self, wrapped: nn.Module, prefix: str, hooked: bool, broadcast: bool) -> None:
+        *outer, module = layers = wrappers.layers(wrapped)
+        for layer in layers:
+            fsdp2.reshard(layer)
+        for layer in outer:
+            broadcast |= wrappers.broadcasts_buffers(layer)
+            if fsdp1.is_unit(layer):
+                self._units.update(layers)
+                for owner, attribute, member in fsdp1.members(layer, prefix):
+                    self._flattened.setdefault(owner, {})[attribute] = member
+        self.model.modules[prefix] = module
+        if not hooked and _has_own_hooks(module, is_root=not prefix):
+            self.model.hooked[prefix], hooked = module, True
+        slots = self._parameters(module, prefix) + self._buffers(module, prefix, broadcast)
+        for slot in slots:
+            self.model.slots[slot.name] = slot
+            if not hooked:
+                self.model.direct[slot.name] = slot
+        if not hooked and type(module).get_extra_state is not nn.Module.get_extra_state:
+            self.model.extra[join(prefix, EXTRA_STATE)] = module
+        for name, child in module._modules.items():
+            if child is not None:
+                self.visit(child, join(prefix, name), hooked, broadcast)
+
+    def _parameters(self, module: nn.Module, prefix: str) -> list[Slot]:
+        flattened = self._flattened.get(module, {})
+        slots = [Slot(join(prefix, key), m.tensor, True, m) for key, m in flattened.items()]
+        own = {key: value for key, value in module._parameters.items() if value is not None}
+        for key, value in (vars(module) | own).items():
+            if key in flattened or (key == fsdp1.FLAT_PARAMETER and module in self._units):
+                continue
+            if fsdp1.is_flattened(value) and (key in own or not self._units):
+                raise UnsupportedError(
+                    f"{printable(join(prefix, key))} is sharded by an FSDP wrapper that lies "
+                    "outside the module that was passed.\nPass the outermost FSDP module."
+                )
+            if key in own:
+                slots.append(Slot(join(prefix, key), value, True))
+        return slots
+
+    def _buffers(self, module: nn.Module, prefix: str, broadcast: bool) -> list[Slot]:
+        slots = []
+        for key, buffer in module._buffers.items():
+            if buffer is not None and key in module._non_persistent_buffers_set:
+                self.model.transient[join(prefix, key)] = buffer
+            elif buffer is not None:
+                slots.append(Slot(join(prefix, key), buffer))
+        if broadcast:
+            self.model.broadcast.update(slot.name for slot in slots)
+        return slots
+
+
+def _has_own_hooks(module: nn.Module, is_root: bool) -> bool:
+    # torch calls a child's `state_dict`, but never its `load_state_dict`.
+    methods = ["state_dict", "_save_to_state_dict", "_load_from_state_dict"]
+    for name in [*methods, "load_state_dict"] if is_root else methods:
+        method = getattr(type(module), name)
+        if method is not getattr(nn.Module, name) and method.__module__ not in _NORMS:
+            return True
+        if name in vars(module):
+            return True
+    return any(not fsdp2.is_hook(h) for t in HOOK_TABLES for h in getattr(module, t).values())

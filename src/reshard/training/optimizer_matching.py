@@ -1,0 +1,153 @@
+"""Which stored state, and which stored group, belongs to each parameter of an optimizer."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from reshard.core import optimizers
+from reshard.core.boxes import Shape
+from reshard.core.errors import MismatchError, listing, printable
+from reshard.core.finding import Found
+from reshard.core.matching import Search
+from reshard.core.names import Renamer
+from reshard.core.optimizers import StoredOptimizer
+
+#: How a step is computed, which is a matter of the machine and not of the run.
+TARGET_SETTINGS = ("fused", "foreach", "capturable")
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """An optimizer entry as all ranks see it together."""
+
+    #: The names in each group. None if ranks or pipeline chunks each have their own.
+    groups: tuple[tuple[str, ...], ...] | None
+    shapes: dict[str, Shape]
+    frozen: frozenset[str]
+    aliases: dict[str, str]
+
+    @staticmethod
+    def union(parts: Sequence[Outlook]) -> Outlook:
+        return Outlook(
+            parts[0].groups if all(part.groups == parts[0].groups for part in parts) else None,
+            {name: shape for part in parts for name, shape in part.shapes.items()},
+            frozenset().union(*(part.frozen for part in parts)),
+            {name: first for part in parts for name, first in part.aliases.items()},
+        )
+
+
+@dataclass(frozen=True)
+class Named:
+    """A stored optimizer under the live names."""
+
+    stored: StoredOptimizer
+    labels: dict[str, Any]  # each name's key as stored
+    unexpected: list[str]
+    by_position: bool = False
+
+
+def name(
+    stored: StoredOptimizer,
+    live: Outlook,
+    given: Any = None,
+    rename: Renamer | None = None,
+    prefixes: Collection[str] = (),
+) -> Named:
+    """`given` is `optimizer_names=`; `prefixes` are those under which models were found."""
+    members = stored.members
+    spelt = (
+        {key: key for key in members} if stored.by_name else optimizers.stated_names(stored, given)
+    )
+    if spelt is None:
+        keys = optimizers.names_by_position(
+            stored, _order(stored, live), live.shapes.__getitem__, live.frozen
+        )
+        return Named(stored.rekeyed(keys), {n: key for key, n in keys.items()}, [], True)
+    wanted = {one: one for one in live.shapes} | live.aliases
+    scope = Found("", {text: _Member(key) for key, text in spelt.items()})
+    expected = (*(prefix for prefix in prefixes if prefix), "")
+    match = Search(stored.where, wanted, rename, expected=expected, all_weights=True).within(scope)
+    if match is None and members and live.shapes:
+        raise MismatchError(
+            f"{printable(stored.where)}: none of the optimizer's parameters is there; it has "
+            f"{listing(spelt.values())}.\nCheck that this is the right optimizer, or pass rename=."
+        )
+    keys, labels = {}, {}
+    pairs = match.pairs.items() if match else ()
+    # Of tied names, the one that has state counts.
+    for one, leaf in sorted(pairs, key=lambda pair: not stored.state.get(pair[1].value.key)):
+        if wanted[one] not in labels:
+            keys[leaf.value.key], labels[wanted[one]] = wanted[one], leaf.value.key
+        elif stored.state.get(leaf.value.key):
+            raise MismatchError(
+                f"{printable(stored.where)}: {listing([wanted[one], one])} each have optimizer "
+                "state, but they are tied in the target.\nUntie them in the model, or rename one "
+                "of them to None with rename=."
+            )
+    unexpected = [
+        text
+        for key, text in spelt.items()
+        if key not in keys and stored.state.get(key) and not _is_dropped(text, match, rename)
+    ]
+    return Named(stored.rekeyed(keys), labels, unexpected)
+
+
+@dataclass(frozen=True)
+class _Member:
+    key: Any
+
+
+def _is_dropped(text: str, match: Any, rename: Renamer | None) -> bool:
+    inner = text.removeprefix(f"{match.label}.") if match else text
+    return (
+        rename is not None
+        and inner not in (match.rest if match else ())
+        and (rename(text) is None or (inner != text and rename(inner) is None))
+    )
+
+
+def _order(stored: StoredOptimizer, live: Outlook) -> Sequence[Sequence[str]]:
+    if live.groups is None:
+        raise MismatchError(
+            f"{printable(stored.where)}: the optimizer state is keyed by position, and each "
+            "pipeline stage has only some of the parameters.\nPass optimizer_names= with the name "
+            "of each saved parameter, in the order of the saved groups."
+        )
+    return live.groups
+
+
+def group_sources(
+    stored: StoredOptimizer, groups: Sequence[Sequence[str]]
+) -> list[list[int]] | None:
+    """For each live group, the stored groups that its parameters were in. None if not known."""
+    if not all("params" in group for group in stored.groups):
+        return [[0] for _ in groups] if len(stored.groups) == 1 else None
+    home = {key: number for number, group in enumerate(stored.groups) for key in group["params"]}
+    sources = []
+    for number, members in enumerate(groups):
+        found = sorted({home[one] for one in members if one in home})
+        is_aligned = stored.grouped and len(groups) == len(stored.groups)
+        if not found and is_aligned and not (members and stored.groups[number]["params"]):
+            found = [number]  # an empty group has nothing but its position
+        sources.append(found)
+    return sources
+
+
+def settings_of(stored: StoredOptimizer, sources: Sequence[int], number: int) -> Mapping[str, Any]:
+    """The one set of values that live group `number` gets."""
+    found = [optimizers.settings(stored.groups[source]) for source in sources]
+    found = [{k: v for k, v in one.items() if k not in TARGET_SETTINGS} for one in found]
+    torn = [
+        key
+        for key in dict.fromkeys(key for one in found for key in one)
+        if not all(key in one and optimizers.same(one[key], found[0].get(key)) for one in found)
+    ]
+    if torn:
+        raise MismatchError(
+            f"{printable(stored.where)}: group {number} of the optimizer holds parameters from "
+            f"the saved groups {listing(sources)}, which differ in {listing(torn)}.\nGroup the "
+            'parameters as they were saved, or pass hyperparameters="keep" to load the moments alone.'
+        )
+    return found[0] if found else {}

@@ -1,0 +1,91 @@
+"""`PerRank`, which marks state that differs by rank, and `RNG`."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from reshard.core.errors import UnsupportedError
+from reshard.training.teams import Group
+
+OnResize = Literal["error", "fresh"] | Callable[[list[Any]], Any]
+
+
+class PerRank:
+    """State that each rank saves for itself and gets back, such as a data loader's position.
+
+    An object with `state_dict` and `load_state_dict` is asked at each save and filled at each
+    load. Any other value is replaced, in `.value`.
+
+    `group` holds the ranks among which the value differs; by default, all that take part in the
+    call. `on_resize` says what to do when their number is not the saved one: "error", "fresh"
+    (leave the value as it is), or a function from the list of saved values to this rank's.
+    """
+
+    def __init__(self, value: Any, group: Group = None, on_resize: OnResize = "error") -> None:
+        if not callable(on_resize) and on_resize not in ("error", "fresh"):
+            raise UnsupportedError(
+                f'on_resize is "error", "fresh" or a function of the saved values, '
+                f"not {on_resize!r}."
+            )
+        self.value, self.group, self.on_resize = value, group, on_resize
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.value!r})"
+
+
+class RNG(PerRank):
+    """The random generators of Python, numpy, torch and this rank's CUDA device.
+
+    At another number of ranks they are left as they are, with a warning.
+    """
+
+    def __init__(self, group: Group = None, on_resize: OnResize = "fresh") -> None:
+        super().__init__(_Generators(), group, on_resize)
+
+
+class _Generators:
+    def state_dict(self) -> dict[str, Any]:
+        numpy: Any = np.random.get_state(legacy=False)
+        # As lists, so that the state is plain data to every loader.
+        numpy["state"] = {key: np.asarray(value).tolist() for key, value in numpy["state"].items()}
+        state = {"python": random.getstate(), "numpy": numpy, "torch": torch.get_rng_state()}
+        if torch.cuda.is_initialized():
+            state["cuda"] = torch.cuda.get_rng_state()
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        random.setstate(state["python"])
+        np.random.set_state(state["numpy"])
+        torch.set_rng_state(state["torch"])
+        if "cuda" in state and torch.cuda.is_available():
+            torch.cuda.set_rng_state(state["cuda"])
+
+    def __repr__(self) -> str:
+        return "the global generators"
+
+
+def is_stateful(value: object) -> bool:
+    methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
+    return not isinstance(value, type) and all(map(callable, methods))
+
+
+def resume_without_drawing(value: Any) -> None:
+    """Keep a restored data loader from drawing a seed that the saved run had already drawn.
+
+    A loader draws from torch's generator whenever it makes an iterator. The saved run had its
+    iterator, so making the one that takes its place would shift every later dropout mask.
+    """
+    if not isinstance(value, torch.utils.data.DataLoader):
+        return
+
+    def first_iterator() -> Any:
+        del value._get_iterator
+        with torch.random.fork_rng(devices=[]):
+            return value._get_iterator()
+
+    value._get_iterator = first_iterator  # type: ignore[method-assign]

@@ -1,0 +1,168 @@
+"""In-memory sources: the ranks' trees pooled into one, whose tensors may lie on any of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from reshard.core import dtypes, lazy, tree
+from reshard.core.boxes import Box, Shape
+from reshard.core.errors import MismatchError, ReshardError, printable
+from reshard.core.lazy import LazyTensor
+from reshard.core.pieces import MemoryBlock
+from reshard.core.team import Team
+from reshard.core.values import Deferred, Elsewhere, RankValues
+from reshard.training.exchange import RemoteBlock
+from reshard.training.teams import agree
+
+# Step counts and learning rates go along with the description, since planning looks at them.
+_INLINE_BYTES = 16
+
+
+class Array(LazyTensor):
+    """A numpy array of the source. Where it is loaded as a value, it is an array again."""
+
+    __slots__ = ()
+
+
+@dataclass(eq=False)
+class _Stub:
+    """A tensor without its data."""
+
+    cls: type[LazyTensor]
+    shape: Shape
+    dtype: np.dtype
+    label: str
+    #: For each box, the ranks that hold it, each with its number for the tensor.
+    holders: dict[Box, list[tuple[int, int]]] = field(default_factory=dict)
+    inline: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class _Unreadable:
+    error: ReshardError
+
+
+def pool(team: Team, own: Callable[[], Any]) -> tuple[Any, list[LazyTensor]]:
+    """Collective. The pooled tree, and the tensors that this rank offers to the others.
+
+    `own` returns this rank's tree, or None. What a rank has itself, it takes from nobody else.
+    """
+    offered: list[LazyTensor] = []
+
+    def mine() -> Any:
+        root = own()
+        return Elsewhere if root is None else tree.map_leaves(root, _wrap_array)
+
+    if team.size == 1:
+        return team.share(mine)[0], offered
+    root, merged = agree(team, mine, lambda r: _skeleton(r, team.rank, offered, {}), _merge_all)
+    return _localised(merged, root, team.rank, offered, {}), offered
+
+
+def _wrap_array(leaf: Any) -> Any:
+    if type(leaf) in (np.ndarray, np.memmap) and leaf.dtype in dtypes.BY_NAME.values():
+        plain = lazy.as_lazy(leaf)
+        return Array(plain.shape, plain.dtype, lazy.pieces_of(plain))
+    return leaf
+
+
+def _skeleton(root: Any, rank: int, offered: list[LazyTensor], made: dict[int, _Stub]) -> Any:
+    def strip(leaf: Any) -> Any:
+        if isinstance(leaf, Deferred):
+            try:
+                return _skeleton(leaf.value(), rank, offered, made)
+            except ReshardError as error:
+                return _Unreadable(error)
+        if not isinstance(leaf, LazyTensor):
+            return leaf
+        if id(leaf) not in made:
+            stub = made[id(leaf)] = _Stub(type(leaf), leaf.shape, leaf.dtype, lazy.label_of(leaf))
+            boxes = [piece.box for piece in lazy.pieces_of(leaf)]
+            if boxes and sum(box.volume for box in boxes) == Box.whole(leaf.shape).volume:
+                boxes = [Box.whole(leaf.shape)]
+                stub.inline = leaf.numpy() if leaf.nbytes <= _INLINE_BYTES else None
+            stub.holders = {box: [(rank, len(offered))] for box in boxes}
+            offered.append(leaf)
+        return made[id(leaf)]
+
+    return tree.map_leaves(root, strip)
+
+
+def _merge_all(skeletons: list[Any]) -> Any:
+    return _merge(skeletons, {})
+
+
+def _merge(nodes: list[Any], made: dict[tuple[int, ...], Any]) -> Any:
+    nodes = [node for node in nodes if node is not Elsewhere]
+    if not nodes:
+        return Elsewhere
+    if all(isinstance(node, _Stub) for node in nodes):
+        key = tuple(map(id, nodes))
+        return made[key] if key in made else made.setdefault(key, _merge_stubs(nodes))
+    if not all(
+        tree.is_container(n) and isinstance(n, dict) == isinstance(nodes[0], dict) for n in nodes
+    ):
+        return nodes[0]
+    if not isinstance(nodes[0], dict) and any(len(node) != len(nodes[0]) for node in nodes):
+        return nodes[0]
+    below: dict[Any, list[Any]] = {}
+    for node in nodes:
+        for name, child in tree.children(node):
+            below.setdefault(name, []).append(child)
+    return tree.rebuilt(nodes[0], [(name, _merge(found, made)) for name, found in below.items()])
+
+
+def _merge_stubs(stubs: list[_Stub]) -> _Stub | _Unreadable:
+    first = stubs[0]
+    if len({(stub.shape, stub.dtype) for stub in stubs}) > 1:
+        return _Unreadable(
+            MismatchError(
+                f"{printable(first.label)} has different shapes or dtypes on different ranks of "
+                "the source, so it is no whole tensor.\nPass the model and optimizer themselves "
+                "as the source, or their sharded state dicts."
+            )
+        )
+    merged = _Stub(first.cls, first.shape, first.dtype, first.label)
+    merged.inline = next((stub.inline for stub in stubs if stub.inline is not None), None)
+    for stub in stubs:
+        for box, holders in stub.holders.items():
+            merged.holders.setdefault(box, []).extend(holders)
+    if (everything := Box.whole(first.shape)) in merged.holders:
+        merged.holders = {everything: merged.holders[everything]}
+    return merged
+
+
+def _localised(
+    node: Any, own: Any, rank: int, offered: list[LazyTensor], made: dict[int, LazyTensor]
+) -> Any:
+    if isinstance(node, _Stub):
+        if id(node) not in made:
+            made[id(node)] = _tensor(node, rank, offered)
+        return made[id(node)]
+    if isinstance(node, _Unreadable):
+        return Deferred.failing(node.error)
+    if not tree.is_container(node):
+        return node if own is Elsewhere else own
+    if not isinstance(node, dict | RankValues) and tree.is_container(own) and len(own) != len(node):
+        return own
+    mine = dict(tree.children(own))
+    pairs = tree.children(node)
+    return tree.rebuilt(
+        node, [(k, _localised(v, mine.get(k, Elsewhere), rank, offered, made)) for k, v in pairs]
+    )
+
+
+def _tensor(stub: _Stub, rank: int, offered: list[LazyTensor]) -> LazyTensor:
+    parts = []
+    for box, holders in stub.holders.items():
+        if (number := dict(holders).get(rank)) is not None:
+            parts += lazy.cover(offered[number], box)
+        elif stub.inline is not None:
+            parts += lazy.pieces_of(lazy.over(MemoryBlock(stub.inline), stub.shape))
+        else:
+            parts.append(RemoteBlock(*holders[rank % len(holders)], stub.dtype).piece(box))
+    return stub.cls(stub.shape, stub.dtype, parts, stub.label)

@@ -1,0 +1,155 @@
+"""`LoadReport`, and the one error that lists everything that stands in the way of a load."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from reshard.core import errors
+from reshard.core.errors import MismatchError, ReshardError, count, listing, printable
+from reshard.core.names import join
+
+# A list of faults longer than this is a wrong checkpoint, and reads better with a count.
+_LISTED_FAULTS = 40
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    """What a load did, over all ranks. A name starts with its entry's key, as in "model.bias"."""
+
+    #: Where in the checkpoint each entry came from, as a dotted path.
+    sources: dict[str, str]
+    #: Names that the checkpoint lacked, and that were left as they were (`strict=False`).
+    missing: list[str]
+    #: Stored names that the target has no place for (`strict=False`).
+    unexpected: list[str]
+    #: The live name of each stored name that is not spelt the same.
+    renamed: dict[str, str]
+    #: The stored and the live dtype of each tensor that was cast.
+    cast: dict[str, tuple[str, str]]
+    #: Optimizers whose state had no names, and was matched by position.
+    by_position: list[str]
+
+
+@dataclass
+class Findings:
+    """What one rank has learnt while matching. Names are listed by entry."""
+
+    sources: dict[str, str] = field(default_factory=dict)
+    missing: dict[str, list[str]] = field(default_factory=dict)
+    unexpected: dict[str, list[str]] = field(default_factory=dict)
+    renamed: dict[str, str] = field(default_factory=dict)
+    cast: dict[str, tuple[str, str]] = field(default_factory=dict)
+    narrowed: list[str] = field(default_factory=list)
+    by_position: list[str] = field(default_factory=list)
+    misshapen: list[str] = field(default_factory=list)
+    mistyped: list[str] = field(default_factory=list)
+    problems: list[tuple[str, str]] = field(default_factory=list)  # an error's class and message
+    warnings: list[str] = field(default_factory=list)
+
+    def refuse(self, error: ReshardError) -> None:
+        self.problems.append((errors.public_class(error).__name__, str(error)))
+
+
+@dataclass(frozen=True)
+class Verdict:
+    report: LoadReport
+    warnings: list[str]
+
+
+def judge(ranks: list[Findings], where: str, strict: bool, damage: Iterable[str]) -> Verdict:
+    """Raise one error for all that any rank found, or else say what the load will do.
+
+    `damage` is what the reader noticed, which may explain why something is not there.
+    """
+    ranks = list({id(findings): findings for findings in ranks}.values())
+    sources = {entry: at for findings in ranks for entry, at in findings.sources.items()}
+    missing, unexpected = _names(ranks)
+    problems = [
+        *(_name_problems(missing, unexpected, sources, where) if strict else ()),
+        *_tensor_problems(ranks, where),
+        *dict.fromkeys(problem for findings in ranks for problem in findings.problems),
+    ]
+    if problems:
+        shown = [message for _, message in problems[:_LISTED_FAULTS]]
+        if len(problems) > len(shown):
+            shown.append(f"There are {len(problems) - len(shown)} more such problems.")
+        shown += [printable(fault) for fault in damage if not any(fault in one for one in shown)]
+        raise getattr(errors, problems[0][0])("\n".join(shown))
+    report = LoadReport(
+        sources,
+        [join(entry, name) for entry, found in missing.items() for name in found],
+        [join(entry, name) for entry, found in unexpected.items() for name in found],
+        {old: new for findings in ranks for old, new in findings.renamed.items()},
+        {name: types for findings in ranks for name, types in findings.cast.items()},
+        _union(findings.by_position for findings in ranks),
+    )
+    notes = _union(findings.warnings for findings in ranks)
+    if narrowed := _union(findings.narrowed for findings in ranks):
+        kinds = dict.fromkeys(" to ".join(report.cast[name]) for name in narrowed)
+        notes.append(
+            f"{where}: {count(len(narrowed), 'tensor')} lost precision in a cast from "
+            f"{listing(kinds)}: {listing(narrowed)}."
+        )
+    return Verdict(report, notes)
+
+
+def _union(lists: Iterable[list[str]]) -> list[str]:
+    return list(dict.fromkeys(item for items in lists for item in items))
+
+
+def _names(ranks: list[Findings]) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
+    """A name is missing if any rank misses it, and unexpected only if no rank takes it."""
+    missing, unexpected = {}, {}
+    for entry in dict.fromkeys(entry for findings in ranks for entry in findings.sources):
+        involved = [findings for findings in ranks if entry in findings.sources]
+        missing[entry] = _union(findings.missing.get(entry, []) for findings in involved)
+        spare = [findings.unexpected.get(entry, []) for findings in involved]
+        nobodys = set(spare[0]).intersection(*spare[1:])
+        unexpected[entry] = [name for name in spare[0] if name in nobodys]
+    return missing, unexpected
+
+
+def _name_problems(
+    missing: dict[str, list[str]],
+    unexpected: dict[str, list[str]],
+    sources: dict[str, str],
+    where: str,
+) -> Iterable[tuple[str, str]]:
+    for entry, at in sources.items():
+        target = f'"{printable(entry)}"' if entry else "the model"
+        stored = f'entry "{printable(at)}"' if at else "the checkpoint"
+        lines = []
+        if found := missing[entry]:
+            lines += [
+                f"{where}: {stored} is missing {count(len(found), 'name')} that {target} needs:"
+            ]
+            lines += [f"  {listing(found)}"]
+        if found := unexpected[entry]:
+            lines += [f"{where}: {stored} has {count(len(found), 'unexpected name')} for {target}:"]
+            lines += [f"  {listing(found)}"]
+        if lines:
+            lines += ["Check that this is the right model. Pass rename= if the names differ, or "]
+            lines[-1] += "strict=False to leave these as they are."
+            yield MismatchError.__name__, "\n".join(lines)
+
+
+def _tensor_problems(ranks: list[Findings], where: str) -> Iterable[tuple[str, str]]:
+    kinds = {
+        "shape": (
+            _union(findings.misshapen for findings in ranks),
+            "Build the model with the sizes that it was saved with, declare tensors that you split "
+            "by hand with shards=, or reshape them lazily through reshard.open.",
+        ),
+        "dtype": (
+            _union(findings.mistyped for findings in ranks),
+            "Only floats are cast to floats. Change the target's dtype, or cast the stored tensor "
+            "with LazyTensor.astype.",
+        ),
+    }
+    for kind, (faults, remedy) in kinds.items():
+        if faults:
+            lines = [f"  {printable(fault)}" for fault in faults[:_LISTED_FAULTS]]
+            lines += ["  ..."] * (len(faults) > _LISTED_FAULTS)
+            head = f"{where}: the {kind} does not fit for {count(len(faults), 'tensor')}:"
+            yield MismatchError.__name__, "\n".join([head, *lines, remedy])

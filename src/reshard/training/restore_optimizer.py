@@ -1,0 +1,273 @@
+"""Planning the load of an optimizer's state and group settings. It never takes a step."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from reshard.core import dtypes, optimizers, torch_bridge
+from reshard.core.errors import MismatchError, UnsupportedError, listing, printable
+from reshard.core.lazy import LazyTensor
+from reshard.core.names import join
+from reshard.core.optimizers import SCALAR_STATE
+from reshard.core.values import RankValues
+from reshard.training import devices, optimizer_matching
+from reshard.training.layouts.tensors import is_distributed, local_of, memory_of
+from reshard.training.live_optimizers import LiveOptimizer, Parameter, is_flat
+from reshard.training.optimizer_matching import Named
+from reshard.training.plan import Plan, Stage
+from reshard.training.restore_values import Rebuilder
+
+_ADAM = ("betas", "step", "exp_avg", "exp_avg_sq")
+# For each step function of torch.optim: a setting that tells its groups, and the state it needs.
+_NEEDS = {
+    "Adadelta": ("rho", "step", "square_avg", "acc_delta"),
+    "Adafactor": ("beta2_decay", "step"),
+    "Adagrad": ("lr_decay", "step", "sum"),
+    "Adam": _ADAM,
+    "AdamW": _ADAM,
+    "Adamax": ("betas", "step", "exp_avg", "exp_inf"),
+    "ASGD": ("lambd", "step", "eta", "mu", "ax"),
+    "Muon": ("ns_steps", "momentum_buffer"),
+    "NAdam": (*_ADAM, "mu_product"),
+    "RAdam": _ADAM,
+    "RMSprop": ("alpha", "step", "square_avg"),
+    "Rprop": ("etas", "step", "prev", "step_size"),
+    "SGD": ("momentum", "momentum_buffer"),
+    "SparseAdam": _ADAM,
+}
+_NEEDS_IF = {"amsgrad": "max_exp_avg_sq", "centered": "grad_avg"}
+
+
+class Restorer:
+    def __init__(
+        self, plan: Plan, live: LiveOptimizer, named: Named, entry: str, label: str
+    ) -> None:
+        self._plan, self._live, self._named = plan, live, named
+        self._entry, self._label, self._stored = entry, label, named.stored
+        step = type(live.stepper).step
+        is_torchs = step.__module__.startswith("torch.optim.")
+        self._kind = step.__qualname__.partition(".")[0] if is_torchs else None
+
+    def restore(self, keep_settings: bool, has_scheduler: bool) -> None:
+        settings = self._settings(keep_settings, has_scheduler)
+        known, states = set(self._stored.members), {}
+        missing = self._plan.findings.missing.setdefault(self._entry, [])
+        before = dict(self._live.states())
+        for group, new, members in zip(
+            self._live.optimizer.param_groups, settings, self._live.groups
+        ):
+            for parameter in members:
+                absent = [name for name in parameter.slots if name not in known]
+                if absent and parameter.tensor.requires_grad:
+                    missing += absent
+                    if len(absent) == len(parameter.slots):
+                        states[parameter] = before[parameter]
+                        continue
+                with self._plan.collecting():
+                    states[parameter] = self._state(parameter, before[parameter], group | new)
+        rebuild = Rebuilder(self._plan)
+        loose = rebuild(self._stored.loose, join(self._label, "state"))
+        if self._live.custom is None:
+            self._plan.then(Stage.OPTIMIZER, partial(self._set, states, loose, settings))
+        else:
+            extras = rebuild(self._stored.extras, self._label, self._live.custom)
+            self._plan.then(
+                Stage.OPTIMIZER, partial(self._hand_over, states, loose, settings, extras)
+            )
+
+    def _settings(self, keep: bool, has_scheduler: bool) -> list[dict[str, Any]]:
+        stored, groups = self._stored, self._live.optimizer.param_groups
+        sources = optimizer_matching.group_sources(stored, self._live.names)
+        if has_scheduler and stored.grouped and sources is not None:
+            moved = any(found not in ([], [number]) for number, found in enumerate(sources))
+            if moved or len(groups) != len(stored.groups):
+                raise MismatchError(
+                    f"{printable(stored.where)}: the parameters are not grouped as they were "
+                    "saved, and the scheduler's state goes by the position of a group.\nGroup them "
+                    "as they were saved, or leave the scheduler out and build it after the load."
+                )
+        if keep:
+            return [{} for _ in groups]
+        if sources is None:
+            raise MismatchError(
+                f"{printable(stored.where)}: the checkpoint does not say which group each "
+                'parameter was in.\nPass hyperparameters="keep" to load the moments alone.'
+            )
+        return [self._group(groups[n], found, n) for n, found in enumerate(sources)]
+
+    def _group(self, group: dict[str, Any], sources: list[int], number: int) -> dict[str, Any]:
+        found = optimizer_matching.settings_of(self._stored, sources, number)
+        if found and self._kind in _NEEDS and _NEEDS[self._kind][0] not in found:
+            raise self._other_kind(f"its groups have no {_NEEDS[self._kind][0]}")
+        label = join(self._label, "param_groups", str(sources[0] if sources else number))
+        built = Rebuilder(self._plan)(dict(found), label, {k: group.get(k) for k in found})
+        return {
+            key: tuple(value) if type(value) is list and type(group.get(key)) is tuple else value
+            for key, value in built.items()
+        }
+
+    def _other_kind(self, sign: str) -> MismatchError:
+        return MismatchError(
+            f"{printable(self._stored.where)}: this is not the state of an optimizer like the "
+            f"target, a {type(self._live.stepper).__name__}: {sign}.\nUse the kind of optimizer "
+            "that was saved, with the same options, or leave it out of the state."
+        )
+
+    def _state(self, parameter: Parameter, before: Mapping, group: Mapping) -> dict[Any, Any]:
+        stored = {name: self._stored.state.get(name, {}) for name in parameter.slots}
+        first = next(iter(stored.values()))
+        if any(values.keys() != first.keys() for values in stored.values()):
+            raise self._torn(parameter, "kinds of state")
+        if first and self._kind in _NEEDS:
+            needed = [*_NEEDS[self._kind][1:], *(k for on, k in _NEEDS_IF.items() if group.get(on))]
+            if lacking := [key for key in needed if key not in first]:
+                raise self._other_kind(f"it has no {listing(lacking)}")
+        if not parameter.has_state_here:
+            return {}
+        state = {}
+        for key in first:
+            values = {name: found[key] for name, found in stored.items()}
+            if key not in SCALAR_STATE and all(
+                getattr(value, "shape", None) == parameter.slots[name].shape
+                for name, value in values.items()
+            ):
+                state[key] = self._elementwise(parameter, key, values, before.get(key))
+            else:
+                state[key] = self._other(parameter, key, values, before.get(key), group)
+        return state
+
+    def _torn(self, parameter: Parameter, what: str) -> MismatchError:
+        return MismatchError(
+            f"{printable(self._stored.where)}: {listing(parameter.slots)} are one flat parameter "
+            f"here, but were saved with different {printable(what)}.\n"
+            "Wrap the model with use_orig_params=True."
+        )
+
+    def _elementwise(
+        self, parameter: Parameter, key: Any, values: dict, before: Any
+    ) -> torch.Tensor:
+        """State with one element for each of the parameter's, and so sharded as that is."""
+        plan, tensor = self._plan, before
+        if not parameter.is_laid_out_alike(key, before) or before.is_meta:
+            stored = plan.tensor(next(iter(values.values())), self._label).dtype
+            follows = (
+                self._kind and dtypes.is_float(stored) and parameter.tensor.is_floating_point()
+            )
+            dtype = parameter.tensor.dtype if follows else torch_bridge.torch_dtype(stored)
+            device = plan.device_of(parameter.tensor)
+            make = (
+                torch.zeros_like if is_flat(parameter) else torch.empty_like
+            )  # padding stays zero
+            tensor = make(parameter.tensor, dtype=dtype, device=device)
+            devices.prefer_large_pages(memory_of(tensor, self._entry))
+        for name, value in values.items():
+            live = join(self._entry, "state", name, str(key))
+            plan.fill(
+                parameter.slots[name].carve(tensor), live, value, self._stored_name(name, key)
+            )
+        return tensor
+
+    def _other(
+        self, parameter: Parameter, key: Any, values: dict, before: Any, group: Mapping
+    ) -> Any:
+        (name, value), slot = next(iter(values.items())), next(iter(parameter.slots.values()))
+        label, live = self._stored_name(name, key), join(self._entry, "state", name, str(key))
+        if isinstance(value, RankValues):
+            raise self._plan.differs_by_rank(label)
+        is_sized = isinstance(value, LazyTensor) and value.shape and key not in SCALAR_STATE
+        if is_sized and self._kind in _NEEDS and self._is_misfit(key, value, values, parameter):
+            wrong = {n: v for n, v in values.items() if v.shape != parameter.slots[n].shape}
+            self._plan.findings.misshapen += [
+                f"{join(self._entry, 'state', n, str(key))} is stored as {v.shape}, for a parameter "
+                f"of shape {parameter.slots[n].shape}"
+                for n, v in wrong.items()
+            ]
+            return None
+        if (
+            is_sized
+            and isinstance(before, torch.Tensor)
+            and (is_distributed(before) or not slot.is_split)
+        ):
+            self._plan.fill(local_of(before, live), live, value, label)
+            return before
+        if is_sized and slot.is_split:
+            raise UnsupportedError(
+                f"{printable(self._stored.where)}: the state {printable(key)!r} is not shaped like "
+                "its parameters, so nothing says how to shard it with them.\n"
+                "Load it into an unsharded model, or load the weights alone."
+            )
+        if not all(optimizers.same(value, other) for other in values.values()):
+            raise self._torn(parameter, f"values of {key}")
+        device = self._plan.device_of(parameter.tensor)
+        if key in SCALAR_STATE and self._kind not in (None, "SparseAdam"):
+            near = group.get("fused") or group.get("capturable") or self._kind == "ASGD"
+            return self._scalar(value, label, before, device if near else "cpu")
+        if key in SCALAR_STATE and isinstance(value, LazyTensor) and type(before) in (int, float):
+            return type(before)(value.numpy().item())
+        if isinstance(before, torch.Tensor) and isinstance(value, int | float):
+            return torch.full_like(before, value)
+        like = before if before is not None or key == "step" else torch.empty(0, device=device)
+        return Rebuilder(self._plan)(value, label, like)
+
+    def _is_misfit(self, key: Any, value: LazyTensor, values: dict, parameter: Parameter) -> bool:
+        if self._kind != "Adafactor":
+            return key in (*_NEEDS[str(self._kind)], *_NEEDS_IF.values())
+        name = next(iter(values))
+        return (
+            optimizers.misfit_of(self._stored.state[name], parameter.slots[name].shape) is not None
+        )
+
+    def _scalar(self, value: Any, label: str, before: Any, device: Any) -> torch.Tensor:
+        """torch.optim counts in float tensors. Older releases and other frameworks use integers."""
+        source = self._plan.tensor(value, label)
+        if isinstance(before, torch.Tensor) and before.is_floating_point():
+            source = source.astype(before.dtype)
+        elif not isinstance(value, LazyTensor) or source.dtype.name not in ("float32", "float64"):
+            source = source.astype("float32")
+        return self._plan.fresh(source, label, device)
+
+    def _stored_name(self, name: str, key: Any) -> str:
+        return join(self._label, "state", str(self._named.labels.get(name, name)), str(key))
+
+    def _set(self, states: dict[Parameter, Any], loose: dict, settings: list[dict]) -> None:
+        optimizer, stepper = self._live.optimizer, self._live.stepper
+        for parameter, state in states.items():
+            if state:
+                stepper.state[parameter.tensor] = state
+            else:
+                stepper.state.pop(parameter.tensor, None)
+        stepper.state.update(loose)
+        for groups in {id(one): one.param_groups for one in (optimizer, stepper)}.values():
+            for group, new in zip(groups, settings):
+                _update(group, new)
+        # As after load_state_dict, the optimizer gets to bring old state up to date.
+        stepper.__setstate__({"state": stepper.state, "param_groups": stepper.param_groups})
+
+    def _hand_over(self, states: dict, loose: dict, settings: list[dict], extras: dict) -> None:
+        """For an optimizer with a `load_state_dict`, or hooks, of its own."""
+        optimizer, own = self._live.optimizer, self._live.custom or {}
+        ids = [key for group in own["param_groups"] for key in group["params"]]
+        state = {
+            key: dict(states[one]) for key, one in zip(ids, self._live.parameters) if states[one]
+        }
+        groups = [_update(dict(group), new) for group, new in zip(own["param_groups"], settings)]
+        optimizer.load_state_dict(own | extras | {"state": state | loose, "param_groups": groups})
+        for parameter, built in states.items():  # torch casts all state to its parameter's dtype
+            now = optimizer.state.get(parameter.tensor, {})
+            for key, tensor in built.items():
+                was_cast = getattr(now.get(key), "dtype", None) == parameter.tensor.dtype
+                if isinstance(tensor, torch.Tensor) and was_cast and tensor.dtype != now[key].dtype:
+                    now[key] = tensor
+
+
+def _update(group: dict[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    for key, value in settings.items():
+        old = group.get(key)
+        # A compiled or captured step needs a learning rate that is a tensor to stay one.
+        is_number = isinstance(old, torch.Tensor) and isinstance(value, int | float)
+        group[key] = torch.full_like(old, value) if is_number else value  # type: ignore[arg-type]
+    return group

@@ -1,0 +1,187 @@
+"""Planning the load of plain values, stateful objects and per-rank state."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import MutableMapping, MutableSequence
+from typing import Any
+
+import torch
+
+from reshard.core import finding, names, torch_bridge, tree
+from reshard.core.errors import MismatchError, UnsupportedError, count, printable
+from reshard.core.finding import Found
+from reshard.core.index import Index
+from reshard.core.lazy import LazyTensor
+from reshard.core.names import join
+from reshard.core.team import Team
+from reshard.core.tree import Path, dotted
+from reshard.core.values import RankValues
+from reshard.training.entries import Entries
+from reshard.training.models import Declared, Slot
+from reshard.training.per_rank import RNG, PerRank, is_stateful, resume_without_drawing
+from reshard.training.plan import Plan, Stage
+from reshard.training.pooling import Array
+from reshard.training.teams import position_in
+
+
+class Rebuilder:
+    """Builds a stored value anew. The checkpoint gives the structure, and `like` only hints."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        declared: Declared | None = None,
+        entry: str | None = None,
+        early: bool = False,
+    ) -> None:
+        """With `entry`, the tensors in `like` are the program's own, and are filled in place."""
+        self._plan, self._declared = plan, declared or Declared(None)
+        self._entry, self._early = entry, early
+
+    def __call__(self, stored: Any, label: str, like: Any = None, path: Path = ()) -> Any:
+        stored = finding.read(stored)
+        if isinstance(stored, RankValues):
+            raise self._plan.differs_by_rank(label)
+        if isinstance(like, torch.Tensor) and self._fill_in_place(stored, label, like, path):
+            return like
+        if isinstance(stored, LazyTensor):
+            on = like.device if isinstance(like, torch.Tensor) and not like.is_meta else "cpu"
+            tensor = self._plan.fresh(stored, label, on, self._early)
+            as_array = isinstance(stored, Array) and not isinstance(like, torch.Tensor)
+            return torch_bridge.to_numpy(tensor) if as_array else tensor
+        if tree.is_container(stored):
+            return self._container(stored, label, like, path)
+        value = self._plan.revive(stored, f"{self._plan.where}: {label}")
+        return copy.copy(value) if value is stored else value  # the source may be loaded again
+
+    def _fill_in_place(self, stored: Any, label: str, like: torch.Tensor, path: Path) -> bool:
+        place = self._declared.find(dotted(path[:-1]), str(path[-1])) if path else None
+        slot = Slot(dotted(path), like, declared=place)
+        if self._entry is None and not slot.is_split:
+            return False
+        self._plan.fill(slot.carve(self._plan.memory_for(like)), slot.name, stored, label)
+        return True
+
+    def _container(self, stored: Any, label: str, like: Any, path: Path) -> Any:
+        likes = dict(tree.children(like))
+        pairs = {self._plan.revive(key, label): child for key, child in tree.children(stored)}
+        if isinstance(stored, dict) and isinstance(like, dict):
+            pairs = _under_live_keys(pairs, likes, f"{self._plan.where}: {label}")
+            stored = like if type(stored) is dict else stored
+        built = {
+            key: self(child, join(label, str(key)), likes.get(key), (*path, key))
+            for key, child in pairs.items()
+        }
+        for key, child in likes.items():
+            held = [at for at, v in tree.leaves(child, (*path, key)) if isinstance(v, torch.Tensor)]
+            if key not in built and self._entry is not None and held:
+                lost = (dotted(at).removeprefix(f"{self._entry}.") for at in held)
+                self._plan.findings.missing.setdefault(self._entry, []).extend(lost)
+                built[key] = child
+            elif key not in built and self._entry is None and isinstance(child, dict) and not child:
+                built[key] = child  # stock DCP drops an empty dict
+        return tree.rebuilt(stored, built.items())
+
+
+def _under_live_keys(stored: dict, live: dict, where: str) -> dict:
+    """Undo what stock DCP does to integer keys, and what wrappers do to tensors' names."""
+    if live and all(type(key) is int for key in live):
+        if all(isinstance(key, str) and key.removeprefix("-").isdecimal() for key in stored):
+            return {int(key): value for key, value in stored.items()}
+    tensors = [k for k, v in live.items() if isinstance(k, str) and isinstance(v, torch.Tensor)]
+    if all(key in stored for key in tensors) or not all(isinstance(key, str) for key in stored):
+        return stored
+    live_name = {old: new for new, old in names.pair(stored, tensors, where).items()}
+    return {live_name.get(key, key): value for key, value in stored.items()}
+
+
+def value(plan: Plan, entries: Entries, path: Path, found: Found) -> None:
+    like, holder = entries.values[path], tree.get(entries.state, path[:-1])
+    built = Rebuilder(plan, entries.declared, dotted(path))(found.node, found.label, like, path)
+    if isinstance(holder, MutableMapping | MutableSequence):
+        plan.then(Stage.OBJECTS, lambda: holder.__setitem__(path[-1], built))
+    else:
+        raise UnsupportedError(
+            f"{printable(dotted(path))} lies in a {type(holder).__name__}, where it cannot be "
+            "replaced.\nUse a dict or a list."
+        )
+
+
+def stateful(plan: Plan, entries: Entries, path: Path, found: Found) -> None:
+    target = entries.stateful[path]
+    # Asking a data loader for its state would start it.
+    like = None if isinstance(target, torch.utils.data.DataLoader) else target.state_dict()
+    built = Rebuilder(plan, entries.declared)(found.node, found.label, like, path)
+    plan.then(Stage.OBJECTS, lambda: _hand_over(target, built))
+
+
+def _hand_over(target: Any, state: Any) -> None:
+    target.load_state_dict(state)
+    resume_without_drawing(target)
+
+
+def per_rank(
+    plan: Plan, marked: PerRank, entry: str, found: Found, index: Index, team: Team
+) -> None:
+    rank, size = (team.rank, team.size) if marked.group is None else position_in(marked.group)
+    ranks = {len(node) for node in _rank_values(found.node)}
+    saved = max(ranks) if ranks else index.world_size or 1
+    if not ranks and marked.group is not None and saved == team.size:
+        saved = size  # one value for all, from a job of the same size
+    stage = Stage.RANDOM if isinstance(marked, RNG) else Stage.OBJECTS
+    like = marked.value if isinstance(marked.value, torch.Tensor) else None
+
+    def restore(state: Any) -> None:
+        if is_stateful(marked.value):
+            _hand_over(marked.value, state)
+        else:
+            marked.value = state
+
+    if saved == size and len(ranks) <= 1:
+        own = Rebuilder(plan)(_of_rank(found.node, rank), found.label, like)
+        plan.then(stage, lambda: restore(own))
+        return
+    change = f'"{printable(entry)}" was saved by {count(saved, "rank")}, and there are {size} now'
+    if marked.on_resize == "error":
+        raise MismatchError(
+            f'{plan.where}: {change}.\nGive its PerRank on_resize="fresh" to leave it as it is, or '
+            "a function from the list of saved values to this rank's."
+        )
+    if marked.on_resize == "fresh":
+        if isinstance(marked, RNG):
+            plan.findings.warnings.append(f"{plan.where}: {change}, so it is not restored.")
+        return
+    resize = marked.on_resize
+    every = [
+        Rebuilder(plan, early=True)(_of_rank(found.node, r), found.label) for r in range(saved)
+    ]
+
+    def choose() -> None:
+        chosen = resize(every)
+        plan.then(stage, lambda: restore(chosen))
+
+    plan.checks.append(choose)
+
+
+def _rank_values(node: Any) -> list[RankValues]:
+    """Per-rank files keep apart only the leaves that differ, so these may lie at any depth."""
+    if isinstance(node, RankValues):
+        return [node]
+    return [found for _, child in tree.children(node) for found in _rank_values(child)]
+
+
+def _of_rank(node: Any, rank: int) -> Any:
+    if isinstance(node, RankValues):
+        return node[rank]
+    if not tree.is_container(node):
+        return node
+    return tree.rebuilt(node, [(key, _of_rank(child, rank)) for key, child in tree.children(node)])
+
+
+def tensor(plan: Plan, slot: Slot, found: Found) -> None:
+    stored = found.node
+    if isinstance(stored, int | float):
+        exact = torch_bridge.numpy_dtype(slot.tensor.dtype)
+        stored = plan.tensor(stored, found.label).astype(exact)
+    plan.fill(slot.carve(plan.memory_for(slot.tensor)), slot.name, stored, found.label)

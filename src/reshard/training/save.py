@@ -1,0 +1,110 @@
+"""`save`: describe the live state, agree on it, and write it as DCP."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from reshard.core.errors import UnsupportedError, count, listing
+from reshard.core.progress import Progress, phase
+from reshard.core.team import Team
+from reshard.core.tree import dotted
+from reshard.formats.dcp import writer
+from reshard.storage.places import Place, locate
+from reshard.training import capture, devices, entries, in_flight
+from reshard.training.capture import Captured
+from reshard.training.models import Shards
+from reshard.training.teams import Group, agree, team_for
+
+Replicas = Literal["equal", "first"]
+
+
+@dataclass(frozen=True)
+class Job:
+    """One rank's share of a save, ready to be written."""
+
+    place: Place
+    captured: Captured
+    bare: bool
+
+
+def save(
+    path: str | os.PathLike[str],
+    state: Any,
+    *,
+    model: Any = None,
+    shards: Shards | None = None,
+    replicas: Replicas = "equal",
+    group: Group = None,
+    collective: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: Progress | None = None,
+) -> None:
+    """Write `state` to a folder or URL as DCP, atomically. Every rank of `group` calls it.
+
+    `state` is a module, or a dict of modules, optimizers, stateful objects, tensors, plain values
+    and `PerRank`s. `model` names the parameters of an optimizer whose model is not in `state`.
+    `shards` maps the name of a tensor that is split by hand to its full shape and this rank's
+    offsets. Replicas that differ are an error, unless `replicas` is "first".
+    """
+    team = team_for(group, collective)
+    in_flight.wait()
+
+    def describe() -> Job:
+        job = prepare(path, state, model, shards, replicas, storage_options, team)
+        job.captured.tree = capture.to_lazy(job.captured.tree)
+        devices.synchronize()
+        return job
+
+    write(describe, team, replicas, progress)
+
+
+def prepare(
+    path: Any,
+    state: Any,
+    model: Any,
+    shards: Shards | None,
+    replicas: str,
+    storage_options: Mapping[str, Any] | None,
+    team: Team,
+) -> Job:
+    if replicas not in ("equal", "first"):
+        raise UnsupportedError(f'replicas is "equal" or "first", not {replicas!r}.')
+    with phase("save: describe"):
+        described = entries.describe(state, model, shards)
+        captured = capture.capture(described, team)
+    if not isinstance(captured.tree, dict):
+        raise UnsupportedError('This state needs a name. Put it in a dict: {"name": value}.')
+    return Job(locate(path, storage_options), captured, () in described.weights)
+
+
+def write(
+    describe: Callable[[], Job], team: Team, replicas: Replicas, progress: Progress | None
+) -> None:
+    job, groups = agree(
+        team,
+        describe,
+        lambda job: capture.summary(job.captured),
+        lambda summaries: capture.merge(summaries, replicas),
+    )
+    root = capture.with_groups(job.captured.tree, groups) if team.rank == 0 else job.captured.tree
+    buffers = job.captured.buffers
+    written = writer.write(
+        job.place, root, team, bare=job.bare, replicas=replicas, lenient=buffers, progress=progress
+    )
+    if differing := [dotted(path) for path in written.differing if buffers.get(path, True)]:
+        warnings.warn(
+            f"{job.place}: {count(len(differing), 'buffer')} differed between ranks, and the "
+            f"lowest rank's was saved: {listing(differing)}.",
+            stacklevel=3,
+        )
+    if written.opaque:
+        held = listing(f"{dotted(path)} ({name})" for path, name in written.opaque)
+        warnings.warn(
+            f"{job.place}: these values are not plain data, so reshard.load will need their "
+            f"classes in allow=: {held}.",
+            stacklevel=3,
+        )

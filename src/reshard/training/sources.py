@@ -1,0 +1,167 @@
+"""A `source` argument as an index: a path, an opened checkpoint, or state in memory."""
+
+from __future__ import annotations
+
+import os
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+
+from reshard.core import lazy, torch_bridge, tree
+from reshard.core.errors import StorageError, UnsupportedError, printable
+from reshard.core.index import Hints, Index
+from reshard.core.lazy import LazyTensor
+from reshard.core.pieces import MemoryBlock
+from reshard.core.revive import Allowed
+from reshard.core.team import Team
+from reshard.formats import registry
+from reshard.offline.checkpoint import At, Checkpoint
+from reshard.storage.places import Place, locate
+from reshard.training import capture, devices, entries, pooling
+from reshard.training.capture import Captured
+from reshard.training.layouts.local import Local
+from reshard.training.teams import attempt
+
+_IN_MEMORY = "the source"
+
+
+@dataclass(frozen=True)
+class Opened:
+    """What one rank made of its argument. With neither field, it passed None."""
+
+    index: Index | None = None
+    captured: Captured | None = None
+    remote: bool = False
+    at: At = None
+    allow: Allowed = field(default_factory=dict)
+
+    def summary(self) -> Any:
+        stamp = self.index and (self.index.where, self.index.fingerprint, self.remote)
+        return stamp, self.captured and capture.summary(self.captured)
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """What the ranks' arguments are, taken together."""
+
+    where: str
+    pooled: bool  # some rank has no files of its own to read
+    same_files: bool
+    remote: bool
+    groups: dict[tree.Path, list]
+
+
+@dataclass(frozen=True)
+class Source:
+    index: Index
+    offered: list[LazyTensor] = field(default_factory=list)
+
+
+def open_source(
+    source: Any, storage_options: Mapping[str, Any] | None, team: Team, model: Any = None
+) -> Opened:
+    if source is None:
+        return Opened()
+    if isinstance(source, Checkpoint):
+        remote = bool(source._place and source._place.remote)
+        return Opened(source._index, None, remote, source._at, source._allow)
+    if isinstance(source, str | bytes | os.PathLike | Place):
+        place = locate(source, storage_options)
+        return Opened(registry.read(place, storage_options), remote=place.remote)
+    state = tree.plain(source)
+    if not (isinstance(state, dict | list | tuple) or hasattr(state, "state_dict")):
+        raise UnsupportedError(
+            f"A source is a path, a URL, an opened checkpoint or a dict, not {source!r:.80}."
+        )
+    return Opened(captured=capture.capture(entries.describe(state, model), team))
+
+
+def compare(summaries: list[Any]) -> Agreement:
+    stamps = [stamp for stamp, _ in summaries if stamp]
+    trees = [captured for _, captured in summaries if captured]
+    if not stamps and not trees:
+        raise UnsupportedError("The source is None on every rank.\nPass it on rank 0 at least.")
+    seen: dict[str, int] = {}
+    for where, fingerprint, _ in stamps:
+        if seen.setdefault(where, fingerprint) != fingerprint:
+            raise StorageError(
+                f"{printable(where)}: the ranks see different checkpoints there.\nIf a save "
+                "replaced it just now, load again. Otherwise put it where all ranks share it."
+            )
+    pooled = len(stamps) < len(summaries)
+    where = stamps[0][0] if stamps else _IN_MEMORY
+    same_files = not pooled and len(seen) == 1
+    groups = capture.merge(trees) if trees else {}
+    return Agreement(where, pooled, same_files, same_files and stamps[0][2], groups)
+
+
+def resolve(
+    opened: Opened,
+    agreed: Agreement,
+    hints: Callable[[], Hints | None],
+    targets: Iterable[torch.Tensor],
+    team: Team,
+) -> Source:
+    """Collective. `targets` is the memory that the load will write, which the source may share."""
+
+    def refined() -> Index | None:
+        index = opened.index
+        return index.refine(given) if index and index.refine and (given := hints()) else index
+
+    index = attempt(team, refined)
+    if index and not agreed.pooled and index.format != "memory":
+        return Source(index)
+
+    def own() -> Any:
+        if opened.captured is None:
+            return index and _apart_from(index.tree, targets)
+        devices.synchronize()
+        root = capture.to_lazy(opened.captured.tree, _without_meta)
+        known = {path: agreed.groups[path] for path in opened.captured.groups}
+        return _apart_from(capture.with_groups(root, known), targets)
+
+    root, offered = pooling.pool(team, own)
+    base = index or Index(None, "memory", agreed.where, world_size=team.size)
+    return Source(replace(base, tree=root), offered)
+
+
+def _without_meta(local: Local, label: str) -> LazyTensor:
+    """A rank that has a tensor on the meta device holds none of it."""
+    return replace(local, parts=tuple(p for p in local.parts if not p.view.is_meta)).lazy(label)
+
+
+def _apart_from(root: Any, targets: Iterable[torch.Tensor]) -> Any:
+    """The tree with a copy of each block that the load would overwrite while still reading it."""
+    storages = (tensor.untyped_storage() for tensor in targets if not tensor.is_meta)
+    spans = sorted((s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages)
+    starts, ends = [start for start, _ in spans], list(accumulate((end for _, end in spans), max))
+    copies: dict[int, Any] = {}
+
+    def is_written(address: int) -> bool:
+        return (at := bisect_right(starts, address)) > 0 and address < ends[at - 1]
+
+    def safe(block: Any) -> Any:
+        if id(block) not in copies:
+            copies[id(block)] = block
+            if isinstance(block, MemoryBlock) and is_written(block.array.ctypes.data):
+                copies[id(block)] = MemoryBlock(block.array.copy())
+            elif hasattr(block, "tensor") and is_written(block.tensor.data_ptr()):
+                copies[id(block)] = torch_bridge.block_of(block.tensor.clone())
+        return copies[id(block)]
+
+    def visit(leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray):
+            return leaf.copy() if is_written(leaf.ctypes.data) else leaf
+        if not isinstance(leaf, LazyTensor) or hasattr(lazy.pieces_of(leaf), "overlapping"):
+            return leaf
+        if id(leaf) not in copies:
+            parts = [piece._replace(block=safe(piece.block)) for piece in lazy.pieces_of(leaf)]
+            copies[id(leaf)] = LazyTensor(leaf.shape, leaf.dtype, parts, lazy.label_of(leaf))
+        return copies[id(leaf)]
+
+    return tree.map_leaves(root, visit)

@@ -1,0 +1,120 @@
+"""Filling live memory from stored pieces: in place, through a ring of buffers, or from a peer."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from reshard.core import lazy, torch_bridge
+from reshard.core.boxes import Box, intersect, split
+from reshard.core.lazy import LazyTensor
+from reshard.core.pieces import Piece, Read, Tick
+from reshard.core.team import Team
+from reshard.training import devices, exchange
+from reshard.training.exchange import RemoteBlock
+from reshard.training.layouts.local import Local, Part
+from reshard.training.teams import agree
+
+# The unit in which ranks that need the same bytes divide the reading of them.
+_SHARE_BYTES = 16 << 20
+
+
+class Want(NamedTuple):
+    """A part of a live tensor, and the stored pieces that cover it."""
+
+    part: Part
+    found: list[Piece]
+    label: str  # the stored tensor's name
+    #: Whether the same label means the same values on every rank.
+    common: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return self.part.box.volume * self.part.view.element_size()
+
+    def clip(self, box: Box) -> Want:
+        if box == self.part.box:
+            return self
+        overlaps = ((piece, intersect(piece.box, box)) for piece in self.found)
+        found = [piece.clip(common) for piece, common in overlaps if common]
+        return self._replace(part=Part(box, self.part.view[box.slices(self.part.box)]), found=found)
+
+    def reads(self, box: Box, out: np.ndarray) -> Iterator[Read]:
+        return lazy.reads(self.clip(box).found, box, out, self.label)
+
+
+def batches(wants: Sequence[Want]) -> Iterator[list[Read]]:
+    """The reads of `wants`, for `exchange.run`."""
+    direct: list[Read] = []
+    staged: list[tuple[Part, devices.Reader]] = []
+    for want in wants:
+        box, view = want.part
+        if torch_bridge.is_addressable(view):
+            direct += lazy.reads(want.found, box, torch_bridge.to_numpy(view), want.label)
+        else:
+            staged.append((want.part, want.reads))
+    yield direct
+    if staged:
+        yield from devices.through_ring(staged)
+    torch.autograd.graph.increment_version([want.part.view for want in wants])
+
+
+def run_shared(team: Team, wants: Sequence[Want], tick: Tick | None) -> None:
+    """Collective. What several ranks want alike, one of them reads and passes on."""
+    slabs = [
+        want.clip(box)
+        for want in wants
+        for box in split(want.part.box, _SHARE_BYTES // want.part.view.element_size())
+    ]
+    keys = [
+        ((s.label, s.part.box, s.part.view.dtype), s.nbytes) if s.common else None for s in slabs
+    ]
+    readers = team.decide(lambda: keys, _choose_readers)
+    own = [slab for number, slab in enumerate(slabs) if number not in readers]
+    exchange.run(team, batches(own), (), tick)
+    offered, _ = agree(team, lambda: list(map(_offer, slabs)), lambda _: None, lambda _: None)
+    passed = []
+    for number, (owner, theirs) in readers.items():
+        block = RemoteBlock(owner, theirs, offered[number].dtype)
+        passed.append(slabs[number]._replace(found=[block.piece(slabs[number].part.box)]))
+    # In turn from each reader, so that all of them are sending in every round.
+    turns: dict[int, int] = {}
+    order = [turns.setdefault(owner, n) - n for n, (owner, _) in enumerate(readers.values())]
+    passed = [want for _, want in sorted(zip(order, passed), key=lambda pair: -pair[0])]
+    exchange.run(team, batches(passed), offered, tick)
+
+
+def _offer(want: Want) -> LazyTensor:
+    box, view = want.part
+    extent = tuple(offset + size for offset, size in zip(*box))
+    return Local(extent, view.dtype, (want.part,)).lazy(want.label)
+
+
+def _choose_readers(
+    wanted: list[list[tuple[Hashable, int] | None]],
+) -> list[dict[int, tuple[int, int]]]:
+    """For each rank, the slabs that it gets from another: that rank, and the slab's number there.
+
+    Each reader gets a run of neighbours, which makes for few requests.
+    """
+    holders: dict[tuple[Hashable, int], dict[int, int]] = {}
+    for rank, keys in enumerate(wanted):
+        for number, key in enumerate(keys):
+            if key is not None:
+                holders.setdefault(key, {}).setdefault(rank, number)
+    by_ranks: dict[tuple[int, ...], list[tuple[int, dict[int, int]]]] = {}
+    for (_, nbytes), numbers in holders.items():
+        by_ranks.setdefault(tuple(numbers), []).append((nbytes, numbers))
+    answers: list[dict[int, tuple[int, int]]] = [{} for _ in wanted]
+    for ranks, slabs in by_ranks.items():
+        total, before = sum(nbytes for nbytes, _ in slabs), 0
+        for nbytes, numbers in slabs:
+            reader = ranks[(before + nbytes // 2) * len(ranks) // total]
+            before += nbytes
+            for rank in ranks:
+                if rank != reader:
+                    answers[rank][numbers[rank]] = reader, numbers[reader]
+    return answers
