@@ -23,6 +23,12 @@ DECOMPRESSED_BYTES = 2 << 30
 DIMENSIONS = 32
 # Bytes of one tensor.
 TENSOR_BYTES = 1 << 46
+# One pickled integer. Python refuses to print a longer one.
+INTEGER_BYTES = 1_700
+# Items that a pickle may copy for each of its bytes, by naming one value many times.
+EXPANSION = 16
+# Keys of one pickled dict or set that have the same hash.
+COLLISIONS = 256
 
 
 def check(where: object, what: str, amount: int, limit: int) -> None:

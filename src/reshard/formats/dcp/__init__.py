@@ -1,0 +1,52 @@
+"""Folders in the format of `torch.distributed.checkpoint`, whether reshard or torch wrote them."""
+
+from __future__ import annotations
+
+from reshard.core.errors import DamageError
+from reshard.core.index import Index
+from reshard.formats.dcp import foreign
+from reshard.storage.places import Place
+
+_DATA_SUFFIX = ".distcp"
+# A checkpoint has a folder for each top-level entry; a folder with many more holds other things.
+_FOLDERS_SEARCHED = 8
+
+
+def read(folder: Place) -> Index | None:
+    return foreign.read(folder)
+
+
+def folder_of(file: Place) -> Place | None:
+    """The checkpoint that a metadata or data file is part of."""
+    if file.name == ".metadata" or foreign.RANK_METADATA.fullmatch(file.name):
+        return file.parent
+    if not file.name.endswith(_DATA_SUFFIX):
+        return None
+    above = file.parent.parent
+    in_entry = not _is_committed(file.parent) and _is_committed(above)
+    return above if in_entry else file.parent
+
+
+def require_committed(folder: Place) -> None:
+    """Raise for a folder with no metadata whose data files show that a save began in it."""
+    inner = [folder / name for name, size in folder.entries().items() if size is None]
+    if _has_data(folder) and _is_committed(folder.parent):
+        raise DamageError(
+            f"{folder}: it has data files and no .metadata, so it is an unfinished save or one "
+            f"entry of the checkpoint around it.\nOpen {folder.parent} instead."
+        )
+    entries = len(inner) <= _FOLDERS_SEARCHED and not any(map(_is_committed, inner))
+    if _has_data(folder) or (entries and any(map(_has_data, inner))):
+        raise DamageError(
+            f"{folder}: it has DCP data files and no .metadata, so the save never committed, or "
+            "that hidden file was not copied (`cp dir/*` skips it).\n"
+            "Copy .metadata too, or use an earlier checkpoint."
+        )
+
+
+def _is_committed(folder: Place) -> bool:
+    return any((folder / name).kind() for name in (".metadata", "__0.metadata"))
+
+
+def _has_data(folder: Place) -> bool:
+    return any(name.endswith(_DATA_SUFFIX) for name in folder.entries())

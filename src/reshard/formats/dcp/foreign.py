@@ -1,0 +1,208 @@
+"""DCP folders that torch itself wrote."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from math import prod
+from typing import Any
+
+from zlib_ng.zlib_ng import crc32
+
+from reshard.core import limits, tree
+from reshard.core.boxes import Box
+from reshard.core.errors import ReshardError, count, damaged, listing, printable
+from reshard.core.index import Index
+from reshard.core.lazy import LazyTensor
+from reshard.core.pieces import Piece
+from reshard.core.tree import Path
+from reshard.core.values import Deferred, RankValues
+from reshard.formats.dcp.foreign_chunks import Items
+from reshard.formats.dcp.foreign_metadata import Location, Metadata, TensorItem, read_metadata
+from reshard.formats.pickle_reader import collector_paused
+from reshard.storage.places import Place
+
+#: What each rank writes in place of `.metadata` when it saves with `use_collectives=False`.
+RANK_METADATA = re.compile(r"__([0-9]{1,7})\.metadata")
+_DATA_FILE = re.compile(r"__([0-9]{1,7})_[0-9]+\.distcp")
+# Flattening drops the empty dicts in a list. More gaps than this mean that it is not a list.
+_MOST_GAPS = 64
+
+_Item = TensorItem | Location | None
+
+
+def read(folder: Place) -> Index | None:
+    parts = read_parts(folder)
+    return index_of(folder, parts) if parts else None
+
+
+def read_parts(folder: Place) -> list[Metadata]:
+    """The folder's one metadata file, or else each rank's, or else nothing."""
+    names = folder.entries()
+    if ".metadata" in names:
+        return [read_metadata(folder / ".metadata")]
+    ranks = {int(match[1]) for name in names if (match := RANK_METADATA.fullmatch(name))}
+    if not ranks:
+        return []
+    size = max(max(ranks) + 1, _world_size(list(names)) or 0)
+    if absent := [f"__{rank}.metadata" for rank in range(size) if rank not in ranks]:
+        raise damaged(folder, f"not every rank finished its save: it lacks {listing(absent)}")
+    return [read_metadata(folder / f"__{rank}.metadata") for rank in range(size)]
+
+
+def index_of(folder: Place, parts: Sequence[Metadata]) -> Index:
+    paths = {key: path for part in parts for key, path in part.paths.items()}
+    with collector_paused():
+        flat = flat_items(folder, parts)
+        if not paths:
+            # Without flattening (torch 1.13) a whole nested state dict is one item of bytes.
+            flat = {key: _eagerly(value) for key, value in flat.items()}
+        root = _nested(flat, paths)
+        tree.check_size(root, folder)
+        return Index(
+            root,
+            "DCP",
+            str(folder),
+            world_size=_world_size([file for part in parts for file in part.files]),
+            fingerprint=crc32(repr([part.fingerprint for part in parts]).encode()),
+            problems=problems(folder, parts, flat),
+        )
+
+
+def flat_items(folder: Place, parts: Sequence[Metadata]) -> dict[str, Any]:
+    """By flat key: a `LazyTensor`, or a `Deferred` for any other value."""
+    items = Items(folder)
+    copies: dict[str, list[_Item]] = {}
+    for part in parts:
+        for key, item in part.items.items():
+            copies.setdefault(key, []).append(item)
+    return {
+        key: _leaf(items, key, found[0]) if len(found) == 1 else _merged(items, key, found, parts)
+        for key, found in copies.items()
+    }
+
+
+def _leaf(items: Items, key: str, item: _Item) -> LazyTensor | Deferred:
+    if item is None:
+        return Deferred.failing(damaged(items.folder, f"the metadata does not place {key!r}"))
+    if isinstance(item, Location):
+        return Deferred(partial(items.value, key, item), item.length)
+    shape, dtype, chunks = item
+    if not all(box.fits(shape) for box in chunks):
+        chunks = {}
+    pieces = [Piece.of(b, items.chunk(key, dtype, b, at)) for b, at in chunks.items() if at]
+    return LazyTensor(shape, dtype, pieces, key)
+
+
+def _merged(items: Items, key: str, found: list[_Item], parts: Sequence[Metadata]) -> Any:
+    """One key of ranks that did not coordinate: each wrote all that it held, replicas too."""
+    tensors = [item for item in found if isinstance(item, TensorItem)]
+    try:
+        if len(tensors) == len(found) and len({item[:2] for item in tensors}) == 1:
+            holders: dict[Box, list[Location]] = {}
+            for box, location in (chunk for item in tensors for chunk in item.chunks.items()):
+                holders.setdefault(box, []).extend([location] if location else [])
+            if all(_same_chunks(items, key, tensors[0], *chunk) for chunk in holders.items()):
+                chunks = {box: next(iter(at), None) for box, at in holders.items()}
+                return _leaf(items, key, tensors[0]._replace(chunks=chunks))
+        elif not tensors and len({at and _crc(items, key, at) for at in found}) == 1:  # type: ignore[arg-type]
+            return _leaf(items, key, found[0])
+    except ReshardError as error:
+        return Deferred.failing(error)
+    if len(found) < len(parts):
+        return Deferred.failing(damaged(items.folder, f"the ranks' copies of {key!r} differ"))
+    return RankValues(_leaf(items, key, item) for item in found)
+
+
+def _same_chunks(
+    items: Items, key: str, item: TensorItem, box: Box, locations: list[Location]
+) -> bool:
+    if len(locations) < 2:
+        return True
+    records = [items.chunk(key, item.dtype, box, at).locate(key).record for at in locations]
+    return len({record.crc or crc32(record.read_all(key)) for record in records}) == 1
+
+
+def _crc(items: Items, key: str, location: Location) -> int:
+    source, start, length = items.opened(key, location, limits.DECOMPRESSED_BYTES)
+    return crc32(source.read(start, start + length))
+
+
+def _eagerly(value: Any) -> Any:
+    try:
+        return value.value() if isinstance(value, Deferred) else value
+    except ReshardError as error:
+        return Deferred.failing(error)
+
+
+class _Branch(dict):
+    """A container that flattening took apart, as opposed to a dict that is a value."""
+
+
+def _nested(flat: Mapping[str, Any], paths: Mapping[str, Path]) -> dict:
+    """Undo the flattening, in which an integer in a path is a position in a list."""
+    routes = {key: paths.get(key, (key,)) for key in flat}
+    if len(set(routes.values())) < len(routes):
+        return dict(flat)
+    inner = {path[:depth] for path in routes.values() for depth in range(1, len(path))}
+    root = _Branch()
+    for key, path in routes.items():
+        # One rank may have saved a value, such as an empty list, where another had a container.
+        if path in inner:
+            path = (*path[:-1], f"{path[-1]} (value)")
+        node = root
+        for step in path[:-1]:
+            if type(node.get(step)) is not _Branch:
+                node[step] = _Branch()
+            node = node[step]
+        node[path[-1]] = flat[key]
+    return {key: _with_lists(child) for key, child in root.items()}
+
+
+def _with_lists(node: Any) -> Any:
+    if type(node) is not _Branch:
+        return node
+    made = {key: _with_lists(child) for key, child in node.items()}
+    if all(type(key) is int and 0 <= key < len(made) + _MOST_GAPS for key in made):
+        return [made.get(at, {}) for at in range(max(made) + 1)]
+    return made
+
+
+def _world_size(files: Sequence[str]) -> int | None:
+    ranks = [int(m[1]) for file in files if (m := _DATA_FILE.fullmatch(file.rpartition("/")[2]))]
+    return max(ranks) + 1 if ranks else None
+
+
+def problems(folder: Place, parts: Sequence[Metadata], flat: Mapping[str, Any]) -> tuple[str, ...]:
+    """What shows without reading any data file."""
+    return (*_file_problems(folder, parts), *_coverage_problems(folder, flat))
+
+
+def _file_problems(folder: Place, parts: Sequence[Metadata]) -> Iterator[str]:
+    ends: dict[str, int] = {}
+    for item in (item for part in parts for item in part.items.values()):
+        for at in item.chunks.values() if isinstance(item, TensorItem) else [item]:
+            if at and at.offset + at.length >= ends.get(at.file, 0):
+                ends[at.file] = at.offset + at.length
+    listed: dict[str, dict[str, int | None]] = {}
+    for name, end in sorted(ends.items()):
+        file, inside = folder / name, name.rpartition("/")[0]
+        if inside not in listed:
+            listed[inside] = file.parent.entries() if file.parent.kind() == "folder" else {}
+        size = listed[inside].get(file.name)
+        if size is None:
+            yield f"{file}: this file is missing."
+        elif size < end:
+            yield f"{file}: the file is cut short by {count(end - size, 'byte')} or more."
+
+
+def _coverage_problems(folder: Place, flat: Mapping[str, Any]) -> Iterator[str]:
+    for key, tensor in flat.items():
+        if isinstance(tensor, LazyTensor):
+            held = sum([piece.box.volume for piece in tensor._pieces])
+            if held != prod(tensor.shape):
+                yield (
+                    f"{folder}: the chunks of {printable(key)} hold {count(held, 'element')}, and "
+                    f"its shape {tensor.shape} has {prod(tensor.shape):,}."
+                )

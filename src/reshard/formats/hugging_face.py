@@ -1,0 +1,244 @@
+"""Hugging Face folders: weights in safetensors or `.bin` files, with or without an index."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from zlib_ng.zlib_ng import crc32
+
+from reshard.core import lazy, limits
+from reshard.core.boxes import Box, tiling_fault
+from reshard.core.errors import DamageError, count, damaged, listing, parsing
+from reshard.core.index import Index
+from reshard.core.lazy import LazyTensor
+from reshard.formats import diagnosis, safetensors, torch_save
+from reshard.storage.globs import natural
+from reshard.storage.places import Place
+from reshard.storage.threads import run_all, thread_count
+
+_FORMAT = "Hugging Face"
+_INDEX = ".index.json"
+_SHARDING = "DCP_SHARDING_INFO"
+_FILE_NAME = re.compile(
+    r"(?:shard-(?P<rank>[0-9]{1,6})-)?(?P<stem>.+?)(?:-(?P<part>[0-9]{1,6})-of-(?P<parts>[0-9]{1,6}))?"
+    r"(?P<suffix>\.safetensors|\.bin)(?:\.index\.json)?"
+)
+# What transformers, diffusers, open_clip and peft look for, in the order in which they look.
+_USUAL = [
+    "model.safetensors",
+    "pytorch_model.bin",
+    "diffusion_pytorch_model.safetensors",
+    "diffusion_pytorch_model.bin",
+    "open_clip_model.safetensors",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+]
+_OTHER_CHECKPOINTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+
+
+@dataclass(frozen=True)
+class _Shard:
+    place: Place
+    tensors: dict[str, Any]
+    fingerprint: int
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    problems: tuple[str, ...] = ()
+
+
+def read(folder: Place) -> Index | None:
+    """The model's weights in a folder, which may hold much else besides."""
+    files = [n for n, size in folder.entries().items() if size is not None and n[0] != "."]
+    sets: dict[str, list[str]] = {}
+    for name in sorted(files, key=natural):
+        if match := _FILE_NAME.fullmatch(name):
+            sets.setdefault(match["stem"] + match["suffix"], []).append(name)
+    if usual := [whole for whole in _USUAL if whole in sets]:
+        chosen = sets[usual[0]]
+        index = _read_set(folder, usual[0], chosen)
+    elif len(split := [whole for whole, names in sets.items() if names != [whole]]) == 1:
+        chosen = sets[split[0]]
+        index = _read_set(folder, split[0], chosen)
+    elif not split and len(chosen := [name for name in sets if name.endswith(".safetensors")]) > 1:
+        index = read_files([folder / name for name in chosen], str(folder))
+    else:
+        return None
+    others = [name for name in files if name.endswith(_OTHER_CHECKPOINTS) and name not in chosen]
+    note = f"Also in the folder, and read only when opened by their own paths: {listing(others)}."
+    return replace(index, format=_FORMAT, notes=index.notes + ((note,) if others else ()))
+
+
+def _read_set(folder: Place, whole: str, names: list[str]) -> Index:
+    """As in transformers, a single file wins over the index that an earlier save left."""
+    if whole + _INDEX in names:
+        listed = _parse_index(folder / (whole + _INDEX))
+        if listed is None:
+            raise diagnosis.unknown_file(folder / (whole + _INDEX))
+        if whole not in names or whole in listed[0].values():
+            return _read_listed(folder, whole + _INDEX, *listed)
+    return read_files([folder / n for n in ([whole] if whole in names else names)], str(folder))
+
+
+def read_index_file(place: Place) -> Index | None:
+    listed = _parse_index(place)
+    return _read_listed(place.parent, place.name, *listed) if listed else None
+
+
+def _parse_index(place: Place) -> tuple[dict[str, str], dict[str, Any]] | None:
+    limits.check(place, "the size of the index", place.size(), limits.JSON_BYTES)
+    text = place.read()
+    if b'"weight_map"' not in text:
+        return None
+    with parsing(place, "Hugging Face index"):
+        content = safetensors.parse_json(text)
+        if not all(type(file) is str for file in content["weight_map"].values()):
+            raise ValueError("weight_map does not map names to files")
+        return content["weight_map"], dict(content.get("metadata") or {})
+
+
+def _read_listed(
+    folder: Place, index_name: str, homes: dict[str, str], metadata: dict[str, Any]
+) -> Index:
+    files = list(dict.fromkeys(homes.values()))
+    shards = dict(zip(files, _open_all([folder / file for file in files])))
+    # transformers loads all that the files hold; the index settles which file a name is from.
+    extra = {name: t for shard in shards.values() for name, t in shard.tensors.items()}
+    tensors = {name: shards[file].tensors.get(name) for name, file in homes.items()}
+    tensors = {name: t for name, t in tensors.items() if t is not None}
+    tensors |= {name: tensor for name, tensor in extra.items() if name not in homes}
+    index = _index(list(shards.values()), tensors, str(folder), metadata)
+    if absent := [f"{name} ({file})" for name, file in homes.items() if name not in index.tree]:
+        raise damaged(folder / index_name, f"the files that it names lack {listing(absent)}")
+    return replace(index, format=_FORMAT)
+
+
+def are_shards(places: Sequence[Place]) -> bool:
+    """Whether the names say that these files are parts of one set of weights."""
+    matches = [_FILE_NAME.fullmatch(place.name) for place in places]
+    return len({place.parent.path for place in places}) == 1 and all(
+        match and (match["part"] or match["suffix"] == ".safetensors") for match in matches
+    )
+
+
+def read_files(places: Sequence[Place], where: str) -> Index:
+    """Files that each hold some of the names, or some boxes of each tensor."""
+    places = [place for place in places if not place.name.endswith(_INDEX)]
+    if len(places) > 1 or where != str(places[0]):
+        _require_all_parts(places, where)
+    shards = _open_all(places)
+    if all(_SHARDING in shard.metadata for shard in shards):
+        return _joined(shards, where)
+    tensors = {name: tensor for shard in shards for name, tensor in shard.tensors.items()}
+    if len(tensors) != sum(len(shard.tensors) for shard in shards):
+        raise diagnosis.several(where, [place.name for place in places])
+    index = _index(shards, tensors, where, {})
+    match = _FILE_NAME.fullmatch(places[0].name)
+    if len(places) == 1 and match and int(match["parts"] or 1) > 1:
+        note = f"This is one file of {int(match['parts'])}. Open its folder to get them all."
+        return replace(index, notes=(note,))
+    return index
+
+
+def _require_all_parts(places: Sequence[Place], where: str) -> None:
+    numbered = [m for place in places if (m := _FILE_NAME.fullmatch(place.name)) and m["part"]]
+    if len({(m["stem"], int(m["parts"]), m["suffix"]) for m in numbered}) > 1:
+        raise diagnosis.several(where, [place.name for place in places])
+    present = {int(match["part"]) for match in numbered}
+    for match in numbered[:1]:
+        total, digits = int(match["parts"]), len(match["part"])
+        # Some publishers count from zero, and then the total is the count or the last number.
+        expected = range(total) if 0 in present else range(1, total + 1)
+        if absent := [
+            f"{match['stem']}-{part:0{digits}}-of-{match['parts']}{match['suffix']}"
+            for part in expected
+            if part not in present
+        ]:
+            raise damaged(where, f"it lacks {count(len(absent), 'file')}: {listing(absent)}")
+
+
+def _open_all(places: Sequence[Place]) -> list[_Shard]:
+    remote = any(place.remote for place in places)
+    return run_all(_open, places, thread_count(remote) if remote else 1)
+
+
+def _open(place: Place) -> _Shard:
+    try:
+        tensors, metadata = safetensors.read_tensors(place)
+    except DamageError:
+        if safetensors.starts_like(place.head(diagnosis.HEAD_BYTES)):
+            raise
+    else:
+        short = safetensors.missing_bytes(place, tensors)
+        problems = (f"{place}: the file is cut short by {count(short, 'byte')}.",) if short else ()
+        return _Shard(place, tensors, safetensors.fingerprint(tensors), metadata, problems)
+    if not torch_save.is_torch_save(place):
+        raise diagnosis.unknown_file(place)
+    index = torch_save.read_index(place)
+    if not isinstance(index.tree, dict):
+        raise damaged(place, "it should hold a dict of weights, and does not")
+    return _Shard(place, index.tree, index.fingerprint, problems=index.problems)
+
+
+def _index(
+    shards: Sequence[_Shard], tensors: dict[str, Any], where: str, metadata: Mapping[str, Any]
+) -> Index:
+    """safetensors cannot share bytes, so its writers record `alias: name` in the metadata."""
+    limits.check(where, "the number of tensors", len(tensors), limits.TENSORS)
+    aliases = {
+        alias: tensors[name]
+        for pairs in (metadata, *(shard.metadata for shard in shards))
+        for alias, name in pairs.items()
+        if type(name) is str and name in tensors and alias not in tensors and alias != "format"
+    }
+    return Index(
+        tensors | aliases,
+        "safetensors",
+        where,
+        fingerprint=crc32(repr([shard.fingerprint for shard in shards]).encode()),
+        problems=tuple(problem for shard in shards for problem in shard.problems),
+    )
+
+
+def _joined(shards: Sequence[_Shard], where: str) -> Index:
+    """What `HuggingFaceStorageWriter` wrote: each rank's boxes, and no full shapes."""
+    parts: dict[str, list[tuple[Box, LazyTensor]]] = {}
+    for shard in shards:
+        with parsing(shard.place, _SHARDING):
+            for name, offsets in saved_offsets(shard.metadata).items():
+                part = shard.tensors[name]
+                corner = lazy.checked_shape(offsets or [0] * part.ndim, part.dtype, shard.place)
+                parts.setdefault(name, []).append((Box(corner, part.shape), part))
+    if len({name for shard in shards for name in shard.tensors}) != len(parts):
+        raise damaged(where, f"{_SHARDING} does not place every tensor")
+    tensors = {name: _whole(name, boxes, where) for name, boxes in parts.items()}
+    index = _index(shards, tensors, where, {})
+    ranks = {int(m["rank"]) for s in shards if (m := _FILE_NAME.match(s.place.name)) and m["rank"]}
+    absent = [f"shard-{n:05}-*" for n in range(1, max(ranks, default=0)) if n not in ranks]
+    for name, boxes in parts.items():
+        if fault := tiling_fault(Box.whole(tensors[name].shape), [box for box, _ in boxes]):
+            lacking = f", and there is no file {listing(absent)}" if absent else ""
+            raise damaged(where, f"in the tensor {name!r}, {fault}{lacking}")
+    note = (
+        "The files do not record full shapes or the number of ranks, so shapes are inferred from "
+        "the parts that are here. If the last rank's file is missing, they come out too small."
+    )
+    inferred = ranks or any(len(boxes) > 1 for boxes in parts.values())
+    return replace(index, world_size=max(ranks, default=None), notes=(note,) if inferred else ())
+
+
+def saved_offsets(metadata: Mapping[str, str]) -> dict[str, Any]:
+    """Where torch's distributed writers say that each tensor of a file lies in the full tensor."""
+    places = safetensors.parse_json(metadata.get(_SHARDING, "{}"))
+    return {name: place["saved_offsets"] for name, place in places.items()}
+
+
+def _whole(name: str, parts: list[tuple[Box, LazyTensor]], where: str) -> LazyTensor:
+    first = parts[0][1]
+    if any(len(box.offsets) != first.ndim or part.ndim != first.ndim for box, part in parts):
+        raise damaged(where, f"the parts of {name!r} differ in their number of dimensions")
+    boxes = [box for box, _ in parts if box.volume] or [box for box, _ in parts]
+    ends = [max(box.offsets[d] + box.sizes[d] for box in boxes) for d in range(first.ndim)]
+    shape = lazy.checked_shape(ends, first.dtype, where)
+    return lazy.assemble(shape, first.dtype, [(box.offsets, part) for box, part in parts], name)

@@ -1,0 +1,51 @@
+"""Reading pickles without running them: plain data is rebuilt, and the rest stays `Opaque`."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from reshard.core import tree
+from reshard.core.errors import parsing
+from reshard.formats.pickle_reader import arrays, plain
+from reshard.formats.pickle_reader.machine import Machine
+from reshard.formats.pickle_reader.objects import Builder, Objects
+
+_BUILDERS = plain.BUILDERS | arrays.BUILDERS
+
+
+def unpickle(data: bytes, where: object, persistent: Callable[[Any], Any] | None = None) -> Any:
+    """The value of a pickle. `persistent` resolves its references to data that lies outside it."""
+    with parsing(where, "pickle"):
+        value, _ = run(data, where, persistent)
+        tree.check_size(value, where)
+        return value
+
+
+def run(
+    data: bytes,
+    where: object,
+    persistent: Callable[[Any], Any] | None = None,
+    builders: Mapping[str, Builder] | None = None,
+) -> tuple[Any, int]:
+    """The value of the pickle that `data` starts with, and its length. Call it under `parsing`.
+
+    It raises `EOFError` if the pickle goes on past the end of `data`.
+    """
+    objects = Objects(where, len(data), {**_BUILDERS, **(builders or {})}, arrays.FINISHERS)
+    with collector_paused():
+        return Machine(data, objects, persistent).run()
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """While millions of objects are made and none is dropped, collections only cost time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

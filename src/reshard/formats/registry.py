@@ -1,0 +1,57 @@
+"""Opening any checkpoint: each format is asked in turn whether the content is its own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from reshard.core.index import Index
+from reshard.formats import dcp, diagnosis, hugging_face, plugins, safetensors, torch_save
+from reshard.storage.globs import expand
+from reshard.storage.places import Place, locate
+
+_PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+
+
+def read(path: Any, storage_options: Mapping[str, Any] | None = None) -> Index:
+    """The index of the checkpoint at a path, a URL, a glob or a `Place`."""
+    place = locate(path, storage_options)
+    kind = place.kind()
+    if kind is None:
+        return _read_glob(place)
+    if kind == "file" and (folder := dcp.folder_of(place)):
+        place, kind = folder, "folder"
+    index = plugins.read(place)
+    index = index or (_read_folder(place) if kind == "folder" else _read_file(place))
+    return index
+
+
+def _read_file(place: Place) -> Index:
+    first = place.head(diagnosis.HEAD_BYTES)
+    if first.startswith(torch_save.STARTS):
+        return torch_save.read_index(place)
+    if safetensors.starts_like(first):
+        return hugging_face.read_files([place], str(place))
+    if first.startswith(_PICKLE_STARTS):
+        return torch_save.read_pickle_index(place)
+    if first.lstrip().startswith(b"{") and (index := hugging_face.read_index_file(place)):
+        return index
+    raise diagnosis.unknown_file(place)
+
+
+def _read_folder(place: Place) -> Index:
+    if index := dcp.read(place) or hugging_face.read(place):
+        return index
+    dcp.require_committed(place)
+    return _read_file(diagnosis.only_checkpoint(place))
+
+
+def _read_glob(pattern: Place) -> Index:
+    places = expand(pattern)
+    if not places:
+        raise diagnosis.missing(pattern)
+    if len(places) == 1:
+        return read(places[0])
+    if hugging_face.are_shards(places):
+        return hugging_face.read_files(places, str(pattern))
+    raise diagnosis.several(pattern, [place.name for place in places])

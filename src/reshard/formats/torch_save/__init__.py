@@ -1,0 +1,73 @@
+"""Files that `torch.save` wrote, read without torch and without running their pickles."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from reshard.core import lazy, tree
+from reshard.core.errors import count, damaged, listing, parsing
+from reshard.core.index import Index
+from reshard.formats import zip_reader
+from reshard.formats.pickle_reader import collector_paused
+from reshard.formats.torch_save import containers
+from reshard.formats.torch_save.state_dicts import simplified
+from reshard.storage.places import Place, Source
+
+#: The first bytes of a file of either kind.
+STARTS = (zip_reader.SIGNATURE, *containers.LEGACY_STARTS)
+_START_BYTES = max(map(len, STARTS))
+
+
+def is_torch_save(source: Source) -> bool:
+    return source.head(_START_BYTES).startswith(STARTS)
+
+
+def read_tree(source: Source, start: int = 0, length: int | None = None) -> Any:
+    """What was saved in bytes [start, start + length) of a source. Tensors are not read."""
+    return _read(source, start, source.size() if length is None else start + length)[0]
+
+
+def read_index(place: Place) -> Index:
+    return _index(place, *_read(place, 0, place.size()), "torch.save")
+
+
+def read_pickle_index(place: Place) -> Index:
+    """For a file that `pickle.dump` wrote. Its tensors are inside the pickle, and so in memory."""
+    with parsing(place, "pickle"):
+        value, fingerprint = containers.read_pickle(place)
+        return _index(place, _settled(value, place), fingerprint, "pickle")
+
+
+def _read(source: Source, start: int, stop: int) -> tuple[Any, int]:
+    source.require(start, stop)
+    first = source.read(start, min(start + _START_BYTES, stop))
+    with parsing(source, "torch.save file"), collector_paused():
+        if first.startswith(zip_reader.SIGNATURE):
+            value, fingerprint = containers.read_zip(
+                zip_reader.Archive(source, start, stop - start)
+            )
+        elif first.startswith(containers.LEGACY_STARTS):
+            value, fingerprint = containers.read_legacy(source, start, stop)
+        else:
+            raise damaged(source, f"what starts at byte {start:,} was not written by torch.save")
+        return _settled(value, source), fingerprint
+
+
+def _settled(value: Any, source: Source) -> Any:
+    value = simplified(value, source)
+    tree.check_size(value, source)
+    return value
+
+
+def _index(place: Place, value: Any, fingerprint: int, format: str) -> Index:
+    hollow = []
+    for path, tensor in tree.tensors(value):
+        tensor._label = tensor._label or tree.dotted(path)
+        if tensor.nbytes and not lazy.pieces_of(tensor):
+            hollow.append(tree.dotted(path))
+    problem = (
+        f"{place}: {count(len(hollow), 'tensor')} saved with no data, from the meta device or a "
+        f"freed storage: {listing(hollow)}."
+    )
+    problems = (problem,) if hollow else ()
+    return Index(value, format, str(place), fingerprint=fingerprint, problems=problems)

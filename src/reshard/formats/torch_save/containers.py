@@ -1,0 +1,162 @@
+"""The two files that `torch.save` writes: a zip archive, and a row of pickles before storages."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from zlib_ng.zlib_ng import crc32
+
+from reshard.core import limits
+from reshard.core.errors import UnsupportedError, damaged, listing
+from reshard.core.lazy import LazyTensor
+from reshard.formats import pickle_reader
+from reshard.formats.pickle_reader.objects import Objects
+from reshard.formats.torch_save import tensors
+from reshard.formats.torch_save.tensors import Storage
+from reshard.formats.zip_reader import Archive
+from reshard.storage.places import Bytes, Source
+from reshard.storage.records import Record
+
+_MAGIC = 0x1950A86A20F9469CFC6C
+LEGACY_STARTS = tuple(pickle.dumps(_MAGIC, protocol) for protocol in range(6))
+# The older format does not say how long its pickles are, so reading starts with this much.
+_FIRST_READ_BYTES = 1 << 20
+_COUNT_BYTES = 8
+
+
+def read_zip(archive: Archive) -> tuple[Any, int]:
+    """The pickled value, and a number that changes with the content."""
+    source, members = archive.source, archive.members
+    folder = _folder(archive)
+    if order := members.get(f"{folder}byteorder"):
+        _require_little_endian(source, order.size == len("little"))
+    storages: dict[str, Storage] = {}
+
+    def persistent(reference: Any) -> LazyTensor:
+        _, cls, key, _, count = reference
+        dtype = tensors.storage_dtype(cls)
+        if key not in storages:
+            member = members.get(folder + "data/" + key)
+            if member is None:
+                raise damaged(source, f"the storage {key!r} is not in the file")
+            storages[key] = Storage(source, member.size, partial(archive.record, member))
+        return storages[key].view(dtype, 0, (count,), (1,))
+
+    data = archive.read(members[f"{folder}data.pkl"])
+    value, _ = pickle_reader.run(data, source, persistent, _BUILDERS)
+    return value, crc32(repr([member.crc for member in members.values()]).encode())
+
+
+def _folder(archive: Archive) -> str:
+    """The one folder that holds everything, which is named after the file as it was saved."""
+    names = archive.members
+    pickles = [name for name in names if name.partition("/")[2] == "data.pkl"]
+    if len(pickles) != 1:
+        raise UnsupportedError(
+            f"{archive.source}: this is a zip file, but not one that torch.save wrote. It holds "
+            f"{listing(list(names)[:8]) or 'nothing'}.\n"
+            "If there is a checkpoint inside, unpack it and open that."
+        )
+    folder = pickles[0].removesuffix("data.pkl")
+    if f"{folder}constants.pkl" in names:
+        raise UnsupportedError(
+            f"{archive.source}: this is a TorchScript archive, which holds a program.\n"
+            "If you trust it, run torch.save(torch.jit.load(path).state_dict(), new_path), and "
+            "open the new file."
+        )
+    return folder
+
+
+def _require_little_endian(source: Source, is_little: bool) -> None:
+    if not is_little:
+        raise UnsupportedError(
+            f"{source}: it was saved on a big-endian machine.\n"
+            "Load it with torch.load on a little-endian machine, and save it again there."
+        )
+
+
+def read_legacy(source: Source, start: int, stop: int) -> tuple[Any, int]:
+    """As `read_zip`. Each storage follows the pickles as its element count and its bytes."""
+    pickles = _Pickles(source, start, stop)
+    storages: dict[str, tuple[Storage, int]] = {}
+    starts: dict[str, int] = {}
+
+    def find(key: str) -> Record:
+        storage, count = storages[key]
+        if int.from_bytes(source.read(starts[key] - _COUNT_BYTES, starts[key]), "little") != count:
+            raise damaged(source, f"the storage {key!r} does not have the size it should")
+        return Record(source, starts[key], storage.nbytes)
+
+    def persistent(reference: Any) -> Any:
+        if reference[0] == "module":  # a module's class, with its source code
+            return reference[1]
+        _, cls, key, _, count, view = reference
+        dtype = tensors.storage_dtype(cls)
+        if view is not None or type(key) is not str or type(count) is not int or count < 0:
+            raise ValueError("a storage is not described as torch 0.4 and later do")
+        if key not in storages:
+            storages[key] = Storage(source, count * dtype.itemsize, partial(find, key)), count
+        return storages[key][0].view(dtype, 0, (count,), (1,))
+
+    _, _, system = pickles.next(), pickles.next(), pickles.next()
+    _require_little_endian(source, system["little_endian"])
+    value, keys = pickles.next(persistent), pickles.next()
+    if any(type(key) is not str for key in keys) or sorted(keys) != sorted(storages):
+        raise damaged(source, "its list of storages does not match its tensors")
+    at = pickles.at
+    for key in keys:
+        starts[key] = at + _COUNT_BYTES
+        at = starts[key] + storages[key][0].nbytes
+    if at > stop:
+        raise damaged(source, f"the file is cut short: its tensors need {at - stop:,} more bytes")
+    return value, crc32(pickles.data)
+
+
+def read_pickle(source: Source) -> tuple[Any, int]:
+    """As `read_zip`, for what `pickle.dump` wrote, which has its storages inside."""
+    pickles = _Pickles(source, 0, source.size())
+    return pickles.next(), crc32(pickles.data)
+
+
+class _Pickles:
+    """Pickles that lie one after another, read without reading much of what follows them."""
+
+    def __init__(self, source: Source, start: int, stop: int) -> None:
+        self._source, self._start, self._stop = source, start, stop
+        self.at = start
+        self.data = source.read(start, min(start + _FIRST_READ_BYTES, stop))
+
+    def next(self, persistent: Callable[[Any], Any] | None = None) -> Any:
+        while True:
+            rest = self.data[self.at - self._start :]
+            try:
+                value, length = pickle_reader.run(rest, self._source, persistent, _BUILDERS)
+            except EOFError:
+                end = self._start + len(self.data)
+                if end == self._stop:
+                    raise damaged(self._source, "the file is cut short, inside a pickle") from None
+                limits.check(self._source, "a pickle's size", len(rest) + 1, limits.HEADER_BYTES)
+                more = min(3 * len(self.data), limits.HEADER_BYTES - len(rest))
+                self.data += self._source.read(end, min(end + more, self._stop))
+            else:
+                self.at += length
+                return value
+
+
+def _storage_from_bytes(objects: Objects, data: Any) -> Any:
+    """A storage pickled by something other than `torch.save` is a whole file of the older kind."""
+    if type(data) is not bytes or not data.startswith(LEGACY_STARTS):
+        return NotImplemented
+    if isinstance(objects.where, _Embedded):
+        raise ValueError("a storage holds another")
+    return read_legacy(_Embedded(data, objects.where), 0, len(data))[0]
+
+
+class _Embedded(Bytes):
+    """A file inside a pickle."""
+
+
+_BUILDERS = tensors.BUILDERS | {"torch.storage._load_from_bytes": _storage_from_bytes}

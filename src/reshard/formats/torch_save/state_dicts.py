@@ -1,0 +1,89 @@
+"""Pickled modules, optimizers and dict subclasses, read as the state dicts that they hold."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from typing import Any
+
+from reshard.core import limits, tree
+from reshard.core.lazy import LazyTensor
+from reshard.core.values import Opaque, fields
+
+
+def simplified(root: Any, where: object) -> Any:
+    """The tree with those records replaced. Other records, and what is inside them, stay."""
+    return _Simplifier(where).visit(root, 1)[0]
+
+
+class _Simplifier:
+    def __init__(self, where: object) -> None:
+        self._where = where
+        self._done: dict[int, tuple[Any, bool, Any]] = {}
+        self._open: set[int] = set()
+        self._modules: dict[Opaque, dict[str, Any]] = {}
+        self._entries = 0
+
+    def visit(self, node: Any, depth: int) -> tuple[Any, bool]:
+        """What `node` becomes, and whether there is a tensor in it."""
+        is_record = type(node) is Opaque
+        if not is_record and not tree.is_container(node):
+            return node, type(node) is LazyTensor
+        if id(node) not in self._done:
+            if id(node) in self._open:  # records may refer to their owners
+                return node, False
+            limits.check(self._where, "the nesting of containers", depth, limits.NESTING)
+            self._open.add(id(node))
+            made, found = self._record(node, depth) if is_record else self._container(node, depth)
+            self._done[id(node)] = made, found, node
+        return self._done[id(node)][:2]
+
+    def _container(self, node: Any, depth: int) -> tuple[Any, bool]:
+        changed, found = {}, False
+        for key, child in tree.children(node):
+            made, has_tensor = self.visit(child, depth + 1)
+            found |= has_tensor
+            if made is not child:
+                changed[key] = made
+        if changed:
+            node = tree.rebuilt(node, [(k, changed.get(k, v)) for k, v in tree.children(node)])
+        return node, found
+
+    def _record(self, record: Opaque, depth: int) -> tuple[Any, bool]:
+        saved = fields(record)
+        if _is_module(saved):
+            return OrderedDict(self._module(record, depth)), True
+        if {"defaults", "state", "param_groups"} <= saved.keys() and not record._items:
+            return _optimizer(saved), True
+        items, found = self._container(record._items, depth)
+        return (items, True) if found else (record, False)
+
+    def _module(self, record: Opaque, depth: int) -> dict[str, Any]:
+        limits.check(self._where, "the nesting of modules", depth, limits.NESTING)
+        if record not in self._modules:
+            saved = fields(record)
+            skipped = saved.get("_non_persistent_buffers_set", ())
+            own = {**saved["_parameters"], **saved["_buffers"]}
+            state = {k: v for k, v in own.items() if v is not None and k not in skipped}
+            for name, child in saved["_modules"].items():
+                if child is not None:
+                    inner = self._module(child, depth + 1)
+                    self._entries += len(inner) * (1 + len(name) // limits.NESTING)
+                    limits.check(self._where, "the number of names", self._entries, limits.TENSORS)
+                    state.update({name + "." + key: value for key, value in inner.items()})
+            self._modules[record] = state
+        return self._modules[record]
+
+
+def _is_module(saved: dict) -> bool:
+    return all(isinstance(saved.get(key), dict) for key in ("_parameters", "_buffers", "_modules"))
+
+
+def _optimizer(saved: dict) -> dict:
+    """As `Optimizer.state_dict`: parameters are numbered through the groups, in order."""
+    ids: dict[int, int] = {}
+    groups = [
+        {**group, "params": [ids.setdefault(id(p), len(ids)) for p in group["params"]]}
+        for group in saved["param_groups"]
+    ]
+    state = {ids.get(id(key), key): value for key, value in saved["state"].items()}
+    return {"state": state, "param_groups": groups}

@@ -1,0 +1,177 @@
+"""Storages, and the pickled calls that make tensors out of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from reshard.core import dtypes, lazy
+from reshard.core.boxes import Shape
+from reshard.core.errors import UnsupportedError, damaged
+from reshard.core.lazy import LazyTensor
+from reshard.core.values import TorchConstant, class_name
+from reshard.formats.pickle_reader.objects import Builder, Objects
+from reshard.storage.engine import FileBlock, Stored
+from reshard.storage.places import Source
+from reshard.storage.records import Record
+
+_STORAGE_DTYPES = {
+    f"{kind}Storage": dtypes.BY_NAME[name]
+    for kind, name in {
+        "Double": "float64",
+        "Float": "float32",
+        "Half": "float16",
+        "BFloat16": "bfloat16",
+        "Long": "int64",
+        "Int": "int32",
+        "Short": "int16",
+        "Char": "int8",
+        "Byte": "uint8",
+        "Bool": "bool",
+        "ComplexDouble": "complex128",
+        "ComplexFloat": "complex64",
+        "Untyped": "uint8",
+        "_Untyped": "uint8",
+        # The integers of quantized tensors, which themselves stay records.
+        "QInt8": "int8",
+        "QInt32": "int32",
+        "QUInt8": "uint8",
+        "QUInt4x2": "uint8",
+        "QUInt2x4": "uint8",
+    }.items()
+}
+_PLAIN_CLASSES = ("torch.Tensor", "torch.nn.parameter.Parameter", "torch.nn.parameter.Buffer")
+
+
+class Storage:
+    """One run of bytes that tensors are views of. `find` is called when it is first read."""
+
+    def __init__(self, source: Source, nbytes: int, find: Callable[[], Record]) -> None:
+        self.source, self.nbytes = source, nbytes
+        self._find = find
+        self._found: dict[None, Record] = {}
+        self._views: dict[tuple, _View] = {}
+
+    def record(self) -> Record:
+        # All views must get the same object, on any thread, for its checksum to add up.
+        return self._found.get(None) or self._found.setdefault(None, self._find())
+
+    def view(self, dtype: np.dtype, offset: Any, sizes: Any, strides: Any) -> LazyTensor:
+        """A tensor in this storage. Equal views share their block, which is what makes a tie."""
+        shape = lazy.checked_shape(sizes, dtype, self.source)
+        if not all(shape):
+            return LazyTensor(shape, dtype, ())
+        if len(strides) != len(shape) or any(
+            type(n) is not int or n < 0 for n in (offset, *strides)
+        ):
+            raise damaged(self.source, "a tensor's strides do not suit its shape")
+        steps = tuple([s * dtype.itemsize if n > 1 else 0 for n, s in zip(shape, strides)])
+        start = offset * dtype.itemsize
+        if start + sum([(n - 1) * s for n, s in zip(shape, steps)]) + dtype.itemsize > self.nbytes:
+            raise damaged(
+                self.source,
+                f"a tensor of shape {shape} reaches outside its storage of {self.nbytes:,} bytes",
+            )
+        block = self._views.setdefault((dtype, start, steps), _View(dtype, self, start, steps))
+        return lazy.over(block, shape)
+
+
+class _View(FileBlock):
+    __slots__ = ("_offset", "_strides", "storage")
+
+    def __init__(self, dtype: np.dtype, storage: Storage, offset: int, strides: Shape) -> None:
+        super().__init__(dtype, storage.source)
+        self.storage, self._offset, self._strides = storage, offset, strides
+
+    def _find(self, label: str) -> Stored:
+        return Stored(self.storage.record(), self._offset, self._strides)
+
+
+def storage_dtype(cls: Any) -> np.dtype:
+    return _STORAGE_DTYPES[class_name(cls) or ""]
+
+
+def dtype_of(constant: Any, where: object) -> np.dtype:
+    """The dtype that a pickled `torch.dtype` stands for."""
+    if isinstance(constant, TorchConstant) and constant.name in dtypes.BY_NAME:
+        return dtypes.BY_NAME[constant.name]
+    raise UnsupportedError(
+        f"{where}: it holds a tensor of {constant.name}, which is not a dtype that reshard "
+        "handles.\nView that tensor as torch.uint8 before saving it."
+    )
+
+
+def _in_storage(
+    objects: Objects, flat: LazyTensor, dtype: np.dtype, offset: Any, sizes: Any, strides: Any
+) -> LazyTensor:
+    """While a pickle is read, a storage is the flat tensor of all its elements."""
+    for piece in lazy.pieces_of(flat):
+        return piece.block.storage.view(dtype, offset, sizes, strides)  # type: ignore[attr-defined]
+    shape = lazy.checked_shape(sizes, dtype, objects.where)
+    return LazyTensor(shape, dtype, ())  # a freed storage keeps its tensor's shape
+
+
+def _tensor(objects: Objects, flat: Any, offset: Any, sizes: Any, strides: Any, *rest: Any) -> Any:
+    if type(flat) is not LazyTensor or _has_flags(rest[2:]):
+        return NotImplemented
+    return _in_storage(objects, flat, flat.dtype, offset, sizes, strides)
+
+
+def _tensor_v3(
+    objects: Objects, flat: Any, offset: Any, sizes: Any, strides: Any, *rest: Any
+) -> Any:
+    if type(flat) is not LazyTensor or _has_flags(rest[3:]) or rest[2].name not in dtypes.BY_NAME:
+        return NotImplemented
+    return _in_storage(objects, flat, dtypes.BY_NAME[rest[2].name], offset, sizes, strides)
+
+
+def _has_flags(metadata: tuple) -> bool:
+    """A tensor marked as conjugated or negated does not have the values that are stored."""
+    return any(flags and any(flags.values()) for flags in metadata)
+
+
+def _meta_tensor(objects: Objects, dtype: Any, sizes: Any, *_: Any) -> LazyTensor:
+    dtype = dtype_of(dtype, objects.where)
+    return LazyTensor(lazy.checked_shape(sizes, dtype, objects.where), dtype, ())
+
+
+def _device_tensor(objects: Objects, data: Any, dtype: Any, *_: Any) -> Any:
+    """XLA and some other devices pickle a CPU copy, which may have a wider dtype."""
+    if not isinstance(data, LazyTensor | np.ndarray):
+        return NotImplemented
+    return lazy.as_lazy(data).astype(dtype_of(dtype, objects.where))
+
+
+def _parameter(_: Objects, data: Any, *rest: Any) -> Any:
+    return data
+
+
+def _typed(objects: Objects, function: Any, cls: Any, args: Any, state: Any) -> Any:
+    """A tensor with attributes, or of a subclass."""
+    made = objects.call(function, args)
+    if class_name(made) == "_rebuild_wrapper_subclass":
+        made = objects.call(cls, args, False)
+        made.state = state
+        return made
+    # What a subclass's stored values mean is up to its code, so those stay records.
+    return made if cls.name in _PLAIN_CLASSES else NotImplemented
+
+
+BUILDERS: dict[str, Builder] = {
+    "torch._utils._rebuild_tensor": _tensor,
+    "torch._utils._rebuild_tensor_v2": _tensor,
+    "torch._utils._rebuild_tensor_v3": _tensor_v3,
+    "torch._utils._rebuild_meta_tensor_no_storage": _meta_tensor,
+    "torch._utils._rebuild_xla_tensor": _device_tensor,
+    "torch._utils._rebuild_device_tensor_from_numpy": _device_tensor,
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": _device_tensor,
+    "torch._utils._rebuild_parameter": _parameter,
+    "torch._utils._rebuild_parameter_v2": _parameter,
+    "torch._utils._rebuild_parameter_with_state": _parameter,
+    "torch.nn.parameter.Parameter": _parameter,
+    "torch._tensor._rebuild_from_type": _typed,
+    "torch._tensor._rebuild_from_type_v2": _typed,
+    "torch.tensor._rebuild_from_type": _typed,
+}
