@@ -32,7 +32,8 @@ _KNOWN = "reshard reads torch.save files, safetensors, Hugging Face folders and 
 
 def missing(place: Place) -> ReshardError:
     return StorageError(
-        f"{place}: there is no such file or folder.\nCheck the path, and that every rank can see it."
+        f"{place}: there is no such file or folder.\n"
+        "Check the path, and that every rank can see it."
     )
 
 

@@ -6,7 +6,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from reshard.core.index import Index
-from reshard.formats import dcp, diagnosis, hugging_face, plugins, safetensors, torch_save
+from reshard.formats import (
+    dcp,
+    diagnosis,
+    frameworks,
+    hugging_face,
+    plugins,
+    ranks,
+    safetensors,
+    torch_save,
+)
 from reshard.storage.globs import expand
 from reshard.storage.places import Place, locate
 
@@ -21,15 +30,15 @@ def read(path: Any, storage_options: Mapping[str, Any] | None = None) -> Index:
         return _read_glob(place)
     if kind == "file" and (folder := dcp.folder_of(place)):
         place, kind = folder, "folder"
-    index = plugins.read(place)
+    index = plugins.read(place) or frameworks.read(place)
     index = index or (_read_folder(place) if kind == "folder" else _read_file(place))
-    return index
+    return frameworks.annotate(index, place)
 
 
 def _read_file(place: Place) -> Index:
     first = place.head(diagnosis.HEAD_BYTES)
     if first.startswith(torch_save.STARTS):
-        return torch_save.read_index(place)
+        return ranks.complete(torch_save.read_index(place))
     if safetensors.starts_like(first):
         return hugging_face.read_files([place], str(place))
     if first.startswith(_PICKLE_STARTS):
@@ -40,7 +49,9 @@ def _read_file(place: Place) -> Index:
 
 
 def _read_folder(place: Place) -> Index:
-    if index := dcp.read(place) or hugging_face.read(place):
+    if index := dcp.read(place):
+        return ranks.complete(index)
+    if index := hugging_face.read(place) or ranks.read(place):
         return index
     dcp.require_committed(place)
     return _read_file(diagnosis.only_checkpoint(place))
@@ -54,4 +65,6 @@ def _read_glob(pattern: Place) -> Index:
         return read(places[0])
     if hugging_face.are_shards(places):
         return hugging_face.read_files(places, str(pattern))
-    raise diagnosis.several(pattern, [place.name for place in places])
+    if any(place.kind() == "folder" for place in places):
+        raise diagnosis.several(pattern, [place.name for place in places])
+    return ranks.read_files(places, str(pattern))

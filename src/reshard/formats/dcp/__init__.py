@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from reshard.core.errors import DamageError
 from reshard.core.index import Index
-from reshard.formats.dcp import foreign
+from reshard.formats.dcp import foreign, own
 from reshard.storage.places import Place
 
 _DATA_SUFFIX = ".distcp"
@@ -13,7 +13,7 @@ _FOLDERS_SEARCHED = 8
 
 
 def read(folder: Place) -> Index | None:
-    return foreign.read(folder)
+    return own.read(folder) or foreign.read(folder)
 
 
 def folder_of(file: Place) -> Place | None:

@@ -60,11 +60,13 @@ def index_of(folder: Place, parts: Sequence[Metadata]) -> Index:
             flat = {key: _eagerly(value) for key, value in flat.items()}
         root = _nested(flat, paths)
         tree.check_size(root, folder)
+        # A rank that had nothing to write leaves an empty file that the metadata does not name.
+        idle = [name for name, size in folder.entries().items() if size == 0]
         return Index(
             root,
-            "DCP",
+            "dcp",
             str(folder),
-            world_size=_world_size([file for part in parts for file in part.files]),
+            world_size=_world_size(idle + [file for part in parts for file in part.files]),
             fingerprint=crc32(repr([part.fingerprint for part in parts]).encode()),
             problems=problems(folder, parts, flat),
         )
