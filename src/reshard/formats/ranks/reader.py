@@ -1,0 +1,203 @@
+"""From a folder, a list of files or a single file to one index."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from zlib_ng.zlib_ng import crc32
+
+from reshard.core import optimizers, tree
+from reshard.core.errors import (
+    MismatchError,
+    ReshardError,
+    UnsupportedError,
+    listing,
+    parsing,
+    printable,
+)
+from reshard.core.index import Index
+from reshard.core.values import Deferred, RankValues
+from reshard.formats.ranks import files, flat, numbering, sets, shards, units
+from reshard.formats.ranks.files import RankFile
+from reshard.formats.ranks.merge import Job, Merger, failing_optimizer, sentence
+from reshard.formats.ranks.sets import Group, RankSet, Sorting
+from reshard.formats.ranks.shards import Local
+from reshard.storage.places import Place
+
+FORMAT = "per-rank torch.save"
+# Ranks that saved together agree on these.
+_CLOCKS = frozenset({"step", "global_step", "iteration"})
+
+
+def read(place: Place) -> Index | None:
+    """The per-rank files in a folder or in its subfolders, if it has any."""
+    if place.kind() != "folder":
+        return None
+    entries = place.entries()
+    found = files.read_all(files.in_folder(place, entries))
+    sorting = sets.sort_out(found)
+    if not any(group.has_weights for group in sorting.sets + sorting.separate):
+        below = sets.sort_out(files.read_all(files.in_subfolders(place, entries)))
+        sorting.sets += below.sets
+        sorting.separate += below.separate
+    return _index(sorting, str(place)) if sorting.sets or sorting.separate else None
+
+
+def read_files(places: Sequence[Place], where: str) -> Index:
+    """The checkpoint that these files, or the files in these folders, make up."""
+    folder = os.path.commonpath(["/" + place.parent.path for place in places]).strip("/")
+    listed = files.expanded(places)
+    found = files.read_all({p.path.lstrip("/")[len(folder) :].lstrip("/"): p for p in listed})
+    if not found:
+        raise UnsupportedError(
+            f"{printable(where)}: none of these files was written by torch.save.\n"
+            "Pass the checkpoint's folder, or a glob that matches one file for each rank."
+        )
+    sorting = sets.sort_out(found)
+    if sum(bool(file.weights) for file in sorting.shared) > 1 and not sorting.sets:
+        raise _separate([file.name for file in sorting.shared], where)
+    return _index(sorting, where)
+
+
+def complete(index: Index) -> Index:
+    """The index of a single file or of a DCP folder, with its sharded and flat parts resolved."""
+    sharded = any(shards.is_sharded(leaf) for _, leaf in tree.leaves(index.tree))
+    if not sharded and not any(units.saved_units(node) for _, node in flat.dicts(index.tree)):
+        return index
+    file = files.describe(index.where.rpartition("/")[2], index.tree, index.where)
+    group = Group([file], "", numbering.Numbering([(0,)], "", None))
+    ranked = sets.arrange(group, [], index.where)
+    root, problems = _merged(ranked, _job([ranked]), index.where, ())
+    return flat.offer(
+        replace(
+            index,
+            tree=root,
+            world_size=index.world_size or file.world or None,
+            problems=(*index.problems, *problems),
+            notes=(*index.notes, *ranked.notes),
+        )
+    )
+
+
+def _separate(names: Sequence[str], where: str) -> MismatchError:
+    return MismatchError(
+        f"{printable(where)}: these files are separate checkpoints, and not one for each rank of "
+        f"a job: {listing(names)}.\nPass one of them, or a glob that matches the files of one save."
+        "\nIf they are from the ranks of one job, name them rank0.pt, rank1.pt and so on."
+    )
+
+
+def _index(sorting: Sorting, where: str) -> Index:
+    apart = [name for group in sorting.separate for name in group.names]
+    has_weights = any(group.has_weights for group in sorting.sets)
+    if apart and not has_weights:
+        raise _separate(apart, where)
+    # A consolidated copy beside the ranks' weights would be their rival for the name "model".
+    sharded = any(file.shares for group in sorting.sets for file in group.files)
+    rivals = [file for file in sorting.shared if sharded and _is_whole_model(file, sorting.sets)]
+    shared = [file for file in sorting.shared if file not in rivals]
+    apart += [file.name for file in rivals]
+    arranged = [_arranged(group, sorting.sets, where) for group in sorting.sets]
+    whole = [one for one in arranged if isinstance(one, RankSet)]
+    if arranged and not whole and not any(file.weights for file in shared):
+        raise next(one for one in arranged if isinstance(one, ReshardError))
+    job = _job(whole)
+    entries: dict[str, Any] = {}
+    problems: list[str] = []
+    for group, one in zip(sorting.sets, arranged):
+        name = _unused(group.stem or _kind(group.files), entries)
+        if isinstance(one, RankSet):
+            entries[name], found = _merged(one, job, where, (name,) if len(arranged) > 1 else ())
+            problems += found
+        else:
+            entries[name] = _unreadable(one, group.files)
+            problems.append(sentence(one))
+    if len(whole) == len(entries) == 1 and (not shared or _has_entries(whole[0].files[0])):
+        (entries,) = entries.values()
+    for file in shared:
+        name = _unused(numbering.stem([file.name]) or _kind([file]), entries)
+        entries[name] = _unreadable(file.error, [file]) if file.error else file.tree
+        problems += [sentence(file.error)] if file.error else []
+    notes = [note for one in whole for note in one.notes][:1]
+    notes += (
+        [f"These files are no part of the ranks' checkpoint: {listing(apart)}."] if apart else []
+    )
+    used = [file for one in whole for file in one.files] + shared
+    index = Index(
+        entries,
+        FORMAT,
+        where,
+        world_size=max((one.world for one in whole), default=None),
+        fingerprint=crc32(ascii([(file.name, file.fingerprint) for file in used]).encode()),
+        problems=tuple(problems),
+        notes=tuple(notes),
+    )
+    return flat.offer(index)
+
+
+def _is_whole_model(file: RankFile, groups: Sequence[Group]) -> bool:
+    """Whether a shared file's weights have names that the ranks saved too."""
+    saved = {path[-1:] for group in groups for one in group.files for path in one.weights}
+    return any(path[-1:] in saved for path in file.weights)
+
+
+def _arranged(group: Group, groups: Sequence[Group], where: str) -> RankSet | ReshardError:
+    """A fault in a set without weights is kept for whoever asks for that set."""
+    try:
+        return sets.arrange(group, [other for other in groups if other is not group], where)
+    except ReshardError as error:
+        if group.has_weights or all(file.error for file in group.files):
+            raise
+        return error
+
+
+def _unreadable(error: ReshardError, held: Sequence[RankFile]) -> Any:
+    return failing_optimizer(error) if _kind(held) == "optimizer" else Deferred.failing(error)
+
+
+def _kind(held: Sequence[RankFile]) -> str:
+    if any(file.weights for file in held):
+        return "model"
+    return "optimizer" if any(list(optimizers.find(file.tree)) for file in held) else "state"
+
+
+def _unused(name: str, entries: dict) -> str:
+    options = (name if number == 1 else f"{name}_{number}" for number in range(1, len(entries) + 2))
+    return next(option for option in options if option not in entries)
+
+
+def _has_entries(file: RankFile) -> bool:
+    """Whether a file is a dict of entries, beside which others can go, and not one entry."""
+    bare = any(len(path) <= 1 for path in file.weights) or optimizers.is_optimizer(file.tree)
+    return isinstance(file.tree, dict) and bool(file.weights) and not bare
+
+
+def _job(whole: Sequence[RankSet]) -> Job:
+    firsts = [one.files[0] for one in whole]
+    shares = [w for file in firsts for w in file.weights.values() if isinstance(w, Local)]
+    slots = {share.slots for share in shares}
+    every = (w for one in whole for file in one.files for w in file.weights.values())
+    return Job(
+        staged=any(sets.are_stages(one.files) for one in whole),
+        sharded=bool(shares),
+        fsdp1=any(units.saved_units(node) for file in firsts for _, node in flat.dicts(file.tree)),
+        slots=slots.pop() if len(slots) == 1 else None,
+        by_rows=all(weight.by_rows for weight in every if isinstance(weight, Local)),
+    )
+
+
+def _merged(ranked: RankSet, job: Job, where: str, path: tree.Path) -> tuple[Any, list[str]]:
+    merger = Merger(where, len(ranked.files), job, path, ranked.doubt)
+    with parsing(where, "set of per-rank files"):
+        root = merger.merge(dict(enumerate(file.tree for file in ranked.files)))
+    for at, node in flat.dicts(root):
+        for key in _CLOCKS.intersection(node):
+            if isinstance(node[key], RankValues):
+                merger.problems.append(
+                    f"{printable(tree.dotted((*path, *at, key)))} differs by rank, so the files "
+                    "may not all be from one save."
+                )
+    return root, merger.problems

@@ -1,0 +1,179 @@
+"""What one rank's pickled `ShardedTensor` or `DTensor` says about the whole tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from reshard.core import dtypes, lazy, tree
+from reshard.core.boxes import Shape, row_major
+from reshard.core.errors import damaged, parsing, printable
+from reshard.core.lazy import LazyTensor
+from reshard.core.placements import Split, local_cuts
+from reshard.core.values import Opaque, class_name, fields
+
+
+@dataclass(frozen=True, eq=False)
+class Local:
+    """One rank's share of a sharded tensor."""
+
+    shape: Shape  # of the whole
+    dtype: np.dtype
+    rank: int | None
+    world: int  # the fewest ranks that the job can have had
+    #: Which of the tensor's `slots` shares this is. Ranks with the same slot hold the same boxes.
+    slot: Hashable = None
+    slots: int = 1
+    parts: tuple[tuple[Shape, LazyTensor], ...] = ()  # each at its offsets
+    #: The number of ranks that are declared to hold this very tensor between them.
+    peers: int = 1
+    #: Whether it lies as FSDP alone leaves it, with no tensor parallelism inside.
+    by_rows: bool = True
+    fault: str | None = None  # why its values cannot be read
+
+
+class _Mesh(NamedTuple):
+    shape: Shape
+    coordinate: Shape | None  # None on a rank that is not in the mesh
+    rank: int | None
+    world: int
+
+
+def is_sharded(value: object) -> bool:
+    return (
+        isinstance(value, Opaque)
+        and class_name(value) in ("ShardedTensor", "DTensor")
+        and value.args is not None
+    )
+
+
+def interpret(root: Any, where: object) -> Any:
+    """One file's tree, with a `Local` in the place of each sharded tensor."""
+    meshes: dict[int, _Mesh] = {}
+
+    def leaf(value: Any) -> Any:
+        if not is_sharded(value):
+            return value
+        with parsing(where, str(class_name(value))):
+            dtype = dtypes.parse(value.args[1].name)
+            shape = lazy.checked_shape(value.args[2], dtype, where)
+            if class_name(value) == "ShardedTensor":
+                return _sharded_tensor(value, shape, dtype, where)
+            return _dtensor(value, shape, dtype, meshes, where)
+
+    return tree.map_leaves(root, leaf)
+
+
+def locals_in(root: Any) -> Iterator[Local]:
+    return (leaf for _, leaf in tree.leaves(root) if isinstance(leaf, Local))
+
+
+def _sharded_tensor(record: Opaque, shape: Shape, dtype: np.dtype, where: object) -> Local:
+    shards, _, group = record.state[:3]
+    share = Local(
+        shape,
+        dtype,
+        int(group.global_rank),
+        int(group.global_world_size),
+        slot=int(group.local_rank),
+        slots=int(group.local_world_size),
+        peers=int(group.local_world_size),
+    )
+    parts = []
+    for shard in shards:
+        if not isinstance(shard.tensor, LazyTensor):
+            return _wrapped(share, shard.tensor)
+        if shard.tensor.shape != tuple(shard.metadata.shard_sizes):
+            raise damaged(where, f"a shard's data, {shard.tensor!r}, is not of its stated size")
+        parts.append((tuple(map(int, shard.metadata.shard_offsets)), shard.tensor))
+    return replace(share, parts=tuple(parts), by_rows=not any(any(at[1:]) for at, _ in parts))
+
+
+def _dtensor(
+    record: Opaque, shape: Shape, dtype: np.dtype, meshes: dict[int, _Mesh], where: object
+) -> Local:
+    spec, held = fields(fields(record)["_spec"]), fields(record)["_local_tensor"]
+    if id(spec["mesh"]) not in meshes:
+        meshes[id(spec["mesh"])] = _mesh(spec["mesh"])
+    mesh = meshes[id(spec["mesh"])]
+    share = Local(shape, dtype, mesh.rank, mesh.world, peers=prod(mesh.shape))
+    if mesh.coordinate is None:
+        return share
+    splits = {}
+    for along, placement in enumerate(spec["placements"]):
+        if class_name(placement) in ("Shard", "_StridedShard"):
+            factor = int(fields(placement).get("split_factor", 1))
+            dim = range(len(shape))[placement.dim]
+            splits[along] = Split(dim, mesh.shape[along], mesh.coordinate[along], factor)
+        elif class_name(placement) != "Replicate":
+            return replace(
+                share,
+                fault=f"it has the placement {printable(class_name(placement))}, so the ranks "
+                "hold terms of it and not parts.\nRedistribute it to Shard or Replicate before "
+                "saving",
+            )
+    real = [split for split in splits.values() if split.parts > 1]
+    share = replace(
+        share,
+        slot=tuple(split.position for split in real),
+        slots=prod(split.parts for split in real),
+        by_rows=len(real) <= 1 and not any(split.dim for split in real),
+    )
+    if not isinstance(held, LazyTensor):
+        return _wrapped(share, held)
+    if held.nbytes == 0:
+        return share
+    strided = any(split.factor > 1 for split in splits.values())  # which states the order itself
+    cuts = local_cuts(shape, splits, held.shape, () if strided else _order(spec))
+    if cuts is None:
+        return replace(
+            share,
+            fault=f"rank {mesh.rank} holds {held!r}, which its placements do not make of a tensor "
+            f"of shape {shape}.\nGive DTensor.from_local the true shape, and split as torch.chunk "
+            "does",
+        )
+    return replace(share, parts=tuple((c.box.offsets, held[c.local.slices()]) for c in cuts))
+
+
+def _wrapped(share: Local, held: object) -> Local:
+    return replace(
+        share,
+        fault=f"its shards are {printable(class_name(held))} objects, and not plain tensors.\n"
+        "Turn them into plain tensors before saving",
+    )
+
+
+def _order(spec: dict) -> list[int]:
+    """The mesh dimensions in the order in which they split, where the release records that."""
+    return [along for entry in spec.get("shard_order") or () for along in entry.args[1]]
+
+
+def _mesh(record: Opaque) -> _Mesh:
+    own = fields(record)
+    root = fields(own.get("_root_mesh") or own.get("_parent_mesh") or record)
+    if "mesh" in root:
+        ranks = root.get("_flatten_mesh_list") or root["mesh"].numpy().ravel().tolist()
+    else:
+        ranks = root.get("_flatten_rank_map") or root["_rank_map"].numpy().tolist()
+    shape, coordinate = _grid(own)
+    root_shape, root_coordinate = _grid(root)
+    rank = own.get("_rank")
+    if rank is None and root_coordinate is not None and len(ranks) == prod(root_shape):
+        rank = ranks[sum(at * step for at, step in zip(root_coordinate, row_major(root_shape)))]
+    return _Mesh(shape, coordinate, None if rank is None else int(rank), int(max(ranks)) + 1)
+
+
+def _grid(mesh: dict) -> tuple[Shape, Shape | None]:
+    """A mesh's shape, in any of the three forms that torch has had, and this rank's coordinate."""
+    if "mesh" in mesh:
+        sizes = mesh["mesh"].shape
+    else:
+        layout = fields(mesh["_layout"])
+        sizes = [axis.shape for axis in layout["axes"]] if "axes" in layout else layout["shape"]
+    shape = tuple(prod(int(factor) for _, factor in tree.leaves(size)) for size in sizes)
+    coordinate = mesh["_coordinate_on_dim"]
+    return shape, None if coordinate is None else tuple(map(int, coordinate))
