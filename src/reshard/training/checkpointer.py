@@ -123,7 +123,8 @@ class Checkpointer:
     def _steps(self) -> tuple[list[int], list[int]]:
         """The steps that were committed, and those of saves that were killed, in order."""
         names = [name for name, size in self._root.entries().items() if size is None]
-        committed, killed = [], []
+        committed: list[int] = []
+        killed: list[int] = []
         for step in sorted(int(found[1]) for found in map(_STEP.fullmatch, names) if found):
             folder = self._folder(step)
             is_whole = commit.is_committed(folder) or (folder / _RECEIPT).kind()

@@ -89,13 +89,13 @@ def through_ring(wanted: Sequence[tuple[Part, Reader]]) -> Iterator[list[Read]]:
     devices = _cuda_devices(part.view for part, _ in wanted)
     for device in devices:
         _side_stream(device).wait_stream(torch.cuda.current_stream(device))
+    ring: list[tuple[np.ndarray, list[Any]]]  # each buffer, and the events that free it
     ring = [(host_memory(_BUFFER_BYTES, bool(devices)), []) for _ in range(_RING_BUFFERS)]
-    memory: np.ndarray
-    busy: list[Any]
     for slabs, (memory, busy) in zip(_slabs(wanted), cycle(ring)):
         while busy:
             busy.pop().synchronize()
-        reads, copies = [], []
+        reads: list[Read] = []
+        copies = []
         for part, reader, box, start in slabs:
             dtype = torch_bridge.numpy_dtype(part.view.dtype)
             out = memory[start : start + box.volume * dtype.itemsize].view(dtype).reshape(box.sizes)

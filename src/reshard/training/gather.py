@@ -52,7 +52,7 @@ def state_dict(
     def allocate() -> Any:
         if rank0_only and team.rank:
             return None
-        # Step counts that FSDP1 shares must come apart, or a plain optimizer would add to one twice.
+        # Step counts that FSDP1 shares come apart, or a plain optimizer would add to one twice.
         return tree.map_leaves(
             source.index.tree, lambda v: copy_of(v, bool(getattr(v, "shape", 0)))
         )

@@ -198,7 +198,7 @@ class Matcher:
             raise MismatchError("\n".join(faults))
         raise MismatchError(
             f'{self._plan.where}: "{printable(dotted(path))}" could come from any of '
-            f"{listing(chosen)}.\nChoose one with at=, which maps a key of the state to such a path."
+            f"{listing(chosen)}.\nChoose one with at=, which maps a key of the state to a path."
         )
 
     def _name(self, path: Path, label: str, node: dict) -> Named:

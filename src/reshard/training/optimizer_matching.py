@@ -148,6 +148,6 @@ def settings_of(stored: StoredOptimizer, sources: Sequence[int], number: int) ->
         raise MismatchError(
             f"{printable(stored.where)}: group {number} of the optimizer holds parameters from "
             f"the saved groups {listing(sources)}, which differ in {listing(torn)}.\nGroup the "
-            'parameters as they were saved, or pass hyperparameters="keep" to load the moments alone.'
+            'parameters as they were saved, or pass hyperparameters="keep" for the moments alone.'
         )
     return found[0] if found else {}

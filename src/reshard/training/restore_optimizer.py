@@ -182,8 +182,8 @@ class Restorer:
         if is_sized and self._kind in _NEEDS and self._is_misfit(key, value, values, parameter):
             wrong = {n: v for n, v in values.items() if v.shape != parameter.slots[n].shape}
             self._plan.findings.misshapen += [
-                f"{join(self._entry, 'state', n, str(key))} is stored as {v.shape}, for a parameter "
-                f"of shape {parameter.slots[n].shape}"
+                f"{join(self._entry, 'state', n, str(key))} is stored as {v.shape}, for a "
+                f"parameter of shape {parameter.slots[n].shape}"
                 for n, v in wrong.items()
             ]
             return None

@@ -86,9 +86,9 @@ class Rebuilder:
 
 def _under_live_keys(stored: dict, live: dict, where: str) -> dict:
     """Undo what stock DCP does to integer keys, and what wrappers do to tensors' names."""
-    if live and all(type(key) is int for key in live):
-        if all(isinstance(key, str) and key.removeprefix("-").isdecimal() for key in stored):
-            return {int(key): value for key, value in stored.items()}
+    numbered = live and all(type(key) is int for key in live)
+    if numbered and all(isinstance(k, str) and k.removeprefix("-").isdecimal() for k in stored):
+        return {int(key): value for key, value in stored.items()}
     tensors = [k for k, v in live.items() if isinstance(k, str) and isinstance(v, torch.Tensor)]
     if all(key in stored for key in tensors) or not all(isinstance(key, str) for key in stored):
         return stored

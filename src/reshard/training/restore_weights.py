@@ -175,8 +175,8 @@ def _try(
         missing, unexpected, written = hooked.trial(copies)
     except Exception as error:
         raise MismatchError(
-            f"{plan.where}: the module {printable(join(entry, hooked.prefix))!r} refused the stored "
-            f"tensors: {error}\nCheck that this is the right model."
+            f"{plan.where}: the module {printable(join(entry, hooked.prefix))!r} refused the "
+            f"stored tensors: {error}\nCheck that this is the right model."
         ) from error
     taken = {full for name, full in spare.items() if name not in unexpected}
     found = plan.findings

@@ -138,5 +138,7 @@ def _copy(copies: list[Copy], ready: list[Any]) -> int:
             boxes = split(Box.whole(array.shape), _COPY_BYTES // array.itemsize)
             jobs += [(array[box.slices()], source[box.slices()]) for box in boxes]
     devices.to_host(from_devices, ready)
-    run_all(lambda job: np.copyto(*map(dtypes.as_bits, job)), jobs, thread_count())
+    run_all(
+        lambda job: np.copyto(dtypes.as_bits(job[0]), dtypes.as_bits(job[1])), jobs, thread_count()
+    )
     return sum(array.nbytes for _, array in copies)

@@ -110,9 +110,9 @@ class Ranks:
             results = _unpacked(messages)
             failure = _failure_among(results)
             answers = [failure] * self.size if failure else leader([r for _, r in results])
-            packed = {id(answer): answer for answer in answers}
-            packed = {key: _packed(answer) for key, answer in packed.items()}
-            return [packed[id(answer)] for answer in answers]  # type: ignore[misc]
+            distinct = {id(answer): answer for answer in answers}
+            packed = {key: _packed(answer) for key, answer in distinct.items()}
+            return [packed[id(answer)] for answer in answers]
 
         def guarded(work: Callable[[], S], instead: Callable[[_Failure], S]) -> S:
             try:

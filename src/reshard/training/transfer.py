@@ -16,7 +16,7 @@ from reshard.core.team import Team
 from reshard.training import devices, exchange
 from reshard.training.exchange import RemoteBlock
 from reshard.training.layouts.local import Local, Part
-from reshard.training.teams import agree
+from reshard.training.teams import attempt
 
 # The unit in which ranks that need the same bytes divide the reading of them.
 _SHARE_BYTES = 16 << 20
@@ -69,13 +69,13 @@ def run_shared(team: Team, wants: Sequence[Want], tick: Tick | None) -> None:
         for want in wants
         for box in split(want.part.box, _SHARE_BYTES // want.part.view.element_size())
     ]
-    keys = [
+    keys: list[tuple[Hashable, int] | None] = [
         ((s.label, s.part.box, s.part.view.dtype), s.nbytes) if s.common else None for s in slabs
     ]
     readers = team.decide(lambda: keys, _choose_readers)
     own = [slab for number, slab in enumerate(slabs) if number not in readers]
     exchange.run(team, batches(own), (), tick)
-    offered, _ = agree(team, lambda: list(map(_offer, slabs)), lambda _: None, lambda _: None)
+    offered = attempt(team, lambda: [_offer(slab) for slab in slabs])
     passed = []
     for number, (owner, theirs) in readers.items():
         block = RemoteBlock(owner, theirs, offered[number].dtype)

@@ -53,7 +53,7 @@ class Local:
 
 def dense(tensor: torch.Tensor, name: str) -> torch.Tensor:
     """A tensor's own memory, outside autograd, provided that its values are simply there."""
-    if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+    if torch.nn.parameter.is_lazy(tensor):
         raise UnsupportedError(
             f"{printable(name)} belongs to a lazy module and has no shape yet.\n"
             "Run one forward pass first."

@@ -1,0 +1,195 @@
+"""Our index of a DCP checkpoint, and how it lies inside `.metadata`. docs/files.md specifies it."""
+
+from __future__ import annotations
+
+import json
+import pickle
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from zlib_ng.zlib_ng import crc32
+
+from reshard.core import limits
+from reshard.core.boxes import Box, Shape
+from reshard.core.errors import UnsupportedError, damaged, parsing
+from reshard.storage.places import Source
+from reshard.storage.records import BLOCK_BYTES
+
+METADATA = ".metadata"
+VERSION = 1
+_MAGIC = b"\x93reshard"
+_OPENING = pickle.PROTO + b"\4" + pickle.BINBYTES
+# Every version keeps this header, so that any release can tell a newer file from a damaged one.
+_HEADER = struct.Struct("<3sL8sL4Q2L")
+_HEADER_BYTES = _HEADER.size + 4  # with its own CRC
+_MAGIC_AT = 7
+
+#: One item of a data file: `head` bytes of zip, `size` bytes of content, `tail` bytes of zip.
+ROW = np.dtype(
+    [
+        ("first", "<i8"),  # the row-major position, in the tensor, of the chunk's first element
+        ("last", "<i8"),  # and of its last; for a per-rank value, both are its position
+        ("start", "<i8"),
+        ("size", "<i8"),
+        ("sums", "<i8"),  # where the content's running CRCs begin
+        ("file", "<u4"),
+        ("head", "<u4"),
+        ("tail", "<u4"),
+        ("frame", "<u4"),  # the CRC of head and tail
+    ]
+)
+SUM = np.dtype("<u4")
+
+
+class Node(NamedTuple):
+    """A container or leaf of the tree. The root comes first, and a parent before its children."""
+
+    parent: int
+    key: Any  # as JSON holds it; any other key is (its text, its pickle in hex)
+    kind: str  # "dict", "list", "tuple", "tensor", "value" or "ranks"
+    form: str = ""  # a tensor's dtype; for a subclass of dict, an empty one's pickle in hex
+    shape: Shape = ()  # for a list, a tuple or per-rank values, (length,)
+    start: int = 0  # its rows in the table; tied tensors have the same
+    stop: int = 0
+
+    @property
+    def name(self) -> str:
+        return self.key[0] if isinstance(self.key, tuple) else str(self.key)
+
+
+@dataclass(frozen=True)
+class Contents:
+    nodes: Sequence[Node]
+    files: Sequence[tuple[str, int]]  # the path of each inside the folder, and its size
+    table: np.ndarray  # of ROW
+    sums: np.ndarray
+    world_size: int
+    producer: str
+    block: int = BLOCK_BYTES
+
+
+class Header(NamedTuple):
+    opening: bytes
+    pickled_bytes: int
+    magic: bytes
+    version: int
+    text_bytes: int
+    table_bytes: int
+    sums_bytes: int
+    stock_bytes: int
+    index_crc: int
+    stock_crc: int
+
+    @property
+    def stock_start(self) -> int:
+        return _HEADER_BYTES + self.text_bytes + self.table_bytes + self.sums_bytes
+
+
+def path_of(nodes: Sequence[Node], number: int) -> tuple:
+    """The path of a node, with text for each key that JSON cannot hold."""
+    found = []
+    while number > 0:
+        node = nodes[number]
+        found.append(node.name if isinstance(node.key, tuple) else node.key)
+        number = node.parent
+    return tuple(found[::-1])
+
+
+def corners(box: Box, shape: Shape) -> tuple[int, int]:
+    """The `first` and `last` of a box."""
+    first = last = 0
+    for offset, size, extent in zip(box.offsets, box.sizes, shape):
+        first, last = first * extent + offset, last * extent + offset + size - 1
+    return first, last
+
+
+def box_between(first: Any, last: Any, shape: Sequence[Any]) -> Box:
+    """The box with these corners. Given arrays, it has an array for each offset and size."""
+    offsets, sizes = [], []
+    for extent in reversed(shape):
+        (first, low), (last, high) = divmod(first, extent), divmod(last, extent)
+        offsets.append(low)
+        sizes.append(high - low + 1)
+    return Box(tuple(offsets[::-1]), tuple(sizes[::-1]))
+
+
+def encode(contents: Contents, stock: Sequence[bytes]) -> bytes:
+    """All of `.metadata`. `stock` is the opcodes that build torch's `Metadata` object."""
+    facts = {key: getattr(contents, key) for key in _FACTS}
+    text = json.dumps(facts, separators=(",", ":"), ensure_ascii=False)
+    index = [text.encode("utf-8", "surrogatepass"), contents.table.data, contents.sums.data]
+    rest = [pickle.POP, *stock, pickle.STOP, _MAGIC]
+    sizes = [memoryview(part).nbytes for part in index]
+    _check_sizes("This checkpoint", sizes[0], sum(sizes))
+    pickled = _HEADER_BYTES - _MAGIC_AT + sum(sizes)
+    header = _HEADER.pack(
+        _OPENING, pickled, _MAGIC, VERSION, *sizes, sum(map(len, rest)), _crc(index), _crc(rest)
+    )
+    return b"".join([header, struct.pack("<L", crc32(header)), *index, *rest])
+
+
+_FACTS = ("producer", "world_size", "block", "files", "nodes")
+
+
+def _crc(parts: Sequence[Any]) -> int:
+    crc = 0
+    for part in parts:
+        crc = crc32(part, crc)
+    return crc
+
+
+def _check_sizes(where: object, text_bytes: int, index_bytes: int) -> None:
+    limits.check(where, "the size of the table of contents", text_bytes, limits.JSON_BYTES)
+    limits.check(where, "the size of the index", index_bytes, limits.HEADER_BYTES)
+
+
+def read_header(source: Source) -> Header | None:
+    """None if the file is not ours. It is marked at both ends, so no one fault can disguise it."""
+    data, size = source.head(_HEADER_BYTES), source.size()
+    marked = data.startswith(_MAGIC, _MAGIC_AT)
+    if not marked and source.read(max(size - len(_MAGIC), 0)) != _MAGIC:
+        return None
+    if data[_HEADER.size :] != struct.pack("<L", crc32(data[: _HEADER.size])):
+        raise damaged(source, "its header is cut short or fails its CRC-32 checksum")
+    header = Header(*_HEADER.unpack_from(data))
+    if header.version != VERSION:
+        raise UnsupportedError(
+            f"{source}: its index has version {header.version}, and this release of reshard reads "
+            f"version {VERSION}.\nUpgrade it: pip install --upgrade reshard."
+        )
+    if size != (expected := header.stock_start + header.stock_bytes):
+        source.confirm()
+        fault = "is cut short" if size < expected else "has grown"
+        raise damaged(source, f"the file {fault}: it has {size:,} bytes, not {expected:,}")
+    return header
+
+
+def decode(source: Source, header: Header) -> Contents:
+    _check_sizes(source, header.text_bytes, header.stock_start)
+    data = memoryview(source.read(_HEADER_BYTES, header.stock_start))
+    if crc32(data) != header.index_crc:
+        source.confirm()
+        raise damaged(source, "its index fails its CRC-32 checksum")
+    text, table = header.text_bytes, header.text_bytes + header.table_bytes
+    with parsing(source, "index"):
+        facts = json.loads(str(data[:text], "utf-8", "surrogatepass"))
+        contents = Contents(
+            [_node(*fields) for fields in facts["nodes"]],
+            [(str(name), int(size)) for name, size in facts["files"]],
+            np.frombuffer(data[text:table], ROW),
+            np.frombuffer(data[table:], SUM),
+            int(facts["world_size"]),
+            str(facts["producer"]),
+            int(facts["block"]),
+        )
+        if not 0 < contents.block <= 64 * BLOCK_BYTES:
+            raise ValueError("the size of a block is out of range")
+    return contents
+
+
+def _node(parent: int, key: Any, kind: str, form: str, shape: list, start: int, stop: int) -> Node:
+    key = tuple(key) if isinstance(key, list) else key
+    return Node(parent, key, kind, form, tuple(shape), start, stop)

@@ -1,0 +1,171 @@
+"""What one rank has to save: its tree as a list of nodes, and the chunks that it holds of them."""
+
+from __future__ import annotations
+
+import hashlib
+import marshal
+from collections.abc import Collection, Hashable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from reshard.core import dtypes, lazy, limits, torch_bridge, tree
+from reshard.core.boxes import Box, split
+from reshard.core.lazy import LazyTensor
+from reshard.core.tree import Path
+from reshard.core.values import Deferred, Elsewhere, RankValues
+from reshard.formats import pickle_reader, pickle_writer
+from reshard.formats.dcp.contents import Node, corners
+from reshard.formats.pickle_writer import Pickled
+
+# Stock DCP holds a whole chunk in memory, twice, to load any part of it.
+CHUNK_BYTES = 128 << 20
+_JSON_KEYS = (str, int, float, bool, type(None))
+
+
+class Schema(NamedTuple):
+    """A rank's tree without its boxes. Most ranks of a job have the same."""
+
+    nodes: list[Node]
+    #: For each tensor that is an earlier one under another name, the earlier one.
+    ties: dict[int, int]
+    #: The nodes whose replicas may differ.
+    lenient: list[int]
+
+
+class Chunk(NamedTuple):
+    tensor: LazyTensor
+    box: Box
+    path: Path
+
+
+@dataclass(frozen=True)
+class Holdings:
+    schema: Schema
+    #: For each item: its node, its `first` and `last`, and its bytes (0 for a value).
+    rows: np.ndarray
+    items: list[Chunk | Pickled]
+    #: The path and class name of each object that will read back as an `Opaque`.
+    opaque: list[tuple[Path, str]]
+
+    def digests(self) -> tuple[bytes, bytes]:
+        """Of the schema and of the rows."""
+        nodes, ties, lenient = self.schema
+        # Version 2 of marshal does not tell equal objects from identical ones.
+        schema = marshal.dumps((list(map(tuple, nodes)), ties, lenient), 2)
+        return hashlib.sha256(schema).digest(), hashlib.sha256(self.rows.tobytes()).digest()
+
+
+def describe(root: dict, lenient: Collection[Path] = (), whole: bool = False) -> Holdings:
+    """With `whole`, every tensor is taken to be all here, and reading it shows whether it is."""
+    walk = _Walk(frozenset(lenient), whole)
+    walk.visit(root, -1, None, (), False)
+    rows = np.array(walk.rows, np.int64).reshape(-1, 4)
+    return Holdings(walk.schema, rows, walk.items, list(dict.fromkeys(walk.opaque)))
+
+
+class _Walk:
+    def __init__(self, lenient: Collection[Path], whole: bool) -> None:
+        self._lenient, self._whole = lenient, whole
+        self._seen: dict[Hashable, int] = {}
+        self.schema = Schema([], {}, [])
+        self.rows: list[tuple[int, int, int, int]] = []
+        self.items: list[Chunk | Pickled] = []
+        self.opaque: list[tuple[Path, str]] = []
+
+    def visit(self, value: Any, parent: int, key: Any, path: Path, lenient: bool) -> None:
+        nodes = self.schema.nodes
+        number, value = len(nodes), _resolved(value)
+        if lenient := lenient or path in self._lenient:
+            self.schema.lenient.append(number)
+        if isinstance(value, LazyTensor):
+            shape = tuple(map(int, value.shape))
+            nodes.append(Node(parent, key, "tensor", dtypes.name_of(value.dtype), shape))
+            self._tensor(value, number, path)
+        elif type(value) is RankValues:
+            nodes.append(Node(parent, key, "ranks", "", (len(value),)))
+            for position, item in enumerate(value):
+                if item is not Elsewhere:
+                    self._value(item, number, position, path)
+        elif _expands(value, path):
+            if isinstance(value, dict):
+                nodes.append(Node(parent, key, "dict", self._form(value, path)))
+            else:
+                nodes.append(Node(parent, key, type(value).__name__, "", (len(value),)))
+            for inner, child in tree.children(value):
+                self.visit(child, number, self._key(inner, path), (*path, inner), lenient)
+        else:
+            nodes.append(Node(parent, key, "value"))
+            self._value(value, number, 0, path)
+
+    def _tensor(self, tensor: LazyTensor, number: int, path: Path) -> None:
+        if (earlier := self._seen.setdefault(lazy.identity(tensor), number)) != number:
+            self.schema.ties[number] = earlier
+        shape, itemsize = tensor.shape, tensor.dtype.itemsize
+        held: Iterable[Box] = [Box.whole(shape)]
+        if not (self._whole or _is_all_here(tensor)):
+            held = [piece.box for piece in lazy.pieces_of(tensor)]
+        for box in held:
+            for part in split(box, CHUNK_BYTES // itemsize) if box.volume else ():
+                self.rows.append((number, *corners(part, shape), part.volume * itemsize))
+                self.items.append(Chunk(tensor, part, path))
+
+    def _value(self, value: Any, number: int, position: int, path: Path) -> None:
+        self.rows.append((number, position, position, 0))
+        self.items.append(self._pickled(value, path))
+
+    def _pickled(self, value: Any, path: Path) -> Pickled:
+        pickled = pickle_writer.dumps(value, tree.dotted(path))
+        self.opaque += [(path, name) for name in _opaque_classes(pickled)]
+        return pickled
+
+    def _key(self, key: Any, path: Path) -> Any:
+        return key if type(key) in _JSON_KEYS else (str(key), self._pickled(key, path).data.hex())
+
+    def _form(self, mapping: dict, path: Path) -> str:
+        """A subclass of dict is kept unless it cannot be pickled, or would hide tensors."""
+        if type(mapping) is dict:
+            return ""
+        with suppress(Exception):
+            empty = pickle_writer.dumps(tree.rebuilt(mapping, ()), tree.dotted(path))
+            classes = _opaque_classes(empty)
+            if not empty.tensors and not (classes and (not path or any(tree.tensors(mapping)))):
+                self.opaque += [(path, name) for name in classes]
+                return empty.data.hex()
+        return ""
+
+
+def _resolved(value: Any) -> Any:
+    while isinstance(value, Deferred):
+        value = value.value()
+    return lazy.as_lazy(value) if torch_bridge.is_tensor(value) else value
+
+
+def _is_all_here(tensor: LazyTensor) -> bool:
+    return sum(piece.box.volume for piece in lazy.pieces_of(tensor)) == prod(tensor.shape)
+
+
+def _expands(value: Any, path: Path) -> bool:
+    """Whether each child is stored on its own. As in stock DCP, wherever that can be right."""
+    if len(path) > limits.NESTING:
+        limits.check(tree.dotted(path[:3]), "the nesting of containers", len(path), limits.NESTING)
+    if type(value) is list:
+        return any(
+            isinstance(child, LazyTensor | RankValues) or _expands(child, (*path, at))
+            for at, child in enumerate(map(_resolved, value))
+        )
+    return isinstance(value, dict) or (type(value) is tuple and _is_split(value))
+
+
+def _is_split(value: Any) -> bool:
+    """Whether other ranks hold part of this, so that it cannot be one pickle."""
+    if isinstance(value, LazyTensor):
+        return not _is_all_here(value)
+    return type(value) is RankValues or any(_is_split(child) for _, child in tree.children(value))
+
+
+def _opaque_classes(pickled: Pickled) -> list[str]:
+    return [".".join(name) for name in pickled.names if not pickle_reader.rebuilds(*name)]

@@ -1,0 +1,217 @@
+"""Reading the DCP checkpoints that reshard writes, from their index alone."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from functools import partial
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from reshard.core import dtypes, lazy, limits, tree
+from reshard.core.boxes import Box, Shape, row_major
+from reshard.core.errors import damaged, parsing, printable
+from reshard.core.index import Index
+from reshard.core.lazy import LazyTensor
+from reshard.core.pieces import Piece
+from reshard.core.values import Deferred, Opaque, RankValues
+from reshard.formats import pickle_reader, torch_save
+from reshard.formats.dcp import contents
+from reshard.formats.dcp.contents import METADATA, Contents, Header, Node, box_between, corners
+from reshard.storage.engine import FileBlock, Stored
+from reshard.storage.places import Bytes, Place, Source
+from reshard.storage.records import Record
+
+# Up to this size a value is read whole, and from an object store so is a file's run of values.
+_SMALL_BYTES = 1 << 20
+# A loop over this many chunks is quicker than a search with numpy.
+_FEW_CHUNKS = 8
+
+
+def read(place: Place) -> Index | None:
+    """The checkpoint in this folder, or None if reshard did not write it."""
+    items = open_items(place)
+    if items is None:
+        return None
+    with parsing(items.metadata, "index"):
+        root = _tree(items)
+    facts = items.contents
+    return Index(root, "dcp", str(place), facts.producer, facts.world_size, items.header.index_crc)
+
+
+def open_items(place: Place) -> Items | None:
+    folder = place.anew()
+    metadata = folder / METADATA
+    header = contents.read_header(metadata) if metadata.kind() == "file" else None
+    return Items(folder, header, contents.decode(metadata, header)) if header else None
+
+
+class Items:
+    """The items of a checkpoint's data files, by their rows in its table."""
+
+    def __init__(self, folder: Place, header: Header, found: Contents) -> None:
+        self.folder, self.metadata = folder, folder / METADATA
+        self.header, self.contents = header, found
+        self._runs: dict[int, tuple[int, bytes]] = {}
+
+    def record(self, row: tuple) -> Record:
+        _, _, start, size, at, file, head, _, _ = row
+        found = self.contents
+        blocks = -(-size // found.block)
+        running = found.sums[at : at + blocks]
+        if min(start, at) < 0 or size <= 0 or len(running) != blocks or file >= len(found.files):
+            raise damaged(self.metadata, "an item in its index lies outside the checkpoint")
+        source = self.folder / found.files[file][0]
+        return Record(source, start + head, size, None, running, found.block)  # type: ignore[arg-type]
+
+    def value(self, number: int, label: str) -> Any:
+        row = self.contents.table[number].item()
+        record = self.record(row)
+        record.source.require(record.start, record.start + record.length, label)
+        name = f"{record.source} ({printable(label)})"
+        if record.length > _SMALL_BYTES:
+            return torch_save.read_tree(_Checked(record, label, name))
+        start, run = self._run(row[5], record.source) if record.source.remote else (0, b"")
+        if start <= record.start and record.start + record.length <= start + len(run):
+            record.source, record.start = Bytes(run, record.source), record.start - start
+        return torch_save.read_tree(Bytes(record.read_all(label), name))
+
+    def _run(self, file: int, source: Source) -> tuple[int, bytes]:
+        """The bytes in which a file's values lie, if they are few."""
+        if file not in self._runs:
+            table = self.contents.table
+            rows = table[(table["file"] == file) & (table["head"] == 0)]
+            start = int(rows["start"].min(initial=source.size()))
+            stop = int((rows["start"] + rows["size"]).max(initial=0))
+            few = 0 <= start < stop <= min(start + _SMALL_BYTES, source.size())
+            self._runs[file] = start, source.read(start, stop) if few else b""
+        return self._runs[file]
+
+
+class _Checked(Source):
+    """A large value's bytes. Every block is checked, whichever tensor inside it is being read."""
+
+    def __init__(self, record: Record, label: str, name: str) -> None:
+        self._record, self._label, self._name = record, label, name
+
+    def __str__(self) -> str:
+        return self._name
+
+    def size(self) -> int:
+        return self._record.length
+
+    def _read(self, start: int, stop: int) -> bytes:
+        record = self._record
+        low, high = record.widen(start, stop)
+        data = memoryview(bytearray(high - low))
+        with record.source.reader(record.start + low, record.start + high, False) as read_into:
+            record.read(read_into, low, data, self._label)
+        return bytes(data[start - low : stop - low])
+
+
+class _Chunks(Collection[Piece]):
+    """A tensor's pieces. Each is made when first needed, as a rank needs few of a thousand."""
+
+    __slots__ = ("_dtype", "_items", "_made", "_rows", "_shape")
+
+    def __init__(self, items: Items, rows: np.ndarray, shape: Shape, dtype: np.dtype) -> None:
+        self._items, self._rows, self._shape, self._dtype = items, rows, shape, dtype
+        self._made: dict[int, Piece] = {}
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __iter__(self) -> Iterator[Piece]:
+        return map(self._piece, range(len(self._rows)))
+
+    def __contains__(self, piece: object) -> bool:
+        return piece in iter(self)
+
+    def overlapping(self, box: Box) -> Iterator[Piece]:
+        """At least the pieces that meet `box`."""
+        if len(self._rows) <= _FEW_CHUNKS:
+            return iter(self)
+        first, last = self._rows["first"], self._rows["last"]
+        low, high = corners(box, self._shape)
+        near = np.flatnonzero((first <= high) & (last >= low))
+        if len(near) > _FEW_CHUNKS:
+            meets = np.ones(len(near), bool)
+            theirs = box_between(first[near], last[near], self._shape)
+            for offsets, sizes, start, size in zip(*theirs, *box):
+                meets &= (offsets < start + size) & (offsets + sizes > start)
+            near = near[meets]
+        return map(self._piece, near.tolist())
+
+    def _piece(self, at: int) -> Piece:
+        if (piece := self._made.get(at)) is None:
+            row, itemsize = self._rows.item(at), self._dtype.itemsize
+            box, record = box_between(row[0], row[1], self._shape), self._items.record(row)
+            if min(box.sizes, default=1) < 1 or prod(box.sizes) * itemsize != record.length:
+                raise damaged(self._items.metadata, "a chunk in its index does not fit its tensor")
+            strides = tuple([stride * itemsize for stride in row_major(box.sizes)])
+            block = FileBlock(self._dtype, record.source, Stored(record, 0, strides))
+            piece = self._made.setdefault(at, Piece.of(box, block))
+        return piece
+
+
+def _tree(items: Items) -> dict:
+    nodes = items.contents.nodes
+    limits.check(items.metadata, "the number of values", len(nodes), limits.VALUES)
+    labels, depths = [""], [0]
+    for node in nodes[1:]:
+        if not (0 <= node.parent < len(labels) and depths[node.parent] <= limits.NESTING):
+            raise ValueError("a node is out of place")
+        labels.append(f"{labels[node.parent]}.{node.name}" if node.parent else node.name)
+        depths.append(depths[node.parent] + 1)
+    tensors: dict[tuple, LazyTensor] = {}
+    leaves = [_leaf(items, node, label, tensors) for node, label in zip(nodes, labels)]
+    children: dict[int, list[tuple[Any, Any]]] = {}
+    for number in reversed(range(len(nodes))):
+        node, value = nodes[number], leaves[number]
+        if value is None:
+            value = _container(node, children.pop(number, [])[::-1], items.metadata)
+        key = _unpickled(node.key[1], items.metadata) if isinstance(node.key, tuple) else node.key
+        children.setdefault(node.parent, []).append((key, value))
+    if len(children) != 1 or not isinstance(value, dict):
+        raise ValueError("its nodes do not make a dict")
+    return value
+
+
+def _leaf(items: Items, node: Node, label: str, tensors: dict[tuple, LazyTensor]) -> Any:
+    """None for a container."""
+    table = items.contents.table
+    if not 0 <= node.start <= node.stop <= len(table):
+        raise ValueError("a node's rows are not in the table")
+    if node.kind == "tensor":
+        if node.start == node.stop or node[3:] not in tensors:  # or else it is a tie
+            dtype = dtypes.BY_NAME[node.form]
+            shape = lazy.checked_shape(node.shape, dtype, items.metadata)
+            rows = table[node.start : node.stop if all(shape) else node.start]
+            tensors[node[3:]] = LazyTensor(shape, dtype, _Chunks(items, rows, shape, dtype), label)
+        return tensors[node[3:]]
+    if node.kind not in ("value", "ranks"):
+        return None
+    if node.stop - node.start != prod(node.shape):
+        raise ValueError("a value has the wrong number of items")
+    sizes = enumerate(table["size"][node.start : node.stop].tolist(), node.start)
+    values = [Deferred(partial(items.value, row, label), size) for row, size in sizes]
+    return RankValues(values) if node.kind == "ranks" else values[0]
+
+
+def _container(node: Node, pairs: list[tuple[Any, Any]], where: Source) -> Any:
+    if node.kind != "dict":
+        return {"list": list, "tuple": tuple}[node.kind](value for _, value in pairs)
+    empty = _unpickled(node.form, where) if node.form else {}
+    if not isinstance(empty, Opaque):
+        return tree.rebuilt(empty, pairs) if isinstance(empty, dict) else dict(pairs)
+
+    def filled() -> Opaque:
+        empty._items = tree.fetched(dict(pairs))
+        return empty
+
+    return Deferred(filled)
+
+
+def _unpickled(digits: str, where: Source) -> Any:
+    return pickle_reader.unpickle(bytes.fromhex(digits), where)

@@ -1,0 +1,37 @@
+"""The checkpoints of training frameworks, read without the frameworks."""
+
+from __future__ import annotations
+
+import re
+from importlib import import_module
+
+from reshard.core.index import Index
+from reshard.formats.frameworks.producers import annotate
+from reshard.storage.places import Place
+
+__all__ = ["annotate", "read"]
+
+# Each module, and the names that make a folder worth showing to it. It is imported only then.
+# accelerate comes before DeepSpeed because its folder can hold a DeepSpeed checkpoint.
+_READERS = {
+    "torchsnapshot": r"\.snapshot_metadata",
+    "megatron": r"metadata\.json|latest_checkpointed_iteration\.txt|mp_rank_\d+(_\d+)*",
+    "bytecheckpoint": r"\.metadata|(model|optimizer)(_\w+)?|latest_checkpointed_iteration\.txt",
+    "accelerate": r"random_states_\d+\.pkl|trainer_state\.json|pytorch_model_fsdp.*",
+    "deepspeed": r"latest(_universal)?|.*mp_rank_\d+_(model|optim)_states\.pt"
+    r"|layer_\d+.*model_states\.pt|global_step\d+|checkpoint",
+    "llama": r"consolidated\.\d+\.pth?",
+}
+
+
+def read(place: Place) -> Index | None:
+    """The index of a folder that a framework wrote, or None if it is not one."""
+    if place.kind() != "folder":
+        return None
+    entries = place.entries()
+    for module, pattern in _READERS.items():
+        if any(map(re.compile(pattern).fullmatch, entries)):
+            index = import_module(f"{__name__}.{module}").read(place, entries)
+            if index is not None:
+                return index
+    return None

@@ -1,0 +1,127 @@
+"""accelerate's `save_state`, and the `checkpoint-N` folders of the Trainer that is built on it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+
+from reshard.core.errors import ReshardError, damaged
+from reshard.core.index import Hints, Index
+from reshard.core.values import Deferred
+from reshard.formats import dcp, hugging_face, ranks, safetensors, torch_save
+from reshard.formats.frameworks import common, deepspeed
+from reshard.formats.frameworks.common import Entries
+from reshard.storage.places import Place
+
+# In each pattern the first group is the object's number, and the second a rank's.
+_FSDP_MODEL = r"pytorch_model_fsdp(?:_(\d+))?(?:_rank(\d+))?(?:\.bin)?"
+_MODEL = r"(?:pytorch_)?model(?:_(\d+))?()\.(?:safetensors|bin)"
+_OPTIMIZER = r"optimizer(?:_(\d+))?(?:_rank(\d+))?(?:\.bin|\.pt)?"
+_SMALL = (
+    r"(scheduler|sampler|dl_state_dict|scaler|custom_checkpoint|training_args)(_\d+)?\.(bin|pt|pkl)"
+)
+_GENERATORS = {
+    "random_states": (r"random_states_(\d+)\.pkl", "random_states_{}.pkl"),
+    "rng_state": (r"rng_state(?:_(\d+))?\.pth", "rng_state_{}.pth"),
+}
+
+
+def read(folder: Place, entries: Entries) -> Index | None:
+    generators = {
+        key: common.rank_values(folder, found, name.format)
+        for key, (pattern, name) in _GENERATORS.items()
+        if (found := common.numbered(entries, pattern))
+    }
+    size = max((part.world_size or 1 for part in generators.values()), default=None)
+    engine = deepspeed.read(folder, entries) if "latest" in entries else None
+    optimizers = _objects(folder, entries, "optimizer", _OPTIMIZER, size)
+    models = _objects(folder, entries, "model", _FSDP_MODEL, size)
+    if not (generators or engine or optimizers or models):
+        return None  # a published model that carries its trainer_state.json
+    trainer = "trainer_state.json" in entries
+    if not (models or engine):
+        models = _plain_models(folder, entries, trainer)
+    parts = {key: load() for key, load in models.items()}
+    parts |= {key: _optional(load, folder) for key, load in optimizers.items()} | generators
+    for name in filter(re.compile(_SMALL).fullmatch, entries):
+        parts[name.partition(".")[0]] = Index(common.deferred(folder / name), "torch", name)
+    if trainer:
+        state = Deferred(partial(common.read_json, folder / "trainer_state.json"))
+        parts["trainer_state"] = Index(state, "json", str(folder))
+    producer = "transformers Trainer" if trainer else "accelerate"
+    if engine:
+        return _combined(replace(engine, producer=f"{producer} with {engine.producer}"), parts)
+    size = max(filter(None, [size, *(part.world_size for part in parts.values())]), default=None)
+    problems = () if models else (f"{folder}: the model's file is missing.",)
+    return _combined(Index({}, "accelerate", str(folder), producer, size, problems=problems), parts)
+
+
+def _plain_models(folder: Place, entries: Entries, trainer: bool) -> dict[str, Callable[[], Index]]:
+    """The Trainer calls `save_pretrained`, which may shard the weights or save only an adapter."""
+    single = _objects(folder, entries, "model", _MODEL, None)
+    if (trainer or not single) and (saved := hugging_face.read(folder)):
+        return {"model": lambda: saved}
+    return single
+
+
+def _objects(
+    folder: Place, entries: Entries, key: str, pattern: str, size: int | None
+) -> dict[str, Callable[[], Index]]:
+    """How to read each model or optimizer, under `key`, `key_1` and so on."""
+    files: dict[int, dict[int | None, str]] = {}
+    for match in filter(None, map(re.compile(pattern).fullmatch, entries)):
+        rank = int(match[2]) if match[2] else None
+        files.setdefault(int(match[1] or 0), {}).setdefault(rank, match[0])
+    return {
+        f"{key}_{number}" if number else key: partial(_object, folder, key, files[number], size)
+        for number in sorted(files)
+    }
+
+
+def _object(folder: Place, key: str, files: Mapping[int | None, str], size: int | None) -> Index:
+    if None not in files:
+        found = {rank: name for rank, name in files.items() if rank is not None}
+        stem = found[min(found)].rpartition("_rank")[0]
+        size = max(size or 0, max(found) + 1)
+        places = common.rank_files(folder, found, f"{stem}_rank{{}}.bin".format, size)
+        return ranks.read_files(places, f"{folder}/{stem}_rank*.bin")
+    place = folder / files[None]
+    if place.name.endswith(".safetensors"):
+        return safetensors.read_index(place)
+    if place.kind() == "file":
+        return torch_save.read_index(place)
+    if (stored := dcp.read(place)) is None:
+        raise damaged(place, "the file .metadata is missing, so the save never finished")
+    return replace(stored, tree=stored.tree.get(key, stored.tree))
+
+
+def _optional(load: Callable[[], Index], where: object) -> Index:
+    """An optimizer that cannot be read leaves the weights readable."""
+    try:
+        return load()
+    except ReshardError as error:
+        return Index(common.unavailable(error), "", str(where), problems=(common.sentence(error),))
+
+
+def _combined(base: Index, parts: Mapping[str, Index]) -> Index:
+    """`base`, with each part's tree as one more entry."""
+
+    def refine(hints: Hints) -> Index:
+        refined = dict(parts)
+        for key, part in parts.items():
+            if part.refine:
+                load = partial(part.refine, hints)
+                refined[key] = load() if key.startswith("model") else _optional(load, base.where)
+        return _combined(base.refine(hints) if base.refine else base, refined)
+
+    every = [base, *parts.values()]
+    return replace(
+        base,
+        tree=base.tree | {key: part.tree for key, part in parts.items() if key not in base.tree},
+        fingerprint=common.fingerprint(every),
+        problems=tuple(problem for part in every for problem in part.problems),
+        notes=tuple(dict.fromkeys(note for part in every for note in part.notes)),
+        refine=refine if any(part.refine for part in every) else None,
+    )

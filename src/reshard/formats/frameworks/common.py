@@ -1,0 +1,125 @@
+"""What the frameworks' readers share: numbered files, side files, and values held by each rank."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from zlib_ng.zlib_ng import crc32
+
+from reshard.core import dtypes, limits, tree
+from reshard.core.errors import DamageError, ReshardError, damaged, listing, parsing
+from reshard.core.index import Index
+from reshard.core.lazy import LazyTensor
+from reshard.core.values import Deferred, Opaque, RankValues
+from reshard.formats import torch_save
+from reshard.storage.places import Place
+from reshard.storage.stream import slabs
+from reshard.storage.threads import run_all, thread_count
+
+Entries = Mapping[str, int | None]
+
+# No job has this many ranks; a larger claim would only make the list of missing files endless.
+_MOST_RANKS = 1 << 20
+
+
+def numbered(names: Iterable[str], pattern: str) -> dict[int, str]:
+    """The names that match, in the order of the number in the pattern's first group."""
+    matches = filter(None, map(re.compile(pattern).fullmatch, names))
+    return dict(sorted((int(match[1] or 0), match[0]) for match in matches))
+
+
+def missing_ranks(
+    folder: Place, found: Collection[int], name_of: Callable[[int], str], size: int | None = None
+) -> DamageError | None:
+    """The error for a set of files that lacks some ranks. The highest gives the default `size`."""
+    size = max(found, default=0) + 1 if size is None else size
+    limits.check(folder, "the number of ranks", size, _MOST_RANKS)
+    absent = [f"rank {rank} ({name_of(rank)})" for rank in range(size) if rank not in found]
+    if not absent:
+        return None
+    return damaged(folder, f"of {size} ranks' files, these are missing: {listing(absent)}")
+
+
+def rank_files(
+    folder: Place, found: Mapping[int, str], name_of: Callable[[int], str], size: int | None = None
+) -> list[Place]:
+    """One file for each rank, in order. Raises if any is missing."""
+    if error := missing_ranks(folder, found, name_of, size):
+        raise error
+    return [folder / found[rank] for rank in range(size or len(found))]
+
+
+def rank_values(
+    folder: Place, found: Mapping[int, str], name_of: Callable[[int], str], size: int | None = None
+) -> Index:
+    """Small torch.save files, one for each rank. A missing one spoils only its own item."""
+    error = missing_ranks(folder, found, name_of, size)
+    values = RankValues(
+        Deferred.failing(error) if error and rank not in found else deferred(folder / found[rank])
+        for rank in range(size or max(found) + 1)
+    )
+    problems = (sentence(error),) if error else ()
+    return Index(values, "torch", str(folder), world_size=len(values), problems=problems)
+
+
+def deferred(file: Place) -> Deferred:
+    return Deferred(lambda: torch_save.read_tree(file), file.size())
+
+
+def read_each(files: Sequence[Place]) -> list[Index]:
+    """Several torch.save files, side by side where each read is a request."""
+    remote = any(file.remote for file in files)
+    return run_all(torch_save.read_index, files, thread_count(remote) if remote else 1)
+
+
+def read_json(file: Place) -> Any:
+    limits.check(file, "the size of a JSON file", file.size(), limits.JSON_BYTES)
+    with parsing(file, "JSON file"):
+        return json.loads(file.read())
+
+
+def read_tag(file: Place) -> str:
+    """What a tracker file such as `latest` names."""
+    with parsing(file, "tracker file"):
+        return file.head(4096).decode().strip()
+
+
+def fingerprint(parts: Iterable[Index]) -> int:
+    return crc32(repr([part.fingerprint for part in parts]).encode())
+
+
+def sentence(error: ReshardError) -> str:
+    """An error's cause without its remedy, for an index's problems and notes."""
+    return str(error).partition("\n")[0]
+
+
+def unavailable(error: ReshardError) -> dict[str, Deferred]:
+    """Stands for an optimizer that cannot be read, so that the weights still can."""
+    return {"state": Deferred.failing(error), "param_groups": Deferred.failing(error)}
+
+
+def alike(a: Any, b: Any) -> bool:
+    """Whether two stored values are equal. Tensors are read, and compared bit for bit."""
+    if a is b or type(a) is not type(b):
+        return a is b
+    if isinstance(a, LazyTensor):
+        return (a.shape, a.dtype) == (b.shape, b.dtype) and all(
+            np.array_equal(dtypes.as_bits(x), dtypes.as_bits(y)) for x, y in zip(slabs(a), slabs(b))
+        )
+    if isinstance(a, np.ndarray):
+        return (a.shape, a.dtype, a.tobytes()) == (b.shape, b.dtype, b.tobytes())
+    if isinstance(a, Opaque):
+        return all(alike(getattr(a, slot), getattr(b, slot)) for slot in Opaque.__slots__)
+    if tree.is_container(a):
+        first, second = dict(tree.children(a)), dict(tree.children(b))
+        return first.keys() == second.keys() and all(alike(first[k], second[k]) for k in first)
+    return bool(a == b) or (a != a and b != b)
+
+
+def agreed(values: Sequence[Any]) -> Any:
+    """What every rank saved, if that is one value, and else what each did."""
+    return values[0] if all(alike(values[0], v) for v in values[1:]) else RankValues(values)

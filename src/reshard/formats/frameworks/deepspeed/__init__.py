@@ -1,0 +1,118 @@
+"""DeepSpeed: ZeRO stages 0 to 3 and Universal, from the run folder or a tag's folder."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from reshard.core.errors import ReshardError, UnsupportedError, parsing
+from reshard.core.index import Hints, Index
+from reshard.core.lazy import LazyTensor, concat
+from reshard.core.values import Deferred, RankValues
+from reshard.formats.frameworks import common, slices
+from reshard.formats.frameworks.common import Entries
+from reshard.formats.frameworks.deepspeed import universal, variants, zero
+from reshard.formats.frameworks.deepspeed.files import Files, Part, tag_folder
+from reshard.storage.places import Place
+
+# What the engine saves in order to put the tensors together again. The rest is training state.
+_LAYOUT = frozenset(
+    {
+        "module",
+        "optimizer",
+        "buffer_names",
+        "param_shapes",
+        "frozen_param_shapes",
+        "frozen_param_fragments",
+        "shared_params",
+        "sparse_tensor_module_names",
+    }
+)
+
+
+def read(folder: Place, entries: Entries) -> Index | None:
+    if (found := tag_folder(folder, entries)) is None:
+        return None
+    files = Files(*found)
+    with parsing(files.folder, "DeepSpeed checkpoint"):
+        if "zero" in files.entries:
+            parts = [universal.read(files)]
+        elif variant := variants.recognise(files):
+            parts = variants.read(files, variant)
+        else:
+            parts = [zero.read(files, rank) for rank in files.model_parallel_ranks()]
+        base = _described(files, parts)
+    if len(parts) == 1:
+        return _holding(base, parts[0].weights, parts[0].optimizer)
+
+    def index(hints: Hints, strict: bool = True) -> Index:
+        joined = slices.join([part.weights for part in parts], base.where, hints, {})
+        if joined.error and strict:
+            raise joined.error
+        with parsing(base.where, "DeepSpeed checkpoint"):
+            optimizer = _joined_optimizer(parts, joined, base.where)
+        more = ["Tensor-parallel slices: pass split_dims= (--split-dim)."] if joined.error else []
+        refined = replace(base, notes=(*base.notes, *more), refine=index)
+        return _holding(refined, joined.weights, optimizer)
+
+    return index(Hints(), strict=False)
+
+
+def _described(files: Files, parts: Sequence[Part]) -> Index:
+    """The index of all but the weights and the optimizer."""
+    first, states = parts[0], files.model_states(0)
+    rest = {
+        key: common.agreed([state.get(key) for state in states])
+        for key in states[0]
+        if key not in _LAYOUT
+    }
+    producer = f"DeepSpeed {states[0].get('ds_version') or ''}".strip() + f" ({first.kind})"
+    if lightning := rest.get("pytorch-lightning_version"):
+        producer = f"Lightning {lightning} with {producer}"
+    notes = [note for part in parts for note in part.notes]
+    if isinstance(first.optimizer, ReshardError):
+        notes.append(common.sentence(first.optimizer))
+    return Index(
+        dict(first.extras) | rest,
+        "deepspeed",
+        str(files.folder),
+        producer=producer,
+        world_size=states[0].get("dp_world_size", 1) * len(files.model_parallel_ranks()),
+        fingerprint=common.fingerprint(files.opened),
+        problems=tuple(dict.fromkeys(problem for part in parts for problem in part.problems)),
+        notes=tuple(dict.fromkeys(notes)),
+    )
+
+
+def _holding(base: Index, weights: dict[str, Any], optimizer: Any) -> Index:
+    found = {"module" if "model" in base.tree else "model": weights}
+    if optimizer is not None:
+        failed = isinstance(optimizer, ReshardError)
+        found["optimizer"] = common.unavailable(optimizer) if failed else optimizer
+    return replace(base, tree=found | base.tree)
+
+
+def _joined_optimizer(parts: Sequence[Part], joined: slices.Joined, where: str) -> Any:
+    """Moments are cut as their parameters are."""
+    saved: list[Any] = [part.optimizer for part in parts]
+    if not all(isinstance(one, dict) for one in saved):
+        return next(one for one in saved if not isinstance(one, dict))
+    if joined.error:
+        return joined.error
+    refusal = UnsupportedError(
+        f"{where}: the optimizer state of these tensor-parallel ranks cannot be put together by "
+        "name.\nLoad the model alone (--only model)."
+    )
+    state: dict[str, dict[str, Any]] = {}
+    for name, values in saved[0]["state"].items():
+        if name not in joined.dims:
+            return refusal
+        for key, value in values.items():
+            held, dim = [one["state"][name][key] for one in saved], joined.dims[name]
+            cut = isinstance(value, LazyTensor) and value.shape == parts[0].weights[name].shape
+            whole = concat(held, dim) if cut and dim is not None else common.agreed(held)
+            if isinstance(whole, RankValues | Deferred):
+                return refusal
+            state.setdefault(name, {})[key] = whole
+    return saved[0] | {"state": state}

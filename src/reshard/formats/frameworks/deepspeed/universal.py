@@ -1,0 +1,119 @@
+"""DeepSpeed Universal: a folder for each parameter, with a file for each kind of state."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import Any
+
+from reshard.core import lazy
+from reshard.core.errors import ReshardError, UnsupportedError, damaged, listing, printable
+from reshard.core.lazy import LazyTensor
+from reshard.core.values import Deferred, RankValues
+from reshard.formats.frameworks import common
+from reshard.formats.frameworks.deepspeed.files import Files, Part
+from reshard.formats.frameworks.deepspeed.weights import parameter_shapes, state_dict
+from reshard.formats.frameworks.deepspeed.zero import ALONE, named_groups
+
+_KIND = "Universal"
+_SETTINGS = "optimizer_state.pt"
+
+
+def read(files: Files) -> Part:
+    where = files.folder
+    every = [files.model_states(rank) for rank in files.model_parallel_ranks()]
+    first = every[0][0]
+    if first.get("num_experts"):
+        raise UnsupportedError(
+            f"{where}: a Universal checkpoint with experts (MoE) is not supported.\n"
+            "Open the checkpoint that it was converted from."
+        )
+    shapes = {k: v for s in every for group in parameter_shapes(s[0]) for k, v in group.items()}
+    stored = _stored(files, shapes, sliced=len(every) > 1)
+    masters = {name: values.pop("fp32") for name, values in stored.items()}
+    stage3 = "mp_rank_00_model_states.pt" not in files.entries
+    if not stage3 and len(every) == 1 and _scrambled(first, masters):
+        refusal = UnsupportedError(
+            f"{where}: ds_to_universal mixed up the parameters, as it does under "
+            "round_robin_gradients, so only the module's own weights are offered.\n"
+            "Open the checkpoint that it was converted from, which reshard reads exactly."
+        )
+        return Part(_KIND, dict(first["module"]), refusal, problems=[common.sentence(refusal)])
+    weights, problems = state_dict(every[0], masters, stage3, where)
+    if len(every) > 1:
+        merged = set(map(id, masters.values()))
+        for name in [name for name, value in weights.items() if id(value) not in merged]:
+            weights[name] = _unmerged(name, [states[0] for states in every], where)
+    optimizer = _optimizer(files, stored, [parameter_shapes(states[0]) for states in every])
+    return Part(_KIND, weights, optimizer, problems=problems)
+
+
+def _stored(files: Files, shapes: Mapping[str, Any], sliced: bool) -> dict[str, dict[str, Any]]:
+    """Each parameter's files. `sliced`: `shapes` are those of one model-parallel rank."""
+    root, places = files.folder / "zero", {}
+    for name in shapes:
+        kinds = ["fp32.pt", *(root / name).entries()]
+        places |= {(name, kind[:-3]): root / name / kind for kind in kinds if kind.endswith(".pt")}
+    found: dict[str, dict[str, Any]] = {}
+    for (name, kind), value in zip(places, files.trees(list(places.values()))):
+        if isinstance(value, dict):
+            value = value["param"]
+        elif kind != "step" and sliced:
+            raise UnsupportedError(
+                f"{places[name, kind]}: this flat tensor is from tensor-parallel ranks, and its "
+                "whole shape was not saved.\nOpen the checkpoint that it was converted from."
+            )
+        if kind != "step" and not sliced and value.shape == (prod(shapes[name]),):
+            value = lazy.unflatten(value, lazy.checked_shape(shapes[name], value.dtype, name))
+        found.setdefault(name, {})[kind] = value
+    return found
+
+
+def _scrambled(state: Mapping[str, Any], masters: Mapping[str, LazyTensor]) -> bool:
+    """Whether a round-robin run's masters disagree with the module's copies of them."""
+    config = state.get("ds_config")
+    zero = config.get("zero_optimization") if isinstance(config, dict) else None
+    if not isinstance(zero, dict) or not zero.get("round_robin_gradients"):
+        return False
+    copies = {name: copy for name, copy in state["module"].items() if name in masters}
+    return not all(common.alike(masters[k].astype(v.dtype), v) for k, v in copies.items())
+
+
+def _unmerged(name: str, states: Sequence[Mapping[str, Any]], where: object) -> Any:
+    """What the converter left as each tensor-parallel rank saved it."""
+    value = common.agreed([state["module"].get(name) for state in states])
+    buffer = name in states[0]["buffer_names"]
+    if not isinstance(value, RankValues) and (buffer or not isinstance(value, LazyTensor)):
+        return value
+    return Deferred.failing(
+        UnsupportedError(
+            f"{where}: ds_to_universal did not merge the tensor-parallel slices of "
+            f"{printable(name)}.\nOpen the checkpoint that it was converted from, with split_dims=."
+        )
+    )
+
+
+def _optimizer(
+    files: Files, state: dict[str, dict[str, Any]], shapes: Sequence[Sequence[Mapping[str, Any]]]
+) -> dict[str, Any] | ReshardError:
+    root = files.folder / "zero"
+    kinds = {"exp_avg", "exp_avg_sq"}.union(*state.values())
+    absent = [f"{n}/{k}.pt" for n, values in state.items() for k in sorted(kinds - values.keys())]
+    if (root / _SETTINGS).kind() is None:
+        absent.append(_SETTINGS)
+    if absent:
+        return damaged(root, f"these files are missing: {listing(absent)}")
+    (saved,) = files.trees([root / _SETTINGS])
+    ids = [key for group in saved["param_groups"] for key in group["params"]]
+    if any(len(one) != len(ids) for one in shapes):
+        return UnsupportedError(
+            f"{root}: the pipeline stages had different optimizer groups, and the settings of "
+            f"only one were kept.\n{ALONE}"
+        )
+    members = [{k: v for one in same for k, v in one.items()} for same in zip(*shapes)]
+    # From stage 3, each sub-group's step is left beside the settings.
+    leftovers = saved.get("optimizer_state_dict", {}).get("state", {})
+    for key, names in zip(ids, members):
+        for name in names if "step" in leftovers.get(key, {}) else ():
+            state[name].setdefault("step", leftovers[key]["step"])
+    return {"state": state, "param_groups": named_groups(saved["param_groups"], members)}

@@ -1,0 +1,195 @@
+"""ZeRO stages 0 to 3: fp32 masters and optimizer state, by name, out of the flat partitions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from math import prod
+from typing import Any
+
+from reshard.core import lazy, optimizers
+from reshard.core.errors import ReshardError, UnsupportedError, damaged, printable
+from reshard.core.lazy import LazyTensor
+from reshard.core.values import Opaque, RankValues, fields
+from reshard.formats.frameworks import common
+from reshard.formats.frameworks.deepspeed import flat
+from reshard.formats.frameworks.deepspeed.files import Files, Part
+from reshard.formats.frameworks.deepspeed.weights import parameter_shapes, state_dict
+from reshard.storage.engine import FileBlock
+
+#: Cuts flat partition `number` into parameters, given each rank's tensor and what they are.
+Cutter = Callable[[int, Sequence[LazyTensor], str], dict[str, LazyTensor]]
+
+ALONE = "Load the model alone (--only model)."
+
+
+def read(files: Files, mp_rank: int) -> Part:
+    where, states = files.folder, files.model_states(mp_rank)
+    shapes, ranks = parameter_shapes(states[0]), files.optimizer_states(mp_rank)
+    if not ranks:
+        return _without_partitions(files, mp_rank)
+    stage3 = "fp32_flat_groups" in ranks[0]
+    key = "fp32_flat_groups" if stage3 else "single_partition_of_fp32_groups"
+    if len(shapes) != len(ranks[0][key]):
+        raise UnsupportedError(
+            f"{where}: the files do not list the parameters of each ZeRO partition, as those of "
+            "DeepSpeed 0.6 and later do.\nRun the zero_to_fp32.py that was saved beside them."
+        )
+
+    def cut(number: int, held: Sequence[LazyTensor], kind: str) -> dict[str, LazyTensor]:
+        if stage3:
+            return flat.cut_parameters(held, shapes[number], where, kind)
+        gaps = ranks[0].get("param_alignment_paddings")
+        gaps = gaps[number] if gaps else [0] * len(shapes[number])
+        return flat.cut_group(held, shapes[number], gaps, where, kind)
+
+    partitions = [[rank[key][number] for rank in ranks] for number in range(len(shapes))]
+    masters = {k: v for n, held in enumerate(partitions) for k, v in cut(n, held, "fp32").items()}
+    weights, problems = state_dict(states, masters, stage3, where)
+    saved = [rank["optimizer_state_dict" if stage3 else "base_optimizer_state"] for rank in ranks]
+    notes = []
+    if isinstance(saved[0], list):
+        saved = [_from_elastic(rank) for rank in ranks]
+        notes.append("An elastic checkpoint has no group settings, such as the learning rate.")
+    optimizer = _by_name(saved, shapes, partitions, cut, where)
+    scaler = ranks[0].get("loss_scaler")
+    extras = {"loss_scaler": fields(scaler)} if isinstance(scaler, Opaque) else {}
+    stage = ranks[0].get("zero_stage", _configured_stage(states[0]))
+    stage = stage.args[0] if isinstance(stage, Opaque) and stage.args else stage
+    return Part(f"ZeRO stage {stage}", weights, optimizer, extras, notes, problems)
+
+
+def _configured_stage(state: Mapping[str, Any]) -> Any:
+    config = state.get("ds_config")
+    zero = config.get("zero_optimization") if isinstance(config, dict) else None
+    return zero.get("stage", 0) if isinstance(zero, dict) else 0
+
+
+def _without_partitions(files: Files, mp_rank: int) -> Part:
+    """Stage 0, an engine that had no optimizer, or a folder whose optimizer files were deleted."""
+    where, state = files.folder, files.model_states(mp_rank)[0]
+    weights, kind = dict(state["module"]), f"ZeRO stage {_configured_stage(state)}"
+    pattern = f"zero_pp_rank_*_mp_rank_{mp_rank:02d}_optim_states.pt"
+    if f"mp_rank_{mp_rank:02d}_model_states.pt" not in files.entries:
+        if parameter_shapes(state):
+            raise damaged(where, f"ZeRO stage 3 keeps its weights in {pattern}, which are missing")
+        weights, problems = state_dict(files.model_states(mp_rank), {}, True, where)
+        return Part(kind, weights, problems=problems)
+    if parameter_shapes(state):
+        note = f"Every {pattern} is missing, so there is no optimizer and no fp32 masters."
+        return Part(kind, weights, notes=[note])
+    saved = state.get("optimizer")
+    if saved and "fp32_groups_flat" in saved:
+        return _fused(kind, state, where)
+    if saved and "optimizer_state_dict" in saved:
+        note = "The weights are the 16-bit copies, as the fp32 masters were saved without names."
+        return Part(kind, weights, saved["optimizer_state_dict"], notes=[note])
+    return Part(kind, weights, saved)
+
+
+def _fused(kind: str, state: Mapping[str, Any], where: object) -> Part:
+    """Stage 0 in 16 bits: each group is flat, and only the module's views of it tell its order."""
+    saved, module = state["optimizer"], dict(state["module"])
+    flats, shapes = saved["fp32_groups_flat"], []
+    layouts = _storage_layouts(module)
+    for group in flats:
+        fitting = [one for one in layouts if (sum(map(prod, one.values())),) == group.shape]
+        if len(fitting) != 1:
+            refusal = UnsupportedError(
+                f"{where}: the state of DeepSpeed's fused FP16_Optimizer is flat, and these files "
+                f"do not say where each parameter lies.\n{ALONE}"
+            )
+            return Part(kind, module, refusal)
+        shapes += fitting
+
+    def cut(number: int, held: Sequence[LazyTensor], what: str) -> dict[str, LazyTensor]:
+        return flat.cut_parameters(held, shapes[number], where, what)
+
+    masters = {k: v for n, one in enumerate(flats) for k, v in cut(n, [one], "fp32").items()}
+    optimizer = _by_name([saved["optimizer_state_dict"]], shapes, [[f] for f in flats], cut, where)
+    return Part(kind, state_dict([state], masters, False, where)[0], optimizer)
+
+
+def _storage_layouts(module: Mapping[str, Any]) -> list[flat.Shapes]:
+    """For each storage that tensors fill from end to end: their names and shapes, in order."""
+    views: dict[tuple[int, int], dict[int, str]] = {}
+    for name, value in module.items():
+        for piece in lazy.pieces_of(value) if isinstance(value, LazyTensor) else ():
+            if isinstance(piece.block, FileBlock):
+                record, offset, _ = piece.block.locate(name)
+                views.setdefault((record.start, record.length), {}).setdefault(offset, name)
+    layouts: list[flat.Shapes] = []
+    for (_, length), names in views.items():
+        starts = sorted(names)
+        if [0, *(at + module[names[at]].nbytes for at in starts)] == [*starts, length]:
+            layouts.append({names[at]: module[names[at]].shape for at in starts})
+    return layouts
+
+
+def _from_elastic(rank: Mapping[str, Any]) -> dict[str, Any]:
+    """`elastic_checkpoint` keeps a list of each group's state, and none of its settings."""
+    step = rank.get("base_optimizer_state_step")
+    shared = {} if step is None else {"step": step}
+    state = {number: shared | values for number, values in enumerate(rank["base_optimizer_state"])}
+    return {"state": state, "param_groups": [{"params": [number]} for number in state]}
+
+
+def named_groups(
+    groups: Sequence[Mapping[str, Any]], shapes: Sequence[flat.Shapes]
+) -> list[dict[str, Any]]:
+    """Groups whose members are flat partitions, with those partitions' parameters instead."""
+    ids = [key for group in groups for key in group["params"]]
+    members = dict(zip(ids, shapes, strict=True))
+    return [
+        optimizers.settings(group) | {"params": [n for key in group["params"] for n in members[key]]}
+        for group in groups
+    ]
+
+
+def _by_name(
+    saved: Sequence[Mapping[str, Any]],
+    shapes: Sequence[flat.Shapes],
+    masters: Sequence[Sequence[LazyTensor]],
+    cut: Cutter,
+    where: object,
+) -> dict[str, Any] | ReshardError:
+    """The optimizer that was wrapped, as if it had been given the parameters themselves."""
+    groups = saved[0]["param_groups"]
+    owners = [(key, group) for group in groups for key in group["params"]]
+    if len(owners) != len(shapes) or any(group.get("use_muon") for group in groups):
+        return _not_elementwise(where, "the state")
+    state: dict[str, dict[str, Any]] = {}
+    for number, (key, group) in enumerate(owners):
+        held = [one["state"].get(key, {}) for one in saved]
+        # Apex-style optimizers count steps in the group.
+        shared = {"step": group["step"]} if "step" in group and held[0] else {}
+        tensors = {}
+        for kind, first in held[0].items():
+            values = [one[kind] for one in held]
+            if isinstance(first, LazyTensor) and first.shape and kind not in optimizers.SCALAR_STATE:
+                if not _partitioned(values, masters[number]):
+                    return _not_elementwise(where, kind)
+                tensors[kind] = cut(number, values, kind)
+            elif not isinstance(value := common.agreed(values), RankValues):
+                shared[kind] = value
+            elif kind == "step":
+                raise damaged(where, "the ranks' optimizer files are from different steps")
+            else:
+                return _not_elementwise(where, kind)
+        for name in shapes[number] if held[0] else ():
+            state[name] = shared | {kind: found[name] for kind, found in tensors.items()}
+    return {"state": state, "param_groups": named_groups(groups, shapes)}
+
+
+def _partitioned(values: Sequence[LazyTensor], masters: Sequence[LazyTensor]) -> bool:
+    """Whether there is one element for each of the masters', with or without the padding."""
+    if all(value.shape == master.shape for value, master in zip(values, masters)):
+        return True
+    padding = sum(prod(v.shape) - m.shape[0] for v, m in zip(values, masters))
+    return {v.shape for v in values} == {values[0].shape[:1]} and 0 < padding < 2 * len(values)
+
+
+def _not_elementwise(where: object, kind: str) -> ReshardError:
+    return UnsupportedError(
+        f"{where}: {printable(kind)} of this optimizer is not one value for each element of a "
+        f"ZeRO partition (8-bit, Muon or factored), so it cannot be cut into parameters.\n{ALONE}"
+    )

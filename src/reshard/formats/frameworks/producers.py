@@ -1,0 +1,64 @@
+"""Frameworks whose checkpoints are ordinary torch.save files or DCP folders, told by their keys."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from reshard.core.errors import ReshardError, parsing
+from reshard.core.index import Index
+from reshard.core.values import Deferred
+from reshard.formats import torch_save
+from reshard.storage.places import Place
+
+_LIGHTNING = "pytorch-lightning_version"
+
+
+def annotate(index: Index, place: Place) -> Index:
+    """Name the framework that wrote a plain checkpoint, and add what it keeps beside it."""
+    root = index.tree
+    plain = index.format in ("torch", "dcp") and isinstance(root, dict)
+    if not plain or (index.producer or "").startswith("reshard"):
+        return index
+    if index.format == "dcp" and (place / "meta.pt").kind() == "file":
+        return _with_meta(index, place / "meta.pt")
+    if isinstance(version := _at(root, _LIGHTNING), str):
+        return replace(index, producer=f"Lightning {version}")
+    about = _at(root, "state", "metadata")
+    if isinstance(version := _at(about, "composer_env_info", "composer_version"), str):
+        size = _at(about, "world_size")
+        size = size if isinstance(size, int) else index.world_size
+        return replace(index, producer=f"Composer {version}", world_size=size)
+    if any(_at(root, "app_state", f"{phase}_progress") for phase in ("train", "eval", "predict")):
+        return replace(index, producer="TorchTNT")
+    if isinstance(version := _at(root, "ds_version"), str) and "module" in root:
+        note = "This is one file of a DeepSpeed checkpoint. Open its folder to read all of it."
+        return replace(index, producer=f"DeepSpeed {version}", notes=(*index.notes, note))
+    return index
+
+
+def _with_meta(index: Index, file: Place) -> Index:
+    """Lightning and Fabric put whatever is neither a model nor an optimizer in `meta.pt`."""
+    try:
+        with parsing(file, "Lightning meta.pt"):
+            rest = dict(torch_save.read_tree(file))
+    except ReshardError as error:
+        problem = str(error).partition("\n")[0]
+        return replace(index, producer="Lightning", problems=(*index.problems, problem))
+    return replace(
+        index,
+        tree=index.tree | {key: value for key, value in rest.items() if key not in index.tree},
+        producer=f"Lightning {rest.get(_LIGHTNING, 'Fabric')}",
+    )
+
+
+def _at(node: Any, *path: str) -> Any:
+    """The value at a path, or None if there is none that can be read."""
+    for key in path:
+        node = node.get(key) if isinstance(node, dict) else None
+        if isinstance(node, Deferred):
+            try:
+                node = node.value()
+            except ReshardError:
+                return None
+    return node

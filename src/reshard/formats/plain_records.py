@@ -1,0 +1,147 @@
+"""Turning what `torch.load(weights_only=True)` would refuse into plain data, never into calls."""
+
+from __future__ import annotations
+
+import datetime
+from argparse import Namespace
+from collections import Counter, OrderedDict, deque
+from collections.abc import Mapping
+from enum import Enum
+from pathlib import PurePath
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from reshard.core import dtypes, lazy, limits, torch_bridge, tree
+from reshard.core.errors import UnsupportedError, printable
+from reshard.core.lazy import LazyTensor
+from reshard.core.tree import Path
+from reshard.core.values import Deferred, Opaque, RankValues, Size, TorchConstant
+from reshard.formats.pickle_writer import LAYOUTS
+
+#: Where something was replaced, and the name of its class.
+Replaced = list[tuple[Path, str]]
+
+_ACCEPTED = (type(None), bool, int, float, complex, str, bytes, bytearray, Size, LazyTensor)
+_TORCH_ACCEPTED = ("dtype", "device", "layout", "Size")
+_CONSTANTS = frozenset((*dtypes.BY_NAME, *LAYOUTS, "qint8", "quint8", "qint32"))
+
+
+def plain(root: Any, where: str) -> tuple[Any, Replaced]:
+    """The tree with its deferred values read and its objects replaced. Tensors stay lazy."""
+    converter = _Converter(where)
+    result = converter.convert(root, (), 0)
+    tree.check_size(result, where)
+    return result, converter.replaced
+
+
+def _accepted(value: Any) -> bool:
+    kind = type(value)
+    if kind is TorchConstant:
+        return value.kind == "device" or value.name in _CONSTANTS
+    of_torch = kind.__module__ == "torch" and kind.__name__ in _TORCH_ACCEPTED
+    return kind in _ACCEPTED or of_torch or torch_bridge.is_tensor(value)
+
+
+def _class_of(value: Any) -> str:
+    if isinstance(value, Opaque):
+        return value.name
+    return f"{type(value).__module__}.{type(value).__qualname__}"
+
+
+class _Converter:
+    def __init__(self, where: str) -> None:
+        self._where = where
+        self._done: dict[int, tuple[Any, Any]] = {}
+        self.replaced: Replaced = []
+
+    def convert(self, value: Any, path: Path, depth: int) -> Any:
+        if isinstance(value, Deferred):
+            return self.convert(value.value(), path, depth + 1)
+        if _accepted(value):
+            return value
+        limits.check(self._where, "the nesting of objects", depth, limits.NESTING)
+        if id(value) not in self._done:
+            # What an object that refers back to itself gets in that place.
+            self._done[id(value)] = value, {"class": _class_of(value)}
+            self._done[id(value)] = value, self._fresh(value, path, depth + 1)
+        return self._done[id(value)][1]
+
+    def _fresh(self, value: Any, path: Path, depth: int) -> Any:
+        kind = type(value)
+        if kind in (list, tuple, RankValues):
+            return kind(self.convert(item, (*path, at), depth) for at, item in enumerate(value))
+        if kind is set:
+            return set(self._keys(value, path, depth))
+        if kind not in (dict, OrderedDict, Counter):
+            self.replaced.append((path, _class_of(value)))
+            return self.convert(_stand_in(value), path, depth)
+        made = kind()
+        for key, item in zip(self._keys(value, path, depth), value.values()):
+            made[key] = self.convert(item, (*path, key), depth)
+        if kind is OrderedDict:  # a state dict's `_metadata`
+            vars(made).update(self.convert(vars(value), path, depth))
+        return made
+
+    def _keys(self, keys: Any, path: Path, depth: int) -> list:
+        found = [_hashable(self.convert(key, path, depth)) for key in keys]
+        if len(set(found)) < len(found):
+            raise UnsupportedError(
+                f"{printable(self._where)}: two keys of {printable(tree.dotted(path))} are objects "
+                "that would become the same plain value.\nLeave this entry out."
+            )
+        return found
+
+
+def _hashable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return tuple((key, _hashable(item)) for key, item in value.items())
+    if isinstance(value, set):
+        return tuple(sorted(value, key=repr))
+    return tuple(map(_hashable, value)) if type(value) in (list, tuple) else value
+
+
+def _stand_in(value: Any) -> Any:
+    """The nearest plain thing, one level deep."""
+    if isinstance(value, Opaque):
+        parts = {"args": value.args, "kwargs": value._kwargs, "items": value._items}
+        parts["elements"] = value._elements
+        record = {"class": value.name} | {key: part for key, part in parts.items() if part}
+        return record if value.state is None else record | {"state": value.state}
+    if isinstance(value, np.ndarray | np.generic):
+        return _from_numpy(value)
+    if isinstance(value, Enum):
+        return {"class": _class_of(value), "args": (value.value,)}
+    if isinstance(value, Namespace | SimpleNamespace):
+        return vars(value)
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if isinstance(value, PurePath | TorchConstant | np.dtype):
+        return str(value)
+    for kinds, nearest in _NEAREST:
+        if isinstance(value, kinds):
+            return nearest(value)
+    if hasattr(value, "__qualname__"):  # a class or a function
+        return {"class": f"{value.__module__}.{value.__qualname__}"}
+    return {"class": _class_of(value), "state": getattr(value, "__dict__", None) or repr(value)}
+
+
+_NEAREST: tuple[tuple[Any, Any], ...] = (
+    (Mapping, dict),
+    (tuple, tuple),
+    (list | deque, list),
+    (set | frozenset, set),
+    (str, str.__str__),
+    (int, int),
+    (float, float),
+)
+
+
+def _from_numpy(value: np.ndarray | np.generic) -> Any:
+    native = value.dtype.newbyteorder("=") if value.dtype.byteorder == ">" else value.dtype
+    if isinstance(value, np.ndarray) and native in dtypes.BY_NAME.values():
+        return lazy.as_lazy(np.asarray(value, native))
+    # These have no Python type that holds them exactly.
+    inexact = native.kind in "Mm" or native.type in (np.longdouble, np.clongdouble)
+    return (value.astype(str) if inexact else value).tolist()
