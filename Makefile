@@ -1,0 +1,41 @@
+# Each target that needs an environment makes .venv first. PYTHON picks the interpreter.
+PYTHON ?= python3
+TORCH ?= 2.13.0
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint fuzz kills compat benchmark
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -q
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+fuzz: $(VENV)/.dev
+	RESHARD_FUZZ_ROUNDS=20000 $(BIN)/python -m pytest -q tests/fuzz
+
+kills: $(VENV)/.dev
+	RESHARD_KILLS=200 $(BIN)/python -m pytest -q -k kill
+
+compat:
+	$(PYTHON) tests/compat.py
+
+benchmark: $(VENV)/.benchmark
+	$(BIN)/python benchmarks/run.py
+
+# torch goes in first and alone, so that no other package chooses its release.
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==$(TORCH)
+	touch $@
+
+$(VENV)/.demo $(VENV)/.dev $(VENV)/.benchmark: $(VENV)/.%: $(VENV)/.torch pyproject.toml
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@
