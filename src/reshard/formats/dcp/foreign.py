@@ -51,10 +51,11 @@ def read_parts(folder: Place) -> list[Metadata]:
     return [read_metadata(folder / f"__{rank}.metadata") for rank in range(size)]
 
 
-def index_of(folder: Place, parts: Sequence[Metadata]) -> Index:
+def index_of(folder: Place, parts: Sequence[Metadata], items: Items | None = None) -> Index:
+    """`items` is for a framework that stores its chunks in a way of its own."""
     paths = {key: path for part in parts for key, path in part.paths.items()}
     with collector_paused():
-        flat = flat_items(folder, parts)
+        flat = _flat_items(items or Items(folder), parts)
         if not paths:
             # Without flattening (torch 1.13) a whole nested state dict is one item of bytes.
             flat = {key: _eagerly(value) for key, value in flat.items()}
@@ -72,9 +73,8 @@ def index_of(folder: Place, parts: Sequence[Metadata]) -> Index:
         )
 
 
-def flat_items(folder: Place, parts: Sequence[Metadata]) -> dict[str, Any]:
+def _flat_items(items: Items, parts: Sequence[Metadata]) -> dict[str, Any]:
     """By flat key: a `LazyTensor`, or a `Deferred` for any other value."""
-    items = Items(folder)
     copies: dict[str, list[_Item]] = {}
     for part in parts:
         for key, item in part.items.items():

@@ -49,7 +49,7 @@ class Items:
         return torch_save.read_tree(*self.opened(key, location, limits.DECOMPRESSED_BYTES))
 
     def chunk(self, key: str, dtype: np.dtype, box: Box, location: Location) -> FileBlock:
-        return _Chunk(dtype, self.folder / location.file, self, key, box, location)
+        return Chunk(dtype, self.folder / location.file, self, key, box, location)
 
     def opened(self, key: str, location: Location, limit: int) -> tuple[Source, int, int]:
         """The source, start and length of an item's bytes, decompressed."""
@@ -69,7 +69,7 @@ class Items:
         plain = Compressed(file, start, length, "zstd", limit)
         return plain, 0, plain.size()
 
-    def find(self, chunk: _Chunk) -> Stored:
+    def find(self, chunk: Chunk) -> Stored:
         limit = chunk.box.volume * chunk.dtype.itemsize + _WRAPPING_BYTES
         source, start, length = self.opened(chunk.key, chunk.location, limit)
         kind = chunk.dtype, chunk.box.sizes, length
@@ -79,15 +79,15 @@ class Items:
             first = source.read(start, min(start + diagnosis.HEAD_BYTES, source.size()))
             if not first.startswith(zip_reader.SIGNATURE):
                 if safetensors.starts_like(first):
-                    return _checked(self._in_blob(chunk, source, start), chunk)
-                return _checked(torch_save.read_tree(source, start, length), chunk)
+                    return checked(self._in_blob(chunk, source, start), chunk)
+                return checked(torch_save.read_tree(source, start, length), chunk)
             archive = zip_reader.Archive(source, start, length)
-            stored = _checked(read_zip(archive)[0], chunk)
+            stored = checked(read_zip(archive)[0], chunk)
             if layout := _layout(archive, stored):
                 self._layouts[kind] = layout
             return stored
 
-    def _in_blob(self, chunk: _Chunk, source: Source, start: int) -> LazyTensor:
+    def _in_blob(self, chunk: Chunk, source: Source, start: int) -> LazyTensor:
         """In the safetensors variant, all of a file's tensors point to the start of one blob."""
         blob = chunk.location.file, start
         if blob not in self._blobs:
@@ -99,7 +99,7 @@ class Items:
         return tensors[chunk.key]
 
 
-class _Chunk(FileBlock):
+class Chunk(FileBlock):
     __slots__ = ("_items", "box", "key", "location")
 
     def __init__(
@@ -112,7 +112,7 @@ class _Chunk(FileBlock):
         return self._items.find(self)
 
 
-def _checked(tensor: Any, chunk: _Chunk) -> Stored:
+def checked(tensor: Any, chunk: Chunk) -> Stored:
     """Where the chunk's elements are, provided that it is what the metadata says."""
     if isinstance(tensor, Opaque):
         raise UnsupportedError(

@@ -16,7 +16,7 @@ __all__ = ["annotate", "read"]
 _READERS = {
     "torchsnapshot": r"\.snapshot_metadata",
     "megatron": r"metadata\.json|latest_checkpointed_iteration\.txt|mp_rank_\d+(_\d+)*",
-    "bytecheckpoint": r"\.metadata|(model|optimizer)(_\w+)?|latest_checkpointed_iteration\.txt",
+    "bytecheckpoint": r"\.metadata|model|optimizer|latest_checkpointed_iteration\.txt",
     "accelerate": r"random_states_\d+\.pkl|trainer_state\.json|pytorch_model_fsdp.*",
     "deepspeed": r"latest(_universal)?|.*mp_rank_\d+_(model|optim)_states\.pt"
     r"|layer_\d+.*model_states\.pt|global_step\d+|checkpoint",

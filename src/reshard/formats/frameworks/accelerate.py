@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
-from reshard.core.errors import ReshardError, damaged
-from reshard.core.index import Hints, Index
+from reshard.core.errors import damaged
+from reshard.core.index import Index
 from reshard.core.values import Deferred
 from reshard.formats import dcp, hugging_face, ranks, safetensors, torch_save
 from reshard.formats.frameworks import common, deepspeed
@@ -44,7 +44,7 @@ def read(folder: Place, entries: Entries) -> Index | None:
     if not (models or engine):
         models = _plain_models(folder, entries, trainer)
     parts = {key: load() for key, load in models.items()}
-    parts |= {key: _optional(load, folder) for key, load in optimizers.items()} | generators
+    parts |= {key: common.optional(load, folder) for key, load in optimizers.items()} | generators
     for name in filter(re.compile(_SMALL).fullmatch, entries):
         parts[name.partition(".")[0]] = Index(common.deferred(folder / name), "torch", name)
     if trainer:
@@ -52,10 +52,14 @@ def read(folder: Place, entries: Entries) -> Index | None:
         parts["trainer_state"] = Index(state, "json", str(folder))
     producer = "transformers Trainer" if trainer else "accelerate"
     if engine:
-        return _combined(replace(engine, producer=f"{producer} with {engine.producer}"), parts)
+        return common.combined(
+            replace(engine, producer=f"{producer} with {engine.producer}"), parts
+        )
     size = max(filter(None, [size, *(part.world_size for part in parts.values())]), default=None)
     problems = () if models else (f"{folder}: the model's file is missing.",)
-    return _combined(Index({}, "accelerate", str(folder), producer, size, problems=problems), parts)
+    return common.combined(
+        Index({}, "accelerate", str(folder), producer, size, problems=problems), parts
+    )
 
 
 def _plain_models(folder: Place, entries: Entries, trainer: bool) -> dict[str, Callable[[], Index]]:
@@ -95,33 +99,3 @@ def _object(folder: Place, key: str, files: Mapping[int | None, str], size: int 
     if (stored := dcp.read(place)) is None:
         raise damaged(place, "the file .metadata is missing, so the save never finished")
     return replace(stored, tree=stored.tree.get(key, stored.tree))
-
-
-def _optional(load: Callable[[], Index], where: object) -> Index:
-    """An optimizer that cannot be read leaves the weights readable."""
-    try:
-        return load()
-    except ReshardError as error:
-        return Index(common.unavailable(error), "", str(where), problems=(common.sentence(error),))
-
-
-def _combined(base: Index, parts: Mapping[str, Index]) -> Index:
-    """`base`, with each part's tree as one more entry."""
-
-    def refine(hints: Hints) -> Index:
-        refined = dict(parts)
-        for key, part in parts.items():
-            if part.refine:
-                load = partial(part.refine, hints)
-                refined[key] = load() if key.startswith("model") else _optional(load, base.where)
-        return _combined(base.refine(hints) if base.refine else base, refined)
-
-    every = [base, *parts.values()]
-    return replace(
-        base,
-        tree=base.tree | {key: part.tree for key, part in parts.items() if key not in base.tree},
-        fingerprint=common.fingerprint(every),
-        problems=tuple(problem for part in every for problem in part.problems),
-        notes=tuple(dict.fromkeys(note for part in every for note in part.notes)),
-        refine=refine if any(part.refine for part in every) else None,
-    )

@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from zlib_ng.zlib_ng import crc32
 
 from reshard.core import dtypes, limits, tree
 from reshard.core.errors import DamageError, ReshardError, damaged, listing, parsing
-from reshard.core.index import Index
+from reshard.core.index import Hints, Index
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred, Opaque, RankValues
 from reshard.formats import torch_save
@@ -102,6 +104,36 @@ def unavailable(error: ReshardError) -> dict[str, Deferred]:
     return {"state": Deferred.failing(error), "param_groups": Deferred.failing(error)}
 
 
+def optional(load: Callable[[], Index], where: object) -> Index:
+    """An optimizer that cannot be read leaves the weights readable."""
+    try:
+        return load()
+    except ReshardError as error:
+        return Index(unavailable(error), "", str(where), problems=(sentence(error),))
+
+
+def combined(base: Index, parts: Mapping[str, Index]) -> Index:
+    """`base`, with each part's tree as one more entry."""
+
+    def refine(hints: Hints) -> Index:
+        refined = dict(parts)
+        for key, part in parts.items():
+            if part.refine:
+                load = partial(part.refine, hints)
+                refined[key] = load() if key.startswith("model") else optional(load, base.where)
+        return combined(base.refine(hints) if base.refine else base, refined)
+
+    every = [base, *parts.values()]
+    return replace(
+        base,
+        tree=base.tree | {key: part.tree for key, part in parts.items() if key not in base.tree},
+        fingerprint=fingerprint(every),
+        problems=tuple(problem for part in every for problem in part.problems),
+        notes=tuple(dict.fromkeys(note for part in every for note in part.notes)),
+        refine=refine if any(part.refine for part in every) else None,
+    )
+
+
 def alike(a: Any, b: Any) -> bool:
     """Whether two stored values are equal. Tensors are read, and compared bit for bit."""
     if a is b or type(a) is not type(b):
@@ -123,3 +155,8 @@ def alike(a: Any, b: Any) -> bool:
 def agreed(values: Sequence[Any]) -> Any:
     """What every rank saved, if that is one value, and else what each did."""
     return values[0] if all(alike(values[0], v) for v in values[1:]) else RankValues(values)
+
+
+def agreed_later(values: RankValues) -> Deferred:
+    """As `agreed`, for values that are read only when they are asked for."""
+    return Deferred(lambda: agreed(tree.fetched(values)), sum(value.nbytes for value in values))

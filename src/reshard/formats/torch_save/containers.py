@@ -121,6 +121,17 @@ def read_pickle(source: Source) -> tuple[Any, int]:
     return pickles.next(), crc32(pickles.data)
 
 
+def read_over(data: bytes, record: Record) -> Any:
+    """A pickled tensor whose one storage was written elsewhere, as `record`."""
+    storage = Storage(record.source, record.length, lambda: record)
+
+    def persistent(reference: Any) -> LazyTensor:
+        _, cls, _, _, count = reference
+        return storage.view(tensors.storage_dtype(cls), 0, (count,), (1,))
+
+    return pickle_reader.run(data, record.source, persistent, _BUILDERS)[0]
+
+
 class _Pickles:
     """Pickles that lie one after another, read without reading much of what follows them."""
 

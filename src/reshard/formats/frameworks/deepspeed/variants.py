@@ -62,7 +62,9 @@ def _layers(files: Files) -> list[dict[str, Any]] | None:
     matches = filter(None, map(_LAYER.fullmatch, files.entries))
     layers = sorted((int(match[2] or 0), int(match[1]), match[0]) for match in matches)
     found: dict[int, dict[str, Any]] = {}
-    for (rank, number, _), saved in zip(layers, files.trees([files.folder / n for *_, n in layers])):
+    for (rank, number, _), saved in zip(
+        layers, files.trees([files.folder / n for *_, n in layers])
+    ):
         found.setdefault(rank, {}).update({f"{number}.{key}": saved[key] for key in saved})
     if error := common.missing_ranks(files.folder, found, lambda r: f"layer_*-model_{r:02d}-*.pt"):
         raise error
@@ -94,7 +96,9 @@ def _with_experts(files: Files) -> list[dict[str, Any]] | None:
             weights |= saved
         held = {(int(match[1] or 0), int(match[2])) for match in own}
         for layer, count in enumerate(counts if isinstance(counts, list) else [counts]):
-            if (absent := next((e for e in range(count) if (layer, e) not in held), None)) is not None:
+            if (
+                absent := next((e for e in range(count) if (layer, e) not in held), None)
+            ) is not None:
                 name = f"layer_{layer}_expert_{absent}_mp_rank_{rank:02d}_model_states.pt"
                 raise damaged(files.folder, f"the file {name} is missing")
         found.append(weights)

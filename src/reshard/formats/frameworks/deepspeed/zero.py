@@ -140,7 +140,8 @@ def named_groups(
     ids = [key for group in groups for key in group["params"]]
     members = dict(zip(ids, shapes, strict=True))
     return [
-        optimizers.settings(group) | {"params": [n for key in group["params"] for n in members[key]]}
+        optimizers.settings(group)
+        | {"params": [n for key in group["params"] for n in members[key]]}
         for group in groups
     ]
 
@@ -165,7 +166,11 @@ def _by_name(
         tensors = {}
         for kind, first in held[0].items():
             values = [one[kind] for one in held]
-            if isinstance(first, LazyTensor) and first.shape and kind not in optimizers.SCALAR_STATE:
+            if (
+                isinstance(first, LazyTensor)
+                and first.shape
+                and kind not in optimizers.SCALAR_STATE
+            ):
                 if not _partitioned(values, masters[number]):
                     return _not_elementwise(where, kind)
                 tensors[kind] = cut(number, values, kind)

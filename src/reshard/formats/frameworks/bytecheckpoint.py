@@ -1,0 +1,88 @@
+"""ByteCheckpoint: a DCP-like folder for each entry, whose chunks are raw storages with no zip."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from reshard.core import tree
+from reshard.core.errors import UnsupportedError, damaged, parsing, printable
+from reshard.core.index import Index
+from reshard.core.values import fields
+from reshard.formats.dcp import foreign
+from reshard.formats.dcp.foreign_chunks import Chunk, Items, checked
+from reshard.formats.dcp.foreign_metadata import Metadata, read_metadata
+from reshard.formats.frameworks import common
+from reshard.formats.frameworks.common import Entries
+from reshard.formats.torch_save.containers import read_over
+from reshard.storage.engine import Stored
+from reshard.storage.places import Place
+from reshard.storage.records import Record
+
+_TRACKER = "latest_checkpointed_iteration.txt"
+# The pickle names its class first.
+_CLASS = b"bytecheckpoint.checkpointer.meta_type"
+_CLASS_WITHIN_BYTES = 64
+
+
+def read(folder: Place, entries: Entries) -> Index | None:
+    if ".metadata" in entries:
+        return _entry(folder) if _is_entry(folder) else None
+    if _TRACKER in entries:
+        latest = folder / f"global_step_{common.read_tag(folder / _TRACKER)}"
+        if latest.kind() == "folder":
+            folder, entries = latest, latest.entries()
+    names = [name for name in ("model", "optimizer") if name in entries]
+    if not any(_is_entry(folder / name) for name in names):
+        return None
+    parts = {"model": _entry(folder / "model")} if "model" in names else {}
+    if "optimizer" in names:
+        parts["optimizer"] = common.optional(lambda: _entry(folder / "optimizer"), folder)
+    size = max(part.world_size or 1 for part in parts.values())
+    if "extra_state" in entries:
+        inner = folder / "extra_state"
+        if found := common.numbered(inner.entries(), r"extra_state_rank_(\d+)\.pt"):
+            size = max(size, max(found) + 1)
+            extra = common.rank_values(inner, found, "extra_state_rank_{}.pt".format, size)
+            parts["extra_state"] = replace(extra, tree=common.agreed_later(extra.tree))
+    producer = next((part.producer for part in parts.values() if part.producer), "ByteCheckpoint")
+    return common.combined(Index({}, "bytecheckpoint", str(folder), producer, size), parts)
+
+
+def _is_entry(folder: Place) -> bool:
+    file = folder / ".metadata"
+    return file.kind() == "file" and _CLASS in file.head(_CLASS_WITHIN_BYTES)
+
+
+def _entry(folder: Place) -> Index:
+    if (folder / ".metadata").kind() != "file":
+        raise damaged(folder, "the file .metadata is missing, so the save never finished")
+    metadata = read_metadata(folder / ".metadata")
+    with parsing(folder / ".metadata", "ByteCheckpoint metadata file"):
+        index = foreign.index_of(folder, [metadata], _RawItems(folder, metadata))
+        version = fields(metadata.record).get("bytecheckpoint_version") or ""
+    for path, _ in tree.tensors(index.tree):
+        if "_flat_param" in (key := tree.dotted(path)):
+            raise UnsupportedError(
+                f"{folder}: it holds ByteCheckpoint's flat FSDP1 parameters (such as "
+                f"{printable(key)}), which reshard does not read.\n"
+                "Merge it with ByteCheckpoint's own merge tool, and open the result."
+            )
+    return replace(index, format="bytecheckpoint", producer=f"ByteCheckpoint {version}".strip())
+
+
+class _RawItems(Items):
+    """The metadata holds each chunk's pickle, and the data file only its storage."""
+
+    def __init__(self, folder: Place, metadata: Metadata) -> None:
+        super().__init__(folder)
+        self._pickles = {
+            (index["fqn"], tuple(index["offset"])): data
+            for index, data in metadata.record["all_tensor_metadata"].items()
+            if data is not None
+        }
+
+    def find(self, chunk: Chunk) -> Stored:
+        source, start, length = self.opened(chunk.key, chunk.location, 0)
+        with parsing(self.folder / ".metadata", f"ByteCheckpoint metadata file, at {chunk.key!r}"):
+            data = self._pickles[chunk.key, chunk.box.offsets]
+            return checked(read_over(data, Record(source, start, length)), chunk)
