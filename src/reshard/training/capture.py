@@ -156,6 +156,8 @@ class _Capture:
     def _weights(self, weights: Weights, path: Path) -> dict[str, Any]:
         found: dict[str, Any] = {}
         quiet = {name for model in weights.models for name in model.broadcast}
+        for hooked in weights.hooked:
+            hooked.require_whole()
         for name, item in weights.items():
             if isinstance(item, Slot):
                 value = self._slot(item)

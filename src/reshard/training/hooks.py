@@ -10,13 +10,13 @@ import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 
-from reshard.core.errors import UnsupportedError, printable
+from reshard.core.errors import UnsupportedError, listing
 from reshard.core.names import join
 from reshard.training.layouts import fsdp1, fsdp2, wrappers
 from reshard.training.layouts.tensors import tie_key
@@ -35,6 +35,17 @@ class Hooked:
     #: Its `state_dict()`, with a `Slot` in the place of each tensor.
     saved: dict[str, Any]
     metadata: dict[str, Any]
+    #: Tensors that its hooks compute from parameters of which they were given only a part.
+    partial: list[str] = field(default_factory=list)
+
+    def require_whole(self) -> None:
+        """Raise unless `saved` has the values that the unsharded module would give."""
+        if self.partial:
+            raise UnsupportedError(
+                f"A state-dict hook computes {listing(self.partial)} from tensors that FSDP1 has "
+                "flattened or that shards= describes, and no rank holds those whole.\n"
+                "Use DTensors (fully_shard), or a hook that only renames."
+            )
 
     def trial(self, values: dict[str, Any]) -> tuple[list[str], list[str], list[str]]:
         """Load into throwaway tensors: the names that are missing, unexpected and written."""
@@ -92,19 +103,11 @@ def _describe(model: Model, prefix: str, module: nn.Module) -> Hooked:
     for name, value in saved.items():
         if isinstance(value, torch.Tensor):
             value = known.get(tie_key(value, join(prefix, name))) or Slot(join(prefix, name), value)
-            if value.member is None and (stand_ins and value.tensor.is_meta):
-                raise _cannot_compute(value.name, "FSDP1 has flattened")
-            if has_declared and value.key not in known:
-                raise _cannot_compute(value.name, "shards= may describe")
+            flattened = value.member is None and stand_ins and value.tensor.is_meta
+            if flattened or (has_declared and value.key not in known):
+                hooked.partial.append(value.name)
         hooked.saved[name] = value
     return hooked
-
-
-def _cannot_compute(name: str, what: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"A state-dict hook computes {printable(name)} from tensors that {what}, and no rank "
-        "holds those whole.\nUse DTensors (fully_shard), or a hook that only renames."
-    )
 
 
 def _whole_like(slot: Slot, device: str) -> torch.Tensor:

@@ -14,9 +14,13 @@ def is_unit(module: nn.Module) -> bool:
 
 
 def is_hook(hook: Any) -> bool:
-    """Whether a state-dict hook is FSDP's, and not the module's own."""
+    """Whether a state-dict hook is FSDP's, of either generation, and not the module's own."""
+    return _home(hook).startswith("torch.distributed.")
+
+
+def _home(hook: Any) -> str:
     function = getattr(hook, "hook", hook)  # torch wraps the hooks that run before a load
-    return str(getattr(function, "__module__", "")).startswith("torch.distributed.")
+    return str(getattr(function, "__module__", ""))
 
 
 def reshard(module: Any) -> None:
@@ -24,7 +28,7 @@ def reshard(module: Any) -> None:
     if is_unit(module):
         module.reshard()
     for hook in module._state_dict_pre_hooks.values():  # the unit may lie above what we were given
-        if is_hook(hook):
+        if _home(hook).startswith("torch.distributed.fsdp._fully_shard."):  # FSDP1's would gather
             hook(module, "", False)
 
 
