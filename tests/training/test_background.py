@@ -153,7 +153,7 @@ def test_an_overlapped_snapshot_refuses_weights_that_changed_under_it(tmp_path):
     with _held_up(snapshot, "_copy"), torch.no_grad():
         future = reshard.save_async(tmp_path, state, overlap=True)
         state["model"].logit_scale.clamp_(max=0.5)
-    with pytest.raises(reshard.ReshardError, match="logit_scale.*overlap"):
+    with pytest.raises(reshard.ReshardError, match=r"(?s)logit_scale.*overlap"):
         future.result()
     assert not list(tmp_path.iterdir())
 

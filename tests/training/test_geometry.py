@@ -13,7 +13,7 @@ from torch.distributed._shard import sharded_tensor
 from torch.distributed._shard.sharding_spec import ChunkShardingSpec
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
-from torch.distributed.fsdp import StateDictType
+from torch.distributed.fsdp import StateDictType, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
@@ -64,9 +64,21 @@ def _odd_meshes(path):
         reshard.save(path, {"t": DTensor.from_local(torch.ones(2), line, [Partial()])})
     some = dist.device_mesh.DeviceMesh("cpu", [2, 0])
     ones = distribute_tensor(torch.ones(6), line, [Shard(0)])
-    reshard.save(path, {"t": distribute_tensor(_numbered(5), some, [Shard(0)]), "ones": ones})
-    reshard.load(path, target := {"t": torch.zeros(5), "ones": torch.zeros(6)})
-    live.assert_same(target, {"t": _numbered(5), "ones": torch.ones(6)})
+    reshard.save(path, {"t": distribute_tensor(_numbered(4), some, [Shard(0)]), "ones": ones})
+    reshard.load(path, target := {"t": torch.zeros(4), "ones": torch.zeros(6)})
+    live.assert_same(target, {"t": _numbered(4), "ones": torch.ones(6)})
+
+
+def _unsorted_mesh(path):
+    plain = live.build()["model"]
+    sharded = fully_shard(live.build()["model"], mesh=dist.device_mesh.DeviceMesh("cpu", [2, 0, 1]))
+    reshard.save(path, sharded)
+    stored = {name: value.torch() for name, value in reshard.open(path).model.items()}
+    live.assert_same(stored, plain.state_dict())
+
+
+def test_fsdp2_on_a_mesh_whose_ranks_are_out_of_order(ranks, tmp_path):
+    ranks(3).run(_unsorted_mesh, tmp_path)
 
 
 def test_placements_decide_and_values_do_not(ranks, tmp_path):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import pickle
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -59,15 +59,19 @@ def capture(entries: Entries, team: Team) -> Captured:
     return taking.result
 
 
-def to_lazy(root: Any, convert: Callable[[Local, str], LazyTensor] = Local.lazy) -> Any:
-    """The tree with lazy tensors for its `Local`s. A tie stays one object."""
+def to_lazy(
+    root: Any, convert: Callable[[Local, str], LazyTensor] = Local.lazy, skip_meta: bool = False
+) -> Any:
+    """The tree with lazy tensors for its `Local`s. A tie stays one object.
+
+    A tensor on the meta device is an error, or with `skip_meta` one that other ranks hold.
+    """
     made: dict[Local, LazyTensor] = {}
 
     def visit(node: Any, path: Path) -> Any:
         if isinstance(node, Local):
             if node not in made:
-                _require_data(node, dotted(path))
-                made[node] = convert(node, dotted(path))
+                made[node] = convert(_with_data(node, path, skip_meta), dotted(path))
             return made[node]
         if not tree.is_container(node):
             return node
@@ -76,12 +80,15 @@ def to_lazy(root: Any, convert: Callable[[Local, str], LazyTensor] = Local.lazy)
     return visit(root, ())
 
 
-def _require_data(local: Local, name: str) -> None:
-    if any(part.view.is_meta for part in local.parts):
-        raise UnsupportedError(
-            f"{printable(name)} is on the meta device, so it has no values.\n"
-            "Load or initialise the model first."
-        )
+def _with_data(local: Local, path: Path, skip_meta: bool) -> Local:
+    if not any(part.view.is_meta for part in local.parts):
+        return local
+    if skip_meta:
+        return replace(local, parts=())
+    raise UnsupportedError(
+        f"{printable(dotted(path))} is on the meta device, so it has no values.\n"
+        "Load or initialise the model first."
+    )
 
 
 def _placed(node: Any, path: Path, found: dict[Path, Any]) -> Any:

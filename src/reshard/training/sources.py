@@ -24,7 +24,6 @@ from reshard.offline.checkpoint import At, Checkpoint
 from reshard.storage.places import Place, locate
 from reshard.training import capture, devices, entries, pooling
 from reshard.training.capture import Captured
-from reshard.training.layouts.local import Local
 from reshard.training.teams import attempt
 
 _IN_MEMORY = "the source"
@@ -121,18 +120,13 @@ def resolve(
         if opened.captured is None:
             return index and _apart_from(index.tree, targets)
         devices.synchronize()
-        root = capture.to_lazy(opened.captured.tree, _without_meta)
+        root = capture.to_lazy(opened.captured.tree, skip_meta=True)
         known = {path: agreed.groups[path] for path in opened.captured.groups}
         return _apart_from(capture.with_groups(root, known), targets)
 
     root, offered = pooling.pool(team, own)
     base = index or Index(None, "memory", agreed.where, world_size=team.size)
     return Source(replace(base, tree=root), offered)
-
-
-def _without_meta(local: Local, label: str) -> LazyTensor:
-    """A rank that has a tensor on the meta device holds none of it."""
-    return replace(local, parts=tuple(p for p in local.parts if not p.view.is_meta)).lazy(label)
 
 
 def _apart_from(root: Any, targets: Iterable[torch.Tensor]) -> Any:

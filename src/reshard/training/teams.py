@@ -11,6 +11,7 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import wraps
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -65,6 +66,7 @@ def agree(
     """This rank's result of `step`, and what rank 0 made of the summaries of all results."""
     mine: list[T] = []
 
+    @wraps(step)
     def run() -> S:
         mine.append(step())
         return summary(mine[0])
@@ -122,7 +124,7 @@ class Ranks:
                 raised.append(error)
                 return instead(_Failure.of(error))
 
-        where = getattr(leader, "__qualname__", "")
+        where = getattr(step, "__qualname__", "")  # tells ranks that are in different calls
         message = guarded(lambda: _packed((where, step())), lambda f: _packed((where, f)))
         with self._talking():
             messages = self._gather(message)

@@ -45,14 +45,15 @@ def cuts_of(spec: Any, local_shape: Shape, name: str) -> tuple[Shape, list[Cut]]
             f"{printable(name)} has the placements {spec.placements}, so no rank holds its values "
             "as they are.\nRedistribute it to Shard or Replicate placements first."
         )
-    coordinate = spec.mesh.get_coordinate()
-    if coordinate is None:
+    if spec.mesh.get_coordinate() is None:
         return shape, []
     splits = {
         axis: Split(
             placement.dim % len(shape),
             spec.mesh.size(axis),
-            coordinate[axis],
+            # Not the coordinate: in a mesh whose ranks are out of order, FSDP and every collective
+            # place the shards by the rank in the group.
+            spec.mesh.get_local_rank(axis),
             int(placement.split_factor) if kind == "_StridedShard" else 1,
         )
         for axis, (placement, kind) in enumerate(zip(spec.placements, kinds))
