@@ -98,7 +98,9 @@ def _write_checkpoint(python: Path, checkpoint: Path) -> None:
         port = probe.getsockname()[1]
     launcher = f"-m torch.distributed.run --master-addr 127.0.0.1 --master-port {port}"
     command = [python, *launcher.split(), f"--nproc-per-node={RANKS}", __file__]
-    subprocess.run([*command, "--train", checkpoint], check=True, env=ENVIRONMENT, stdout=sys.stderr)
+    subprocess.run(
+        [*command, "--train", checkpoint], check=True, env=ENVIRONMENT, stdout=sys.stderr
+    )
 
 
 def _train(checkpoint: Path) -> None:

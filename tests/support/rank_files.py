@@ -18,7 +18,7 @@ import reshard
 def trained(model, optimizer):
     """Train a little, and return the truth as numpy arrays."""
     tinylm.train(model, optimizer, range(2))
-    return {key: value.numpy() for key, value in layouts.gather(model, optimizer).items()}
+    return {key: v.float().numpy() for key, v in layouts.gather(model, optimizer).items()}
 
 
 def fsdp1_weights(model, kind):

@@ -53,7 +53,7 @@ class LazyTensor:
             if item is None:
                 result = _rearranged(result, [*range(dim), None, *range(dim, result.ndim)])
             elif isinstance(item, slice):
-                result = _sliced(result, dim, range(result.shape[dim])[item])
+                result = _sliced(result, dim, _span(item, result.shape[dim]))
             else:
                 at = _position(item, result.shape[dim])
                 kept = [d for d in range(result.ndim) if d != dim]
@@ -119,6 +119,13 @@ def _position(index: Any, size: int) -> int:
     if not -size <= operator.index(index) < size:
         raise _IndexError(f"Index {index} is out of range: it must lie in [{-size}, {size}).")
     return operator.index(index) % size
+
+
+def _span(part: slice, size: int) -> range:
+    try:
+        return range(size)[part]
+    except (TypeError, ValueError) as error:
+        raise _IndexError(f"{part!r} does not index a tensor: {error}.") from None
 
 
 def _sliced(tensor: LazyTensor, dim: int, kept: range) -> LazyTensor:

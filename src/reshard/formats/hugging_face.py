@@ -89,10 +89,12 @@ def read_index_file(place: Place) -> Index | None:
 def _parse_index(place: Place) -> tuple[dict[str, str], dict[str, Any]] | None:
     limits.check(place, "the size of the index", place.size(), limits.JSON_BYTES)
     text = place.read()
-    if b'"weight_map"' not in text:
-        return None
+    if error := diagnosis.placeholder(place, text[: diagnosis.HEAD_BYTES]):
+        raise error
     with parsing(place, "Hugging Face index"):
         content = safetensors.parse_json(text)
+        if "weight_map" not in content:
+            return None
         if not all(type(file) is str for file in content["weight_map"].values()):
             raise ValueError("weight_map does not map names to files")
         return content["weight_map"], dict(content.get("metadata") or {})

@@ -43,7 +43,7 @@ def _read_file(place: Place) -> Index:
         return hugging_face.read_files([place], str(place))
     if first.startswith(_PICKLE_STARTS):
         return torch_save.read_pickle_index(place)
-    if first.lstrip().startswith(b"{") and (index := hugging_face.read_index_file(place)):
+    if place.name.endswith(".json") and (index := hugging_face.read_index_file(place)):
         return index
     raise diagnosis.unknown_file(place)
 
@@ -65,6 +65,7 @@ def _read_glob(pattern: Place) -> Index:
         return read(places[0])
     if hugging_face.are_shards(places):
         return hugging_face.read_files(places, str(pattern))
-    if any(place.kind() == "folder" for place in places):
-        raise diagnosis.several(pattern, [place.name for place in places])
-    return ranks.read_files(places, str(pattern))
+    names = [place.name for place in places]
+    if any(place.kind() == "folder" for place in places) and not ranks.named_by_rank(names):
+        raise diagnosis.several(pattern, names)
+    return frameworks.read_files(places) or ranks.read_files(places, str(pattern))

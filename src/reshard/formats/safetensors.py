@@ -113,10 +113,12 @@ def _tensor(source: Source, body: int, name: str, entry: dict[str, Any]) -> Lazy
         )
     dtype = dtypes.BY_NAME[DTYPES[entry["dtype"]]]
     shape = lazy.checked_shape(entry["shape"], dtype, source)
+    nbytes, odd = prod(shape) * dtype.itemsize, 0
     if entry["dtype"] == "F4":
-        shape = (*shape[:-1], shape[-1] // 2)
+        pairs, odd = divmod(shape[-1], 2)
+        shape, nbytes = (*shape[:-1], pairs), nbytes // 2
     low, high = entry["data_offsets"]
-    if type(low) is not int or type(high) is not int or high - low != prod(shape) * dtype.itemsize:
+    if type(low) is not int or type(high) is not int or high - low != nbytes or odd:
         raise damaged(source, f"the bytes of {name!r} do not match its shape {shape} and dtype")
     strides = tuple([stride * dtype.itemsize for stride in row_major(shape)])
     stored = Stored(Record(source, body + low, high - low), 0, strides)

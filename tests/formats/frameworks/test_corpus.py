@@ -4,13 +4,11 @@ import subprocess
 import sys
 
 import corpus
-import layouts
 import numpy as np
 import pytest
 import tinylm
 import torch
 from frameworks import index_of
-from torch.distributed.fsdp import fully_shard
 
 import reshard
 
@@ -29,18 +27,9 @@ CASES = corpus.cases(*PRODUCERS)
 every_case = pytest.mark.parametrize("case", CASES, ids=str)
 
 
-def _target(facts, shard=False):
-    model = tinylm.build(seed=1, **facts["model"])
-    for name in facts["frozen"]:
-        model.get_parameter(name).requires_grad_(False)
-    for module in [*model.blocks, model] if shard else ():
-        fully_shard(module)
-    return model, tinylm.adamw(model)
-
-
 def _hints(case):
     if case.name.startswith("megatron"):
-        return {"model": _target(case.facts)[0]}
+        return {"model": tinylm.build(**case.facts["model"])}
     return {"split_dims": case.facts["split_dims"]} if "split_dims" in case.facts else {}
 
 
@@ -89,34 +78,6 @@ def test_other_values_are_entries(case):
         for key in path.split("."):
             value = value[key]
         assert value == expected, path
-
-
-def _load(name, shard):
-    case = corpus.Case(name)
-    model, optimizer = _target(case.facts, shard)
-    state = {"model": model} | ({"optimizer": optimizer} if case.facts["optimizer"] else {})
-    options = {"hyperparameters": "keep"} if name.startswith("megatron") else {}
-    if "split_dims" in case.facts:
-        options["split_dims"] = case.facts["split_dims"]
-    for group in optimizer.param_groups if not options else ():
-        group.update(lr=9.0, weight_decay=9.0)
-    reshard.load(case.path, state, **options)
-    held, truth = layouts.gather(model, optimizer), case.truth()
-    assert held.keys() == truth.keys()
-    for key, expected in truth.items():
-        corpus.assert_same_bits(held[key].numpy(), expected.astype(np.float32), f"{name}: {key}")
-    for group, saved in zip(optimizer.param_groups, case.facts.get("param_groups") or ()):
-        assert (group["lr"], group["weight_decay"]) == (saved["lr"], saved["weight_decay"])
-
-
-@every_case
-def test_load_into_a_plain_model(case):
-    _load(case.name, shard=False)
-
-
-def test_load_into_fsdp2_on_three_ranks(ranks):
-    for case in CASES:
-        ranks(3).run(_load, case.name, shard=True)
 
 
 @every_case

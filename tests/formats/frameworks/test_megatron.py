@@ -7,6 +7,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from frameworks import assert_truth, assert_weights, index_of
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
+from torch.distributed.checkpoint.planner import WriteItemType
 
 import reshard
 
@@ -27,7 +28,8 @@ class _ByLayer(dcp.DefaultSavePlanner):
                 at = torch.Size([layer] + [0] * len(rest))
                 chunk = ChunkStorageMetadata(at, torch.Size([1, *rest]))
                 data = type(item.tensor_data)(chunk, item.tensor_data.properties, (layers, *rest))
-                plan.items.append(type(item)(MetadataIndex(item.index.fqn, at), item.type, None, data))
+                index = MetadataIndex(item.index.fqn, at)
+                plan.items.append(type(item)(index, WriteItemType.SHARD, tensor_data=data))
         return plan
 
     def lookup_object(self, index):

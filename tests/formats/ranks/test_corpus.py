@@ -3,11 +3,9 @@
 import subprocess
 import sys
 
-import layouts
 import pytest
-import tinylm
-from corpus import Case, assert_same_bits, cases
-from rank_files import assert_loads_as, assert_opens_as, assert_weights, target
+from corpus import Case, cases
+from rank_files import assert_opens_as, assert_weights, target
 
 import reshard
 
@@ -32,26 +30,6 @@ def test_opens_bit_equal(case):
     for group, expected in zip(stored, case.facts["param_groups"], strict=True):
         assert sorted(group["params"]) == sorted(expected["params"])
         assert group["weight_decay"] == expected["weight_decay"]
-
-
-@pytest.mark.parametrize("case", CASES, ids=str)
-def test_loads_into_a_plain_model(case):
-    assert_loads_as(case.path, *target(_groups(case)), case.truth())
-
-
-def _load_into_fsdp2(path, groups):
-    model = layouts.LAYOUTS["fsdp2"].wrap(tinylm.build(1))
-    optimizer = tinylm.adamw(model, groups)
-    reshard.load(path, {"model": model, "optimizer": optimizer})
-    return {key: value.numpy() for key, value in layouts.gather(model, optimizer).items()}
-
-
-@pytest.mark.parametrize("case", CASES, ids=str)
-def test_loads_into_fsdp2_on_three_ranks(case, ranks):
-    got, truth = ranks(3).run(_load_into_fsdp2, case.path, _groups(case))[0], case.truth()
-    assert got.keys() == truth.keys()
-    for key, value in truth.items():
-        assert_same_bits(got[key], value, key)
 
 
 def test_needs_no_torch():

@@ -88,7 +88,7 @@ def test_replicas_with_their_own_statistics_load(name, tmp_path):
     models = _replicas()
     _opened(tmp_path, [model.state_dict() for model in models], name)
     fresh = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))
-    with pytest.warns(UserWarning, match="running_mean"):
+    with pytest.warns(UserWarning, match="buffers"):
         reshard.load(tmp_path, fresh)
     torch.testing.assert_close(fresh.state_dict(), models[0].state_dict(), rtol=0, atol=0)
 

@@ -144,7 +144,8 @@ class _Branch(dict):
 
 def _nested(flat: Mapping[str, Any], paths: Mapping[str, Path]) -> dict:
     """Undo the flattening, in which an integer in a path is a position in a list."""
-    routes = {key: paths.get(key, (key,)) for key in flat}
+    # The items are listed by the rank that wrote them, and only the paths are in the saved order.
+    routes = {key: paths.get(key, (key,)) for key in (*paths, *flat) if key in flat}
     if len(set(routes.values())) < len(routes):
         return dict(flat)
     inner = {path[:depth] for path in routes.values() for depth in range(1, len(path))}

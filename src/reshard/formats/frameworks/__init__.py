@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from importlib import import_module
 
 from reshard.core.index import Index
-from reshard.formats.frameworks.producers import annotate
+from reshard.formats.frameworks.producers import CONSOLIDATED, annotate
 from reshard.storage.places import Place
 
-__all__ = ["annotate", "read"]
+__all__ = ["annotate", "read", "read_files"]
 
 # Each module, and the names that make a folder worth showing to it. It is imported only then.
 # accelerate comes before DeepSpeed because its folder can hold a DeepSpeed checkpoint.
@@ -20,7 +21,7 @@ _READERS = {
     "accelerate": r"random_states_\d+\.pkl|trainer_state\.json|pytorch_model_fsdp.*",
     "deepspeed": r"latest(_universal)?|.*mp_rank_\d+_(model|optim)_states\.pt"
     r"|layer_\d+.*model_states\.pt|global_step\d+|checkpoint",
-    "llama": r"consolidated\.\d+\.pth?",
+    "llama": CONSOLIDATED,
 }
 
 
@@ -35,3 +36,14 @@ def read(place: Place) -> Index | None:
             if index is not None:
                 return index
     return None
+
+
+def read_files(places: Sequence[Place]) -> Index | None:
+    """The index of the files that a glob matched, if they are Llama-style slices."""
+    folder = places[0].parent
+    if not all(re.fullmatch(CONSOLIDATED, p.name) and p.parent.path == folder.path for p in places):
+        return None
+    from reshard.formats.frameworks import llama
+
+    wanted = {place.name for place in places} | {"params.json", "checklist.chk"}
+    return llama.read(folder, {n: size for n, size in folder.entries().items() if n in wanted})

@@ -10,7 +10,7 @@ from functools import partial
 from reshard.core.errors import damaged
 from reshard.core.index import Index
 from reshard.core.values import Deferred
-from reshard.formats import dcp, hugging_face, ranks, safetensors, torch_save
+from reshard.formats import dcp, hugging_face, ranks, torch_save
 from reshard.formats.frameworks import common, deepspeed
 from reshard.formats.frameworks.common import Entries
 from reshard.storage.places import Place
@@ -93,7 +93,7 @@ def _object(folder: Place, key: str, files: Mapping[int | None, str], size: int 
         return ranks.read_files(places, f"{folder}/{stem}_rank*.bin")
     place = folder / files[None]
     if place.name.endswith(".safetensors"):
-        return safetensors.read_index(place)
+        return hugging_face.read_files([place], str(place))
     if place.kind() == "file":
         return torch_save.read_index(place)
     if (stored := dcp.read(place)) is None:

@@ -87,7 +87,7 @@ def read_json(file: Place) -> Any:
 def read_tag(file: Place) -> str:
     """What a tracker file such as `latest` names."""
     with parsing(file, "tracker file"):
-        return file.head(4096).decode().strip()
+        return file.head(4096).decode("utf-8-sig").strip()
 
 
 def fingerprint(parts: Iterable[Index]) -> int:

@@ -11,9 +11,9 @@ from reshard.core.index import Hints, Index
 from reshard.core.lazy import concat
 from reshard.formats.frameworks import common, slices
 from reshard.formats.frameworks.common import Entries
+from reshard.formats.frameworks.producers import CONSOLIDATED
 from reshard.storage.places import Place
 
-_FILE = r"consolidated\.(\d+)\.pth?"
 _QUERY = "layers.0.attention.wq.weight"
 _EMBEDDING = "tok_embeddings.weight"
 # How Meta's reference model cuts its weights. The embedding differs between releases.
@@ -27,11 +27,11 @@ _PUBLISHED = {
 def read(folder: Place, entries: Entries) -> Index | None:
     if any(re.match(r"model\.safetensors|pytorch_model\.bin", name) for name in entries):
         return None  # a Hugging Face folder that also carries the original files
-    found = common.numbered(entries, _FILE)
+    found = common.numbered(entries, CONSOLIDATED)
     params = common.read_json(folder / "params.json") if "params.json" in entries else {}
     listed = {}
     if "checklist.chk" in entries:
-        listed = common.numbered(common.read_tag(folder / "checklist.chk").split(), _FILE)
+        listed = common.numbered(common.read_tag(folder / "checklist.chk").split(), CONSOLIDATED)
     suffix = found[min(found)].rpartition(".")[2]
 
     def name_of(rank: int) -> str:

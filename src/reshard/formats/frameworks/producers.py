@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -11,13 +12,14 @@ from reshard.core.values import Deferred
 from reshard.formats import torch_save
 from reshard.storage.places import Place
 
+CONSOLIDATED = r"consolidated\.(\d+)\.pth?"
 _LIGHTNING = "pytorch-lightning_version"
 
 
 def annotate(index: Index, place: Place) -> Index:
     """Name the framework that wrote a plain checkpoint, and add what it keeps beside it."""
     root = index.tree
-    plain = index.format in ("torch", "dcp") and isinstance(root, dict)
+    plain = index.format in ("torch.save", "dcp") and isinstance(root, dict)
     if not plain or (index.producer or "").startswith("reshard"):
         return index
     if index.format == "dcp" and (place / "meta.pt").kind() == "file":
@@ -34,7 +36,14 @@ def annotate(index: Index, place: Place) -> Index:
     if isinstance(version := _at(root, "ds_version"), str) and "module" in root:
         note = "This is one file of a DeepSpeed checkpoint. Open its folder to read all of it."
         return replace(index, producer=f"DeepSpeed {version}", notes=(*index.notes, note))
+    if re.fullmatch(CONSOLIDATED, place.name) and _has_namesakes(place):
+        note = "This is one rank's slice of the weights. Open its folder to read all of them."
+        return replace(index, notes=(*index.notes, note))
     return index
+
+
+def _has_namesakes(file: Place) -> bool:
+    return any(re.fullmatch(CONSOLIDATED, n) and n != file.name for n in file.parent.entries())
 
 
 def _with_meta(index: Index, file: Place) -> Index:

@@ -39,11 +39,11 @@ def join(parts: Sequence[Mapping[str, Any]], where: str, hints: Hints, known: Di
     dims: dict[str, int | None] = {}
     for name in parts[0]:
         held = [part[name] for part in parts]
-        said = _stated(name, hints.split_dims or {}) or _stated(name, known)
+        said = stated(name, hints.split_dims or {}) or stated(name, known)
         if not all(isinstance(one, LazyTensor) for one in held):
             weights[name] = agreed(held)
         elif said and said[0] is not None:
-            weights[name], dims[name] = _concatenated(name, held, said[0], where), said[0]
+            weights[name], dims[name] = concatenated(name, held, said[0], where), said[0]
         elif said or hints.split_dims is not None or not held[0].shape:
             if not isinstance(whole := agreed(held), RankValues):
                 weights[name], dims[name] = whole, None
@@ -55,14 +55,14 @@ def join(parts: Sequence[Mapping[str, Any]], where: str, hints: Hints, known: Di
     return Joined({name: weights.get(name, failing) for name in parts[0]}, dims, error)
 
 
-def _stated(name: str, dims: Dims) -> list[int | None]:
+def stated(name: str, dims: Dims) -> list[int | None]:
     """What `dims` says of a name: its own entry, or else the first pattern's, or nothing."""
     forms = (name, names.plain(name))
     exact = [dims[form] for form in forms if form in dims]
     return exact or [dim for key, dim in dims.items() if any(fnmatchcase(f, key) for f in forms)]
 
 
-def _concatenated(name: str, held: list[LazyTensor], dim: int, where: str) -> LazyTensor:
+def concatenated(name: str, held: list[LazyTensor], dim: int, where: str) -> LazyTensor:
     try:
         return concat(held, dim)
     except ReshardError as error:

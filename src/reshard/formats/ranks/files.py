@@ -18,7 +18,8 @@ from reshard.storage.threads import run_all, thread_count
 
 # A subfolder with one of these is a checkpoint of another format, or an export.
 _OTHER_FORMATS = (".metadata", "config.json", ".index.json")
-_DRAFTS = (".tmp", ".lock", "~")
+# Drafts, and DCP's data files, which start as a torch.save file does.
+_NEVER = (".tmp", ".lock", "~", ".distcp")
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +88,7 @@ def expanded(places: Sequence[Place]) -> list[Place]:
 
 
 def _is_candidate(name: str) -> bool:
-    return not name.startswith(".") and not name.endswith(_DRAFTS) and "\\" not in name
+    return not name.startswith(".") and not name.endswith(_NEVER) and "\\" not in name
 
 
 def _threads(place: Place) -> int:

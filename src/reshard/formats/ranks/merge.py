@@ -10,6 +10,7 @@ from reshard.core import lazy, optimizers, tree
 from reshard.core.errors import MismatchError, ReshardError, UnsupportedError, damaged, printable
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred, RankValues
+from reshard.formats.frameworks import slices
 from reshard.formats.ranks.equality import agreed, equal
 from reshard.formats.ranks.files import is_value
 from reshard.formats.ranks.numbering import grouped
@@ -59,6 +60,8 @@ class Merger:
     job: Job
     entry: tree.Path = ()  # where the merged tree will lie
     doubt: str | None = None
+    #: What `split_dims=` says of plain tensors that the ranks cut by hand.
+    dims: slices.Dims = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
 
     def merge(self, held: Held, path: tree.Path = ()) -> Any:
@@ -66,7 +69,15 @@ class Merger:
         if all(isinstance(value, Local) for value in values):
             return self._sharded(held, path)
         if all(isinstance(value, LazyTensor) for value in values):
-            return agreed(values) or RankValues(values)
+            dim = self._split_dim(path) if len(values) > 1 and is_value(values[0]) else None
+            if dim is None:
+                return agreed(values) or RankValues(values)
+            if self.doubt:
+                raise MismatchError(
+                    f"{printable(self.where)}: the order of the slices is unknown: {self.doubt}.\n"
+                    "Name the files by rank alone."
+                )
+            return slices.concatenated(tree.dotted(path), values, dim, self.where)
         if all(_is_nested_optimizer(value) for value in values):
             return self._optimizer(held, path)
         stated = {rank: value for rank, value in held.items() if not _is_blank(value)}
@@ -75,6 +86,14 @@ class Merger:
         if _merge_by_key(values, path):
             return self._by_key(held, path)
         return self._whole(held, path)
+
+    def _split_dim(self, path: tree.Path) -> int | None:
+        """A moment lies at `state.NAME.KIND`, and is cut as its parameter is."""
+        names = path[-2:-1] if path[-3:-2] == ("state",) else ()
+        for name in (*names, *path[-1:]):
+            if isinstance(name, str) and (said := slices.stated(name, self.dims)):
+                return said[0]
+        return None
 
     def _label(self, path: tree.Path) -> str:
         return label(self.where, (*self.entry, *path))
@@ -125,6 +144,13 @@ class Merger:
         first = next(iter(stored.values()))
         alike = all(_members(one) == _members(first) for one in stored.values())
         if not all(one.by_name for one in stored.values()):
+            if self.dims:
+                return failing_optimizer(
+                    MismatchError(
+                        f"{printable(where)}: the optimizer state is keyed by position, so "
+                        "split_dims= does not say how it was cut.\nLoad the model alone."
+                    )
+                )
             if alike and not self.job.staged and self._is_sliced(list(stored.values())):
                 return Slices(list(held.values()), where, self.job, self.doubt)
             if len(held) > 1 and (self.job.staged or not alike):

@@ -83,6 +83,10 @@ def counts_steps(names: Sequence[str]) -> bool:
     return any(column.varies and column.meaning == "step" for column in columns(names))
 
 
+def named_by_rank(names: Sequence[str]) -> bool:
+    return len(set(map(pattern, names))) == 1 and bool(numbering(names).word)
+
+
 def numbering(names: Sequence[str]) -> Numbering:
     """The numbers that order names of one pattern. One is enough if it differs in every name."""
     found = columns(names)

@@ -18,8 +18,9 @@ from reshard.core.errors import (
     parsing,
     printable,
 )
-from reshard.core.index import Index
+from reshard.core.index import Hints, Index
 from reshard.core.values import Deferred, RankValues
+from reshard.formats.frameworks.slices import Dims
 from reshard.formats.ranks import files, flat, numbering, sets, shards, units
 from reshard.formats.ranks.files import RankFile
 from reshard.formats.ranks.merge import Job, Merger, failing_optimizer, sentence
@@ -28,6 +29,7 @@ from reshard.formats.ranks.shards import Local
 from reshard.storage.places import Place
 
 FORMAT = "per-rank torch.save"
+_SLICED = "The ranks saved different weights. If these are slices, pass split_dims= (--split-dim)."
 # Ranks that saved together agree on these.
 _CLOCKS = frozenset({"step", "global_step", "iteration"})
 
@@ -90,7 +92,7 @@ def _separate(names: Sequence[str], where: str) -> MismatchError:
     )
 
 
-def _index(sorting: Sorting, where: str) -> Index:
+def _index(sorting: Sorting, where: str, dims: Dims | None = None) -> Index:
     apart = [name for group in sorting.separate for name in group.names]
     has_weights = any(group.has_weights for group in sorting.sets)
     if apart and not has_weights:
@@ -110,7 +112,8 @@ def _index(sorting: Sorting, where: str) -> Index:
     for group, one in zip(sorting.sets, arranged):
         name = _unused(group.stem or _kind(group.files), entries)
         if isinstance(one, RankSet):
-            entries[name], found = _merged(one, job, where, (name,) if len(arranged) > 1 else ())
+            at = (name,) if len(arranged) > 1 else ()
+            entries[name], found = _merged(one, job, where, at, dims)
             problems += found
         else:
             entries[name] = _unreadable(one, group.files)
@@ -135,7 +138,25 @@ def _index(sorting: Sorting, where: str) -> Index:
         problems=tuple(problems),
         notes=tuple(notes),
     )
-    return flat.offer(index)
+    if job.sharded or job.fsdp1 or dims or not _has_unequal_matrices(entries):
+        return flat.offer(index)
+
+    def refine(hints: Hints) -> Index:
+        if hints.split_dims:
+            return _index(sorting, where, hints.split_dims)
+        return offered.refine(hints) if offered.refine else offered
+
+    offered = flat.offer(replace(index, notes=(*notes, _SLICED)))
+    return replace(offered, refine=refine)
+
+
+def _has_unequal_matrices(root: Any) -> bool:
+    """Replicas differ at most in vectors, such as running statistics."""
+    return any(
+        isinstance(value, RankValues) and files.is_value(value[0]) and value[0].ndim > 1
+        for _, node in flat.dicts(root)
+        for value in node.values()
+    )
 
 
 def _is_whole_model(file: RankFile, groups: Sequence[Group]) -> bool:
@@ -189,8 +210,10 @@ def _job(whole: Sequence[RankSet]) -> Job:
     )
 
 
-def _merged(ranked: RankSet, job: Job, where: str, path: tree.Path) -> tuple[Any, list[str]]:
-    merger = Merger(where, len(ranked.files), job, path, ranked.doubt)
+def _merged(
+    ranked: RankSet, job: Job, where: str, path: tree.Path, dims: Dims | None = None
+) -> tuple[Any, list[str]]:
+    merger = Merger(where, len(ranked.files), job, path, ranked.doubt, dims or {})
     with parsing(where, "set of per-rank files"):
         root = merger.merge(dict(enumerate(file.tree for file in ranked.files)))
     for at, node in flat.dicts(root):
