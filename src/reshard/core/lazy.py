@@ -257,6 +257,16 @@ def identity(tensor: LazyTensor) -> Hashable:
     return tensor.shape, tuple(tensor._pieces)
 
 
+def untied(tensor: LazyTensor) -> LazyTensor:
+    """The same values, as a tensor that is tied to no other."""
+    return LazyTensor(tensor.shape, tensor.dtype, _Untied(tensor._pieces), tensor._label)
+
+
+class _Untied(list):
+    def overlapping(self, box: Box) -> list[Piece]:
+        return self
+
+
 def cover(tensor: LazyTensor, box: Box, label: str = "") -> list[Piece]:
     """The pieces that make up `box`, clipped to it. Raises unless they cover it exactly once."""
     # A large table of pieces can search itself faster than a loop over all of them.

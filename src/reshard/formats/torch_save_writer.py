@@ -2,30 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+
+import numpy as np
 
 from reshard.core import dtypes
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import Tick
+from reshard.core.progress import Meter
 from reshard.formats import pickle_writer, plain_records, zip_writer
 from reshard.formats.pickle_writer import Pickled
+from reshard.storage import ahead
 from reshard.storage.places import Buffer, Write
 from reshard.storage.stream import slabs
 
 
 def write(
-    write: Write, tree: Any, *, tick: Tick | None = None, where: str = "the checkpoint"
+    write: Write,
+    tree: Any,
+    *,
+    meter: Meter | None = None,
+    where: str = "the checkpoint",
+    memory: int = ahead.MEMORY_BYTES,
 ) -> plain_records.Replaced:
     """Write `tree` as `weights_only=True` accepts it. Returns what had to become plain records."""
     tree, replaced = plain_records.plain(tree, where)
-    write_pickled(write, pickle_writer.dumps(tree, where), tick)
+    pickled, meter = pickle_writer.dumps(tree, where), meter or Meter()
+    meter.expect(sum(tensor.nbytes for tensor in pickled.tensors))
+    with ahead.reading(pickled.tensors, memory) as arrays:
+        write_pickled(write, pickled, meter.tick, lambda tensor: ahead.of(tensor, arrays))
     return replaced
 
 
-def write_pickled(write: Write, pickled: Pickled, tick: Tick | None = None) -> None:
+def write_pickled(
+    write: Write,
+    pickled: Pickled,
+    tick: Tick | None = None,
+    read: Callable[[LazyTensor], Iterable[np.ndarray]] = slabs,
+) -> None:
     def parts(tensor: LazyTensor) -> Iterator[Buffer]:
-        for slab in slabs(tensor):
+        for slab in read(tensor):
             yield dtypes.as_bytes(slab)
             if tick:
                 tick(slab.nbytes)

@@ -120,6 +120,10 @@ class LocalPlace(Place):
             draft.remove()
         self.parent.sync_folder()
 
+    def move(self, target: Place) -> None:
+        with target._errors("write"):
+            os.replace(self.path, target.path)
+
     def remove(self) -> None:
         with self._errors("remove"), suppress(FileNotFoundError):
             os.unlink(self.path)

@@ -97,6 +97,9 @@ class Bytes(Source):
 class Place(Source):
     """A path. Nothing need exist there. Its size is remembered from the first look."""
 
+    #: Whether a file shows only once it is complete, and has to be copied to be renamed.
+    in_object_store = False
+
     def __init__(self, path: str) -> None:
         self.path = path
         self._seen: tuple[int, Hashable] | None = None
@@ -181,6 +184,10 @@ class Place(Source):
     @abstractmethod
     def put(self, data: Buffer) -> None:
         """Replace the file in one step: a reader, or a crash, sees the old bytes or the new."""
+
+    @abstractmethod
+    def move(self, target: Place) -> None:
+        """Give the file another name in the same storage, in place of any file of that name."""
 
     @abstractmethod
     def remove(self) -> None:

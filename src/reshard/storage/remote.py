@@ -22,7 +22,7 @@ class RemotePlace(Place):
 
     def __init__(self, fs: fsspec.AbstractFileSystem, path: str) -> None:
         super().__init__(path.rstrip("/") or path)
-        self.fs = fs
+        self.fs, self.in_object_store = fs, fs.async_impl
 
     @staticmethod
     def from_url(url: str, options: Mapping[str, Any]) -> RemotePlace:
@@ -93,6 +93,10 @@ class RemotePlace(Place):
     def put(self, data: Buffer) -> None:
         with self._errors("write"):
             self.fs.pipe_file(self.path, bytes(data))
+
+    def move(self, target: Place) -> None:
+        with target._errors("write"):
+            self.fs.mv(self.path, target.path)
 
     def remove(self) -> None:
         with self._errors("remove"), suppress(FileNotFoundError):

@@ -88,25 +88,29 @@ def _batches(items: list[int], sizes: Sequence[int], target: int) -> Iterator[tu
             start, nbytes = stop, 0
 
 
-def write(place: Place, held: Holdings, jobs: Sequence[Job], meter: Meter) -> Receipt:
+def write(
+    place: Place, held: Holdings, jobs: Sequence[Job], meter: Meter, memory: int | None = None
+) -> Receipt:
     """Carry out the jobs. When this returns, the files and their names are durable."""
     files = [job for job in jobs if job.file]
     folders = [place / name for name in {str(job.file).partition("/")[0]: None for job in files}]
-    crcs = np.zeros(len(held.items), SUM)
+    crcs, threads = np.zeros(len(held.items), SUM), thread_count(place.remote)
+    # A thread holds its slab, and the engine may hold a copy of what it reads into it.
+    limit = min(memory // (2 * threads), _SLAB_BYTES) if memory else _SLAB_BYTES
 
     def run(job: Job) -> list[_Item]:
         if job.file is None:
-            crcs[job.items] = [_content(held.items[at], None, None).crc for at in job.items]
+            crcs[job.items] = [_content(held.items[at], None, None, limit).crc for at in job.items]
             return []
         with (place / job.file).create() as write:
-            done = [_write_item(held.items[at], write, meter) for at in job.items]
+            done = [_write_item(held.items[at], write, meter, limit) for at in job.items]
         crcs[job.items] = [item.running[-1] for item in done]
         return done
 
     meter.expect(sum(job.nbytes for job in files))
     for folder in folders:
         folder.make_folder()
-    results = run_all(run, jobs, thread_count(place.remote))
+    results = run_all(run, jobs, threads)
     for folder in folders:
         folder.sync_folder()
     return _receipt(files, results, crcs)
@@ -134,14 +138,14 @@ def _receipt(files: Sequence[Job], results: Sequence[list[_Item]], crcs: np.ndar
     return Receipt(sizes, written, np.array(rows, ROW), np.array(sums, SUM), crcs)
 
 
-def _write_item(item: Chunk | Pickled, write: Write, meter: Meter) -> _Item:
+def _write_item(item: Chunk | Pickled, write: Write, meter: Meter, limit: int) -> _Item:
     if isinstance(item, Pickled):
-        content = _content(item, write, meter)
+        content = _content(item, write, meter, limit)
         meter.tick(len(item.data))
         return _Item(0, content.length, 0, 0, content.running)
     head, members, offset = _head(item.tensor.dtype, item.box.sizes)
     write(head)
-    content = _content(item, write, meter)
+    content = _content(item, write, meter, limit)
     size, crc = content.length, content.crc
     tail = zip_writer.descriptor(size, crc)
     members = (*members, Member(_DATA, offset, size, crc))
@@ -150,13 +154,13 @@ def _write_item(item: Chunk | Pickled, write: Write, meter: Meter) -> _Item:
     return _Item(len(head), size, len(tail), crc32(tail, crc32(head)), content.running)
 
 
-def _content(item: Chunk | Pickled, write: Write | None, meter: Meter | None) -> Summer:
+def _content(item: Chunk | Pickled, write: Write | None, meter: Meter | None, limit: int) -> Summer:
     summer = Summer(write)
     if isinstance(item, Pickled):
         torch_save_writer.write_pickled(summer.add, item, meter.tick if meter else None)
         return summer
     label = item.tensor._label or tree.dotted(item.path)
-    for slab in slabs(item.tensor, item.box, _SLAB_BYTES, label):
+    for slab in slabs(item.tensor, item.box, limit, label):
         summer.add(dtypes.as_bytes(slab))
         if meter:
             meter.tick(slab.nbytes)

@@ -50,15 +50,17 @@ def write(
     spread: bool = False,
     plain: bool = False,
     progress: Progress | None = None,
+    memory: int | None = None,
 ) -> Written:
     """Save the union of the ranks' trees, whose tensors have only the pieces that each holds.
 
     Replicas must be equal, except under `lenient` paths or with `replicas="first"`, where the
     lowest holder's is written. With `spread`, every rank passes the same whole tree. With `plain`,
-    what `weights_only=True` would refuse is written as plain records.
+    what `weights_only=True` would refuse is written as plain records. `memory` bounds the
+    tensor data that is held at once.
     """
     rules = Rules(bare, replicas == "first", spread)
-    leader, member = _Leader(place, rules), _Member(place, team.rank)
+    leader, member = _Leader(place, rules), _Member(place, team.rank, memory)
     with phase(f"write {place}", progress) as meter:
         start = team.decide(lambda: member.describe(tree, lenient, spread, plain), leader.begin)
         work = start.work or team.decide(lambda: member.offer(start.send_schema), leader.plan)
@@ -83,8 +85,8 @@ class _Member:
 
     _held: Holdings
 
-    def __init__(self, place: Place, rank: int) -> None:
-        self._place, self._rank = place, rank
+    def __init__(self, place: Place, rank: int, memory: int | None = None) -> None:
+        self._place, self._rank, self._memory = place, rank, memory
         self.files: list[str] = []
         self.replaced: plain_records.Replaced = []
         self.nbytes = 0
@@ -109,7 +111,7 @@ class _Member:
         threads = thread_count(self._place.remote)
         jobs = data_files.jobs_for(self._held, work, self._rank, token, threads)
         self.files = [job.file for job in jobs if job.file]
-        receipt = data_files.write(self._place, self._held, jobs, meter)
+        receipt = data_files.write(self._place, self._held, jobs, meter, self._memory)
         self.nbytes = sum(size for _, size in receipt.files)
         # As text, because a key may be an object that only this rank can unpickle.
         opaque = [(tuple(map(_portable, path)), name) for path, name in self._held.opaque]

@@ -1,0 +1,226 @@
+"""Writing a Hugging Face folder: shards, their index, and the files that go with the weights."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from reshard.core import dtypes, lazy, limits
+from reshard.core.errors import parsing
+from reshard.core.lazy import LazyTensor
+from reshard.core.progress import Meter
+from reshard.core.team import Team
+from reshard.formats import safetensors_writer
+from reshard.formats.dcp import commit
+from reshard.formats.frameworks.common import alike
+from reshard.storage import drafts
+from reshard.storage.places import Place
+
+CONFIG = "config.json"
+_ADAPTER_CONFIG = "adapter_config.json"
+_INDEX = ".safetensors.index.json"
+_SIDE_FILE = re.compile(
+    r"((adapter|generation|quantize|(video_)?(pre)?processor)_)?config\.json"
+    r"|(tokenizer|tokenizer_config|special_tokens_map|added_tokens|tekken|normalizer)\.json"
+    r"|vocab\.(json|txt)|merges\.txt|chat_template\.(json|jinja)"
+    r"|(tokenizer|spiece|sentencepiece|spm|tiktoken)[\w.]*\.model[\w.]*|[\w-]+\.(tiktoken|spm)"
+)
+_CODE_FILE = re.compile(r"\w+\.py")
+#: The files of weights that transformers, diffusers and peft would load from a folder.
+WEIGHT_FILE = re.compile(
+    r"((diffusion_)?pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+)
+_EMBEDDING = re.compile(r"(^|\.)(\w*embed(?!_out)\w*|wte|shared)\.weight$")
+_HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.weight$")
+
+
+@dataclass(frozen=True)
+class Folder:
+    """What is to be written."""
+
+    shards: dict[str, dict[str, LazyTensor]]
+    #: Each name that is left out, and the name that it is tied to.
+    aliases: dict[str, str]
+    #: The small files. The index, if there is one, is the last.
+    small: dict[str, bytes]
+    notes: list[str]
+
+
+def side_files(folder: Place) -> dict[str, bytes]:
+    """The configuration and tokenizer in a folder, and the model's code if the config names any."""
+    names = [name for name, size in folder.entries().items() if size is not None]
+
+    def read(pattern: re.Pattern[str]) -> dict[str, bytes]:
+        files = {name: folder / name for name in names if pattern.fullmatch(name)}
+        for file in files.values():
+            limits.check(file, "the size of the file", file.size(), limits.JSON_BYTES)
+        return {name: file.read() for name, file in files.items()}
+
+    found = read(_SIDE_FILE)
+    return found | (read(_CODE_FILE) if any(b'"auto_map"' in d for d in found.values()) else {})
+
+
+def plan(
+    tensors: Mapping[str, LazyTensor], side: dict[str, bytes], shard_bytes: int, cast: np.dtype | None
+) -> Folder:
+    for name, tensor in tensors.items():
+        safetensors_writer.entry(name, tensor)
+    config, small = None, dict(side)
+    if CONFIG in side:
+        with parsing(CONFIG, "model configuration"):
+            config = dict(json.loads(side[CONFIG]))
+        # `from_pretrained` casts the weights to the dtype that the config gives.
+        if cast is not None and (retyped := _retyped(config, dtypes.name_of(cast))) != config:
+            small[CONFIG] = _json(retyped)
+    aliases, notes = _aliases(tensors, config)
+    kept = {name: tensor for name, tensor in tensors.items() if name not in aliases}
+    stem = "diffusion_pytorch_model" if "_diffusers_version" in (config or {}) else "model"
+    if config is None and _ADAPTER_CONFIG in side:  # peft reads no shards
+        return Folder({"adapter_model.safetensors": kept}, aliases, small, notes)
+    if config is None:
+        notes.append(
+            f"No {CONFIG} was found, and transformers needs one. Name the folder that has it "
+            "with --config-from."
+        )
+    groups = _sharded(kept, shard_bytes)
+    if len(groups) == 1:
+        return Folder({f"{stem}.safetensors": kept}, aliases, small, notes)
+    shards = {
+        f"{stem}-{number:05}-of-{len(groups):05}.safetensors": group
+        for number, group in enumerate(groups, 1)
+    }
+    homes = {name: file for file, group in shards.items() for name in group}
+    total = sum(tensor.nbytes for tensor in kept.values())
+    small[stem + _INDEX] = _json({"metadata": {"total_size": total} | aliases, "weight_map": homes})
+    return Folder(shards, aliases, small, notes)
+
+
+def _json(value: Any) -> bytes:
+    return json.dumps(value, indent=2).encode() + b"\n"
+
+
+def _retyped(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    def value_of(key: str, old: Any) -> Any:
+        if isinstance(old, dict) and key.endswith("_config") and "model_type" in old:
+            return _retyped(old, dtype)
+        return dtype if key in ("dtype", "torch_dtype") and isinstance(old, str) else old
+
+    return {key: value_of(key, old) for key, old in config.items()}
+
+
+def _aliases(
+    tensors: Mapping[str, LazyTensor], config: dict[str, Any] | None
+) -> tuple[dict[str, str], list[str]]:
+    """The names to leave out. transformers fills in only the ties that its config declares."""
+    scopes = [scope for scope in (config, (config or {}).get("text_config")) if type(scope) is dict]
+    declared = {scope.get("tie_word_embeddings") for scope in scopes} - {None}
+    if config is not None and declared != {True}:
+        return {}, []
+    groups: dict[Hashable, list[str]] = {}
+    for name, tensor in tensors.items():
+        groups.setdefault(lazy.identity(tensor), []).append(name)
+    aliases, notes = {}, []
+    for group in groups.values():
+        embeddings = sorted(filter(_EMBEDDING.search, group), key=lambda name: name.count("."))
+        if embeddings or config is None:
+            kept = (embeddings or group)[0]
+            aliases |= {name: kept for name in group if name != kept}
+    # A sharded save holds a tie as two equal copies.
+    embeddings = [name for name in tensors if _EMBEDDING.search(name) and name not in aliases]
+    heads = [name for name in tensors if _HEAD.search(name) and name not in aliases]
+    for head in heads if declared else ():
+        if twin := next((name for name in embeddings if alike(tensors[head], tensors[name])), None):
+            aliases[head] = twin
+        else:
+            notes.append(
+                f"{CONFIG} ties {head} to the embedding, but their values differ. Both were "
+                "written; set tie_word_embeddings to false."
+            )
+    return aliases, notes
+
+
+def _sharded(tensors: Mapping[str, LazyTensor], limit: int) -> list[dict[str, LazyTensor]]:
+    groups: list[dict[str, LazyTensor]] = [{}]
+    nbytes = 0
+    for name, tensor in tensors.items():
+        if nbytes and nbytes + tensor.nbytes > limit:
+            groups.append({})
+            nbytes = 0
+        groups[-1][name] = tensor
+        nbytes += tensor.nbytes
+    return groups
+
+
+def write(place: Place, folder: Folder, team: Team, meter: Meter, memory: int) -> None:
+    """Write into a draft folder, each rank its share of the shards, and then publish it."""
+
+    def begin(_: list[None]) -> list[str | None]:
+        # An object store cannot rename. A new set shows there when its last file is complete.
+        direct = place.in_object_store and place.kind() is None
+        draft = place if direct else drafts.draft_of(place)
+        draft.make_folder()
+        return [None if direct else draft.name] * team.size
+
+    def write_mine() -> dict[str, int]:
+        mine = list(folder.shards.items())[team.rank :: team.size]
+        meter.expect(sum(tensor.nbytes for _, shard in mine for tensor in shard.values()))
+        for name, data in folder.small.items() if team.rank == 0 else ():
+            if not name.endswith(_INDEX):
+                (draft / name).put(data)
+        for name, shard in mine:
+            aliases = {alias: kept for alias, kept in folder.aliases.items() if kept in shard}
+            with (draft / name).create() as write:
+                safetensors_writer.write(write, shard, meter.tick, memory, aliases)
+        return {name: (draft / name).size() for name, _ in mine}
+
+    def finish(written: list[dict[str, int]]) -> list[None]:
+        commit.confirm(draft, {name: size for sizes in written for name, size in sizes.items()})
+        index = [name for name in folder.small if name.endswith(_INDEX)]
+        for name in index:
+            (draft / name).put(folder.small[name])
+        if draft is not place:
+            others = [name for name in folder.small if name not in index]
+            _publish(draft, place, [*others, *folder.shards, *index])
+        return [None] * team.size
+
+    name = team.decide(lambda: None, begin)
+    draft = place if name is None else place.parent / name
+    try:
+        team.decide(write_mine, finish)
+    except BaseException:
+        drafts.discard(draft)
+        raise
+
+
+def _publish(draft: Place, place: Place, names: Collection[str]) -> None:
+    draft.sync_folder()
+    if place.kind() is None and not place.remote:
+        draft.move(place)
+        place.parent.sync_folder()
+        return
+    # The old weights go first, so that no crash leaves some old shards among the new. A single
+    # file is replaced in one step.
+    place.make_folder()
+    remove_weights(place, spare=[name for name in names if _is_single(name)])
+    for name in names:
+        (draft / name).move(place / name)
+    place.sync_folder()
+    draft.remove_folder()
+
+
+def _is_single(name: str) -> bool:
+    return name.endswith("model.safetensors")
+
+
+def remove_weights(place: Place, spare: Collection[str] = ()) -> None:
+    """Remove the weights that a loader would find in a folder. Its other files stay."""
+    found = [name for name, size in place.entries().items() if size is not None]
+    old = [name for name in found if WEIGHT_FILE.fullmatch(name) and name not in spare]
+    for name in sorted(old, key=lambda name: not name.endswith(".json")):
+        (place / name).remove()
+    place.sync_folder()

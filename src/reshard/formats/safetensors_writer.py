@@ -1,0 +1,60 @@
+"""Writing a safetensors file, streamed."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from reshard.core import dtypes
+from reshard.core.errors import UnsupportedError, printable
+from reshard.core.lazy import LazyTensor
+from reshard.core.pieces import Tick
+from reshard.formats.safetensors import DTYPES
+from reshard.storage import ahead
+from reshard.storage.places import Write
+
+_CODES = {name: code for code, name in DTYPES.items()}
+_METADATA = "__metadata__"
+_ALIGNMENT = 8
+
+
+def write(
+    write: Write,
+    tensors: Mapping[str, LazyTensor],
+    tick: Tick,
+    memory: int,
+    aliases: Mapping[str, str] | None = None,
+) -> None:
+    """`aliases` maps each name that is left out to the tensor here that it is tied to."""
+    # The widest types go first, which aligns every tensor without the gaps that readers refuse.
+    ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
+    header: dict[str, Any] = {_METADATA: {**(aliases or {}), "format": "pt"}}
+    at = 0
+    for name, tensor in ordered.items():
+        header[name] = entry(name, tensor) | {"data_offsets": [at, at + tensor.nbytes]}
+        at += tensor.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % _ALIGNMENT)
+    write(len(text).to_bytes(8, "little") + text)
+    with ahead.reading(ordered.values(), memory) as arrays:
+        for array in arrays:
+            write(dtypes.as_bytes(array))
+            tick(array.nbytes)
+
+
+def entry(name: str, tensor: LazyTensor) -> dict[str, Any]:
+    """How a header describes a tensor. Raises if it cannot."""
+    code, shape = _CODES.get(dtypes.name_of(tensor.dtype)), list(tensor.shape)
+    if code is None or (code == "F4" and not shape):
+        fault = f"has no type for {tensor!r}"
+    elif name == _METADATA or name.encode(errors="replace").decode() != name:
+        fault = "cannot hold a tensor of this name"
+    else:
+        if code == "F4":
+            shape[-1] *= 2
+        return {"dtype": code, "shape": shape}
+    raise UnsupportedError(
+        f"{printable(name)}: safetensors {fault}.\n"
+        "Convert to torch or dcp, or leave the tensor out (--drop)."
+    )
