@@ -1,0 +1,63 @@
+"""A Lightning plugin that saves checkpoints as DCP folders and resumes from any format."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from reshard.core.errors import UnsupportedError
+from reshard.formats.dcp import commit
+from reshard.offline.checkpoint import open as open_checkpoint
+from reshard.storage.places import locate
+from reshard.training.load import load
+from reshard.training.save import save
+
+try:
+    from lightning.fabric.plugins import TorchCheckpointIO
+except ImportError:  # looking at the package's names must not need Lightning
+
+    class TorchCheckpointIO:  # type: ignore[no-redef]
+        def __init__(self) -> None:
+            raise UnsupportedError(
+                "LightningCheckpointIO needs Lightning, which is not installed.\n"
+                "Install it (pip install lightning)."
+            )
+
+
+class LightningCheckpointIO(TorchCheckpointIO):
+    """`Trainer(plugins=[reshard.LightningCheckpointIO()])`.
+
+    `allow` lists the classes that may be rebuilt from a checkpoint, such as a hyperparameter's.
+    """
+
+    def __init__(
+        self,
+        *,
+        allow: Iterable[Any] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        self._allow, self._storage_options = list(allow or ()), storage_options
+
+    def save_checkpoint(self, checkpoint: dict, path: Any, storage_options: Any = None) -> None:
+        place = locate(path, storage_options or self._storage_options)
+        if place.kind() == "file":  # an older run's last.ckpt: no folder can replace it atomically
+            super().save_checkpoint(checkpoint, path)
+        else:  # Lightning calls this on one rank, with whole tensors
+            save(place, checkpoint, collective=False)  # type: ignore[arg-type]
+
+    def load_checkpoint(
+        self, path: Any, map_location: Any = None, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        """The tensors come to the CPU, from where Lightning moves them."""
+        stored = open_checkpoint(path, allow=self._allow, storage_options=self._storage_options)
+        checkpoint = dict.fromkeys(stored)
+        load(stored, checkpoint, collective=False)
+        return checkpoint
+
+    def remove_checkpoint(self, path: Any) -> None:
+        place = locate(path, self._storage_options)
+        if place.kind() == "file":
+            place.remove()
+        else:
+            commit.delete(place)

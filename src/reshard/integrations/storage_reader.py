@@ -1,0 +1,169 @@
+"""A `StorageReader` through which stock `dcp.load` reads any checkpoint that reshard can open.
+
+DCP asks a reader for its keys before it shows what it wants, and matching needs all the wanted
+names at once. So the reader accepts every key, and does the whole load when it meets the planner.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import TensorProperties
+from torch.futures import Future
+
+from reshard.core import torch_bridge, tree
+from reshard.core.errors import UnsupportedError, listing
+from reshard.core.lazy import LazyTensor
+from reshard.core.revive import allowed_classes
+from reshard.core.team import Alone
+from reshard.core.tree import Path, dotted
+from reshard.integrations.requests import Resolver
+from reshard.training import devices, exchange, in_flight, report, sources, transfer
+from reshard.training.layouts.tensors import local_of
+from reshard.training.plan import Plan
+from reshard.training.restore_values import Rebuilder
+
+# reshard fills the tensors itself, so a planner's own versions of these would never run.
+_BYPASSED = (
+    "create_local_plan",
+    "finish_plan",
+    "lookup_tensor",
+    "transform_tensor",
+    "resolve_tensor",
+    "commit_tensor",
+)
+
+
+class StorageReader(dcp.StorageReader):
+    """`dcp.load(state_dict, storage_reader=reshard.StorageReader(source))`.
+
+    `source` is a path, a URL or an opened checkpoint; `dcp.load`'s `checkpoint_id` replaces it.
+    `at` maps dotted paths of the state dict to dotted paths of the checkpoint.
+    """
+
+    def __init__(
+        self,
+        source: Any = None,
+        *,
+        at: Mapping[str, str] | None = None,
+        allow: Iterable[Any] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._source, self._storage_options = source, storage_options
+        self._at, self._allow = dict(at or {}), allowed_classes(allow)
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        self._source = self._source if checkpoint_id is None else checkpoint_id
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return isinstance(checkpoint_id, str | os.PathLike)
+
+    def read_metadata(self) -> dcp.Metadata:  # type: ignore[override]
+        in_flight.wait()
+        opened = sources.open_source(self._source, self._storage_options, Alone())
+        if opened.index is None:
+            raise UnsupportedError(
+                "StorageReader takes a path, a URL or an opened checkpoint.\n"
+                "Pass one to it, or to dcp.load as checkpoint_id=."
+            )
+        self._index, self._opened = opened.index, opened
+        found = dict(_flattened(opened.index.tree, ()))
+        items = _Accepting({dotted(path): _described(leaf) for path, leaf in found.items()})
+        return dcp.Metadata(items, planner_data={dotted(path): path for path in found})
+
+    def set_up_storage_reader(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
+        return plans
+
+    def read_data(self, plan: dcp.LoadPlan, planner: Any) -> Future[None]:
+        paths = _paths(planner)
+        wanted = tree.nest((path, planner.state_dict[key]) for key, path in paths.items())
+        work = Plan(self._index.where, self._opened.allow | self._allow)
+        resolver = Resolver(self._index, self._at, self._opened.at)
+        answers = resolver.resolve(wanted)
+        values, missing = {}, []
+        for key, path in paths.items():
+            target = planner.state_dict[key]
+            if path not in answers:
+                missing += [] if path in resolver.kept else [key]
+            elif isinstance(target, torch.Tensor):
+                label, stored = answers[path][:2]
+                if isinstance(stored, int | float):  # a step count, in older files
+                    stored = work.tensor(stored, label).astype(target.dtype)
+                work.fill(local_of(target, key), key, stored, label)
+            else:
+                with work.collecting():
+                    values[key] = Rebuilder(work)(answers[path].node, answers[path].label)
+        if missing and not (planner.allow_partial_load and answers):
+            work.findings.refuse(resolver.lacking(missing))
+        _carry_out(work, self._index.problems)
+        for item in plan.items:
+            if item.dest_index.fqn in values:
+                torch.save(values.pop(item.dest_index.fqn), buffer := io.BytesIO())
+                buffer.seek(0)
+                planner.load_bytes(item, buffer)
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+
+class _Accepting(dict):
+    """Lists the stored keys, and takes any other for a value that will be looked for later."""
+
+    def __contains__(self, key: object) -> bool:
+        return True
+
+    def __missing__(self, key: str) -> dcp.BytesStorageMetadata:
+        return dcp.BytesStorageMetadata()
+
+
+def _flattened(node: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    """The keys that DCP would have saved the tree under: a list of plain values is one."""
+    inner = (child for _, child in tree.children(node))
+    if isinstance(node, dict) or any(isinstance(child, dict | LazyTensor) for child in inner):
+        for key, child in tree.children(node):
+            yield from _flattened(child, (*path, str(key) if isinstance(node, dict) else key))
+    else:
+        yield path, node
+
+
+def _described(leaf: Any) -> Any:
+    if not isinstance(leaf, LazyTensor):
+        return dcp.BytesStorageMetadata()
+    size = torch.Size(leaf.shape)
+    chunk = dcp.ChunkStorageMetadata(torch.Size([0] * leaf.ndim), size)
+    properties = TensorProperties(torch_bridge.torch_dtype(leaf.dtype))
+    return dcp.TensorStorageMetadata(properties, size, [chunk])
+
+
+def _paths(planner: Any) -> dict[str, Path]:
+    """Where each flat key lies in the state dict. One that the planner renamed stands alone."""
+    default = dcp.DefaultLoadPlanner
+    if own := [m for m in _BYPASSED if getattr(type(planner), m, None) is not getattr(default, m)]:
+        raise UnsupportedError(
+            f"{type(planner).__name__} has its own {listing(own)}, which reshard.StorageReader "
+            "would pass over.\nUse the default planner, or convert the checkpoint to DCP and "
+            "read that with DCP's own reader."
+        )
+    known = {dotted(path): path for path in planner.mappings.values()}
+    return {key: known.get(key, (key,)) for key in planner.state_dict}
+
+
+def _carry_out(work: Plan, damage: Iterable[str]) -> None:
+    """Each rank acts alone: `dcp.load` knows the group, and spreads any error over it."""
+    work.check_files()
+    exchange.run(Alone(), work.check_batches(), ())
+    report.judge([work.findings], work.where, True, damage).warn()
+    devices.synchronize()
+    exchange.run(Alone(), transfer.batches(work.wants), ())
