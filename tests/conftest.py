@@ -15,3 +15,20 @@ def ranks():
     yield lambda size: worlds.setdefault(size, World(size))
     for world in worlds.values():
         world.stop()
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    from s3 import Server
+
+    server = Server()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def s3(s3_server):
+    """An empty bucket on a local server. See tests/support/s3.py."""
+    bucket = s3_server.bucket()
+    yield bucket
+    bucket.empty()

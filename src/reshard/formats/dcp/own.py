@@ -41,7 +41,7 @@ def read(place: Place) -> Index | None:
 
 
 def open_items(place: Place) -> Items | None:
-    folder = place.anew()
+    folder = place.afresh()
     metadata = folder / METADATA
     header = contents.read_header(metadata) if metadata.kind() == "file" else None
     return Items(folder, header, contents.decode(metadata, header)) if header else None
