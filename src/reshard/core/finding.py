@@ -15,6 +15,9 @@ class Found(NamedTuple):
     node: Any
     #: The leading segments that were taken off the node's keys, where those are flat and dotted.
     prefix: str = ""
+    #: From `by_dotted`: the keys that lead to the node, and what its keys were with the prefix on.
+    path: Path = ()
+    stored_keys: dict[str, Any] | None = None
 
 
 def by_key(root: Any, path: Path) -> Found | None:
@@ -38,15 +41,15 @@ def _descend(node: Any, rest: str) -> Found | None:
     if isinstance(node, RankValues) and not rest.partition(".")[0].isdigit():
         each = [_descend(read(item), rest) for item in node]
         return Found("", RankValues(f.node for f in each if f)) if all(each) else None
-    keyed = {str(key): child for key, child in tree.children(node)}
-    for key in sorted((key for key in keyed if f"{rest}.".startswith(f"{key}.")), key=len)[::-1]:
-        if found := _descend(read(keyed[key]), rest[len(key) + 1 :]):
-            return found
+    keys = {str(key): key for key, _ in tree.children(node)}
+    for text in sorted((text for text in keys if f"{rest}.".startswith(f"{text}.")), key=len)[::-1]:
+        if found := _descend(read(node[keys[text]]), rest[len(text) + 1 :]):
+            return found._replace(path=(keys[text], *found.path))
     for spelling in (str, names.plain):
-        spelt = [(spelling(key), child) for key, child in keyed.items()]
-        inside = [(key[len(rest) + 1 :], c) for key, c in spelt if key.startswith(f"{rest}.")]
-        if inside and len(dict(inside)) == len(inside):
-            return Found("", dict(inside), rest)
+        spelt = [(spelling(text), key) for text, key in keys.items()]
+        inside = [(text[len(rest) + 1 :], k) for text, k in spelt if text.startswith(f"{rest}.")]
+        if inside and len(stored := dict(inside)) == len(inside):
+            return Found("", {name: node[key] for name, key in inside}, rest, (), stored)
     return None
 
 

@@ -57,8 +57,8 @@ class Checkpoint(Mapping[Any, Any]):
 
     @cached_property
     def model(self) -> Mapping[str, LazyTensor]:
-        """The weights by plain name. Raises if several entries could be the model."""
-        found = self._weights.items()
+        """The weights by plain name. Raises if there are rivals, or if a weight is unreadable."""
+        found = entries.checked_weights(self._weights, self._index.where).items()
         return MappingProxyType({name: v for name, v in found if isinstance(v, LazyTensor)})
 
     @cached_property
@@ -90,13 +90,10 @@ class Checkpoint(Mapping[Any, Any]):
 
     @cached_property
     def _weights(self) -> dict[str, Any]:
-        """The model by plain name, with its `_extra_state` and other values left deferred."""
+        """The model by plain name, as stored: with its `_extra_state`, and what is unreadable."""
         members = self._stored_model.members
         plain = names.plain_names(members, self._index.where)
-        return {
-            plain[name]: value if name.endswith(names.EXTRA_STATE) else tree.fetched(value)
-            for name, (_, value) in members.items()
-        }
+        return {plain[name]: value for name, (_, value) in members.items()}
 
     @cached_property
     def _optimizer_paths(self) -> list[tree.Path]:

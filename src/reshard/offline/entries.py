@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
-from reshard.core import dtypes, names, optimizers, tree
-from reshard.core.errors import DamageError, MismatchError, ReshardError, listing, printable
+from reshard.core import dtypes, finding, names, optimizers, tree
+from reshard.core.errors import DamageError, MismatchError, ReshardError, UnsupportedError, listing, printable
+from reshard.core.finding import Found
 from reshard.core.lazy import LazyTensor
 from reshard.core.tree import Path
 from reshard.core.values import Deferred, Opaque, RankValues
@@ -76,8 +79,8 @@ def find_model(root: dict, at: str | None, where: str, needs_hints: bool) -> Sto
 def find_optimizers(root: dict, at: str | None, where: str) -> list[Path]:
     if at is None:
         return list(optimizers.find(root))
-    path, node, rest = _descend(root, at)
-    if found := ([] if rest else list(optimizers.find(node, path))):
+    place = finding.by_dotted(root, at)
+    if place and not place.prefix and (found := list(optimizers.find(place.node, place.path))):
         return found
     known = listing(f'"{tree.dotted(path)}"' for path in optimizers.find(root))
     raise MismatchError(
@@ -94,6 +97,8 @@ def without(node: Any, paths: list[Path]) -> Any:
     for path in paths:
         below.setdefault(path[0], []).append(path[1:])
     pairs = [(k, without(v, below[k]) if k in below else v) for k, v in tree.children(node)]
+    if not isinstance(node, dict) and any(k not in below or v for k, v in pairs):
+        return tree.rebuilt(node, pairs)  # the others keep their positions
     return tree.rebuilt(node, [(k, v) for k, v in pairs if k not in below or v])
 
 
@@ -152,8 +157,12 @@ def _is_nested_model(node: Any) -> bool:
 def _own_members(node: dict, path: Path) -> dict[str, tuple[Path, Any]]:
     """The weights in a dict that may hold other entries too, as torchtitan's root does."""
 
+    is_bare = all(isinstance(value, LazyTensor | Deferred) for value in node.values())
+
     def belongs(key: str, value: Any) -> bool:
         if isinstance(value, LazyTensor) or _is_extra_state(key):
+            return True
+        if isinstance(value, Deferred) and is_bare:  # it could not be read, and may be a weight
             return True
         if isinstance(value, dict):
             return False
@@ -189,12 +198,14 @@ def _raise_unreadable(node: Any, hints: bool, any_cause: bool) -> None:
 
 
 def _model_at(root: dict, at: str, where: str) -> StoredModel:
-    path, node, prefix = _descend(root, at)
-    if isinstance(node, Deferred):
-        node = node.value()
-    members = _own_members(node, ()) if not at else {}
-    if not members and not optimizers.is_optimizer(node):
-        flat = list(_flattened(node, path, ""))
+    found = finding.by_dotted(root, at) or Found(at, {})
+    members = _own_members(found.node, ()) if not at else {}
+    if not members and _is_branch(found.node):
+        stored = found.stored_keys or {}
+        flat = [
+            (name, ((*found.path, stored.get(key, key), *below), value))
+            for name, ((key, *below), value) in _flattened(found.node, (), "")
+        ]
         members = dict(flat)
         if len(members) < len(flat):
             twice = [name for name, n in Counter(name for name, _ in flat).items() if n > 1]
@@ -202,9 +213,7 @@ def _model_at(root: dict, at: str, where: str) -> StoredModel:
                 f'{printable(where)}: in "{printable(at)}", both a dotted key and a nested one '
                 f"are called {listing(twice)}.\nTake the tree as stored (--as-is)."
             )
-    if prefix:
-        members = _under(members, prefix, where)
-    model = StoredModel(path, members, prefix)
+    model = StoredModel(found.path, members, found.prefix)
     if not model.tensors:
         _raise_unreadable({name: value for name, (_, value) in members.items()}, True, True)
         known = listing(f'"{m.label}"' for m in _mappings(root, ()) if m.tensors)
@@ -215,23 +224,52 @@ def _model_at(root: dict, at: str, where: str) -> StoredModel:
     return model
 
 
-def _under(members: dict[str, Any], prefix: str, where: str) -> dict[str, Any]:
-    """The members whose names start with `prefix`, as stored or else without their wrappers."""
-    start = f"{prefix}."
-    if not any(name.startswith(start) for name in members):
-        members = {new: members[old] for old, new in names.plain_names(members, where).items()}
-    return {name[len(start) :]: v for name, v in members.items() if name.startswith(start)}
+def checked_weights(members: Mapping[str, Any], where: str, records: bool = False) -> dict[str, Any]:
+    """A model's members, read. Raises for a weight that is not one plain tensor.
+
+    With `records`, one that is an `Opaque`, as quantized tensors are, may stay so.
+    """
+    found = {k: v if _is_extra_state(k) else tree.fetched(v) for k, v in members.items()}
+    for name, value in found.items():
+        if isinstance(value, RankValues):
+            fault, remedy = "differs between the ranks' files", "Open one rank's file by itself"
+        elif isinstance(value, Opaque) and not records:
+            fault = f"is a {value.name}, and not a plain tensor"
+            remedy = "Take the record from the tree as stored"
+        else:
+            continue
+        if not _is_extra_state(name) and any(isinstance(v, LazyTensor) for _, v in contents(value)):
+            raise UnsupportedError(
+                f"{printable(where)}: the weight {printable(name)} {printable(fault)}.\n"
+                f"{remedy}, or on the command line leave it out (--drop)."
+            )
+    return found
 
 
-def _descend(node: Any, at: str) -> tuple[Path, Any, str]:
-    """Follow a dotted path as far as it goes: the keys taken, the node reached, and the rest."""
-    path: Path = ()
-    while at:
-        steps = [(k, v) for k, v in tree.children(node) if f"{at}.".startswith(f"{k}.")]
-        steps = [(k, v) for k, v in steps if tree.is_container(v) or isinstance(v, Deferred)]
-        if not steps:
-            break
-        key, node = max(steps, key=lambda step: len(str(step[0])))
-        path, at = (*path, key), at[len(str(key)) + 1 :]
-        node = node.value() if isinstance(node, Deferred) else node
-    return path, node, at
+def contents(node: Any, read: bool = False) -> Iterator[tuple[Path, Any]]:
+    """Each leaf of a tree and, within each record, those of what it would be built from.
+
+    With `read`, deferred values are read too, and one that cannot be gives its error as a leaf.
+    """
+    seen: set[int] = set()
+    waiting: list[tuple[Path, Any]] = [((), node)]
+    while waiting:
+        path, node = waiting.pop()
+        if isinstance(node, Deferred) and read:
+            try:
+                waiting.append((path, node.value()))
+            except ReshardError as error:
+                yield path, error
+        elif tree.is_container(node):
+            waiting += [((*path, key), child) for key, child in tree.children(node)][::-1]
+        else:
+            yield path, node
+            if isinstance(node, Opaque | Namespace | SimpleNamespace) and id(node) not in seen:
+                seen.add(id(node))
+                waiting += [(path, part) for part in _parts(node)]
+
+
+def _parts(record: Any) -> list[Any]:
+    if isinstance(record, Opaque):
+        return [record.args, record.state, record._kwargs, record._items, record._elements]
+    return [vars(record)]

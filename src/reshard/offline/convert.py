@@ -1,0 +1,331 @@
+"""`convert`: open, arrange, check, write."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from reshard.core import dtypes, finding, names, optimizers, sizes, tree
+from reshard.core.errors import MismatchError, StorageError, UnsupportedError, listing, printable
+from reshard.core.lazy import LazyTensor
+from reshard.core.progress import Meter, Progress, phase
+from reshard.core.team import Alone, Team
+from reshard.formats import hugging_face_writer, safetensors_writer, torch_save_writer
+from reshard.formats.dcp import commit, writer
+from reshard.formats.plain_records import Replaced
+from reshard.offline import arrangement, checkpoint, destination, entries, health
+from reshard.offline.arrangement import MODEL, OPTIMIZER, Arranged
+from reshard.offline.checkpoint import At, Checkpoint
+from reshard.offline.selection import Patterns, Selection
+from reshard.storage import ahead, drafts
+from reshard.storage.places import Place, locate
+
+_LEAST_MEMORY = 1 << 20
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What `convert` did."""
+
+    format: str
+    #: The bytes of tensor data that were written.
+    nbytes: int
+    #: The entries that the output has no room for. What `only=` and `drop=` took is not listed.
+    left_out: list[str]
+    #: The objects that were written as plain data: each one's class, by its dotted path.
+    replaced: dict[str, str]
+    notes: list[str]
+
+
+@dataclass
+class _Content:
+    """The tree that is to be written."""
+
+    root: Any
+    left_out: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def convert(
+    source: Any,
+    dest: Any,
+    to: Literal["dcp", "torch", "safetensors", "hf"] | None = None,
+    *,
+    at: At = None,
+    only: Patterns = None,
+    drop: Patterns = None,
+    flat: bool = False,
+    as_is: bool = False,
+    rename: names.Rename | None = None,
+    dtype: Any = None,
+    optimizer_keys: Literal["names", "ids"] | None = None,
+    model: Any = None,
+    units: Sequence[str] | None = None,
+    split_dims: Mapping[str, int | None] | None = None,
+    config_from: Any = None,
+    max_shard_size: int | str = "5GB",
+    max_memory: int | str = ahead.MEMORY_BYTES,
+    force: bool = False,
+    progress: Progress | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    _team: Team | None = None,
+) -> Conversion:
+    """Write a checkpoint in another format, streamed. The output appears whole or not at all.
+
+    Args:
+        source: A path, a URL, an opened checkpoint, or a tree of lazy, numpy or torch tensors.
+        dest: A path or a URL.
+        to: The format. By default the suffix of `dest` decides, and without one it is "dcp".
+        at, model, units, split_dims: As for `reshard.open`.
+        only, drop: Entries, weights or globs to keep, and to leave out.
+        flat: Write the model alone, with no nesting. safetensors and "hf" always do.
+        as_is: Keep the tree and its names as they are stored.
+        rename: New names for weights, as for `reshard.load`. Optimizer state follows.
+        dtype: Cast the floating-point weights. Integers and optimizer state are never cast.
+        optimizer_keys: Insist on names or on ids. By default, names where they are known.
+        config_from: For "hf": the folder with the config and tokenizer, if not the source's.
+        max_shard_size: For "hf": bytes, or text such as "2GB".
+        max_memory: The most tensor data to hold at once.
+        force: Replace what is at `dest`.
+        progress: Called with the bytes done and the bytes in all.
+        storage_options: Passed to fsspec for each URL.
+    """
+    team, place = _team or Alone(), locate(dest, storage_options)
+    kind = destination.format_of(place, to)
+    memory = sizes.parse(max_memory, "max_memory", _LEAST_MEMORY)
+    shard_bytes = sizes.parse(max_shard_size, "max_shard_size", 1)
+    cast = None if dtype is None else _float_type(dtype)
+    reshaping = {"at": at, "flat": flat, "rename": rename, "optimizer_keys": optimizer_keys}
+    _check_options(kind, as_is, reshaping, config_from)
+    tensors_only = kind in ("safetensors", "hf")
+    prepared: list[Any] = []
+
+    def prepare() -> int:
+        hints = {"at": at, "model": model, "units": units, "split_dims": split_dims}
+        opened = checkpoint.open(source, storage_options=storage_options, **hints)
+        selection = Selection(only, drop)
+        if as_is:
+            content = _as_stored(opened, selection, cast, kind)
+        else:
+            arranged = arrangement.arrange(opened, selection, optimizer_keys)
+            selection.require_used(arranged.where)
+            content = _arranged(arranged, rename, cast, flat or tensors_only, kind)
+        content.notes += [*opened._index.notes, *health.problems(opened)]
+        if team.rank == 0:
+            destination.check(place, kind, opened, force)
+        if kind == "hf":
+            side = _side_files(opened, place, config_from, storage_options)
+            content.root = hugging_face_writer.plan(content.root, side, shard_bytes, cast)
+            content.notes += content.root.notes
+        prepared.append(content)
+        return opened._index.fingerprint
+
+    if len(set(team.share(prepare))) > 1:
+        raise MismatchError(
+            f"{printable(source)}: the ranks do not all see the same checkpoint here.\n"
+            "Put it on storage that they share, and let no save replace it meanwhile."
+        )
+    (content,) = prepared
+    nbytes, replaced = _write(place, kind, content.root, team, memory, progress)
+    records = {tree.dotted(path): name for path, name in replaced}
+    return Conversion(kind, nbytes, content.left_out, records, content.notes)
+
+
+def _float_type(dtype: Any) -> np.dtype:
+    if not dtypes.is_float(parsed := dtypes.parse(dtype)):
+        raise UnsupportedError(
+            f"Weights are cast only to floating-point types, and {dtypes.name_of(parsed)} is not "
+            "one.\nUse bf16, fp16 or fp32, for example."
+        )
+    return parsed
+
+
+def _check_options(kind: str, as_is: bool, reshaping: dict[str, Any], config_from: Any) -> None:
+    if as_is and (given := [name for name, value in reshaping.items() if value]):
+        raise UnsupportedError(
+            f"as_is (--as-is) keeps the stored tree, which {listing(given)} would change.\n"
+            "Pass one or the other."
+        )
+    if (keys := reshaping["optimizer_keys"]) not in (None, "names", "ids"):
+        raise UnsupportedError(f'optimizer_keys is "names" or "ids", not {keys!r}.')
+    if config_from is not None and kind != "hf":
+        raise UnsupportedError(
+            f"config_from (--config-from) is for a Hugging Face folder, and the format is {kind}."
+            '\nPass to="hf" (--to hf).'
+        )
+
+
+def _arranged(
+    arranged: Arranged, rename: names.Rename | None, cast: np.dtype | None, flat: bool, kind: str
+) -> _Content:
+    where, content = arranged.where, _Content({}, notes=arranged.notes)
+    tensors_only = kind in ("safetensors", "hf")
+    weights = entries.checked_weights(arranged.weights or {}, where, records=not tensors_only)
+    new = arrangement.new_names(weights, rename, where)
+    if rename and all(new.get(name) == name for name in weights):
+        raise MismatchError(
+            f"{printable(where)}: rename (--rename) changes no name.\n"
+            f"A rule matches the leading segments of names such as {listing(list(weights)[:3])}."
+        )
+    weights = {new[name]: _cast(name, value, cast) for name, value in weights.items() if name in new}
+    optimizer = {} if arranged.optimizer is None else {OPTIMIZER: arranged.optimizer}
+    if flat:
+        content.root = {
+            name: v for name, v in weights.items() if isinstance(v, LazyTensor) or not tensors_only
+        }
+        others = [f"{MODEL}.{name}" for name in weights if name not in content.root]
+        content.left_out = [*others, *optimizer, *map(str, arranged.rest)]
+    else:
+        if stored := arranged.stored_optimizer():
+            stored = _followed(stored, arranged, rename, kind, content.notes)
+            optimizer[OPTIMIZER] = arrangement.with_own_state(stored.as_tree())
+        content.root = ({MODEL: weights} if weights else {}) | optimizer | arranged.rest
+    if not content.root:
+        raise _nothing(where, flat)
+    return content
+
+
+def _followed(
+    stored: optimizers.StoredOptimizer,
+    arranged: Arranged,
+    rename: names.Rename | None,
+    kind: str,
+    notes: list[str],
+) -> optimizers.StoredOptimizer:
+    """The optimizer with its parameters renamed as the weights are."""
+    if stored.by_name:
+        return stored.rekeyed(arrangement.new_names(stored.members, rename, stored.where))
+    if kind == "dcp" or arranged.removed:
+        lacking = "still has the dropped weights" if arranged.removed else "stock DCP cannot load"
+        notes.append(
+            "The optimizer is keyed by position, "
+            + (f"and so {lacking}." if arranged.removed else f"which {lacking} into FSDP.")
+            + " To key it by name, pass --model pkg.mod:factory."
+        )
+    return stored
+
+
+def _as_stored(opened: Checkpoint, selection: Selection, cast: np.dtype | None, kind: str) -> _Content:
+    where = opened._index.where
+    root = _cast_outside_optimizers(selection.apply(opened._opened, {}), cast)
+    selection.require_used(where)
+    if not root:
+        raise _nothing(where, False)
+    if kind == "torch" and not (selection or isinstance(opened._index.tree, dict)):
+        stored = opened._index.tree
+        root = tree.rebuilt(stored, root.items()) if tree.is_container(stored) else root["value"]
+    if kind not in ("safetensors", "hf"):
+        return _Content(root)
+    content = _Content({})
+    for path, leaf in tree.leaves(tree.fetched(root)):
+        if not isinstance(leaf, LazyTensor):
+            content.left_out.append(tree.dotted(path))
+        elif tree.dotted(path) in content.root:
+            raise MismatchError(
+                f"{printable(where)}: both a dotted key and a nested one are called "
+                f"{printable(tree.dotted(path))}.\nConvert to torch or dcp, which keep them apart."
+            )
+        else:
+            content.root[tree.dotted(path)] = leaf
+    if not content.root:
+        raise _nothing(where, True)
+    return content
+
+
+def _nothing(where: str, flat: bool) -> MismatchError:
+    return MismatchError(
+        f"{printable(where)}: there is nothing to write"
+        + (", since this output holds only weights" if flat else "")
+        + ".\nCheck --only and --drop against what `reshard inspect` shows."
+    )
+
+
+def _cast(key: Any, value: Any, dtype: np.dtype | None) -> Any:
+    is_weight = isinstance(value, LazyTensor) and not str(key).endswith(names.EXTRA_STATE)
+    wanted = dtype is not None and is_weight and dtypes.is_float(value.dtype)
+    return value.astype(dtype) if wanted else value
+
+
+def _cast_outside_optimizers(node: Any, dtype: np.dtype | None, key: Any = "") -> Any:
+    if optimizers.is_optimizer(node):
+        return arrangement.with_own_state(tree.fetched(node))
+    if not tree.is_container(node) or str(key).endswith(names.EXTRA_STATE):
+        return _cast(key, node, dtype)
+    pairs = tree.children(node)
+    return tree.rebuilt(node, [(k, _cast_outside_optimizers(v, dtype, k)) for k, v in pairs])
+
+
+def _side_files(
+    opened: Checkpoint, place: Place, config_from: Any, options: Mapping[str, Any] | None
+) -> dict[str, bytes]:
+    if config_from is not None:
+        named = locate(config_from, options)
+        folder = named.parent if named.kind() == "file" else named
+        if found := folder.kind() and hugging_face_writer.side_files(folder):
+            return found
+        raise StorageError(
+            f"{named}: there is no config.json or tokenizer here.\n"
+            "Name the folder of the model that the training started from."
+        )
+    folders, given = [place], opened._place  # a config that is already at `place` stays
+    if given and given.kind() == "folder":
+        folders += [given / "huggingface", given]  # verl keeps them in the first
+    elif given and hugging_face_writer.WEIGHT_FILE.fullmatch(given.name):
+        folders.append(given.parent)
+    found = {}
+    for folder in folders:
+        found |= hugging_face_writer.side_files(folder) if folder.kind() == "folder" else {}
+    return found
+
+
+def _write(
+    place: Place, kind: str, root: Any, team: Team, memory: int, progress: Progress | None
+) -> tuple[int, Replaced]:
+    if kind == "dcp":
+        return _write_dcp(place, root, team, memory, progress)
+    with phase(f"write {place}", progress) as meter:
+        replaced: Replaced = []
+        if kind == "hf":
+            hugging_face_writer.write(place, root, team, meter, memory)
+            team.share(lambda: None if team.rank else _remove_dcp(place))
+        else:
+            # One writer, because two machines that write into one file can spoil a shared page.
+            written = team.share(lambda: [] if team.rank else _file(place, kind, root, meter, memory))
+            replaced = written[0]
+    return sum(team.share(lambda: meter.done)), replaced
+
+
+def _file(place: Place, kind: str, root: Any, meter: Meter, memory: int) -> Replaced:
+    with drafts.whole_file(place) as write:
+        if kind == "safetensors":
+            meter.expect(sum(tensor.nbytes for tensor in root.values()))
+            safetensors_writer.write(write, root, meter.tick, memory)
+            return []
+        replaced = torch_save_writer.write(write, root, meter=meter, where=str(place), memory=memory)
+    return [(tuple(map(str, path)), name) for path, name in replaced]
+
+
+def _write_dcp(
+    place: Place, root: dict, team: Team, memory: int, progress: Progress | None
+) -> tuple[int, Replaced]:
+    is_new = team.rank == 0 and place.kind() is None
+    bare = all(isinstance(finding.read(value), LazyTensor) for value in root.values())
+    try:
+        written = writer.write(
+            place, root, team, bare=bare, spread=True, plain=True, progress=progress, memory=memory
+        )
+    except BaseException:
+        if is_new:
+            _remove_dcp(place, committed=False)
+        raise
+    team.share(lambda: None if team.rank else hugging_face_writer.remove_weights(place))
+    return sum(team.share(lambda: written.nbytes)), written.replaced
+
+
+def _remove_dcp(place: Place, committed: bool = True) -> None:
+    """Remove a checkpoint that other weights have replaced, or else what a failed one left."""
+    if commit.is_committed(place) == committed:
+        commit.delete(place)
