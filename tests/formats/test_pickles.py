@@ -125,3 +125,10 @@ def test_no_pickle_runs_code(program, tmp_path, monkeypatch):
     (tmp_path / "a.pkl").write_bytes(b"\x80\x02" + program.format(mark=mark).encode())
     assert isinstance(reshard.open(tmp_path / "a.pkl")["value"], reshard.Opaque)
     assert not mark.exists() and "marker_module" not in sys.modules
+
+
+@pytest.mark.filterwarnings("error")
+def test_save_warns_only_of_what_would_stay_opaque(tmp_path):
+    reshard.save(tmp_path / "a", {"plain": tuple(PLAIN), "torch": (torch.float16, torch.Size([1]))})
+    with pytest.warns(UserWarning, match="Config"):
+        reshard.save(tmp_path / "b", {"config": Config(0.1)})

@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from frameworks import assert_truth, assert_weights, edit, index_of, variant
+from safetensors.torch import save_file
 
 import reshard
 
@@ -221,4 +222,41 @@ def test_lightning_and_accelerate_keep_deepspeed_under_tags_of_their_own(tmp_pat
     (tmp_path / "latest").write_text("pytorch_model")
     torch.save({"step": 5}, tmp_path / "random_states_0.pkl")
     assert index_of(tmp_path).producer.startswith("accelerate with DeepSpeed")
+    assert_weights(reshard.open(tmp_path), values)
+
+
+@pytest.mark.parametrize("trainer", [True, False])
+@pytest.mark.parametrize("lost", ["*_optim_states.pt", "*.pt"])
+def test_exported_weights_serve_when_the_tag_was_deleted(tmp_path, values, trainer, lost):
+    _stage3(tmp_path / TAG, 2, values)
+    save_file(
+        exported := {k: v.bfloat16() for k, v in values.items()}, tmp_path / "model.safetensors"
+    )
+    for name, text in {"latest": TAG, "zero_to_fp32.py": "", "trainer_state.json": "{}"}.items():
+        if trainer or "trainer" not in name:
+            (tmp_path / name).write_text(text)
+    assert_weights(reshard.open(tmp_path), values)
+    for file in list((tmp_path / TAG).glob(lost)):
+        file.unlink()
+    assert_weights(reshard.open(tmp_path), exported)
+    assert "missing" in index_of(tmp_path).notes[0]
+
+
+def test_a_wrapper_that_is_only_in_the_parameters_names(tmp_path):
+    weight = torch.randn(3, 2)
+    _stage3(tmp_path, 1, {"a._checkpoint_wrapped_module.w": weight})
+    keys = {"a.w": torch.empty(0), "b.w": torch.empty(0)}
+    ties = {"b._checkpoint_wrapped_module.w": "a._checkpoint_wrapped_module.w"}
+    (file,) = tmp_path.glob("*model_states.pt")
+    edit(file, lambda saved: saved.update(module=keys, shared_params=ties))
+    checkpoint = reshard.open(tmp_path)
+    assert_truth(
+        checkpoint, {"model/a.w": weight, "model/b.w": weight, "optim/a.w/exp_avg": -weight}
+    )
+
+
+@pytest.mark.parametrize("text", [f"{TAG}\n", f"\ufeff{TAG}\r\n", f" {TAG}/ "])
+def test_latest_as_an_editor_saves_it(tmp_path, values, text):
+    _stage3(tmp_path / TAG, 1, values)
+    (tmp_path / "latest").write_bytes(text.encode())
     assert_weights(reshard.open(tmp_path), values)

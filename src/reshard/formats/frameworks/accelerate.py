@@ -53,7 +53,7 @@ def read(folder: Place, entries: Entries) -> Index | None:
     producer = "transformers Trainer" if trainer else "accelerate"
     if engine:
         return common.combined(
-            replace(engine, producer=f"{producer} with {engine.producer}"), parts
+            replace(engine, producer=f"{producer} with {engine.producer or 'DeepSpeed'}"), parts
         )
     size = max(filter(None, [size, *(part.world_size for part in parts.values())]), default=None)
     problems = () if models else (f"{folder}: the model's file is missing.",)

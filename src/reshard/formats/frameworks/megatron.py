@@ -181,7 +181,8 @@ def _by_model(weights: Mapping[str, Any], model: Outline, folder: Place) -> Stac
         elif len(fitting) > 1:
             raise MismatchError(
                 f"{folder}: the layers stacked in {printable(key)} could be numbered at more than "
-                "one place in the model's names.\nOpen it with reshard.open, and pass a dict of the slices to load."
+                "one place in the model's names.\n"
+                "Pass model= with a module whose names differ in more than their numbers."
             )
         elif fitting:
             wrappers = key.count(".") - plain.count(".")

@@ -45,7 +45,8 @@ def join(parts: Sequence[Mapping[str, Any]], where: str, hints: Hints, known: Di
         elif said and said[0] is not None:
             weights[name], dims[name] = concatenated(name, held, said[0], where), said[0]
         elif said or hints.split_dims is not None or not held[0].shape:
-            if not isinstance(whole := agreed(held), RankValues):
+            whole = agreed(held)
+            if not isinstance(whole, RankValues):
                 weights[name], dims[name] = whole, None
     unsettled = {name: parts[0][name] for name in parts[0] if name not in weights}
     if not unsettled:

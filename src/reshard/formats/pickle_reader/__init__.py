@@ -9,11 +9,13 @@ from typing import Any
 
 from reshard.core import tree
 from reshard.core.errors import parsing
+from reshard.core.values import Opaque
 from reshard.formats.pickle_reader import arrays, plain
 from reshard.formats.pickle_reader.machine import Machine
 from reshard.formats.pickle_reader.objects import Builder, Objects
 
 _BUILDERS = plain.BUILDERS | arrays.BUILDERS
+_PLAIN_NAMES = {*_BUILDERS, *arrays.FINISHERS, *plain.FACTORIES, "numpy.ndarray"}
 
 
 def unpickle(data: bytes, where: object, persistent: Callable[[Any], Any] | None = None) -> Any:
@@ -37,6 +39,12 @@ def run(
     objects = Objects(where, len(data), {**_BUILDERS, **(builders or {})}, arrays.FINISHERS)
     with collector_paused():
         return Machine(data, objects, persistent).run()
+
+
+def rebuilds(module: str, name: str) -> bool:
+    """Whether a global in a pickle is part of plain data, which comes back without `allow=`."""
+    found = Objects(name, 0, {}, {}).named(module, name)
+    return not isinstance(found, Opaque) or module == "ml_dtypes" or found.name in _PLAIN_NAMES
 
 
 @contextmanager

@@ -13,9 +13,9 @@ from reshard.core.values import Opaque, Size, TorchConstant
 from reshard.formats.pickle_reader.objects import Builder, Objects
 
 _SEQUENCES = (list, tuple)
-_FACTORIES = {f"builtins.{t.__name__}": t for t in (list, dict, set, tuple, int, float, str, bool)}
-_FACTORIES |= {f"collections.{t.__name__}": t for t in (OrderedDict, Counter, deque)}
-_FACTORIES["builtins.long"], _FACTORIES["builtins.unicode"] = int, str
+FACTORIES = {f"builtins.{t.__name__}": t for t in (list, dict, set, tuple, int, float, str, bool)}
+FACTORIES |= {f"collections.{t.__name__}": t for t in (OrderedDict, Counter, deque)}
+FACTORIES["builtins.long"], FACTORIES["builtins.unicode"] = int, str
 _LAYOUTS = {"strided", "jagged", "_mkldnn"} | {
     f"sparse_{kind}" for kind in ("coo", "csr", "csc", "bsr", "bsc")
 }
@@ -59,8 +59,8 @@ def _mapping(cls: type) -> Builder:
 def _defaultdict(_: Objects, factory: Any = None) -> Any:
     if factory is None:
         return defaultdict()
-    known = type(factory) is Opaque and factory.args is None and factory.name in _FACTORIES
-    return defaultdict(_FACTORIES[factory.name]) if known else NotImplemented
+    known = type(factory) is Opaque and factory.args is None and factory.name in FACTORIES
+    return defaultdict(FACTORIES[factory.name]) if known else NotImplemented
 
 
 def _deque(_: Objects, items: Any = (), maxlen: Any = None) -> Any:

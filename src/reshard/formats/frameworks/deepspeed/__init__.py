@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from reshard.core.errors import ReshardError, UnsupportedError, parsing
+from reshard.core.errors import DamageError, ReshardError, UnsupportedError, parsing
 from reshard.core.index import Hints, Index
 from reshard.core.lazy import LazyTensor, concat
 from reshard.core.values import Deferred, RankValues
+from reshard.formats import hugging_face
 from reshard.formats.frameworks import common, slices
 from reshard.formats.frameworks.common import Entries
 from reshard.formats.frameworks.deepspeed import universal, variants, zero
-from reshard.formats.frameworks.deepspeed.files import Files, Part, tag_folder
+from reshard.formats.frameworks.deepspeed.files import OWN, Files, Part, tag_folder
 from reshard.storage.places import Place
 
 # What the engine saves in order to put the tensors together again. The rest is training state.
@@ -32,6 +33,18 @@ _LAYOUT = frozenset(
 
 
 def read(folder: Place, entries: Entries) -> Index | None:
+    try:
+        return _read(folder, entries)
+    except (DamageError, UnsupportedError) as error:
+        # The Trainer saves whole weights beside the tag, and people keep or publish only those.
+        exported = None if any(map(OWN.fullmatch, entries)) else hugging_face.read(folder)
+        if exported is None:
+            raise
+        note = f"Only the exported weights are read. {common.sentence(error)}"
+        return replace(exported, tree={"model": exported.tree}, notes=(note, *exported.notes))
+
+
+def _read(folder: Place, entries: Entries) -> Index | None:
     if (found := tag_folder(folder, entries)) is None:
         return None
     files = Files(*found)

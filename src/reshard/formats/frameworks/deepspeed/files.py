@@ -13,7 +13,7 @@ from reshard.formats.frameworks import common
 from reshard.formats.frameworks.common import Entries
 from reshard.storage.places import Place
 
-_OWN = re.compile(r".*mp_rank_\d+_(model|optim)_states\.pt|layer_\d+.*model_states\.pt")
+OWN = re.compile(r".*mp_rank_\d+_(model|optim)_states\.pt|layer_\d+.*model_states\.pt")
 _ENGINE = r"(?:(?:bf16_)?zero_pp_rank_\d+_?)?mp_rank_(\d+)_(?:model|optim)_states\.pt"
 
 
@@ -31,7 +31,7 @@ class Part:
 
 def tag_folder(folder: Place, entries: Entries) -> tuple[Place, Entries] | None:
     """The folder that holds the files: this one, or the tag that `latest` names."""
-    if any(map(_OWN.fullmatch, entries)):
+    if any(map(OWN.fullmatch, entries)):
         return folder, entries
     for tracker in ("latest", "latest_universal"):
         # Other trainers keep a whole checkpoint under the name `latest`.
@@ -55,7 +55,7 @@ def tag_folder(folder: Place, entries: Entries) -> tuple[Place, Entries] | None:
 
 def _holding(folder: Place) -> tuple[Place, Entries] | None:
     entries = folder.entries() if folder.kind() == "folder" else {}
-    return (folder, entries) if any(map(_OWN.fullmatch, entries)) else None
+    return (folder, entries) if any(map(OWN.fullmatch, entries)) else None
 
 
 class Files:

@@ -12,7 +12,7 @@ from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred, RankValues
 from reshard.formats.frameworks import common
 from reshard.formats.frameworks.deepspeed.files import Files, Part
-from reshard.formats.frameworks.deepspeed.weights import parameter_shapes, state_dict
+from reshard.formats.frameworks.deepspeed.weights import parameter_shapes, state_dict, zero_setting
 from reshard.formats.frameworks.deepspeed.zero import ALONE, named_groups
 
 _KIND = "Universal"
@@ -71,9 +71,7 @@ def _stored(files: Files, shapes: Mapping[str, Any], sliced: bool) -> dict[str, 
 
 def _scrambled(state: Mapping[str, Any], masters: Mapping[str, LazyTensor]) -> bool:
     """Whether a round-robin run's masters disagree with the module's copies of them."""
-    config = state.get("ds_config")
-    zero = config.get("zero_optimization") if isinstance(config, dict) else None
-    if not isinstance(zero, dict) or not zero.get("round_robin_gradients"):
+    if not zero_setting(state, "round_robin_gradients"):
         return False
     copies = {name: copy for name, copy in state["module"].items() if name in masters}
     return not all(common.alike(masters[k].astype(v.dtype), v) for k, v in copies.items())

@@ -1,4 +1,4 @@
-"""Pipeline, expert and NVMe checkpoints: their optimizer is refused, their weights read if exact."""
+"""Pipeline, expert and NVMe checkpoints: no optimizer, and the weights if they are exact."""
 
 from __future__ import annotations
 
@@ -29,9 +29,13 @@ def recognise(files: Files) -> str | None:
     if "offloaded_tensors" in files.entries:
         return _NVME
     first = files.model_states(0)[0]
-    if first.get("num_experts") or first.get("ds_autoep_layers"):
+    if first.get("num_experts") or _has_autoep(first):
         return _EXPERTS
     return _PIPELINE if first["module"] is None else None
+
+
+def _has_autoep(state: Mapping[str, Any]) -> bool:
+    return bool(state.get("ds_autoep_layers") or state.get("autoep_layers"))
 
 
 def read(files: Files, variant: str) -> list[Part]:
@@ -86,7 +90,7 @@ def _with_experts(files: Files) -> list[dict[str, Any]] | None:
     for rank in files.model_parallel_ranks():
         state = files.model_states(rank)[0]
         counts = state.get("num_experts")
-        if not counts or state.get("ds_autoep_layers"):
+        if not counts or _has_autoep(state):
             return None
         weights = dict(state["module"])
         own = [match for match in matches if int(match[3]) == rank]

@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from reshard.core import lazy
-from reshard.core.errors import damaged, listing
+import numpy as np
+
+from reshard.core import lazy, names
+from reshard.core.errors import UnsupportedError, damaged, listing
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred
 from reshard.formats.frameworks import common
 from reshard.formats.frameworks.deepspeed import flat
+
+_QUANTIZED = "zero_quantized_nontrainable_weights"
+
+
+def zero_setting(state: Mapping[str, Any], key: str) -> Any:
+    """One of the ZeRO settings that were saved, or 0. The config may be a mere path."""
+    config = state.get("ds_config")
+    zero = config.get("zero_optimization") if isinstance(config, dict) else None
+    return zero.get(key, 0) if isinstance(zero, dict) else 0
 
 
 def parameter_shapes(state: Mapping[str, Any]) -> list[flat.Shapes]:
@@ -29,8 +40,17 @@ def state_dict(
     if stage3:
         for name, shape in (first.get("frozen_param_shapes") or {}).items():
             fragments = [state["frozen_param_fragments"][name] for state in states]
+            if fragments[0].dtype == np.int8 and zero_setting(first, _QUANTIZED):
+                raise UnsupportedError(
+                    f"{where}: the frozen weights were saved as int8 codes without their scales "
+                    f"({_QUANTIZED}).\nSave again with a newer DeepSpeed, or without that setting."
+                )
             whole |= flat.cut_parameters(fragments, {name: shape}, where, "frozen")
-    for alias, name in _aliases(first, module, whole).items():
+    key_of = _state_dict_keys(module)
+    whole = {key_of(name): value for name, value in whole.items()}
+    listed = dict(first.get("shared_params") or {})
+    aliases = {key_of(alias): key_of(name) for alias, name in listed.items()}
+    for alias, name in (_sharing_storage(module, whole) | aliases).items():
         if alias not in whole and name in whole and alias in module:
             whole[alias] = whole[name]
     hollow = [
@@ -49,12 +69,14 @@ def state_dict(
     return module | whole | dict.fromkeys(hollow, Deferred.failing(error)), [common.sentence(error)]
 
 
-def _aliases(
-    state: Mapping[str, Any], module: Mapping[str, Any], whole: Mapping[str, Any]
-) -> dict[str, str]:
-    """Tied names. Releases before 0.9 list none, but their tied copies share a storage."""
-    if state.get("shared_params") is not None:
-        return dict(state["shared_params"])
+def _state_dict_keys(module: Mapping[str, Any]) -> Callable[[str], str]:
+    """Activation checkpointing's wrapper is in a parameter's name, and not in its key."""
+    keys = {names.plain(key): key for key in module}
+    return lambda name: name if name in module else keys.get(names.plain(name), name)
+
+
+def _sharing_storage(module: Mapping[str, Any], whole: Mapping[str, Any]) -> dict[str, str]:
+    """Ties that go unlisted: all before release 0.9, and since then those within one module."""
     views = {k: lazy.identity(v) for k, v in module.items() if isinstance(v, LazyTensor)}
     owners = {view: name for name, view in views.items() if name in whole}
     return {name: owners[view] for name, view in views.items() if view in owners}

@@ -13,7 +13,7 @@ from reshard.core.values import Opaque, RankValues, fields
 from reshard.formats.frameworks import common
 from reshard.formats.frameworks.deepspeed import flat
 from reshard.formats.frameworks.deepspeed.files import Files, Part
-from reshard.formats.frameworks.deepspeed.weights import parameter_shapes, state_dict
+from reshard.formats.frameworks.deepspeed.weights import parameter_shapes, state_dict, zero_setting
 from reshard.storage.engine import FileBlock
 
 #: Cuts flat partition `number` into parameters, given each rank's tensor and what they are.
@@ -53,21 +53,15 @@ def read(files: Files, mp_rank: int) -> Part:
     optimizer = _by_name(saved, shapes, partitions, cut, where)
     scaler = ranks[0].get("loss_scaler")
     extras = {"loss_scaler": fields(scaler)} if isinstance(scaler, Opaque) else {}
-    stage = ranks[0].get("zero_stage", _configured_stage(states[0]))
+    stage = ranks[0].get("zero_stage", zero_setting(states[0], "stage"))
     stage = stage.args[0] if isinstance(stage, Opaque) and stage.args else stage
     return Part(f"ZeRO stage {stage}", weights, optimizer, extras, notes, problems)
-
-
-def _configured_stage(state: Mapping[str, Any]) -> Any:
-    config = state.get("ds_config")
-    zero = config.get("zero_optimization") if isinstance(config, dict) else None
-    return zero.get("stage", 0) if isinstance(zero, dict) else 0
 
 
 def _without_partitions(files: Files, mp_rank: int) -> Part:
     """Stage 0, an engine that had no optimizer, or a folder whose optimizer files were deleted."""
     where, state = files.folder, files.model_states(mp_rank)[0]
-    weights, kind = dict(state["module"]), f"ZeRO stage {_configured_stage(state)}"
+    weights, kind = dict(state["module"]), f"ZeRO stage {zero_setting(state, 'stage')}"
     pattern = f"zero_pp_rank_*_mp_rank_{mp_rank:02d}_optim_states.pt"
     if f"mp_rank_{mp_rank:02d}_model_states.pt" not in files.entries:
         if parameter_shapes(state):
