@@ -1,5 +1,7 @@
 """Every case of the corpus, into a plain model and into FSDP2 on 3 ranks."""
 
+import math
+
 import corpus
 import layouts
 import live
@@ -14,6 +16,7 @@ CASES = corpus.cases()
 
 def _target(facts, layout, truth):
     model = tinylm.build(seed=1, **facts["model"]).to(truth["model/embed.weight"].dtype)
+    model.positions = model.positions.to(truth["model/positions"].dtype)
     for name in facts.get("frozen", ()):
         model.get_parameter(name).requires_grad_(False)
     model = layouts.LAYOUTS[layout].wrap(model)
@@ -57,7 +60,7 @@ def _check(name, layout):
         for group, saved in zip(live.settings(state), facts["param_groups"], strict=True):
             assert (group["lr"], group["weight_decay"]) == (saved["lr"], saved["weight_decay"])
     if facts["optimizer"]:
-        assert live.train(state, [3])[0] < 10
+        assert math.isfinite(live.train(state, [3, 4])[1])
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)

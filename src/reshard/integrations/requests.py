@@ -9,9 +9,11 @@ from typing import Any
 import torch
 
 from reshard.core import finding, names, optimizers, tree
+from reshard.core.boxes import Shape
 from reshard.core.errors import MismatchError, count, listing, printable
 from reshard.core.finding import Found
 from reshard.core.index import Index
+from reshard.core.lazy import LazyTensor
 from reshard.core.matching import Search
 from reshard.core.names import join
 from reshard.core.optimizers import StoredOptimizer
@@ -31,6 +33,7 @@ class Resolver:
         self.kept: set[Path] = set()
         self._taken: set[str] = set()
         self._prefixes: list[str] = []
+        self._shapes: dict[str, Shape] = {}
         #: For each model, what holds it on either side. Its neighbours are looked for there.
         self._homes: list[tuple[Path, str]] = []
 
@@ -38,12 +41,13 @@ class Resolver:
         """The stored value for each leaf of `wanted` that has one."""
         stepping = {path: tree.get(wanted, path) for path in optimizers.find(wanted)}
         models = list(_tensor_dicts(wanted, ()))
+        self._shapes = {names.plain(n): tuple(t.shape) for _, ts in models for n, t in ts.items()}
         # Those that are there by name come first, so that no search takes their tensors.
         for path, tensors in [pair for pair in models if not self._by_name(*pair)]:
             self._search(path, tensors)
         for path in sorted(stepping, key=lambda path: not self._look_up(path)):
             self._optimizer(path, stepping[path])
-        for path, _ in tree.leaves(wanted):
+        for path, _ in flattened(wanted):
             is_settled = path in self._answers or any(path[: len(p)] == p for p in stepping)
             if not is_settled and (found := self._beside_a_model(path)):
                 self._answers[path] = found
@@ -110,13 +114,13 @@ class Resolver:
         return None
 
     def _optimizer(self, path: Path, node: dict) -> None:
-        wanted = _under_names(optimizers.read(node, dotted(path)))
+        wanted = _as_asked(optimizers.read(node, dotted(path)))
         candidates = optimizer_matching.candidates(
             self._root, self._look_up(path, "optimizer"), self._is_placed(path), self._taken
         )
         if not candidates:
             return
-        live = _outlook(wanted)
+        live = _outlook(wanted, self._shapes)
         label, named = optimizer_matching.choose(
             candidates,
             lambda label, stored: self._name(wanted, live, label, stored),
@@ -124,11 +128,11 @@ class Resolver:
             f'{self._where}: "{printable(dotted(path))}"',
         )
         self._taken.add(label)
-        answers = dict(_offered(named, wanted, node, label))
-        for at, _ in tree.leaves(node):
+        answers = dict(_offered(named, wanted, label))
+        for at, _ in flattened(node):
             key = dotted(at)
             if key in answers:
-                self._answers[*path, *at] = answers[key]
+                self._answers[(*path, *at)] = answers[key]
             elif key.startswith("param_groups."):
                 self.kept.add((*path, *at))
 
@@ -150,6 +154,16 @@ class Resolver:
         return Named(stored.rekeyed(keys), {new: old for old, new in keys.items()}, [], True)
 
 
+def flattened(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """The leaves of a tree as DCP sees them: a list of plain values is one."""
+    inner = (child for _, child in tree.children(node))
+    if isinstance(node, dict) or any(isinstance(child, dict | LazyTensor) for child in inner):
+        for key, child in tree.children(node):
+            yield from flattened(child, (*path, key))
+    else:
+        yield path, node
+
+
 def _tensor_dicts(node: Any, path: Path) -> Iterator[tuple[Path, dict[str, torch.Tensor]]]:
     """The tensors that each dict outside an optimizer holds itself."""
     if not isinstance(node, dict) or optimizers.is_optimizer(node):
@@ -160,31 +174,30 @@ def _tensor_dicts(node: Any, path: Path) -> Iterator[tuple[Path, dict[str, torch
         yield from _tensor_dicts(child, (*path, key))
 
 
-def _under_names(wanted: StoredOptimizer) -> StoredOptimizer:
+def _as_asked(wanted: StoredOptimizer) -> StoredOptimizer:
     """With the flat form's settings for each parameter, since that is how it asks for them."""
     if wanted.grouped:
         return wanted
     return replace(wanted, groups=[{"params": [name]} for name in wanted.members])
 
 
-def _outlook(wanted: StoredOptimizer) -> Outlook:
-    """A parameter has the shape of its largest piece of state."""
+def _outlook(wanted: StoredOptimizer, weights: Mapping[str, Shape]) -> Outlook:
+    """A parameter has the shape of its largest piece of state, or else of its weight."""
     shapes = {}
     for name in wanted.members:
         held = filter(torch.is_tensor, wanted.state.get(name, {}).values())
-        shapes[name] = max((tuple(t.shape) for t in held), key=lambda s: (len(s), s), default=())
+        sizes = [tuple(tensor.shape) for tensor in held] or [weights.get(name, ())]
+        shapes[name] = max(sizes, key=lambda shape: (len(shape), shape))
     groups = tuple(tuple(group.get("params", ())) for group in wanted.groups)
     idle = frozenset(name for name in shapes if name not in wanted.state)
     return Outlook(groups if wanted.grouped else None, shapes, idle, {})
 
 
-def _offered(
-    named: Named, wanted: StoredOptimizer, node: dict, label: str
-) -> Iterator[tuple[str, Found]]:
-    """The stored optimizer's values, under the dotted keys by which `node` asks for them."""
+def _offered(named: Named, wanted: StoredOptimizer, label: str) -> Iterator[tuple[str, Found]]:
+    """The stored optimizer's values, under the dotted keys by which the program asks for them."""
     stored = named.stored
     for name, values in stored.state.items():
-        for at, value in tree.leaves(values):
+        for at, value in flattened(values):
             yield dotted(("state", name, *at)), Found(
                 join(label, "state", str(named.labels[name]), dotted(at)), value
             )
@@ -196,5 +209,5 @@ def _offered(
         owner = number if wanted.grouped else members[number][0]
         for key, value in optimizer_matching.settings_of(stored, found, number).items():
             yield f"param_groups.{owner}.{key}", Found(join(label, "param_groups", key), value)
-    for at, value in tree.leaves(stored.extras | {"state": stored.loose}):
+    for at, value in flattened(stored.extras | {"state": stored.loose}):
         yield dotted(at), Found(join(label, dotted(at)), value)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from reshard.core.lazy import LazyTensor
 from reshard.core.revive import allowed_classes
 from reshard.core.team import Alone
 from reshard.core.tree import Path, dotted
-from reshard.integrations.requests import Resolver
+from reshard.integrations.requests import Resolver, flattened
 from reshard.training import devices, exchange, in_flight, report, sources, transfer
 from reshard.training.layouts.tensors import local_of
 from reshard.training.plan import Plan
@@ -73,7 +73,7 @@ class StorageReader(dcp.StorageReader):
                 "Pass one to it, or to dcp.load as checkpoint_id=."
             )
         self._index, self._opened = opened.index, opened
-        found = dict(_flattened(opened.index.tree, ()))
+        found = dict(flattened(opened.index.tree))
         items = _Accepting({dotted(path): _described(leaf) for path, leaf in found.items()})
         return dcp.Metadata(items, planner_data={dotted(path): path for path in found})
 
@@ -126,16 +126,6 @@ class _Accepting(dict):
 
     def __missing__(self, key: str) -> dcp.BytesStorageMetadata:
         return dcp.BytesStorageMetadata()
-
-
-def _flattened(node: Any, path: Path) -> Iterator[tuple[Path, Any]]:
-    """The keys that DCP would have saved the tree under: a list of plain values is one."""
-    inner = (child for _, child in tree.children(node))
-    if isinstance(node, dict) or any(isinstance(child, dict | LazyTensor) for child in inner):
-        for key, child in tree.children(node):
-            yield from _flattened(child, (*path, str(key) if isinstance(node, dict) else key))
-    else:
-        yield path, node
 
 
 def _described(leaf: Any) -> Any:

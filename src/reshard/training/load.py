@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
@@ -98,7 +97,7 @@ def load(
             lambda ranks: [_judge(ranks, found, strict)] * team.size,
         )
         if verdict.warnings:  # where warnings are errors, they too leave the target untouched
-            attempt(team, lambda: [warnings.warn(text, stacklevel=1) for text in verdict.warnings])
+            attempt(team, verdict.warn)
     with _modifying():
         shared = agreed.same_files and (agreed.remote if share_reads is None else share_reads)
         _copy(plan, found, shared, team, progress)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from reshard.core import finding, optimizers, tree
@@ -171,35 +172,13 @@ class Matcher:
             restorer.restore(self._choices.keep_settings, has_scheduler)
 
     def _find_optimizer(self, path: Path) -> tuple[str, Named]:
-        found, taken = self._found[path], self._taken(path)
-        candidates = _optimizers_in(found) if found else {}
-        if not candidates and path not in self._choices.at:
-            candidates = _optimizers_in(Found("", self._index.tree))
-            candidates = {
-                label: node
-                for label, node in candidates.items()
-                if not any(f"{label}.".startswith(f"{other}.") for other in taken)
-            }
-        if not candidates:
+        root, is_placed = self._index.tree, path in self._choices.at
+        found = optimizer_matching.candidates(root, self._found[path], is_placed, self._taken(path))
+        if not found:
             raise self._nothing(path, "It holds no optimizer state that is free for it.")
-        fitting, faults = {}, []
-        for label, node in candidates.items():
-            try:
-                fitting[label] = self._name(path, label, node)
-            except MismatchError as error:
-                if len(candidates) == 1:
-                    raise
-                faults.append(str(error))
-        wanted = self._census.optimizers[path].shapes.keys()
-        exact = {k: n for k, n in fitting.items() if not n.unexpected and wanted <= n.labels.keys()}
-        if len(chosen := exact or fitting) == 1:
-            return next(iter(chosen.items()))
-        if not chosen:
-            raise MismatchError("\n".join(faults))
-        raise MismatchError(
-            f'{self._plan.where}: "{printable(dotted(path))}" could come from any of '
-            f"{listing(chosen)}.\nChoose one with at=, which maps a key of the state to a path."
-        )
+        where = f'{self._plan.where}: "{printable(dotted(path))}"'
+        live = self._census.optimizers[path]
+        return optimizer_matching.choose(found, partial(self._name, path), live, where)
 
     def _name(self, path: Path, label: str, node: dict) -> Named:
         stored = optimizers.read(
@@ -210,8 +189,3 @@ class Matcher:
             given = given.get(dotted(path))  # one list for each optimizer, by its key in the state
         live = self._census.optimizers[path]
         return optimizer_matching.name(stored, live, given, rename, self._prefixes)
-
-
-def _optimizers_in(scope: Found) -> dict[str, dict]:
-    paths = optimizers.find(scope.node)
-    return {join(scope.label, dotted(path)): tree.get(scope.node, path) for path in paths}

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from reshard.core import optimizers
+from reshard.core import optimizers, tree
 from reshard.core.boxes import Shape
 from reshard.core.errors import MismatchError, listing, printable
 from reshard.core.finding import Found
 from reshard.core.matching import Search
-from reshard.core.names import Renamer
+from reshard.core.names import Renamer, join
 from reshard.core.optimizers import StoredOptimizer
 
 #: How a step is computed, which is a matter of the machine and not of the run.
@@ -46,6 +46,46 @@ class Named:
     labels: dict[str, Any]  # each name's key as stored
     unexpected: list[str]
     by_position: bool = False
+
+
+def candidates(
+    root: Any, found: Found | None, is_placed: bool, taken: Collection[str]
+) -> dict[str, dict]:
+    """The stored optimizers at an entry's own place or, if it has none, all that are not taken."""
+
+    def within(scope: Found) -> dict[str, dict]:
+        paths = optimizers.find(scope.node)
+        return {join(scope.label, tree.dotted(path)): tree.get(scope.node, path) for path in paths}
+
+    if (there := within(found) if found else {}) or is_placed:
+        return there
+    return {
+        label: node
+        for label, node in within(Found("", root)).items()
+        if not any(f"{label}.".startswith(f"{other}.") for other in taken)
+    }
+
+
+def choose(
+    found: Mapping[str, dict], naming: Callable[[str, dict], Named], live: Outlook, where: str
+) -> tuple[str, Named]:
+    """The one candidate that fits. One with exactly the live parameters beats those with some."""
+    fitting, faults = {}, []
+    for label, node in found.items():
+        try:
+            fitting[label] = naming(label, node)
+        except MismatchError as error:
+            faults.append(str(error))
+    wanted = live.shapes.keys()
+    exact = {k: n for k, n in fitting.items() if not n.unexpected and wanted <= n.labels.keys()}
+    if len(chosen := exact or fitting) == 1:
+        return next(iter(chosen.items()))
+    if not chosen:
+        raise MismatchError("\n".join(faults))
+    raise MismatchError(
+        f"{where} could come from any of {listing(chosen)}.\n"
+        "Choose one with at=, which maps a key of the state to a path."
+    )
 
 
 def name(
@@ -133,6 +173,13 @@ def group_sources(
             found = [number]  # an empty group has nothing but its position
         sources.append(found)
     return sources
+
+
+def ungrouped(stored: StoredOptimizer) -> MismatchError:
+    return MismatchError(
+        f"{printable(stored.where)}: the checkpoint does not say which group each parameter was "
+        'in.\nPass hyperparameters="keep" to reshard.load, for the moments alone.'
+    )
 
 
 def settings_of(stored: StoredOptimizer, sources: Sequence[int], number: int) -> Mapping[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -55,6 +56,10 @@ class Findings:
 class Verdict:
     report: LoadReport
     warnings: list[str]
+
+    def warn(self) -> None:
+        for text in self.warnings:
+            warnings.warn(text, stacklevel=1)
 
 
 def judge(ranks: list[Findings], where: str, strict: bool, damage: Iterable[str]) -> Verdict:

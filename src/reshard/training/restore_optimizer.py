@@ -93,10 +93,7 @@ class Restorer:
         if keep:
             return [{} for _ in groups]
         if sources is None:
-            raise MismatchError(
-                f"{printable(stored.where)}: the checkpoint does not say which group each "
-                'parameter was in.\nPass hyperparameters="keep" to load the moments alone.'
-            )
+            raise optimizer_matching.ungrouped(stored)
         return [self._group(groups[n], found, n) for n, found in enumerate(sources)]
 
     def _group(self, group: dict[str, Any], sources: list[int], number: int) -> dict[str, Any]:
