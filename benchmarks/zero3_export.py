@@ -9,7 +9,6 @@ whole processes, each writing the fp32 weights as safetensors, with the page cac
 from __future__ import annotations
 
 import argparse
-import json
 import os
 import shutil
 import socket
@@ -120,7 +119,7 @@ def _train(checkpoint: Path) -> None:
     engine.save_checkpoint(str(checkpoint))
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, argument_default=argparse.SUPPRESS)
     parser.add_argument("--venv", type=Path, help="DeepSpeed's environment; created if absent")
     parser.add_argument("--work", type=Path, help="where the checkpoint and the exports go")
@@ -129,5 +128,15 @@ if __name__ == "__main__":
     options = vars(parser.parse_args())
     if "train" in options:
         _train(options["train"])
-    else:
-        print(json.dumps(run(**options), indent=2))
+        return
+    result = run(**options)
+    print(f"| {result['checkpoint_gb']} GB, {RANKS} ranks | median, s | range, s | peak MB |")
+    print("|---|---|---|---|")
+    for name in ("zero_to_fp32", "reshard"):
+        row = "| {name} | {median_s:.2f} | {min_s:.2f} to {max_s:.2f} | {peak_rss_mb} |"
+        print(row.format(name=name, **result[name]))
+    print(f"\nreshard is {result['speedup']} times as fast.")
+
+
+if __name__ == "__main__":
+    main()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from reshard.core.errors import parsing
 from reshard.core.index import Index
 from reshard.formats import (
     dcp,
@@ -25,6 +26,11 @@ _PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 def read(path: Any, storage_options: Mapping[str, Any] | None = None) -> Index:
     """The index of the checkpoint at a path, a URL, a glob or a `Place`."""
     place = locate(path, storage_options)
+    with parsing(place, "checkpoint"):
+        return _read(place)
+
+
+def _read(place: Place) -> Index:
     kind = place.kind()
     if kind is None:
         return _read_glob(place)

@@ -33,6 +33,8 @@ def join(parts: Sequence[Mapping[str, Any]], where: str, hints: Hints, known: Di
     Equal slices prove nothing (a norm that is still all ones), so a tensor counts as a replica
     only if it is said to be one, or is left out of a `split_dims=` that was passed.
     """
+    if not all(type(name) is str for part in parts for name in part):
+        raise damaged(where, "a rank's weights are not keyed by name")
     if odd := [name for part in parts for name in part.keys() ^ parts[0].keys()]:
         raise damaged(where, f"some ranks' files lack {listing(sorted(set(odd)))}")
     weights: dict[str, Any] = {}
