@@ -66,7 +66,10 @@ def side_files(folder: Place) -> dict[str, bytes]:
 
 
 def plan(
-    tensors: Mapping[str, LazyTensor], side: dict[str, bytes], shard_bytes: int, cast: np.dtype | None
+    tensors: Mapping[str, LazyTensor],
+    side: dict[str, bytes],
+    shard_bytes: int,
+    cast: np.dtype | None,
 ) -> Folder:
     for name, tensor in tensors.items():
         safetensors_writer.entry(name, tensor)

@@ -35,7 +35,7 @@ class Checkpoint(Mapping[Any, Any]):
     ) -> None:
         self._index, self._at, self._allow = index, at, allow or {}
         self._outline, self._place = outline, place
-        self._chosen = _choices(at)
+        self._chosen = choices(at)
         self._revive = Reviver(self._allow)
 
     def __getitem__(self, key: Any) -> Any:
@@ -162,7 +162,7 @@ def open(
     return Checkpoint(index, at, allowed, outline, place)
 
 
-def _choices(at: At) -> dict[str, str]:
+def choices(at: At) -> dict[str, str]:
     chosen = {} if at is None else dict(at) if isinstance(at, Mapping) else {"model": at}
     if not all(key in ("model", "optimizer") and isinstance(v, str) for key, v in chosen.items()):
         raise UnsupportedError(

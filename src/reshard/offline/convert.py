@@ -170,7 +170,9 @@ def _arranged(
             f"{printable(where)}: rename (--rename) changes no name.\n"
             f"A rule matches the leading segments of names such as {listing(list(weights)[:3])}."
         )
-    weights = {new[name]: _cast(name, value, cast) for name, value in weights.items() if name in new}
+    weights = {
+        new[name]: _cast(name, value, cast) for name, value in weights.items() if name in new
+    }
     optimizer = {} if arranged.optimizer is None else {OPTIMIZER: arranged.optimizer}
     if flat:
         content.root = {
@@ -208,7 +210,9 @@ def _followed(
     return stored
 
 
-def _as_stored(opened: Checkpoint, selection: Selection, cast: np.dtype | None, kind: str) -> _Content:
+def _as_stored(
+    opened: Checkpoint, selection: Selection, cast: np.dtype | None, kind: str
+) -> _Content:
     where = opened._index.where
     root = _cast_outside_optimizers(selection.apply(opened._opened, {}), cast)
     selection.require_used(where)
@@ -293,7 +297,9 @@ def _write(
             team.share(lambda: None if team.rank else _remove_dcp(place))
         else:
             # One writer, because two machines that write into one file can spoil a shared page.
-            written = team.share(lambda: [] if team.rank else _file(place, kind, root, meter, memory))
+            written = team.share(
+                lambda: [] if team.rank else _file(place, kind, root, meter, memory)
+            )
             replaced = written[0]
     return sum(team.share(lambda: meter.done)), replaced
 
@@ -304,7 +310,9 @@ def _file(place: Place, kind: str, root: Any, meter: Meter, memory: int) -> Repl
             meter.expect(sum(tensor.nbytes for tensor in root.values()))
             safetensors_writer.write(write, root, meter.tick, memory)
             return []
-        replaced = torch_save_writer.write(write, root, meter=meter, where=str(place), memory=memory)
+        replaced = torch_save_writer.write(
+            write, root, meter=meter, where=str(place), memory=memory
+        )
     return [(tuple(map(str, path)), name) for path, name in replaced]
 
 

@@ -10,7 +10,14 @@ from types import SimpleNamespace
 from typing import Any
 
 from reshard.core import dtypes, finding, names, optimizers, tree
-from reshard.core.errors import DamageError, MismatchError, ReshardError, UnsupportedError, listing, printable
+from reshard.core.errors import (
+    DamageError,
+    MismatchError,
+    ReshardError,
+    UnsupportedError,
+    listing,
+    printable,
+)
 from reshard.core.finding import Found
 from reshard.core.lazy import LazyTensor
 from reshard.core.tree import Path
@@ -157,12 +164,12 @@ def _is_nested_model(node: Any) -> bool:
 def _own_members(node: dict, path: Path) -> dict[str, tuple[Path, Any]]:
     """The weights in a dict that may hold other entries too, as torchtitan's root does."""
 
-    is_bare = all(isinstance(value, LazyTensor | Deferred) for value in node.values())
+    is_bare = all(isinstance(value, LazyTensor | Deferred | RankValues) for value in node.values())
 
     def belongs(key: str, value: Any) -> bool:
         if isinstance(value, LazyTensor) or _is_extra_state(key):
             return True
-        if isinstance(value, Deferred) and is_bare:  # it could not be read, and may be a weight
+        if isinstance(value, Deferred | RankValues) and is_bare:  # `checked_weights` decides
             return True
         if isinstance(value, dict):
             return False
@@ -224,7 +231,9 @@ def _model_at(root: dict, at: str, where: str) -> StoredModel:
     return model
 
 
-def checked_weights(members: Mapping[str, Any], where: str, records: bool = False) -> dict[str, Any]:
+def checked_weights(
+    members: Mapping[str, Any], where: str, records: bool = False
+) -> dict[str, Any]:
     """A model's members, read. Raises for a weight that is not one plain tensor.
 
     With `records`, one that is an `Opaque`, as quantized tensors are, may stay so.

@@ -2,18 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from reshard.core import optimizers, tree
-from reshard.core.errors import count, listing, printable
+from reshard.core.errors import ReshardError, count, listing, printable
 from reshard.core.lazy import LazyTensor
+from reshard.formats import checksums, dcp
 from reshard.offline.checkpoint import Checkpoint
+
+_ABOUT_A_FILE = re.compile(r".*?: (this file is missing|the file is cut short)")
 
 
 def problems(checkpoint: Checkpoint) -> list[str]:
-    found = [*checkpoint._index.problems, *_emptied(checkpoint._opened, checkpoint._index.where)]
-    return list(dict.fromkeys(found))
+    index, found = checkpoint._index, []
+    if checkpoint._place and (index.producer or "").startswith("reshard"):
+        found = checksums.file_problems(dcp.folder_of(checkpoint._place) or checkpoint._place)
+    return list(
+        dict.fromkeys([*index.problems, *found, *_emptied(checkpoint._opened, index.where)])
+    )
+
+
+def cause(error: ReshardError) -> str:
+    """An error's message without its last line, which is the remedy."""
+    lines = str(error).split("\n")
+    return " ".join(line.strip() for line in lines[:-1] or lines)
+
+
+def is_known(error: ReshardError, known: Iterable[str]) -> bool:
+    """Whether an error only repeats, for one more tensor, that a file is missing or cut short."""
+    match = _ABOUT_A_FILE.match(str(error))
+    return bool(match and any(problem.startswith(match[0]) for problem in known))
 
 
 def _emptied(node: Any, where: str, path: tree.Path = ()) -> Iterator[str]:

@@ -1,0 +1,76 @@
+"""From the text of options to the arguments of the Python verbs."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from contextlib import redirect_stdout
+from functools import reduce
+from importlib import import_module
+from typing import Any
+
+from reshard.core.errors import UnsupportedError
+
+
+def _bad(flag: str, text: str, remedy: str) -> UnsupportedError:
+    return UnsupportedError(f"{flag} cannot be {text!r}.\n{remedy}")
+
+
+def hints(factory: str | None, units: list[str] | None, split: list[str] | None) -> dict[str, Any]:
+    split_dims = dict(map(_split_dim, split)) if split else None
+    return {"model": factory and _built(factory), "units": units or None, "split_dims": split_dims}
+
+
+def _split_dim(text: str) -> tuple[str, int | None]:
+    if not (match := re.fullmatch(r"(.+)=(-?[0-9]{1,2}|[Nn]one)", text)):
+        raise _bad("--split-dim", text, "Write NAME=DIM, as in '*.wq.weight=0', or NAME=none.")
+    return match[1], None if match[2].isalpha() else int(match[2])
+
+
+def _built(factory: str) -> Any:
+    module, _, name = factory.rpartition(":")
+    if not (module and name):
+        raise _bad("--model", factory, "Write package.module:function, as in train:build_model.")
+    sys.path.insert(0, os.getcwd())  # as `python -m` does
+    try:
+        with redirect_stdout(sys.stderr):
+            built = reduce(getattr, name.split("."), import_module(module))()  # type: ignore[operator]
+        if built is None:
+            raise TypeError("it returned None")
+    except (Exception, SystemExit) as error:
+        raise UnsupportedError(
+            f"--model {factory} failed: {type(error).__name__}: {error}\n"
+            "It must be importable from this folder, take no arguments, and return a model or "
+            "(model, optimizer)."
+        ) from error
+    return built
+
+
+def at(texts: list[str] | None) -> dict[str, str] | None:
+    chosen: dict[str, str] = {}
+    for text in texts or ():
+        part, _, path = text.partition("=")
+        if "=" not in text or part not in ("model", "optimizer"):
+            part, path = "model", text
+        if chosen.setdefault(part, path) != path:
+            raise _bad("--at", text, f"The {part} has been chosen already. Choose one.")
+    return chosen or None
+
+
+def rename(texts: list[str] | None) -> dict[Any, str] | None:
+    rules: dict[Any, str] = {}
+    for text in texts or ():
+        old, equals, new = text.rpartition("=")
+        if not equals:
+            raise _bad("--rename", text, "Write OLD=NEW, or re:PATTERN=REPLACEMENT.")
+        if not old.startswith("re:"):
+            rules[old] = new
+            continue
+        try:
+            pattern = re.compile(old.removeprefix("re:"))
+            pattern.sub(new, "")
+        except (re.error, IndexError) as error:
+            raise _bad("--rename", text, f"Correct the regular expression: {error}.") from None
+        rules[pattern] = new
+    return rules or None

@@ -1,0 +1,256 @@
+"""The verbs and their options. Each imports what it needs only when it runs."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import reshard
+from reshard.cli import arguments, terminal
+from reshard.cli.terminal import FINE, FOUND
+from reshard.core.errors import DamageError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+
+def _option(flag: str, value: str | None, help: str) -> Any:
+    return Option(flag, metavar=value, help=help, show_default=False)
+
+
+_SOURCE = "A file, a folder, a quoted glob of per-rank files, or a URL."
+_AT = "Where the model lies, as in state.ema; or optimizer=PATH."
+_MODEL = "A function that returns the model, or (model, optimizer), for files that lack names."
+_UNIT = "A module that FSDP1 wrapped: a name, a glob or a class name. Repeatable."
+_SPLIT = "How an unmarked tensor-parallel slice was cut. NAME may be a glob. Repeatable."
+Source = Annotated[str, Argument(metavar="SRC", help=_SOURCE)]
+Many = list[str] | None
+At = Annotated[Many, _option("--at", "PATH", _AT)]
+Only = Annotated[Many, _option("--only", "NAME", "Only this entry, weight or glob. Repeatable.")]
+Drop = Annotated[Many, _option("--drop", "NAME", "Not this entry, weight or glob. Repeatable.")]
+AsIs = Annotated[bool, _option("--as-is", None, "Take the tree and its names as they are stored.")]
+Model = Annotated[str | None, _option("--model", "PKG.MOD:FACTORY", _MODEL)]
+Units = Annotated[Many, _option("--unit", "MODULE", _UNIT)]
+SplitDims = Annotated[Many, _option("--split-dim", "NAME=DIM", _SPLIT)]
+Json = Annotated[bool, _option("--json", None, "Print the result as JSON.")]
+
+
+def _examples(*lines: str) -> str:
+    return "\b\nExamples:\n" + "\n".join(f"  {line}" for line in lines)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        terminal.say([f"reshard {reshard.__version__}"])
+        raise typer.Exit
+
+
+@app.callback(
+    epilog=_examples(
+        "reshard inspect run/step-900",
+        "reshard convert run/step-900 model.safetensors --dtype bf16",
+        "reshard diff run/step-900 model.safetensors --only model --atol 0.01",
+    )
+)
+def _root(
+    version: Annotated[
+        bool, Option("--version", callback=_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Look into, convert, compare, check and slim PyTorch checkpoints, without torch.
+
+    Exit status: 0 fine, 1 differences or damage found, 2 could not do it.
+    """
+
+
+@app.command(
+    epilog=_examples(
+        "reshard inspect run/step-900",
+        "reshard inspect run/step-900 'layers.0.*'",
+        "reshard inspect s3://bucket/step-900 --json",
+    )
+)
+def inspect(
+    source: Source,
+    patterns: Annotated[
+        Many, Argument(metavar="[PATTERN]...", help="List the tensors that match, one by one.")
+    ] = None,
+    as_json: Json = False,
+    at: At = None,
+    model: Model = None,
+    units: Units = None,
+    split_dims: SplitDims = None,
+) -> None:
+    """Show what a checkpoint holds, and what is wrong with it."""
+    from reshard.cli import overview
+    from reshard.offline import summary
+
+    hints = arguments.hints(model, units, split_dims)
+    try:
+        facts = summary.summarize(
+            reshard.open(source, at=arguments.at(at), **hints), patterns or ()
+        )
+    except DamageError as error:
+        facts = summary.of_unreadable(source, error)
+    if as_json:
+        terminal.say_json(facts)
+    else:
+        terminal.say(overview.lines(facts, patterns or ()))
+    raise typer.Exit(FOUND if facts["problems"] else FINE)
+
+
+@app.command(
+    epilog=_examples(
+        "reshard convert run/step-900 model.safetensors --dtype bf16",
+        "reshard convert run/step-900 export --to hf --config-from base-model",
+        "reshard convert run/step-900 whole.pt",
+        "reshard convert old.pt run/step-0 --model train:build",
+        "torchrun --nproc-per-node 8 -m reshard convert global_step900 run/step-900",
+    )
+)
+def convert(
+    source: Source,
+    dest: Annotated[str, Argument(metavar="DST", help="A path or a URL.")],
+    to: Annotated[
+        str | None,
+        _option("--to", "dcp|torch|safetensors|hf", "By default DST's suffix, and else dcp."),
+    ] = None,
+    at: At = None,
+    only: Only = None,
+    drop: Drop = None,
+    flat: Annotated[bool, _option("--flat", None, "The model alone, with no nesting.")] = False,
+    as_is: AsIs = False,
+    rename: Annotated[
+        Many,
+        _option("--rename", "OLD=NEW", "Replace leading segments, or re:PATTERN=NEW. Repeatable."),
+    ] = None,
+    dtype: Annotated[
+        str | None, _option("--dtype", "DTYPE", "Cast floating-point weights: bf16, fp16, ...")
+    ] = None,
+    optimizer_keys: Annotated[
+        str | None, _option("--optimizer-keys", "names|ids", "By default, names where known.")
+    ] = None,
+    model: Model = None,
+    units: Units = None,
+    split_dims: SplitDims = None,
+    config_from: Annotated[
+        str | None, _option("--config-from", "FOLDER", "For hf: take config and tokenizer here.")
+    ] = None,
+    max_shard_size: Annotated[
+        str | None, _option("--max-shard-size", "SIZE", "For hf. By default 5GB.")
+    ] = None,
+    max_memory: Annotated[
+        str | None, _option("--max-memory", "SIZE", "Tensor data held at once. By default 128MiB.")
+    ] = None,
+    force: Annotated[bool, _option("--force", None, "Replace what is at DST.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Write a checkpoint in another format."""
+    from reshard.cli import launch, reports
+
+    limits = {"max_shard_size": max_shard_size, "max_memory": max_memory}
+    options: dict[str, Any] = {key: size for key, size in limits.items() if size is not None}
+    options |= {"to": to, "at": arguments.at(at), "rename": arguments.rename(rename)}
+    options |= {"optimizer_keys": optimizer_keys, **arguments.hints(model, units, split_dims)}
+    with launch.team() as team, terminal.progress("converting", team.rank == 0) as progress:
+        done = reshard.convert(
+            source,
+            dest,
+            only=only,
+            drop=drop,
+            flat=flat,
+            as_is=as_is,
+            dtype=dtype,
+            config_from=config_from,
+            force=force,
+            progress=progress,
+            _team=team,
+            **options,
+        )
+    if team.rank == 0:
+        _report(as_json, asdict(done), reports.conversion(done, dest))
+
+
+@app.command(
+    epilog=_examples(
+        "reshard diff run/step-900 whole.pt",
+        "reshard diff run/step-900 model.safetensors --only model --atol 0.01",
+    )
+)
+def diff(
+    a: Annotated[str, Argument(metavar="A", help=_SOURCE)],
+    b: Annotated[str, Argument(metavar="B", help="The other checkpoint.")],
+    only: Only = None,
+    drop: Drop = None,
+    atol: Annotated[
+        float | None, _option("--atol", "X", "Accept numbers this close. By default, bits count.")
+    ] = None,
+    at: At = None,
+    as_is: AsIs = False,
+    model: Model = None,
+    units: Units = None,
+    split_dims: SplitDims = None,
+    as_json: Json = False,
+) -> None:
+    """Compare two checkpoints by plain name, whatever their formats."""
+    from reshard.cli import reports
+
+    options = {"at": arguments.at(at), **arguments.hints(model, units, split_dims)}
+    with terminal.progress("comparing") as progress:
+        found = reshard.diff(
+            a, b, only=only, drop=drop, atol=atol, as_is=as_is, progress=progress, **options
+        )
+    facts = {"equal": found.equal, **asdict(found)}
+    for row in facts["differences"]:
+        row["largest"] = "inf" if row["largest"] == math.inf else row["largest"]
+    _report(as_json, facts, reports.comparison(found), FINE if found.equal else FOUND)
+
+
+@app.command(epilog=_examples("reshard verify run/step-900", "reshard verify last.ckpt --finite"))
+def verify(
+    source: Source,
+    finite: Annotated[bool, _option("--finite", None, "Also look for NaN and infinity.")] = False,
+    model: Model = None,
+    units: Units = None,
+    split_dims: SplitDims = None,
+    as_json: Json = False,
+) -> None:
+    """Check that every tensor is all there, and every checksum holds."""
+    from reshard.cli import reports
+
+    hints = arguments.hints(model, units, split_dims)
+    with terminal.progress("verifying") as progress:
+        found = reshard.verify(source, finite=finite, progress=progress, **hints)
+    facts = {"ok": found.ok, **asdict(found)}
+    _report(as_json, facts, reports.verification(found, source), FINE if found.ok else FOUND)
+
+
+@app.command(epilog=_examples("reshard drop run/step-900 optimizer"))
+def drop(
+    source: Annotated[str, Argument(metavar="SRC", help="A path or a URL.")],
+    entries: Annotated[list[str], Argument(metavar="ENTRY...", help="As `inspect` names them.")],
+    as_json: Json = False,
+) -> None:
+    """Remove entries in place, atomically, and free their space."""
+    from reshard.core import sizes
+
+    freed = reshard.drop(source, *entries)
+    line = f"{source}: dropped {', '.join(entries)}, which freed {sizes.shown(freed)}."
+    _report(as_json, {"freed_bytes": freed}, [line])
+
+
+def _report(as_json: bool, facts: dict[str, Any], lines: Any, status: int = FINE) -> None:
+    if as_json:
+        terminal.say_json(facts)
+    else:
+        terminal.say(lines)
+    raise typer.Exit(status)

@@ -1,0 +1,102 @@
+"""The checksums that a checkpoint's files keep for what is not tensor data.
+
+Readers check only what they need. `verify` wants the rest too: every member of a zip, the copies
+that other ranks saved, and the wrapping around each of DCP's chunks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from zlib_ng.zlib_ng import crc32
+
+from reshard.core import limits
+from reshard.core.errors import ReshardError, count, damaged
+from reshard.formats import zip_reader
+from reshard.formats.dcp import foreign, own
+from reshard.formats.dcp.contents import METADATA, Contents
+from reshard.formats.dcp.foreign_chunks import Items
+from reshard.formats.dcp.foreign_metadata import Location, TensorItem
+from reshard.storage.places import Place, Source
+from reshard.storage.records import Record
+
+#: Raises for damage that it sees itself, and returns labelled records that are yet to be read.
+Check = Callable[[], list[tuple[Record, str]]]
+TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".pkl")
+
+
+def of_file(file: Place) -> Iterator[Check]:
+    """For a torch.save file. Any other has no checksums, or is for its reader to complain of."""
+
+    def check() -> list[tuple[Record, str]]:
+        is_zip = file.head(len(zip_reader.SIGNATURE)) == zip_reader.SIGNATURE
+        return _members(file, 0, file.size(), "") if is_zip else []
+
+    yield check
+
+
+def of_dcp(folder: Place) -> Iterator[Check]:
+    """For the DCP checkpoint in a folder, if there is one."""
+    if items := own.open_items(folder):
+        stock = items.header.stock_start, items.header.stock_bytes, items.header.stock_crc
+        yield lambda: [(Record(items.metadata, *stock), "the part that stock DCP reads")]
+        for number in range(len(items.contents.files)):
+            yield partial(_frames, items, number)
+        return
+    stock_items = Items(folder)
+    for part in foreign.read_parts(folder):
+        for key, item in part.items.items():
+            is_tensor = isinstance(item, TensorItem)
+            for at in item.chunks.values() if isinstance(item, TensorItem) else [item]:
+                if at:
+                    yield partial(_item, stock_items, key, at, is_tensor)
+
+
+def file_problems(folder: Place) -> list[str]:
+    """The data files of a checkpoint of reshard's that do not have the size that it recorded."""
+    items = own.open_items(folder) if (folder / METADATA).kind() == "file" else None
+    return list(_wrong_sizes(folder, items.contents)) if items else []
+
+
+def _wrong_sizes(folder: Place, contents: Contents) -> Iterator[str]:
+    listed: dict[str, dict[str, int | None]] = {}
+    for name, expected in contents.files:
+        file = folder / name
+        if file.parent.path not in listed:
+            listed[file.parent.path] = file.parent.entries()
+        size = listed[file.parent.path].get(file.name)
+        if size is None:
+            yield f"{file}: this file is missing."
+        elif size != expected:
+            fault = "is cut short" if size < expected else "has grown"
+            yield f"{file}: the file {fault} by {count(abs(expected - size), 'byte')}."
+
+
+def _frames(items: own.Items, number: int) -> list[tuple[Record, str]]:
+    table, file = items.contents.table, items.folder / items.contents.files[number][0]
+    rows = table[(table["file"] == number) & (table["head"] > 0)]
+    for start, head, size, tail, frame in rows[["start", "head", "size", "tail", "frame"]].tolist():
+        end = start + head + size
+        if crc32(file.read(end, end + tail), crc32(file.read(start, start + head))) != frame:
+            raise damaged(file, f"the zip headers of the chunk at byte {start:,} fail their CRC-32")
+    return []
+
+
+def _item(items: Items, key: str, at: Location, is_tensor: bool) -> list[tuple[Record, str]]:
+    if is_tensor and at.transforms:
+        return []  # the tensor's own check decompresses it, and that once is enough
+    try:
+        source, start, length = items.opened(key, at, limits.DECOMPRESSED_BYTES)
+    except ReshardError:  # reading the tensor or the value reports this
+        return []
+    is_zip = source.read(start, start + len(zip_reader.SIGNATURE)) == zip_reader.SIGNATURE
+    return _members(source, start, length, key) if is_zip else []
+
+
+def _members(source: Source, start: int, length: int, key: str) -> list[tuple[Record, str]]:
+    archive = zip_reader.Archive(source, start, length)
+    members = archive.members.items()
+    return [
+        (archive.record(member), f"{key} ({name})" if key else name) for name, member in members
+    ]

@@ -1,0 +1,282 @@
+"""`diff`: two checkpoints compared by plain name, whatever their formats and layouts."""
+
+from __future__ import annotations
+
+import math
+import reprlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from reshard.core import dtypes, finding, optimizers, tree
+from reshard.core.errors import MismatchError, UnsupportedError, count, printable
+from reshard.core.lazy import LazyTensor
+from reshard.core.optimizers import StoredOptimizer
+from reshard.core.progress import Meter, Progress, phase
+from reshard.formats import plain_records
+from reshard.offline import arrangement, checkpoint, entries
+from reshard.offline.arrangement import MODEL, OPTIMIZER
+from reshard.offline.checkpoint import At, Checkpoint
+from reshard.offline.selection import Patterns, Selection
+from reshard.storage import ahead
+
+# Elements that are subtracted at a time, so that their float64 copies stay in the CPU's cache.
+_STEP = 1 << 15
+_SETTINGS = (OPTIMIZER, "param_groups")
+_UNPAIRED = "an optimizer"
+
+
+@dataclass(frozen=True)
+class Difference:
+    name: str
+    kind: Literal["only_a", "only_b", "shape", "dtype", "values"]
+    #: A phrase for people, whose wording may change.
+    detail: str
+    #: The largest absolute difference, where there is such a thing. NaN against a number is inf.
+    largest: float | None = None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """What `diff` found. Like a list of the differences, it is true if there are any."""
+
+    differences: list[Difference]
+    #: How many tensors and values both checkpoints have.
+    compared: int
+
+    @property
+    def equal(self) -> bool:
+        return not self.differences
+
+    def __bool__(self) -> bool:
+        return not self.equal
+
+
+def diff(
+    a: Any,
+    b: Any,
+    *,
+    only: Patterns = None,
+    drop: Patterns = None,
+    atol: float | None = None,
+    at: At = None,
+    as_is: bool = False,
+    model: Any = None,
+    units: Sequence[str] | None = None,
+    split_dims: Mapping[str, int | None] | None = None,
+    progress: Progress | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Comparison:
+    """Compare the weights, the optimizers and the other entries of two checkpoints.
+
+    Args:
+        a, b: Paths, URLs, opened checkpoints or trees.
+        only, drop: Entries, weights or globs to compare, and to leave out.
+        atol: Accept numbers that are this close, whatever their dtypes. By default, bits count.
+        at: As for `reshard.open`, in each checkpoint that has this path.
+        as_is: Compare the trees as they are stored.
+        model, units, split_dims: As for `reshard.open`, for both.
+        progress: Called with the bytes done and the bytes in all.
+        storage_options: Passed to fsspec for each URL.
+    """
+    if atol is not None and not atol >= 0:
+        raise UnsupportedError(f"atol (--atol) cannot be {atol!r}.\nGive a number of at least 0.")
+    hints = {"model": model, "units": units, "split_dims": split_dims}
+    pair = [checkpoint.open(one, storage_options=storage_options, **hints) for one in (a, b)]
+    pair, selection = _chosen(pair, at), Selection(only, drop)
+    if as_is:
+        roots = [selection.apply(one._opened, {}) for one in pair]
+    else:
+        roots = _arranged([arrangement.arrange(one, selection) for one in pair])
+    where = [one._index.where for one in pair]
+    selection.require_used(" and ".join(where))
+    found: list[Difference | _Pair] = []
+    compared = _walk(
+        *(plain_records.plain(*side)[0] for side in zip(roots, where)), (), found, atol
+    )
+    pairs = [item for item in found if isinstance(item, _Pair)]
+    with phase(f"compare {' and '.join(where)}", progress) as meter:
+        results = iter(list(_compare(pairs, atol, meter)))
+    every = [next(results) if isinstance(item, _Pair) else item for item in found]
+    return Comparison([one for one in every if one], compared)
+
+
+def _chosen(pair: list[Checkpoint], at: At) -> list[Checkpoint]:
+    """An export has no "ema" to choose, while the checkpoint that it came from does."""
+    choices: list[dict[str, str]] = [dict(one._chosen) for one in pair]
+    for part, path in checkpoint.choices(at).items():
+        has = [finding.by_dotted(one._opened, path) is not None for one in pair]
+        for chosen, has_path in zip(choices, has):
+            if has_path or not any(has):
+                chosen[part] = path
+    return [checkpoint.open(one, at=chosen) for one, chosen in zip(pair, choices)]
+
+
+def _arranged(sides: list[arrangement.Arranged]) -> list[dict]:
+    roots: list[dict] = [{}, {}]
+    both = all(side.optimizer is not None for side in sides)
+    stored = [side.stored_optimizer() if both else None for side in sides]
+    if len({one.by_name for one in stored if one and one.members}) > 1:
+        by_id = next(one for one in stored if one and not one.by_name)
+        raise MismatchError(
+            f"{printable(by_id.where)}: its state is keyed by position, and the other "
+            "checkpoint's by name.\nPass model=(model, optimizer), built as they were when saving "
+            '(--model pkg.mod:factory), or compare with only="model" (--only model).'
+        )
+    for root, side, optimizer in zip(roots, sides, stored):
+        if side.weights:
+            root[MODEL] = entries.checked_weights(side.weights, side.where, records=True)
+        if side.optimizer is not None:  # one that has no counterpart need not be readable
+            unpaired = side.optimizer if both else _UNPAIRED
+            root[OPTIMIZER] = _comparable(optimizer) if optimizer else unpaired
+        root |= side.rest
+    return roots
+
+
+def _comparable(stored: StoredOptimizer) -> dict:
+    """With ids made positions, and each setting under the parameters that it applies to."""
+    if not stored.by_name:  # torch 1.5 used memory addresses
+        stored = stored.rekeyed({key: number for number, key in enumerate(stored.members)})
+    settings: dict[str, dict] = {}
+    for number, group in enumerate(stored.groups):
+        for key, value in optimizers.settings(group).items():
+            members = group.get("params") or [f"group {number}"]
+            settings.setdefault(key, {}).update(dict.fromkeys(members, value))
+    return stored.as_tree() | {_SETTINGS[-1]: settings}
+
+
+@dataclass(frozen=True)
+class _Pair:
+    name: str
+    a: LazyTensor
+    b: LazyTensor
+
+
+def _walk(a: Any, b: Any, path: tree.Path, found: list, atol: float | None) -> int:
+    """Add what differs, and the tensors that have to be read to tell. Counts common leaves."""
+    name = tree.dotted(path)
+    if path[:-1] == _SETTINGS and isinstance(a, dict) and isinstance(b, dict):
+        found += _setting(name, a, b)
+        return 1
+    if not (tree.is_container(a) and tree.is_container(b)):
+        found += _leaves(name, a, b, atol)
+        return 1
+    first, second, compared = _by_text(a), _by_text(b), 0
+    for key in first | second:
+        if key in first and key in second:
+            compared += _walk(first[key], second[key], (*path, key), found, atol)
+            continue
+        side, value = ("a", first[key]) if key in first else ("b", second[key])
+        if any(True for _ in tree.leaves(value)):  # stock DCP drops empty containers
+            detail = f"only in {side.upper()}: {_shown(value)}"
+            found.append(Difference(tree.dotted((*path, key)), f"only_{side}", detail))  # type: ignore[arg-type]
+    return compared
+
+
+def _by_text(node: Any) -> dict[Any, Any]:
+    """Stock DCP turns integer keys into strings."""
+    found = {str(key): value for key, value in tree.children(node)}
+    return found if len(found) == len(node) else dict(tree.children(node))
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, LazyTensor):
+        return f"{dtypes.name_of(value.dtype)} {list(value.shape)}"
+    if tensors := sum(1 for _ in tree.tensors(value)):
+        return count(tensors, "tensor")
+    return value if value is _UNPAIRED else printable(reprlib.repr(value))
+
+
+def _setting(name: str, a: dict, b: dict) -> list[Difference]:
+    absent = "not set"
+    unlike = [key for key in a | b if not optimizers.same(a.get(key, absent), b.get(key, absent))]
+    if not unlike:
+        return []
+    first, more = unlike[0], f" and {len(unlike) - 1} more" * (len(unlike) > 1)
+    values = " against ".join(_shown(side[first]) if first in side else absent for side in (a, b))
+    return [Difference(name, "values", f"{values}, for {printable(first)}{more}")]
+
+
+def _leaves(name: str, a: Any, b: Any, atol: float | None) -> list[Difference | _Pair]:
+    against = f"{_shown(a)} against {_shown(b)}"
+    if isinstance(a, LazyTensor) and isinstance(b, LazyTensor):
+        return [_Pair(name, a, b) if a.shape == b.shape else Difference(name, "shape", against)]
+    # An optimizer's step is a number in some releases and a tensor in others.
+    a, b = (_number(value) for value in (a, b))
+    if not any(isinstance(value, LazyTensor) for value in (a, b)) and optimizers.same(a, b):
+        return []
+    largest = None
+    if all(type(value) in (int, float) for value in (a, b)):
+        largest = math.inf
+        with suppress(OverflowError):
+            largest = math.inf if math.isnan(a - b) else float(abs(a - b))
+        if atol is not None and largest <= atol:
+            return []
+    return [Difference(name, "values", f"{_shown(a)} against {_shown(b)}", largest)]
+
+
+def _number(value: Any) -> Any:
+    is_scalar = isinstance(value, LazyTensor) and not value.shape and not value.dtype.names
+    return value.numpy().item() if is_scalar else value
+
+
+def _compare(pairs: list[_Pair], atol: float | None, meter: Meter) -> Iterator[Difference | None]:
+    meter.expect(sum(pair.a.nbytes + pair.b.nbytes for pair in pairs))
+    itemsize = max((t.dtype.itemsize for p in pairs for t in (p.a, p.b)), default=1)
+    with (
+        ahead.reading([pair.a for pair in pairs], itemsize=itemsize) as first,
+        ahead.reading([pair.b for pair in pairs], itemsize=itemsize) as second,
+    ):
+        for pair in pairs:
+            unlike, largest = 0, 0.0
+            for x, y in zip(ahead.of(pair.a, first), ahead.of(pair.b, second)):
+                more, gap = _gap(x.reshape(-1), y.reshape(-1))
+                unlike, largest = unlike + more, max(largest, gap)
+                meter.tick(x.nbytes + y.nbytes)
+            yield _verdict(pair, unlike, largest, atol)
+
+
+def _verdict(pair: _Pair, unlike: int, largest: float, atol: float | None) -> Difference | None:
+    a, b = pair.a.dtype, pair.b.dtype
+    packed = bool(a.names or b.names)
+    if (a == b and not unlike) or (atol is not None and largest <= atol and not packed):
+        return None
+    detail = f"{unlike:,} of {count(math.prod(pair.a.shape), 'element')} differ"
+    if a != b:
+        detail = f"{dtypes.name_of(a)} against {dtypes.name_of(b)}; {detail}"
+    return Difference(
+        pair.name, "values" if a == b else "dtype", detail, None if packed else largest
+    )
+
+
+def _gap(x: np.ndarray, y: np.ndarray) -> tuple[int, float]:
+    """How many elements differ, and by how much at most."""
+    unlike, largest = 0, 0.0
+    if x.dtype == y.dtype:
+        unlike = int(np.count_nonzero(dtypes.as_bits(x) != dtypes.as_bits(y)))
+        if not unlike or x.dtype.names:
+            return unlike, largest
+    elif x.dtype.names or y.dtype.names:
+        return x.size, largest
+    for at in range(0, x.size, _STEP):
+        gaps = _distances(x[at : at + _STEP], y[at : at + _STEP])
+        largest = max(largest, float(gaps.max()))
+        unlike += 0 if x.dtype == y.dtype else int(np.count_nonzero(gaps))
+    return unlike, largest
+
+
+def _distances(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    if x.dtype.kind in "iu" and y.dtype.kind in "iu" and np.result_type(x, y).kind in "iu":
+        # float64 cannot tell large integers apart. Modulo 2**64, this difference is exact.
+        return np.maximum(x, y).astype(np.uint64) - np.minimum(x, y).astype(np.uint64)
+    wide = np.complex128 if "c" in (x.dtype.kind, y.dtype.kind) else np.float64
+    with np.errstate(all="ignore"):
+        x, y = x.astype(wide), y.astype(wide)
+        gaps = np.abs(x - y)
+    if (unknown := np.isnan(gaps)).any():
+        alike = (x == y) | (np.isnan(x) & np.isnan(y))
+        gaps[unknown] = np.where(alike, 0, np.inf)[unknown]
+    return gaps

@@ -1,0 +1,184 @@
+"""What `reshard inspect` says about a checkpoint, as the plain data of its `--json`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+from reshard.core import dtypes, lazy, names, optimizers, tree
+from reshard.core.errors import DamageError, ReshardError, StorageError
+from reshard.core.lazy import LazyTensor
+from reshard.core.values import Deferred, Opaque, RankValues
+from reshard.offline import health
+from reshard.offline.checkpoint import Checkpoint
+from reshard.offline.selection import Pattern
+
+_LONGEST_TEXT = 200
+
+
+def summarize(checkpoint: Checkpoint, patterns: Sequence[str] = ()) -> dict[str, Any]:
+    """`patterns` choose which tensors and values are listed. No tensor data is read."""
+    index = checkpoint._index
+    facts = _Facts(checkpoint)
+    model, found = facts.model(), facts.optimizers()
+    tensors, values = facts.leaves()
+    return {
+        "path": index.where,
+        "format": index.format,
+        "producer": index.producer,
+        "world_size": index.world_size,
+        "bytes": sum(row["bytes"] for row in tensors if row["tied_to"] is None),
+        "model": model,
+        "optimizers": found,
+        "entries": facts.entries(tensors),
+        "tensors": _matching(tensors, patterns, model),
+        "values": _matching(values, patterns, model),
+        "problems": list(facts.problems),
+        "notes": list(facts.notes),
+    }
+
+
+def of_unreadable(path: str, error: DamageError) -> dict[str, Any]:
+    """The same keys, for a checkpoint that is too damaged to open."""
+    unknown = dict.fromkeys(("format", "producer", "world_size", "bytes", "model"))
+    empty: dict[str, list] = {key: [] for key in ("optimizers", "entries", "tensors", "values")}
+    return {"path": path, **unknown, **empty, "problems": [str(error)], "notes": []}
+
+
+def _matching(rows: list[dict], patterns: Sequence[str], model: dict | None) -> list[dict]:
+    compiled, start = list(map(Pattern, patterns)), f"{model['path']}." if model else ""
+
+    def spellings(name: str) -> set[str]:
+        return {name, name.removeprefix(start), names.plain(name.removeprefix(start))}
+
+    return [
+        row
+        for row in rows
+        if not compiled or any(p.matches(name) for name in spellings(row["name"]) for p in compiled)
+    ]
+
+
+class _Facts:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self.problems = dict.fromkeys(health.problems(checkpoint))
+        self.notes = dict.fromkeys(checkpoint._index.notes)
+        self._tops: list[Any] = []  # the top-level key of each tensor
+
+    def _note(self, error: ReshardError) -> None:
+        if isinstance(error, StorageError):
+            raise error
+        if not isinstance(error, DamageError):
+            self.notes[str(error)] = None
+        elif not health.is_known(error, self.problems):
+            self.problems[health.cause(error)] = None
+
+    def model(self) -> dict[str, Any] | None:
+        try:
+            weights = self._checkpoint.model
+        except ReshardError as error:
+            if "model" in self._checkpoint._chosen and not isinstance(error, DamageError):
+                raise
+            self._note(error)
+            return None
+        distinct = {_identity(tensor): tensor for tensor in weights.values()}.values()
+        elements = sum(tensor.nbytes // tensor.dtype.itemsize for tensor in distinct)
+        path = self._checkpoint._stored_model.label
+        return {"path": path, "tensors": len(weights), "elements": elements} if weights else None
+
+    def optimizers(self) -> list[dict[str, Any]]:
+        found = []
+        for path in self._checkpoint._optimizer_paths:
+            row = {"path": tree.dotted(path), "keys": None, "groups": None, "state": []}
+            try:
+                stored = self._checkpoint._named_optimizer(path)
+            except ReshardError as error:
+                self._note(error)
+            else:
+                kinds = dict.fromkeys(str(key) for held in stored.state.values() for key in held)
+                row["keys"] = "names" if stored.by_name else "ids"
+                row |= {"groups": len(stored.groups), "state": list(kinds)}
+            found.append(row)
+        return found
+
+    def leaves(self) -> tuple[list[dict], list[dict]]:
+        tensors, values = [], []
+        first: dict[Hashable, str] = {}
+        for path, leaf, in_optimizer in self._walk(self._checkpoint._opened, (), False):
+            name = tree.dotted(path)
+            if isinstance(leaf, LazyTensor):
+                earlier = name if in_optimizer else first.setdefault(_identity(leaf), name)
+                tensors.append(_tensor(name, leaf, None if earlier == name else earlier))
+                self._tops.append(path[0])
+            elif not in_optimizer:
+                values.append(_value(name, leaf))
+        return tensors, values
+
+    def _walk(
+        self, node: Any, path: tree.Path, inside: bool
+    ) -> Iterator[tuple[tree.Path, Any, bool]]:
+        if isinstance(node, Deferred):
+            try:
+                node = node.value()
+            except ReshardError as error:
+                self._note(error)
+        if isinstance(node, dict) and node or (tree.is_container(node) and _holds_more(node)):
+            inside = inside or optimizers.is_optimizer(node)
+            for key, child in tree.children(node):
+                yield from self._walk(child, (*path, key), inside)
+        elif path:
+            yield path, node, inside
+
+    def entries(self, tensors: list[dict]) -> list[dict[str, Any]]:
+        """The top-level entries. Weights that lie at the top count as one, whose name is ""."""
+        root = self._checkpoint._opened
+        owner = {key: "" if isinstance(v, LazyTensor) else str(key) for key, v in root.items()}
+        held: dict[str, list[dict]] = {name: [] for name in owner.values()}
+        for top, row in zip(self._tops, tensors):
+            held[owner[top]].append(row)
+        return [
+            {
+                "name": name,
+                "tensors": len(rows),
+                "bytes": sum(row["bytes"] for row in rows if row["tied_to"] is None),
+                "dtypes": dict(Counter(row["dtype"] for row in rows).most_common()),
+            }
+            for name, rows in held.items()
+        ]
+
+
+def _holds_more(node: Any) -> bool:
+    """Whether a list is worth taking apart. What ranks saved is one value, unless it is tensors."""
+    if isinstance(node, RankValues):
+        return any(tree.tensors(node))
+    return any(
+        isinstance(v, LazyTensor | Deferred | dict) or _holds_more(v)
+        for _, v in tree.children(node)
+    )
+
+
+def _identity(tensor: LazyTensor) -> Hashable:
+    return lazy.identity(tensor) if tensor.nbytes else object()
+
+
+def _tensor(name: str, tensor: LazyTensor, tied_to: str | None) -> dict[str, Any]:
+    parts = lazy.pieces_of(tensor)
+    corner = next((piece.box.sizes for piece in parts), tensor.shape)
+    return {
+        "name": name,
+        "dtype": dtypes.name_of(tensor.dtype),
+        "shape": list(tensor.shape),
+        "bytes": tensor.nbytes,
+        "parts": len(parts),
+        "split_dims": [dim for dim, size in enumerate(tensor.shape) if corner[dim] < size],
+        "tied_to": tied_to,
+    }
+
+
+def _value(name: str, value: Any) -> dict[str, Any]:
+    kinds = {Deferred: "unreadable", RankValues: "per-rank"}
+    kind = value.name if isinstance(value, Opaque) else kinds.get(type(value), type(value).__name__)
+    is_short = type(value) is str and len(value) <= _LONGEST_TEXT
+    is_number = type(value) in (bool, int) or (type(value) is float and value - value == 0)
+    return {"name": name, "type": kind, "value": value if is_short or is_number else None}

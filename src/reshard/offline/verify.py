@@ -1,0 +1,241 @@
+"""`verify`: is every tensor all there, and does every checksum hold?"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from reshard.core import dtypes, lazy, pieces, sizes, tree
+from reshard.core.boxes import Box
+from reshard.core.errors import DamageError, ReshardError, StorageError, count, printable
+from reshard.core.lazy import LazyTensor
+from reshard.core.progress import Meter, Progress, phase
+from reshard.formats import checksums
+from reshard.offline import checkpoint, entries, health
+from reshard.offline.checkpoint import Checkpoint
+from reshard.storage.engine import FileBlock
+from reshard.storage.globs import expand
+from reshard.storage.places import Place
+from reshard.storage.records import Record
+from reshard.storage.stream import slabs
+from reshard.storage.threads import run_all, thread_count
+
+# What one thread reads at a time: one request to an object store, or what a CPU's cache holds.
+_SPAN_BYTES, _LOCAL_SPAN_BYTES = 8 << 20, 1 << 20
+
+
+@dataclass(frozen=True)
+class Verification:
+    """What `verify` found. It is true if nothing is wrong."""
+
+    problems: list[str]
+    notes: list[str]
+    #: The bytes that were compared with a checksum, and the tensor data that has none.
+    checked_bytes: int = 0
+    unchecked_bytes: int = 0
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+def verify(
+    path: Any,
+    *,
+    finite: bool = False,
+    model: Any = None,
+    units: Sequence[str] | None = None,
+    split_dims: Mapping[str, int | None] | None = None,
+    progress: Progress | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Verification:
+    """Check coverage, lengths and every checksum that the format has. Damage is not raised.
+
+    Args:
+        path: A path, a URL or an opened checkpoint.
+        finite: Also look for NaN and infinity in every floating-point tensor.
+        model, units, split_dims: As for `reshard.open`.
+        progress: Called with the bytes done and the bytes in all.
+        storage_options: Passed to fsspec for a URL.
+    """
+    hints = {"model": model, "units": units, "split_dims": split_dims}
+    try:
+        opened = checkpoint.open(path, storage_options=storage_options, **hints)
+    except DamageError as error:
+        return Verification([health.cause(error)], [])
+    audit = _Audit(opened)
+    with phase(f"verify {opened._index.where}", progress) as meter:
+        audit.find_tensors()
+        audit.find_other_checksums()
+        audit.read(meter, finite)
+    return audit.result()
+
+
+class _Audit:
+    def __init__(self, opened: Checkpoint) -> None:
+        self._opened = opened
+        self._problems = dict.fromkeys(health.problems(opened))
+        self._notes = dict.fromkeys(opened._index.notes)
+        #: The tensors that are all there, and the records to read, each with its label.
+        self._tensors: dict[Hashable, tuple[LazyTensor, str]] = {}
+        self._records: dict[Hashable, tuple[Record, str]] = {}
+        self._files: dict[str, Place] = {}
+        self._unchecked = 0
+
+    @contextmanager
+    def _noting(self) -> Iterator[None]:
+        try:
+            yield
+        except ReshardError as error:
+            self._note(error)
+
+    def _note(self, error: ReshardError) -> None:
+        if isinstance(error, StorageError):
+            raise error  # it says nothing about the checkpoint
+        if not isinstance(error, DamageError):
+            self._notes[f"This was not checked as tensors. {error}"] = None
+        elif not health.is_known(error, self._problems):
+            self._problems[health.cause(error)] = None
+
+    def find_tensors(self) -> None:
+        found: dict[Hashable, tuple[LazyTensor, str]] = {}
+        for path, leaf in entries.contents(self._opened._index.tree, read=True):
+            if isinstance(leaf, ReshardError):
+                self._note(leaf)
+            elif isinstance(leaf, LazyTensor) and leaf.nbytes:
+                found.setdefault(lazy.identity(leaf), (leaf, tree.dotted(path)))
+        for key, records in zip(found, self._each(self._records_of, list(found.values()))):
+            if records is not None:
+                self._tensors[key] = found[key]
+                self._add(records)
+        bare = [record for record, _ in self._records.values() if not record.has_checksum]
+        self._unchecked = sum(record.length for record in bare)
+
+    def _records_of(self, labelled: tuple[LazyTensor, str]) -> list[tuple[Record, str]]:
+        tensor, label = labelled
+        found = lazy.cover(tensor, Box.whole(tensor.shape), label)
+        pieces.check((piece, label) for piece in found)
+        blocks = [one for piece in found for one in getattr(piece.block, "blocks", [piece.block])]
+        stored = [block for block in blocks if isinstance(block, FileBlock)]
+        self._files.update({b.source.path: b.source for b in stored if isinstance(b.source, Place)})
+        return [(block.locate(label).record, label) for block in stored]
+
+    def _add(self, records: Iterable[tuple[Record, str]]) -> None:
+        for record, label in records:
+            source = record.source.path if isinstance(record.source, Place) else record.source
+            self._records.setdefault((source, record.start, record.length), (record, label))
+
+    def find_other_checksums(self) -> None:
+        given, files = self._opened._place, dict(self._files)
+        if given is None:
+            return
+        folders = {file.parent.path: file.parent for file in files.values()}
+        if given.kind() == "folder":
+            folders[given.path] = given
+            for folder in folders.values():
+                listed = [name for name, size in folder.entries().items() if size]
+                found = (folder / n for n in listed if n.endswith(checksums.TORCH_SUFFIXES))
+                files |= {file.path: file for file in found}
+        else:
+            matches = [given] if given.kind() else expand(given)
+            files |= {file.path: file for file in matches if file.kind() == "file"}
+            folders = {self._opened._index.where: given.parent} if _is_dcp(given) else {}
+        checks = [c for f in files.values() if not _is_dcp(f) for c in checksums.of_file(f)]
+        for folder in folders.values():
+            with self._noting():
+                checks += checksums.of_dcp(folder)
+        for records in self._each(lambda check: check(), checks):
+            self._add(records or ())
+
+    def _each(self, function: Callable[[Any], Any], jobs: list, local_threads: int = 1) -> list:
+        """The result for each job, or None where it found damage."""
+
+        def attempt(job: Any) -> Any:
+            try:
+                return function(job)
+            except ReshardError as error:
+                if isinstance(error, StorageError):
+                    raise
+                return error
+
+        remote = bool(self._opened._place and self._opened._place.remote)
+        results = run_all(attempt, jobs, thread_count(remote) if remote else local_threads)
+        for result in results:
+            if isinstance(result, ReshardError):
+                self._note(result)
+        return [None if isinstance(result, ReshardError) else result for result in results]
+
+    def read(self, meter: Meter, finite: bool) -> None:
+        summed = [pair for pair in self._records.values() if pair[0].has_checksum]
+        jobs = [partial(_read_span, *span, meter) for pair in summed for span in _spans(*pair)]
+        scanned = [pair for pair in self._tensors.values() if _needs_values(pair[0], finite)]
+        meter.expect(sum(record.length for record, _ in summed) + sum(t.nbytes for t, _ in scanned))
+        self._each(lambda job: job(), jobs, thread_count())
+        for tensor, label in scanned:
+            try:
+                if bad := _count_not_finite(tensor, label, meter, finite):
+                    where = printable(f"{self._opened._index.where}: {label}")
+                    self._problems[f"{where} holds {count(bad, 'NaN or infinite value')}."] = None
+            except StorageError:
+                raise
+            except ReshardError as error:  # replicas that differ are damage too
+                self._problems[health.cause(error)] = None
+
+    def result(self) -> Verification:
+        checked = sum(record.length for record, _ in self._records.values() if record.has_checksum)
+        if self._unchecked:
+            self._notes[
+                f"The files keep no checksums for {sizes.shown(self._unchecked)} of tensor data. "
+                "All of it is there, but a changed byte in it would not show."
+            ] = None
+        return Verification(list(self._problems), list(self._notes), checked, self._unchecked)
+
+
+def _is_dcp(file: Place) -> bool:
+    return file.name.endswith((".distcp", ".metadata"))
+
+
+def _spans(record: Record, label: str) -> Iterator[tuple[Record, str, int, int]]:
+    # A record of its own, so that what has been read of this one before does not count.
+    fresh = Record(
+        record.source, record.start, record.length, record.crc, record.running, record.block
+    )
+    step = _SPAN_BYTES if record.source.remote else _LOCAL_SPAN_BYTES
+    step += -step % record.block
+    for start in range(0, record.length, step):
+        yield fresh, label, start, min(start + step, record.length)
+
+
+def _read_span(record: Record, label: str, start: int, stop: int, meter: Meter) -> None:
+    record.source.require(record.start + start, record.start + stop, label)
+    with record.source.reader(record.start + start, record.start + stop, False) as read_into:
+        record.read(read_into, start, np.empty(stop - start, np.uint8).data, label)
+    meter.tick(stop - start)
+
+
+def _is_inexact(dtype: np.dtype) -> bool:
+    return dtypes.is_float(dtype) or dtype.kind == "c"
+
+
+def _needs_values(tensor: LazyTensor, finite: bool) -> bool:
+    """Replicas without checksums are compared by reading them."""
+    replicated = any(hasattr(piece.block, "blocks") for piece in lazy.pieces_of(tensor))
+    return replicated or (finite and _is_inexact(tensor.dtype))
+
+
+def _count_not_finite(tensor: LazyTensor, label: str, meter: Meter, finite: bool) -> int:
+    bad = 0
+    for slab in slabs(tensor, label=label):
+        if finite and _is_inexact(tensor.dtype):
+            with np.errstate(all="ignore"):
+                bad += slab.size - int(np.count_nonzero(np.isfinite(slab)))
+        meter.tick(slab.nbytes)
+    return bad
