@@ -1,6 +1,7 @@
-"""One file of ShardedTensors per rank, from FSDP1 on 2 ranks, goes into FSDP2 on any number.
+"""One file of ShardedTensors per rank, from an FSDP1 job, goes into FSDP2 at another size.
 
-torchrun --nproc-per-node 3 examples/per_rank_files.py runs/per-rank
+torchrun --nproc-per-node 2 examples/per_rank_files.py runs/per-rank   # writes the old files
+torchrun --nproc-per-node 3 examples/per_rank_files.py runs/per-rank   # resumes from them
 """
 
 import torch
@@ -12,22 +13,19 @@ from torch.distributed.fsdp import StateDictType
 import reshard
 
 
-def old_job(folder, group):
-    cpu = torch.device("cpu")
-    state = toy.trained(FSDP(toy.model(0), group, device_id=cpu, use_orig_params=True))
+def old_job(folder):
+    state = toy.trained(FSDP(toy.model(0), device_id=torch.device("cpu"), use_orig_params=True))
     model, optimizer = state.values()
     with FSDP.state_dict_type(model, StateDictType.SHARDED_STATE_DICT):
-        shards = {"model": model.state_dict()}
-        shards["optimizer"] = FSDP.optim_state_dict(model, optimizer, group=group)
+        shards = {"model": model.state_dict(), "optimizer": FSDP.optim_state_dict(model, optimizer)}
     torch.save(shards, folder / f"rank{dist.get_rank()}.pt")
 
 
-with toy.job() as folder:
-    pair = dist.new_group([0, 1])
-    if dist.get_rank() < 2:
-        old_job(folder, pair)
-    dist.barrier()
-
+def new_job(folder):
     state = toy.with_optimizer(toy.fsdp2(toy.model(1)))
     reshard.load(folder, state)
     toy.carries_on(state, toy.trained(toy.model(0)))
+
+
+with toy.job() as folder:
+    (new_job if any(folder.iterdir()) else old_job)(folder)

@@ -27,8 +27,8 @@ SAME = "carries on with the same losses"
 )
 def test_an_example(tmp_path, name, words, times):
     script = EXAMPLES / f"{name}.py"
-    ranks = re.search(r"--nproc-per-node (\d+)", script.read_text())[1]
-    assert torchrun(ranks, script, tmp_path).count(words) == times
+    sizes = re.findall(r"--nproc-per-node (\d+)", script.read_text())
+    assert "".join(torchrun(ranks, script, tmp_path) for ranks in sizes).count(words) == times
 
 
 def test_the_demo_on_a_small_llama(tmp_path):

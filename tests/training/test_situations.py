@@ -97,7 +97,7 @@ def _unsorted(folder):
     torch.save(model.state_dict(), folder / f"{dist.get_rank()}.pt")
 
 
-def test_files_of_a_mesh_whose_ranks_are_out_of_order(ranks, tmp_path):
+def test_files_of_a_mesh_whose_ranks_are_out_of_order_are_refused(ranks, tmp_path):
     ranks(3).run(_unsorted, tmp_path)
-    reshard.load(tmp_path, model := live.build(seed=1)["model"])
-    live.assert_same(model.state_dict(), live.build()["model"].state_dict())
+    with live.refused(state := live.build(), "out of order"):
+        reshard.load(tmp_path, state["model"])

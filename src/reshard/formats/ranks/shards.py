@@ -41,6 +41,7 @@ class _Mesh(NamedTuple):
     coordinate: Shape | None  # None on a rank that is not in the mesh
     rank: int | None
     world: int
+    in_order: bool  # whether the ranks rise along every axis, as init_device_mesh leaves them
 
 
 def is_sharded(value: object) -> bool:
@@ -116,6 +117,13 @@ def _dtensor(
                 "hold terms of it and not parts.\nRedistribute it to Shard or Replicate before "
                 "saving",
             )
+    if splits and not mesh.in_order:
+        return replace(
+            share,
+            fault="the ranks of its device mesh are out of order, and torch then places shards "
+            "either by the mesh or by the process group.\nLoad it with the job that saved it, and "
+            "save it again with reshard.save",
+        )
     real = [split for split in splits.values() if split.parts > 1]
     share = replace(
         share,
@@ -164,7 +172,9 @@ def _mesh(record: Opaque) -> _Mesh:
     rank = own.get("_rank")
     if rank is None and root_coordinate is not None and len(ranks) == prod(root_shape):
         rank = ranks[sum(at * step for at, step in zip(root_coordinate, row_major(root_shape)))]
-    return _Mesh(shape, coordinate, None if rank is None else int(rank), int(max(ranks)) + 1)
+    grid = np.reshape(ranks, root_shape if len(ranks) == prod(root_shape) else -1)
+    in_order = all((np.diff(grid, axis=axis) > 0).all() for axis in range(grid.ndim))
+    return _Mesh(shape, coordinate, rank and int(rank), int(max(ranks)) + 1, in_order)
 
 
 def _grid(mesh: dict) -> tuple[Shape, Shape | None]:
