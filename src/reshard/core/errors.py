@@ -66,6 +66,14 @@ def damaged(where: object, cause: str) -> DamageError:
     )
 
 
+def not_separable(where: object, paths: Iterable[Iterable[str]]) -> UnsupportedError:
+    return UnsupportedError(
+        f"{printable(where)}: {listing(map('.'.join, paths))} is stored inside another value or "
+        "file, and cannot be taken out in place.\nDrop what holds it, or write a copy without it: "
+        "reshard convert SRC DST --drop NAME."
+    )
+
+
 @contextmanager
 def parsing(where: object, what: str) -> Iterator[None]:
     """Report whatever goes wrong while interpreting a file's content as damage to that file.

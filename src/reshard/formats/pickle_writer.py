@@ -37,7 +37,12 @@ _STORAGES = {
     "complex64": "ComplexFloat",
     "complex128": "ComplexDouble",
 }
-LAYOUTS = ("strided", "jagged", "_mkldnn", *(f"sparse_{k}" for k in "coo csr csc bsr bsc".split()))
+LAYOUTS = (
+    "strided",
+    "jagged",
+    "_mkldnn",
+    *(f"sparse_{k}" for k in ["coo", "csr", "csc", "bsr", "bsc"]),
+)
 
 
 def name(module: str, qualname: str) -> bytes:
@@ -86,6 +91,13 @@ def tensor(dtype: np.dtype, shape: Shape, number: int) -> bytes:
     view = (integer(0), tuple_of(map(integer, shape)), tuple_of(map(integer, row_major(shape))))
     function = name("torch._utils", rebuild)
     return call(function, key + pickle.BINPERSID, *view, pickle.NEWFALSE, _NO_HOOKS, last)
+
+
+@dataclass(frozen=True, eq=False)
+class Reference:
+    """A persistent id: a pickle's name for something that lies outside it."""
+
+    value: Any
 
 
 @dataclass(frozen=True)
@@ -185,6 +197,10 @@ class _Pickler(pickle._Pickler):
             self.write(_NO_HOOKS + pickle.TUPLE + pickle.REDUCE)
         self.memoize(value)
 
+    def _save_reference(self, reference: Reference) -> None:
+        self.save(reference.value)
+        self.write(pickle.BINPERSID)
+
     def _save_record(self, record: Opaque) -> None:
         self._save_name(record._module, record.name[len(record._module) + 1 :])
         if record.args is not None:
@@ -225,6 +241,7 @@ _SAVERS: dict[type, Any] = {
     TorchConstant: _Pickler._save_constant,
     LazyTensor: _Pickler._save_lazy,
     Opaque: _Pickler._save_record,
+    Reference: _Pickler._save_reference,
     Deferred: lambda pickler, value: pickler.save(value.value()),
     RankValues: lambda pickler, values: pickler.save(list(values)),
 }

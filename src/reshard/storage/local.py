@@ -6,6 +6,7 @@ import ctypes
 import errno
 import fcntl
 import os
+import shutil
 import stat
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -108,20 +109,11 @@ class LocalPlace(Place):
                     os.unlink(self.path)
                 raise
 
-    def put(self, data: Buffer) -> None:
-        draft = self._at(f"{self.path}.{os.urandom(8).hex()}.tmp")
-        with draft.create() as write:
-            write(data)
-        self.parent.sync_folder()  # what the new bytes refer to must outlast a crash too
-        try:
-            with self._errors("replace"):
-                os.replace(draft.path, self.path)
-        finally:
-            draft.remove()
-        self.parent.sync_folder()
-
     def move(self, target: Place) -> None:
         with target._errors("write"):
+            with suppress(OSError):  # a private file stays private, where there are permissions
+                if target.kind() == "file":
+                    shutil.copymode(target.path, self.path)
             os.replace(self.path, target.path)
 
     def remove(self) -> None:

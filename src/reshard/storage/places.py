@@ -6,7 +6,7 @@ import errno
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, Literal
 
 from reshard.core.errors import ReshardError, StorageError, UnsupportedError, damaged, printable
@@ -181,9 +181,19 @@ class Place(Source):
     def create(self) -> AbstractContextManager[Write]:
         """Write a new file. It is durable once the block ends, and gone if the block raises."""
 
-    @abstractmethod
     def put(self, data: Buffer) -> None:
         """Replace the file in one step: a reader, or a crash, sees the old bytes or the new."""
+        draft = self._at(f"{self.path}.{os.urandom(8).hex()}.tmp")
+        try:
+            with draft.create() as write:
+                write(data)
+            self.parent.sync_folder()  # what the new bytes refer to must outlast a crash too
+            draft.move(self)
+        except BaseException:
+            with suppress(ReshardError):
+                draft.remove()
+            raise
+        self.parent.sync_folder()
 
     @abstractmethod
     def move(self, target: Place) -> None:
@@ -193,13 +203,13 @@ class Place(Source):
     def remove(self) -> None:
         """Remove the file, if it is there."""
 
-    def make_folder(self) -> None:  # noqa: B027
+    def make_folder(self) -> None:
         """Create the folder and its parents, durably, where there are such things as folders."""
 
-    def remove_folder(self) -> None:  # noqa: B027
+    def remove_folder(self) -> None:
         """Remove the folder if it is empty."""
 
-    def sync_folder(self) -> None:  # noqa: B027
+    def sync_folder(self) -> None:
         """Make the names in the folder durable."""
 
     def locked(self) -> AbstractContextManager[None]:

@@ -91,8 +91,11 @@ class RemotePlace(Place):
                 raise
 
     def put(self, data: Buffer) -> None:
-        with self._errors("write"):
-            self.fs.pipe_file(self.path, bytes(data))
+        if self.in_object_store:
+            with self._errors("write"):
+                self.fs.pipe_file(self.path, bytes(data))
+        else:  # a file on an SFTP or HDFS server shows while it is being written
+            super().put(data)
 
     def move(self, target: Place) -> None:
         with target._errors("write"):

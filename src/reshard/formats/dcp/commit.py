@@ -88,7 +88,9 @@ def _scan(place: Place, needed: Collection[str] = ()) -> dict[str, int | None]:
 
     def inside(folder: str) -> dict[str, int | None]:
         try:
-            return {_joined(folder, name): size for name, size in (place / folder).entries().items()}
+            return {
+                _joined(folder, name): size for name, size in (place / folder).entries().items()
+            }
         except StorageError:
             if folder in required:
                 raise
@@ -99,6 +101,12 @@ def _scan(place: Place, needed: Collection[str] = ()) -> dict[str, int | None]:
     for more in run_all(inside, folders, thread_count(True) if place.remote else 1):
         found.update(more)
     return found
+
+
+def sizes(place: Place, files: Collection[str]) -> dict[str, int]:
+    """The size now of each of `files` that is there."""
+    found = _scan(place, files)
+    return {name: size for name in files if (size := found.get(name)) is not None}
 
 
 def confirm(place: Place, files: Mapping[str, int]) -> dict[str, int | None]:
@@ -158,7 +166,7 @@ def commit(
             in_doubt = True  # a put that reports a failure may have taken effect
             (place / METADATA).put(metadata)
             try:
-                _remove(place, (_disposable(place, found) | set(obsolete)) - set(files))
+                _remove(place, _disposable(place, found, obsolete) - set(files))
             except ReshardError as error:
                 log.warning("The checkpoint is committed, but old files remain. %s", error)
     except BaseException:
@@ -173,12 +181,15 @@ def abandon(place: Place, files: Collection[str]) -> None:
         _remove(place, files)
 
 
-def _disposable(place: Place, found: Mapping[str, int | None]) -> set[str]:
+def _disposable(
+    place: Place, found: Mapping[str, int | None], obsolete: Collection[str] = ()
+) -> set[str]:
     folders = [name for name, size in found.items() if size is None]
     # Behind a link to a folder lie the files of some other checkpoint.
     links = {name for name in folders if not place.remote and os.path.islink((place / name).path)}
     files = (name for name, size in found.items() if size is not None)
-    return {name for name in files if _is_disposable(name) and name.partition("/")[0] not in links}
+    files = (name for name in files if name in obsolete or _is_disposable(name))
+    return {name for name in files if name.partition("/")[0] not in links}
 
 
 def _remove(place: Place, files: Collection[str]) -> None:

@@ -177,8 +177,8 @@ def decode(source: Source, header: Header) -> Contents:
     with parsing(source, "index"):
         facts = json.loads(str(data[:text], "utf-8", "surrogatepass"))
         contents = Contents(
-            [_node(*fields) for fields in facts["nodes"]],
-            [(str(name), int(size)) for name, size in facts["files"]],
+            [_node(fields) for fields in facts["nodes"]],
+            [(str(name), int(size)) for name, size, *_ in facts["files"]],
             np.frombuffer(data[text:table], ROW),
             np.frombuffer(data[table:], SUM),
             int(facts["world_size"]),
@@ -190,6 +190,7 @@ def decode(source: Source, header: Header) -> Contents:
     return contents
 
 
-def _node(parent: int, key: Any, kind: str, form: str, shape: list, start: int, stop: int) -> Node:
+def _node(fields: list) -> Node:
+    parent, key, kind, form, shape, start, stop, *_ = fields  # a later release may add more
     key = tuple(key) if isinstance(key, list) else key
     return Node(parent, key, kind, form, tuple(shape), start, stop)

@@ -25,7 +25,7 @@ from reshard.storage.places import Place
 
 #: What each rank writes in place of `.metadata` when it saves with `use_collectives=False`.
 RANK_METADATA = re.compile(r"__([0-9]{1,7})\.metadata")
-_DATA_FILE = re.compile(r"__([0-9]{1,7})_[0-9]+\.distcp")
+_DATA_FILE = re.compile(r"__([0-9]{1,7})_[0-9]+(\.[0-9a-f]{24})?\.distcp")
 # Flattening drops the empty dicts in a list. More gaps than this mean that it is not a list.
 _MOST_GAPS = 64
 

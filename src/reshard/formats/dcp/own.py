@@ -11,7 +11,7 @@ import numpy as np
 
 from reshard.core import dtypes, lazy, limits, tree
 from reshard.core.boxes import Box, Shape, row_major
-from reshard.core.errors import damaged, parsing, printable
+from reshard.core.errors import UnsupportedError, damaged, parsing, printable
 from reshard.core.index import Index
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import Piece
@@ -184,6 +184,13 @@ def _leaf(items: Items, node: Node, label: str, tensors: dict[tuple, LazyTensor]
     if not 0 <= node.start <= node.stop <= len(table):
         raise ValueError("a node's rows are not in the table")
     if node.kind == "tensor":
+        if node.form not in dtypes.BY_NAME:
+            return Deferred.failing(
+                UnsupportedError(
+                    f"{items.folder}: {printable(label)} has the dtype {printable(node.form)}, which "
+                    "this release of reshard does not know.\nUpgrade it: pip install --upgrade reshard."
+                )
+            )
         if node.start == node.stop or node[3:] not in tensors:  # or else it is a tie
             dtype = dtypes.BY_NAME[node.form]
             shape = lazy.checked_shape(node.shape, dtype, items.metadata)

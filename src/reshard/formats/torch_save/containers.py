@@ -80,7 +80,7 @@ def _require_little_endian(source: Source, is_little: bool) -> None:
 
 def read_legacy(source: Source, start: int, stop: int) -> tuple[Any, int]:
     """As `read_zip`. Each storage follows the pickles as its element count and its bytes."""
-    pickles = _Pickles(source, start, stop)
+    pickles = Pickles(source, start, stop)
     storages: dict[str, tuple[Storage, int]] = {}
     starts: dict[str, int] = {}
 
@@ -117,7 +117,7 @@ def read_legacy(source: Source, start: int, stop: int) -> tuple[Any, int]:
 
 def read_pickle(source: Source) -> tuple[Any, int]:
     """As `read_zip`, for what `pickle.dump` wrote, which has its storages inside."""
-    pickles = _Pickles(source, 0, source.size())
+    pickles = Pickles(source, 0, source.size())
     return pickles.next(), crc32(pickles.data)
 
 
@@ -132,7 +132,7 @@ def read_over(data: bytes, record: Record) -> Any:
     return pickle_reader.run(data, record.source, persistent, _BUILDERS)[0]
 
 
-class _Pickles:
+class Pickles:
     """Pickles that lie one after another, read without reading much of what follows them."""
 
     def __init__(self, source: Source, start: int, stop: int) -> None:

@@ -1,0 +1,86 @@
+"""`drop`: taking entries out of a checkpoint, in place."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from reshard.core import optimizers, tree
+from reshard.core.errors import MismatchError, UnsupportedError, listing, printable
+from reshard.core.index import Index
+from reshard.core.progress import phase
+from reshard.core.team import as_reshard_error
+from reshard.formats import dcp, registry, torch_save
+from reshard.formats.dcp import commit
+from reshard.formats.dcp import dropping as dcp_dropping
+from reshard.formats.torch_save import dropping as torch_save_dropping
+from reshard.storage.places import locate
+
+_Keys = tuple[str, ...]
+_CONVERT = "Write a copy without it: reshard convert SRC DST --drop NAME."
+
+
+def drop(path: Any, *entries: str, storage_options: Mapping[str, Any] | None = None) -> int:
+    """Remove entries from a DCP folder or a torch.save file, atomically. Returns the bytes freed.
+
+    Args:
+        path: The checkpoint, as a path or an fsspec URL.
+        entries: Top-level keys such as "optimizer", or dotted paths such as "state.ema".
+        storage_options: Passed to fsspec for a URL.
+    """
+    place = locate(path, storage_options)
+    if not entries or not all(isinstance(entry, str) for entry in entries):
+        raise UnsupportedError(
+            f"{place}: drop takes the names of entries, not {entries!r:.80}.\n"
+            'Call it as drop(path, "optimizer").'
+        )
+    if place.kind() == "file":
+        place = dcp.folder_of(place) or place
+    index, kind = registry.read(place), place.kind()
+    if kind == "folder" and index.format == "dcp" and commit.is_committed(place):
+        remove = dcp_dropping.drop
+    elif kind == "file" and torch_save.is_torch_save(place):
+        remove = torch_save_dropping.drop
+    else:
+        raise UnsupportedError(
+            f"{place}: this {index.format} checkpoint cannot be changed in one atomic step. drop "
+            f"takes a DCP folder with one .metadata, or the path of a torch.save file.\n{_CONVERT}"
+        )
+    paths = {keys for entry in entries for keys in _paths(index, entry)}
+    if all((str(key),) in paths for key, _ in tree.children(index.tree)):
+        raise MismatchError(
+            f"{place}: nothing would be left without {listing(entries)}.\n"
+            "To be rid of the whole checkpoint, delete it."
+        )
+    with phase(f"drop from {place}") as meter, as_reshard_error():
+        return remove(place.afresh(), paths, meter)
+
+
+def _paths(index: Index, entry: str) -> list[_Keys]:
+    """What a name stands for. A top-level key wins, then a nested one, then a run of flat keys."""
+    exact = list(_matches(index.tree, entry, (), prefix=False))
+    exact = [keys for keys in exact if len(keys) == 1] or exact
+    if len(exact) > 1:
+        raise MismatchError(
+            f'{printable(index.where)}: "{printable(entry)}" could mean any of '
+            f"{listing(map(list, exact))}.\nDrop the entry that holds them, or none."
+        )
+    if found := exact or list(_matches(index.tree, entry, (), prefix=True)):
+        return found
+    held = listing(f'"{key}"' for key, _ in tree.children(index.tree))
+    found_at = listing(f'"{tree.dotted(path)}"' for path in optimizers.find(index.tree) if path)
+    raise MismatchError(
+        f'{printable(index.where)}: there is no entry "{printable(entry)}" to drop. It has '
+        f"{held or 'none'}.\nName one of those, or a dotted path to a key inside one."
+        + (f" Optimizer state is at {found_at}." if found_at else "")
+    )
+
+
+def _matches(node: Any, rest: str, above: _Keys, prefix: bool) -> Iterator[_Keys]:
+    """A path may lead through a list but not end in one, which would renumber the rest."""
+    for key, child in tree.children(node):
+        name = str(key)
+        if isinstance(node, dict) and (name.startswith(f"{rest}.") if prefix else name == rest):
+            yield (*above, name)
+        elif rest.startswith(f"{name}."):
+            yield from _matches(child, rest[len(name) + 1 :], (*above, name), prefix)
