@@ -1,0 +1,175 @@
+"""`reshard convert` and `reshard inspect` against torch's own tools, as whole processes.
+
+Stock DCP writes the checkpoints, from FSDP2 and AdamW on two ranks. The contenders then take turns,
+with the page cache warm. reshard checks every CRC and syncs its output; torch does neither.
+
+    python benchmarks/command_line.py [--scratch FOLDER] [--repeats N] [--layers N] [--times N]
+
+At the default sizes it needs 30 GB of free space.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+RANKS, WIDTH = 2, 2048
+# 28 layers of 2048 x 2048 in fp32, with two moments each: 1.41 GB.
+LAYERS = 28
+RESHARD = [sys.executable, "-m", "reshard"]
+STOCK_CONVERT = """
+import sys
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+dcp_to_torch_save(*sys.argv[1:])
+"""
+STOCK_INSPECT = """
+import sys
+from torch.distributed.checkpoint import FileSystemReader
+for key, item in FileSystemReader(sys.argv[1]).read_metadata().state_dict_metadata.items():
+    print(key, getattr(item, "size", ""))
+"""
+# The floor: copy the same bytes into one file, and sync it.
+COPY = """
+import os, shutil, sys
+from pathlib import Path
+with open(sys.argv[2], "wb") as out:
+    for name in sorted(Path(sys.argv[1]).glob("*.distcp")):
+        with open(name, "rb") as file:
+            shutil.copyfileobj(file, out, 4 << 20)
+    out.flush()
+    os.fsync(out.fileno())
+"""
+# A process inherits its parent's peak memory, so a small one starts the one that is measured.
+METER = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+seconds, used = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
+print(seconds, used.ru_utime + used.ru_stime, used.ru_maxrss * 1024 / 1e6)
+"""
+
+Samples = list[tuple[float, ...]]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--scratch", type=Path, help="where the checkpoints go, for the run")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--layers", type=int, default=LAYERS, help="50 MB each")
+    parser.add_argument("--times", type=int, default=10, help="the large checkpoint's multiple")
+    options = parser.parse_args()
+    if options.scratch:
+        options.scratch.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=options.scratch) as folder:
+        rows = run(Path(folder), options.repeats, options.layers, options.times)
+    print("| task | tool | median s | range | CPU s | peak MB | times as fast as torch |")
+    print("|---|---|--:|--:|--:|--:|--:|")
+    print("\n".join(f"| {' | '.join(row)} |" for row in rows))
+
+
+def run(scratch: Path, repeats: int, layers: int, times: int) -> list[list[str]]:
+    source, out = scratch / "checkpoint", scratch / "out.pt"
+    convert = [*RESHARD, "convert", source, out]
+    size = _save(source, layers, copies=1)
+    converters = {
+        "dcp_to_torch_save": [sys.executable, "-c", STOCK_CONVERT, source, out],
+        "copy and fsync": [sys.executable, "-S", "-c", COPY, source, out],
+        "reshard": convert,
+    }
+    rows = _rows(f"convert {size}", _alternate(converters, out, repeats))
+    subprocess.run([*RESHARD, "diff", source, out], check=True, stdout=subprocess.DEVNULL)
+    inspectors = {
+        "read_metadata": [sys.executable, "-c", STOCK_INSPECT, source],
+        "reshard": [*RESHARD, "inspect", source],
+    }
+    rows += _rows(f"inspect {size}", _alternate(inspectors, out, repeats))
+    for what, copies in (("", times), (" in one tensor", 0)):
+        out.unlink(missing_ok=True)
+        size = _save(source, layers, copies)
+        rows += _rows(f"convert {size}{what}", {"reshard": [_measure(convert)]})
+    return rows
+
+
+def _alternate(commands: dict[str, list], out: Path, repeats: int) -> dict[str, Samples]:
+    samples: dict[str, Samples] = {name: [] for name in commands}
+    for _ in range(repeats + 1):  # the first round warms the caches
+        for name, command in commands.items():
+            out.unlink(missing_ok=True)
+            samples[name].append(_measure(command))
+    return {name: taken[1:] for name, taken in samples.items()}
+
+
+def _measure(command: list) -> tuple[float, ...]:
+    """Seconds, CPU seconds and peak resident megabytes of one whole process."""
+    os.sync()  # none pays for what another left unwritten
+    meter = [sys.executable, "-S", "-c", METER, *command]
+    done = subprocess.run(meter, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"{command} failed:\n{done.stderr}")
+    return tuple(map(float, done.stdout.split()))
+
+
+def _rows(task: str, samples: dict[str, Samples]) -> list[list[str]]:
+    """The first tool is torch's, if there are several."""
+    rows, baseline = [], None
+    for tool, taken in samples.items():
+        seconds, cpu, megabytes = zip(*taken)
+        median = statistics.median(seconds)
+        baseline = baseline or median
+        figures = [f"{median:.2f}", f"{min(seconds):.2f} to {max(seconds):.2f}"]
+        figures += [f"{statistics.median(cpu):.2f}", f"{max(megabytes):.0f}"]
+        rows.append([task, tool, *figures, f"{baseline / median:.1f}" if len(samples) > 1 else ""])
+    return rows
+
+
+def _save(folder: Path, layers: int, copies: int) -> str:
+    """Have stock DCP save `copies` of the training state or, for 0, its size as one tensor."""
+    import torch.multiprocessing
+
+    shutil.rmtree(folder, ignore_errors=True)
+    with tempfile.TemporaryDirectory() as meeting:
+        torch.multiprocessing.spawn(_rank, (f"file://{meeting}/store", folder, layers, copies), RANKS)
+    return f"{sum(file.stat().st_size for file in folder.iterdir()) / 1e9:.2f} GB"
+
+
+def _rank(rank: int, store: str, folder: Path, layers: int, copies: int) -> None:
+    import torch
+    import torch.distributed as dist
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import get_state_dict
+    from torch.distributed.fsdp import fully_shard
+
+    dist.init_process_group("gloo", store, world_size=RANKS, rank=rank)
+    torch.manual_seed(0)
+    if copies:
+        model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(layers)))
+        mesh = dist.init_device_mesh("cpu", (RANKS,))
+        for module in (*model, model):
+            fully_shard(module, mesh=mesh)
+        optimizer = torch.optim.AdamW(model.parameters())
+        model(torch.randn(1, WIDTH)).square().mean().backward()
+        optimizer.step()
+        weights, moments = get_state_dict(model, optimizer)
+        state = {"model": _repeated(weights, copies), "optimizer": moments}
+        moments["state"] = _repeated(moments["state"], copies)
+        for group in moments["param_groups"]:
+            group["params"] = list(_repeated(dict.fromkeys(group["params"]), copies))
+    else:
+        state = {"model": {"table": torch.randn(3 * layers * WIDTH, WIDTH)}} if rank == 0 else {}
+    dcp.save(state, checkpoint_id=folder)
+    dist.destroy_process_group()
+
+
+def _repeated(by_name: dict, copies: int) -> dict:
+    """The same memory under many names, which makes a checkpoint larger than the machine."""
+    return {f"part.{n}.{name}": value for n in range(copies) for name, value in by_name.items()}
+
+
+if __name__ == "__main__":
+    main()
