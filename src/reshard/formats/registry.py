@@ -17,6 +17,7 @@ from reshard.formats import (
     safetensors,
     torch_save,
 )
+from reshard.formats.pickle_reader import collector_paused
 from reshard.storage.globs import expand
 from reshard.storage.places import Place, locate
 
@@ -26,7 +27,7 @@ _PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 def read(path: Any, storage_options: Mapping[str, Any] | None = None) -> Index:
     """The index of the checkpoint at a path, a URL, a glob or a `Place`."""
     place = locate(path, storage_options)
-    with parsing(place, "checkpoint"):
+    with parsing(place, "checkpoint"), collector_paused():
         return _read(place)
 
 

@@ -30,7 +30,8 @@ class Machine:
     def run(self) -> tuple[Any, int]:
         """The commonest opcodes are inline, which makes a large pickle three times as fast."""
         data, stack, memo, marks = self.data, self.stack, self.memo, self.marks
-        push, at = stack.append, 0
+        push, pop, at = stack.append, stack.pop, 0
+        call, set_items = self.objects.call, self.objects.set_items
         try:
             while True:
                 code = data[at]
@@ -57,6 +58,18 @@ class Machine:
                     push(())
                 elif code == 0x85:  # TUPLE1
                     stack[-1] = (stack[-1],)
+                elif code == 0x81:  # NEWOBJ
+                    args = pop()
+                    stack[-1] = call(stack[-1], args, False)
+                elif code == 0x75:  # SETITEMS
+                    items = self.marked()
+                    set_items(stack[-1], items)
+                elif code == 0x86:  # TUPLE2
+                    last = pop()
+                    stack[-1] = (stack[-1], last)
+                elif code == 0x4D:  # BININT2
+                    push(data[at] | data[at + 1] << 8)
+                    at += 2
                 elif code == 0x71:  # BINPUT
                     memo[data[at]] = stack[-1]
                     at += 1
@@ -81,7 +94,8 @@ class Machine:
         return self.data[start:stop]
 
     def counted(self, width: int) -> bytes:
-        return self.take(int.from_bytes(self.take(width), "little"))
+        self.at = start = self.at + width
+        return self.take(int.from_bytes(self.data[start - width : start], "little"))
 
     def line(self) -> bytes:
         end = self.data.find(b"\n", self.at)
@@ -109,10 +123,6 @@ class Machine:
         made = self.stack[-1] = self.objects.call(self.stack[-1], args)
         if type(made) is Opaque and made.name in self.objects.finishers:
             self._unfinished[made] = len(self.memo)
-
-    def new(self) -> None:
-        args = self.stack.pop()
-        self.stack[-1] = self.objects.call(self.stack[-1], args, False)
 
     def build(self) -> None:
         state = self.stack.pop()
@@ -210,7 +220,6 @@ _BY_OPCODE: dict[bytes, _Step] = {
     op.INT: _pushing(_decimal),
     op.LONG: _pushing(_decimal),
     op.BININT: _number("<i"),
-    op.BININT2: _number("<H"),
     op.LONG1: _long(1),
     op.LONG4: _long(4),
     op.FLOAT: _pushing(lambda m: float(m.line())),
@@ -228,7 +237,6 @@ _BY_OPCODE: dict[bytes, _Step] = {
     op.BINBYTES8: _pushing(lambda m: m.counted(8)),
     op.BYTEARRAY8: _pushing(lambda m: bytearray(m.counted(8))),
     op.TUPLE: lambda m: m.stack.append(tuple(m.marked())),
-    op.TUPLE2: lambda m: m.stack.append((m.stack.pop(-2), m.stack.pop())),
     op.TUPLE3: lambda m: m.stack.append(tuple(m.last(3))),
     op.EMPTY_LIST: lambda m: m.stack.append([]),
     op.LIST: _pushing(Machine.marked),
@@ -236,14 +244,12 @@ _BY_OPCODE: dict[bytes, _Step] = {
     op.APPENDS: _filling(Objects.append),
     op.DICT: _pushing(lambda m: m.objects.set_items({}, m.marked())),
     op.SETITEM: _filling(Objects.set_items, 2),
-    op.SETITEMS: _filling(Objects.set_items),
     op.EMPTY_SET: lambda m: m.stack.append(set()),
     op.ADDITEMS: _filling(Objects.add),
     op.FROZENSET: _pushing(lambda m: frozenset(m.objects.add(set(), m.marked()))),
     op.GLOBAL: _pushing(_named),
     op.STACK_GLOBAL: _pushing(lambda m: m.objects.named(*m.last(2))),
     op.REDUCE: Machine.reduce,
-    op.NEWOBJ: Machine.new,
     op.NEWOBJ_EX: _pushing(_new_with_keywords),
     op.INST: _pushing(lambda m: m.objects.call(_named(m), tuple(m.marked()))),
     op.OBJ: _pushing(_instance),

@@ -89,7 +89,11 @@ class Objects:
         return record if made is NotImplemented else made
 
     def _copied(self, args: tuple) -> tuple:
-        self.spend(len(args) + sum([len(arg) for arg in args if isinstance(arg, _SIZED)]))
+        items = len(args)
+        for arg in args:
+            if isinstance(arg, _SIZED):
+                items += len(arg)
+        self.spend(items)
         return args
 
     def set_attributes(self, target: Any, state: Any) -> None:

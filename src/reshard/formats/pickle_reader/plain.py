@@ -13,6 +13,7 @@ from reshard.core.values import Opaque, Size, TorchConstant
 from reshard.formats.pickle_reader.objects import Builder, Objects
 
 _SEQUENCES = (list, tuple)
+_INT = frozenset({int})
 FACTORIES = {f"builtins.{t.__name__}": t for t in (list, dict, set, tuple, int, float, str, bool)}
 FACTORIES |= {f"collections.{t.__name__}": t for t in (OrderedDict, Counter, deque)}
 FACTORIES["builtins.long"], FACTORIES["builtins.unicode"] = int, str
@@ -111,7 +112,7 @@ def _reconstructor(objects: Objects, cls: Any, base: Any, content: Any) -> Any:
 
 
 def _size(_: Objects, sizes: Any = ()) -> Any:
-    if type(sizes) in _SEQUENCES and all(type(size) is int for size in sizes):
+    if type(sizes) in _SEQUENCES and _INT.issuperset(map(type, sizes)):
         return Size(sizes)
     return NotImplemented
 
