@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from reshard.core.errors import parsing
+from reshard.core.errors import UnsupportedError, parsing
 from reshard.core.index import Index
 from reshard.formats import (
     dcp,
@@ -58,7 +58,12 @@ def _read_file(place: Place) -> Index:
 def _read_folder(place: Place) -> Index:
     if index := dcp.read(place):
         return ranks.complete(index)
-    if index := hugging_face.read(place) or ranks.read(place):
+    try:
+        index = hugging_face.read(place)
+    except UnsupportedError:  # ranks' files, too, may be called model-1-of-2.bin
+        if (index := ranks.read(place)) is None:
+            raise
+    if index := index or ranks.read(place):
         return index
     dcp.require_committed(place)
     return _read_file(diagnosis.only_checkpoint(place))
@@ -71,7 +76,11 @@ def _read_glob(pattern: Place) -> Index:
     if len(places) == 1:
         return read(places[0])
     if hugging_face.are_shards(places):
-        return hugging_face.read_files(places, str(pattern))
+        try:
+            return hugging_face.read_files(places, str(pattern))
+        except UnsupportedError:
+            if not torch_save.is_torch_save(places[0]):
+                raise
     names = [place.name for place in places]
     if any(place.kind() == "folder" for place in places) and not ranks.named_by_rank(names):
         raise diagnosis.several(pattern, names)

@@ -109,3 +109,8 @@ def test_a_split_tensor_that_is_left_out_or_a_wrong_dimension_is_an_error():
         reshard.open(FAIRSCALE.path, split_dims={k: dims[k] for k in dims if k != "head.weight"})
     with pytest.raises(reshard.MismatchError, match=r"head\.weight.*dimension 2"):
         reshard.open(FAIRSCALE.path, split_dims=dims | {"head.weight": 2})
+
+
+def test_one_file_says_that_it_is_a_slice(tmp_path):
+    _llama(tmp_path, 2, 0)
+    assert "slice" in reshard.open(tmp_path / "consolidated.00.pth")._index.notes[0]

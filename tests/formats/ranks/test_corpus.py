@@ -56,3 +56,11 @@ def test_weights_beside_a_flat_optimizer_need_no_model():
     assert_weights(checkpoint, case.truth())
     with pytest.raises(reshard.MismatchError, match="model="):
         checkpoint.optimizer  # noqa: B018
+
+
+@pytest.mark.parametrize("glob", ["", "*.bin"])
+def test_ranks_files_named_like_hugging_faces_shards(tmp_path, glob):
+    case = Case("ranks-fsdp2-verl-torch2.4-w2")
+    for number, file in enumerate(sorted(case.path.glob("model_*.pt")), 1):
+        (tmp_path / f"pytorch_model-{number:05}-of-00002.bin").write_bytes(file.read_bytes())
+    assert_weights(reshard.open(tmp_path / glob), case.truth())

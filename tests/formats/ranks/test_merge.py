@@ -162,3 +162,25 @@ def test_slices_made_by_hand_join_by_split_dims(tmp_path):
         reshard.load(tmp_path, fresh)
     reshard.load(tmp_path, fresh, split_dims={"*": 0})
     torch.testing.assert_close(fresh.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+def test_moments_of_slices_join_by_name_and_never_by_position(tmp_path):
+    whole, moment = torch.randn(3, 4), torch.randn(3, 4)
+    for key in ("w", 0):
+        saved = [
+            {
+                "model": {"w": part.clone()},
+                "optimizer": {
+                    "state": {key: {"exp_avg": held.clone(), "step": torch.tensor(2.0)}},
+                    "param_groups": [{"params": [key]}],
+                },
+            }
+            for part, held in zip(whole.chunk(2, 1), moment.chunk(2, 1))
+        ]
+        assert "split_dims=" in _opened(tmp_path, saved)._index.notes[-1]
+        checkpoint = reshard.open(tmp_path, split_dims={"*": 1})
+        assert torch.equal(checkpoint.model["w"].torch(), whole)
+        if key:
+            assert torch.equal(checkpoint.optimizer["state"]["w"]["exp_avg"].torch(), moment)
+    with pytest.raises(reshard.MismatchError, match="keyed by position"):
+        _ = checkpoint.optimizer

@@ -87,10 +87,12 @@ def _locations(storage_data: dict) -> dict[tuple[str, Shape | None], Location]:
     for index, info in storage_data.items():
         index, info = _state(index), _state(info)
         offsets, transforms = index.get("offset"), info.get("transform_descriptors")
+        start, length = _integers((info["offset"], info["length"]))
         locations[_text(index["fqn"]), None if offsets is None else _integers(offsets)] = Location(
             _text(info["relative_path"]),
-            *_integers((info["offset"], info["length"])),  # type: ignore[call-arg]
-            tuple(map(_text, transforms[: limits.NESTING])) if transforms else (),  # type: ignore[arg-type]
+            start,
+            length,
+            tuple(map(_text, transforms[: limits.NESTING])) if transforms else (),
         )
     return locations
 

@@ -81,7 +81,7 @@ def _ask(where: str, unsettled: Mapping[str, LazyTensor], ranks: int, hints: Hin
         cause = f"{ranks} tensor-parallel ranks saved these, and nothing says how they were split"
     else:
         cause = "these differ between the ranks' files, and split_dims gives them no dimension"
-    dims = _suggested(unsettled, hints.model)
+    dims: Dims = _suggested(unsettled, hints.model)
     if dims:
         lead = "If each was cut into plain consecutive slices, the model's shapes call for"
         dims = {**(hints.split_dims or {}), **dims}

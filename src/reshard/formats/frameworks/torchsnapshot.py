@@ -81,8 +81,9 @@ def _leaves(folder: Place, manifest: Mapping[str, Entry]) -> tuple[dict[int, dic
             shards.setdefault(path, []).extend(entry["shards"])
         else:
             (shared if entry.get("replicated") else own)[path] = _value(folder, entry, path)
-    for path, held in shards.items():
+    for path, listed in shards.items():
         # The whole shape is not stored, but one manifest lists the shards of all ranks.
+        held = [shard for shard in listed if all(shard["sizes"])] or listed
         ends = [map(sum, zip(shard["offsets"], shard["sizes"], strict=True)) for shard in held]
         shared[path] = _assembled(folder, held, list(map(max, zip(*ends, strict=True))), path)
     return ranks, shared

@@ -120,7 +120,7 @@ class Objects:
 
     def set_items(self, target: T, items: list) -> T:
         """Store keys and values, which alternate in `items`."""
-        into = target._items if type(target) is Opaque else target
+        into = target._items if isinstance(target, Opaque) else target
         if not isinstance(into, dict) or len(items) % 2:
             raise TypeError(f"it sets items on a {type(target).__name__}")
         pairs = iter(items)

@@ -14,7 +14,9 @@ from reshard.formats.pickle_reader.objects import Builder, Objects
 
 _SEQUENCES = (list, tuple)
 _INT = frozenset({int})
-FACTORIES = {f"builtins.{t.__name__}": t for t in (list, dict, set, tuple, int, float, str, bool)}
+FACTORIES: dict[str, Any] = {
+    f"builtins.{t.__name__}": t for t in (list, dict, set, tuple, int, float, str, bool)
+}
 FACTORIES |= {f"collections.{t.__name__}": t for t in (OrderedDict, Counter, deque)}
 FACTORIES["builtins.long"], FACTORIES["builtins.unicode"] = int, str
 _LAYOUTS = {"strided", "jagged", "_mkldnn"} | {

@@ -14,6 +14,7 @@ from reshard.formats.frameworks import common
 from reshard.formats.frameworks.deepspeed.files import Files, Part
 from reshard.formats.frameworks.deepspeed.weights import parameter_shapes, state_dict, zero_setting
 from reshard.formats.frameworks.deepspeed.zero import ALONE, named_groups
+from reshard.storage.places import Place
 
 _KIND = "Universal"
 _SETTINGS = "optimizer_state.pt"
@@ -50,7 +51,8 @@ def read(files: Files) -> Part:
 
 def _stored(files: Files, shapes: Mapping[str, Any], sliced: bool) -> dict[str, dict[str, Any]]:
     """Each parameter's files. `sliced`: `shapes` are those of one model-parallel rank."""
-    root, places = files.folder / "zero", {}
+    root = files.folder / "zero"
+    places: dict[tuple[str, str], Place] = {}
     for name in shapes:
         kinds = ["fp32.pt", *(root / name).entries()]
         places |= {(name, kind[:-3]): root / name / kind for kind in kinds if kind.endswith(".pt")}
