@@ -134,7 +134,9 @@ def _save(folder: Path, layers: int, copies: int) -> str:
 
     shutil.rmtree(folder, ignore_errors=True)
     with tempfile.TemporaryDirectory() as meeting:
-        torch.multiprocessing.spawn(_rank, (f"file://{meeting}/store", folder, layers, copies), RANKS)
+        torch.multiprocessing.spawn(
+            _rank, (f"file://{meeting}/store", folder, layers, copies), RANKS
+        )
     return f"{sum(file.stat().st_size for file in folder.iterdir()) / 1e9:.2f} GB"
 
 

@@ -16,6 +16,8 @@ from reshard.core.errors import MismatchError, UnsupportedError, count, printabl
 from reshard.core.lazy import LazyTensor
 from reshard.core.optimizers import StoredOptimizer
 from reshard.core.progress import Meter, Progress, phase
+from reshard.core.revive import Reviver
+from reshard.core.values import TorchConstant
 from reshard.formats import plain_records
 from reshard.offline import arrangement, checkpoint, entries
 from reshard.offline.arrangement import MODEL, OPTIMIZER
@@ -205,7 +207,7 @@ def _leaves(name: str, a: Any, b: Any, atol: float | None) -> list[Difference | 
     if isinstance(a, LazyTensor) and isinstance(b, LazyTensor):
         return [_Pair(name, a, b) if a.shape == b.shape else Difference(name, "shape", against)]
     # An optimizer's step is a number in some releases and a tensor in others.
-    a, b = (_number(value) for value in (a, b))
+    a, b = (_as_value(value) for value in (a, b))
     if not any(isinstance(value, LazyTensor) for value in (a, b)) and optimizers.same(a, b):
         return []
     largest = None
@@ -218,7 +220,9 @@ def _leaves(name: str, a: Any, b: Any, atol: float | None) -> list[Difference | 
     return [Difference(name, "values", f"{_shown(a)} against {_shown(b)}", largest)]
 
 
-def _number(value: Any) -> Any:
+def _as_value(value: Any) -> Any:
+    if isinstance(value, TorchConstant):  # the other side may be a tree with the real thing
+        return Reviver({})(value, "")
     is_scalar = isinstance(value, LazyTensor) and not value.shape and not value.dtype.names
     return value.numpy().item() if is_scalar else value
 

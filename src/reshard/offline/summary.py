@@ -123,7 +123,7 @@ class _Facts:
                 node = node.value()
             except ReshardError as error:
                 self._note(error)
-        if isinstance(node, dict) and node or (tree.is_container(node) and _holds_more(node)):
+        if (isinstance(node, dict) and node) or (tree.is_container(node) and _holds_more(node)):
             inside = inside or optimizers.is_optimizer(node)
             for key, child in tree.children(node):
                 yield from self._walk(child, (*path, key), inside)
