@@ -118,7 +118,8 @@ class MemoryBlock:
         return MEMORY
 
     def view(self, piece: Piece) -> np.ndarray:
-        corner = dtypes.as_bits(self.array)[(*(slice(i, None) for i in piece.origin), ...)]
+        onwards: tuple = (*(slice(i, None) for i in piece.origin), ...)
+        corner = dtypes.as_bits(self.array)[onwards]
         _, strides = piece.strided(self.array.strides)
         return np.lib.stride_tricks.as_strided(corner, piece.box.sizes, strides).view(self.dtype)
 

@@ -11,7 +11,7 @@ from zlib_ng.zlib_ng import crc32
 
 from reshard.core import lazy, limits
 from reshard.core.boxes import Box, tiling_fault
-from reshard.core.errors import DamageError, count, damaged, listing, parsing
+from reshard.core.errors import DamageError, UnsupportedError, count, damaged, listing, parsing
 from reshard.core.index import Index
 from reshard.core.lazy import LazyTensor
 from reshard.formats import diagnosis, safetensors, torch_save
@@ -37,6 +37,10 @@ _USUAL = [
     "adapter_model.bin",
 ]
 _OTHER_CHECKPOINTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+
+
+class Overlapping(UnsupportedError):
+    """Files that are named like shards have names in common. Ranks may have written them."""
 
 
 @dataclass(frozen=True)
@@ -134,7 +138,7 @@ def read_files(places: Sequence[Place], where: str) -> Index:
         return _joined(shards, where)
     tensors = {name: tensor for shard in shards for name, tensor in shard.tensors.items()}
     if len(tensors) != sum(len(shard.tensors) for shard in shards):
-        raise diagnosis.several(where, [place.name for place in places])
+        raise Overlapping(str(diagnosis.several(where, [place.name for place in places])))
     index = _index(shards, tensors, where, {})
     match = _FILE_NAME.fullmatch(places[0].name)
     if len(places) == 1 and match and int(match["parts"] or 1) > 1:

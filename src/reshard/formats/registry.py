@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from reshard.core.errors import UnsupportedError, parsing
+from reshard.core.errors import parsing
 from reshard.core.index import Index
 from reshard.formats import (
     dcp,
@@ -60,7 +60,7 @@ def _read_folder(place: Place) -> Index:
         return ranks.complete(index)
     try:
         index = hugging_face.read(place)
-    except UnsupportedError:  # ranks' files, too, may be called model-1-of-2.bin
+    except hugging_face.Overlapping:
         if (index := ranks.read(place)) is None:
             raise
     if index := index or ranks.read(place):
@@ -78,7 +78,7 @@ def _read_glob(pattern: Place) -> Index:
     if hugging_face.are_shards(places):
         try:
             return hugging_face.read_files(places, str(pattern))
-        except UnsupportedError:
+        except hugging_face.Overlapping:
             if not torch_save.is_torch_save(places[0]):
                 raise
     names = [place.name for place in places]
