@@ -1,5 +1,6 @@
 """Small checkpoints written and read without torch, for tests of the storage and its faults."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -52,6 +53,6 @@ def nbytes(path):
 
 
 def flip(file, at, mask=0x10):
-    data = bytearray(file.read_bytes())
-    data[at] ^= mask
-    file.write_bytes(data)
+    with file.open("r+b") as opened:
+        changed = os.pread(opened.fileno(), 1, at)[0] ^ mask
+        os.pwrite(opened.fileno(), bytes([changed]), at)

@@ -181,13 +181,17 @@ class Place(Source):
     def create(self) -> AbstractContextManager[Write]:
         """Write a new file. It is durable once the block ends, and gone if the block raises."""
 
-    def put(self, data: Buffer) -> None:
-        """Replace the file in one step: a reader, or a crash, sees the old bytes or the new."""
+    def put(self, data: Buffer, sending: Callable[[], None] = lambda: None) -> None:
+        """Replace the file in one step: a reader, or a crash, sees the old bytes or the new.
+
+        `sending` is called just before that step. Until then a failure has changed nothing.
+        """
         draft = self._at(f"{self.path}.{os.urandom(8).hex()}.tmp")
         try:
             with draft.create() as write:
                 write(data)
             self.parent.sync_folder()  # what the new bytes refer to must outlast a crash too
+            sending()
             draft.move(self)
         except BaseException:
             with suppress(ReshardError):
@@ -223,7 +227,7 @@ def locate(path: Any, storage_options: Mapping[str, Any] | None = None) -> Place
         return path
     if not isinstance(path, str | bytes | os.PathLike) or not os.fspath(path):
         raise UnsupportedError(f"Expected a path or a URL, not {path!r:.80}.")
-    text = os.fsdecode(path).removeprefix("file://")
+    text = os.fsdecode(path).removeprefix("file://").removeprefix("local://")
     if "://" in text:
         from reshard.storage.remote import RemotePlace
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
@@ -27,7 +27,12 @@ class RemotePlace(Place):
     @staticmethod
     def from_url(url: str, options: Mapping[str, Any]) -> RemotePlace:
         try:
-            return RemotePlace(*fsspec.url_to_fs(url, **options))
+            fs, path = fsspec.url_to_fs(url, **options)
+            if fs.protocol == "hf" and not path.startswith("buckets/"):
+                from reshard.storage.hub import HubPlace
+
+                return HubPlace(fs, path)
+            return RemotePlace(fs, path)
         except Exception as error:
             extra = _EXTRAS.get(url.partition("://")[0])
             remedy = "Check the URL and storage_options."
@@ -90,12 +95,13 @@ class RemotePlace(Place):
                     file.closed = True  # or its finaliser would upload the rest
                 raise
 
-    def put(self, data: Buffer) -> None:
+    def put(self, data: Buffer, sending: Callable[[], None] = lambda: None) -> None:
         if self.in_object_store:
+            sending()
             with self._errors("write"):
                 self.fs.pipe_file(self.path, bytes(data))
         else:  # a file on an SFTP or HDFS server shows while it is being written
-            super().put(data)
+            super().put(data, sending)
 
     def move(self, target: Place) -> None:
         with target._errors("write"):

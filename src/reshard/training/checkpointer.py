@@ -132,7 +132,9 @@ class Checkpointer:
         return committed, killed
 
     def _prune(self, saved: int) -> None:
-        (self._folder(saved) / _RECEIPT).put(b"")
+        if not (receipt := self._folder(saved) / _RECEIPT).kind():
+            with receipt.create():  # not `put`, whose draft a kill would leave there for ever
+                pass
         committed, doomed = self._steps()
         if self._keep_last or self._keep_every:
             # Later steps, left by a run that was rolled back, neither count nor go.

@@ -8,7 +8,7 @@ from reshard.formats.dcp import foreign, own
 from reshard.storage.places import Place
 
 _DATA_SUFFIX = ".distcp"
-# A checkpoint has a folder for each top-level entry; a folder with many more holds other things.
+# A checkpoint has a folder for each top-level entry, and the first few tell whether this is one.
 _FOLDERS_SEARCHED = 8
 
 
@@ -35,7 +35,8 @@ def require_committed(folder: Place) -> None:
             f"{folder}: it has data files and no .metadata, so it is an unfinished save or one "
             f"entry of the checkpoint around it.\nOpen {folder.parent} instead."
         )
-    entries = len(inner) <= _FOLDERS_SEARCHED and not any(map(_is_committed, inner))
+    inner = inner[:_FOLDERS_SEARCHED]
+    entries = not any(map(_is_committed, inner))
     if _has_data(folder) or (entries and any(map(_has_data, inner))):
         raise DamageError(
             f"{folder}: it has DCP data files and no .metadata, so the save never committed, or "

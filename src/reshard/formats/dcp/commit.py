@@ -152,6 +152,11 @@ def commit(
     `obsolete` names files to remove that the replaced checkpoint did not name in the usual way.
     """
     in_doubt = False
+
+    def sending() -> None:
+        nonlocal in_doubt
+        in_doubt = True  # a replacement that reports a failure may have taken effect
+
     try:
         with _alone(place, attempt) as claim:
             found = confirm(place, files)
@@ -163,8 +168,7 @@ def commit(
                 )
             if replaces:
                 replaces.confirm()
-            in_doubt = True  # a put that reports a failure may have taken effect
-            (place / METADATA).put(metadata)
+            (place / METADATA).put(metadata, sending)
             try:
                 _remove(place, _disposable(place, found, obsolete) - set(files))
             except ReshardError as error:

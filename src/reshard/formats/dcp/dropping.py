@@ -61,7 +61,7 @@ def drop(folder: Place, paths: _Paths, meter: Meter) -> int:
     if lost := [name for name, size in edit.kept.items() if before.get(name, -1) < size]:
         raise DamageError(
             f"{folder}: data files of entries that would stay are missing or cut short: "
-            f"{listing(lost)}.\nNothing was changed. Drop those entries too, or copy the files again."
+            f"{listing(lost)}.\nNothing was changed. Drop those entries too, or restore the files."
         )
     fresh = {name: sum(map(len, parts)) for name, parts in edit.copied.values()}
     meter.expect(sum(fresh.values()))

@@ -187,8 +187,9 @@ def _leaf(items: Items, node: Node, label: str, tensors: dict[tuple, LazyTensor]
         if node.form not in dtypes.BY_NAME:
             return Deferred.failing(
                 UnsupportedError(
-                    f"{items.folder}: {printable(label)} has the dtype {printable(node.form)}, which "
-                    "this release of reshard does not know.\nUpgrade it: pip install --upgrade reshard."
+                    f"{items.folder}: {printable(label)} has the dtype {printable(node.form)}, "
+                    "which this release of reshard does not know.\n"
+                    "Upgrade it: pip install --upgrade reshard."
                 )
             )
         if node.start == node.stop or node[3:] not in tensors:  # or else it is a tie

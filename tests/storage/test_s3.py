@@ -1,0 +1,210 @@
+import threading
+
+import live
+import numpy as np
+import pytest
+import stored
+import torch
+import torch.distributed as dist
+from s3 import refusal
+
+import reshard
+
+_MB = 1 << 20
+
+
+@pytest.fixture
+def url(s3):
+    stored.save(s3.url("c"), stored.state(1, rows=1000), s3.options)
+    return s3.url("c")
+
+
+def _is_whole(url, s3, version=1):
+    return stored.read(url, s3.options) == stored.flat(stored.state(version, rows=1000))
+
+
+def _overlap(s3, method, key):
+    """Hold the first such request until a second arrives. The list says whether one did."""
+    second, seen, met = threading.Event(), [], []
+
+    def hook(call, carry_out):
+        if call.method == method and key in call.key:
+            seen.append(call)
+            met.append(second.wait(20)) if seen[0] is call else second.set()
+        return carry_out()
+
+    return s3.hooked(hook), met
+
+
+def test_large_files_go_up_in_parts_and_come_down_in_parallel_ranges(s3):
+    random = np.random.default_rng(0)
+    values = {name: random.integers(0, 256, 20 * _MB, np.uint8) for name in "ab"}
+    hook, met = _overlap(s3, "PUT", ".distcp")
+    with hook, s3.watching() as traffic:
+        stored.save(s3.url("c"), values, s3.options)
+    parts = [call for call in traffic.of("PUT") if "partNumber" in call.query]
+    assert met == [True] and len(parts) == 4 and not s3.unfinished_uploads()
+
+    tensor = reshard.open(s3.url("c"), storage_options=s3.options)["a"]
+    hook, met = _overlap(s3, "GET", ".distcp")
+    with hook, s3.watching() as traffic:
+        assert np.array_equal(tensor.numpy(), values["a"])
+    assert met == [True] and traffic.received == 20 * _MB
+    assert len(traffic.of("GET")) == 3 and all(call.range for call in traffic.of("GET"))
+
+    with s3.watching() as traffic:
+        assert np.array_equal(tensor[_MB + 5 : _MB + 9].numpy(), values["a"][_MB + 5 : _MB + 9])
+    assert traffic.received == _MB // 2  # one checksummed block
+
+
+def test_a_failed_part_leaves_no_upload_open_and_the_old_checkpoint(s3, url):
+    before = s3.keys()
+
+    def hook(call, carry_out):
+        return refusal() if "partNumber=2" in call.query else carry_out()
+
+    with s3.hooked(hook), pytest.raises(reshard.StorageError, match=r"big/__0_0.*injected"):
+        stored.save(url, {"big": np.zeros(20 * _MB, np.uint8), "step": 2}, s3.options)
+    assert s3.keys() == before and not s3.unfinished_uploads() and _is_whole(url, s3)
+
+
+def test_opening_reads_no_data_and_many_small_items_share_a_request(s3):
+    values = {
+        "model": {f"w{n}": np.full(4, n) for n in range(200)},
+        "facts": dict(enumerate("abc" * 50)),
+    }
+    stored.save(s3.url("c"), values, s3.options)
+    with s3.watching() as traffic:
+        opened = reshard.open(s3.url("c"), storage_options=s3.options)
+    assert not traffic.of(key=".distcp")
+    with s3.watching() as traffic:
+        joined = reshard.concat(opened["model"].values()).numpy()
+        assert opened["facts"] == values["facts"]
+    assert np.array_equal(joined, np.repeat(np.arange(200), 4)) and len(traffic.of("GET")) == 2
+
+
+@pytest.mark.parametrize("status", [500, 503])
+def test_the_client_gets_over_a_passing_error(s3, url, status):
+    s3.options["config_kwargs"] = {"proxies": {}}  # with the client's usual retries
+    with s3.failing("PUT", ".distcp", status, times=2) as hit:
+        stored.save(url, stored.state(2, rows=1000), s3.options)
+    with s3.failing("GET", ".distcp", status, times=2) as also:
+        assert _is_whole(url, s3, 2)
+    assert len(hit) == len(also) == 2
+
+
+@pytest.mark.parametrize("key", [".metadata", "model/"])
+@pytest.mark.parametrize("method", ["GET", "HEAD"])
+def test_a_refused_read_is_not_mistaken_for_damage(s3, url, method, key):
+    with s3.failing(method, key), pytest.raises(reshard.StorageError, match=key):
+        stored.read(url, s3.options)
+
+
+def test_a_connection_that_breaks_off_is_tried_again(s3, url):
+    with s3.short_reads("model/", times=1) as hit:
+        assert _is_whole(url, s3)
+    assert hit
+
+
+@pytest.mark.parametrize("key", [".metadata", "model/", "step/"])
+def test_a_short_answer_is_an_error(s3, url, key):
+    with s3.short_reads(key, honest=True), pytest.raises(reshard.StorageError, match=key):
+        stored.read(url, s3.options)
+
+
+def test_a_commit_whose_answer_is_lost_keeps_its_files(s3, url):
+    def hook(call, carry_out):
+        response = carry_out()
+        return refusal() if call.method == "PUT" and call.key == "c/.metadata" else response
+
+    with s3.hooked(hook), pytest.raises(reshard.StorageError):
+        stored.save(url, stored.state(2, rows=1000), s3.options)
+    assert _is_whole(url, s3, 2)
+
+
+def test_old_files_that_cannot_be_removed_do_not_fail_the_save(s3, url, caplog):
+    with s3.failing("DELETE", ".distcp"):
+        stored.save(url, stored.state(2, rows=1000), s3.options)
+    assert "old files remain" in caplog.text and _is_whole(url, s3, 2)
+
+
+def test_a_save_that_commits_during_anothers_commit_is_refused(s3, url):
+    """An object store has no locks, so each save has to notice the other's claim."""
+    errors, claimed, finished = [], threading.Event(), threading.Event()
+
+    def rival():
+        try:
+            stored.save(url, stored.state(3, rows=1000), s3.options)
+        except reshard.StorageError as error:
+            errors.append(str(error))
+        finished.set()
+
+    other, waiting = threading.Thread(target=rival), threading.Event()
+
+    def hook(call, carry_out):
+        if call.method == "PUT" and call.key.endswith(".tmp") and not waiting.is_set():
+            waiting.set()  # the rival has written its data
+            claimed.wait(20)
+        elif call.method == "PUT" and call.key == "c/.metadata":
+            claimed.set()
+            finished.wait(20)
+        return carry_out()
+
+    with s3.hooked(hook):
+        other.start()
+        assert waiting.wait(20)
+        stored.save(url, stored.state(2, rows=1000), s3.options)
+        other.join()
+    assert "another save is committing" in errors[0] and _is_whole(url, s3, 2)
+
+
+def test_a_missing_bucket_or_key_is_named(s3):
+    with pytest.raises(reshard.StorageError, match="no-such-bucket"):
+        stored.save("s3://no-such-bucket/c", stored.state(1), s3.options)
+    with pytest.raises(reshard.StorageError, match="absent: there is no such"):
+        stored.read(s3.url("absent"), s3.options)
+
+
+def _train_and_resume(root, options):
+    state = live.build("fsdp2")
+    with reshard.Checkpointer(root, keep_last=2, storage_options=options) as checkpoints:
+        assert checkpoints.resume(state) is None
+        for step in range(3):
+            live.train(state, [step])
+            checkpoints.save(step, state)
+    fresh = live.build("ddp", seed=1)
+    assert reshard.Checkpointer(root, storage_options=options).resume(fresh) == 2
+    live.assert_same(live.values(fresh), live.values(state))
+
+
+def test_a_checkpointer_on_two_ranks(ranks, s3):
+    ranks(2).run(_train_and_resume, s3.url("run"), s3.options)
+    assert {key.partition("/")[0] for key in s3.keys("run")} == {"step-1", "step-2"}
+
+
+def _load_half(url, options):
+    half, rank = torch.zeros(_MB), dist.get_rank()
+    shards = {"w": ((2 * _MB,), (rank * _MB,))}
+    reshard.load(url, {"w": half}, shards=shards, storage_options=options)
+    assert torch.equal(half, torch.arange(rank * _MB, (rank + 1) * _MB).float())
+
+
+def test_each_rank_downloads_only_its_share(ranks, s3):
+    whole = np.arange(2 * _MB, dtype=np.float32)
+    stored.save(s3.url("c"), {"w": whole}, s3.options)
+    with s3.watching() as traffic:
+        ranks(2).run(_load_half, s3.url("c"), s3.options)
+    assert traffic.of(key=".distcp").received == whole.nbytes
+
+
+def _refused_on_one_rank(url, options):
+    with pytest.raises(reshard.StorageError) as caught:
+        reshard.save(url, live.trained("fsdp2"), storage_options=options)
+    return str(caught.value)
+
+
+def test_a_refusal_of_one_rank_is_raised_on_all(ranks, s3, url):
+    before = s3.keys()
+    with s3.failing("PUT", "optimizer/__1_"):
+        (error,) = set(ranks(2).run(_refused_on_one_rank, url, s3.options))
+    assert "optimizer/__1_" in error and s3.keys() == before and _is_whole(url, s3)
