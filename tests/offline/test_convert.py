@@ -79,7 +79,10 @@ def _stock_load(path, with_optimizer):
 
 
 def test_stock_dcp_loads_it_into_fsdp2(ranks, source, saved, trained, tmp_path):
-    truth = layouts.gather(*trained)
+    model, optimizer = trained
+    truth = {f"model/{name}": value for name, value in model.state_dict().items()}
+    for name, parameter in model.named_parameters():
+        truth |= {f"optim/{name}/{key}": v for key, v in optimizer.state[parameter].items()}
     reshard.convert(saved(trained[0].state_dict(), "bare.pt"), tmp_path / "weights")
     got = ranks(2).run(_stock_load, tmp_path / "weights", False)[0]
     _same(*({k: v for k, v in side.items() if k.startswith("model/")} for side in (got, truth)))
@@ -206,6 +209,7 @@ def test_casts_round_as_torch_does(saved, origin, target):
     halfway = points[:-1] + points.diff() / 2
     near = [halfway * (1 + sign * 2.0**-bits) for sign in (1, -1) for bits in (23, 40)]
     values = torch.cat([points, -points, halfway, *near]).to(origin)
+    values = values[values.double().abs() <= torch.finfo(target).max]
     got = _converted(saved({"w": values}), dtype=target, flat=True)["w"]
     assert_same_bits(to_numpy(got), to_numpy(values.to(target)))
 

@@ -114,7 +114,7 @@ def test_tensors_without_data_are_flagged(saved):
 def test_damage_is_a_result_and_a_wrong_path_is_an_error(tmp_path):
     path = Case("ranks-fsdp2-verl-torch2.13-w4").copy(tmp_path)
     next(path.glob("model*rank_2.pt")).unlink()
-    assert "rank_2" in reshard.verify(path).problems[0]
+    assert "rank 2 is missing" in reshard.verify(path).problems[0]
     shutil.rmtree(path)
     with pytest.raises(reshard.StorageError):
         reshard.verify(path)
