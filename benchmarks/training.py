@@ -4,6 +4,7 @@ python benchmarks/training.py [--scratch FOLDER] [--repeats N] [--chart FILE] [P
 """
 
 import argparse
+import logging
 import tempfile
 import warnings
 from functools import partial
@@ -108,6 +109,7 @@ PARTS = {"large": (large, 2), "stall": (stall, 2), "tiny": (tiny, 2), "single": 
 
 def _rows(part, scratch, repeats):
     warnings.simplefilter("ignore")  # the peers' own
+    logging.disable(logging.WARNING)
     rows = list(PARTS[part][0](scratch / part, repeats))
     dist.barrier()
     remove(scratch / part)
