@@ -8,6 +8,7 @@ import threading
 import numpy as np
 import pytest
 import stored
+from huggingface_hub import HfFileSystem
 from safetensors.numpy import save
 from werkzeug.serving import make_server
 from werkzeug.wrappers import Request, Response
@@ -67,7 +68,10 @@ def hub(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
     made = Hub()
-    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", made.options["endpoint"])
+    made.push({})
+    # No test may go on if this client would download from anywhere but here.
+    download = HfFileSystem(**made.options).url("org/tiny/x")
+    assert download.startswith(made.options["endpoint"])
     yield made
     made.server.shutdown()
 

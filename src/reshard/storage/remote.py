@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import fsspec
 
-from reshard.core.errors import StorageError, printable
+from reshard.core.errors import ReshardError, StorageError, printable
 from reshard.storage.places import Buffer, Place, Write
 
 # One part of a multipart upload. S3 allows 10,000 parts, so one file can reach 160 GB.
@@ -93,6 +93,9 @@ class RemotePlace(Place):
                     file.discard()
                 with suppress(AttributeError):
                     file.closed = True  # or its finaliser would upload the rest
+                if not self.in_object_store:
+                    with suppress(ReshardError):
+                        self.remove()
                 raise
 
     def put(self, data: Buffer, sending: Callable[[], None] = lambda: None) -> None:

@@ -60,7 +60,7 @@ def write(
     tensor data that is held at once.
     """
     rules = Rules(bare, replicas == "first", spread)
-    leader, member = _Leader(place, rules), _Member(place, team.rank, memory)
+    leader, member = Leader(place, rules), Member(place, team.rank, memory)
     with phase(f"write {place}", progress) as meter:
         start = team.decide(lambda: member.describe(tree, lenient, spread, plain), leader.begin)
         work = start.work or team.decide(lambda: member.offer(start.send_schema), leader.plan)
@@ -80,7 +80,7 @@ class _Start(NamedTuple):
     send_schema: bool
 
 
-class _Member:
+class Member:
     """The steps that every rank takes."""
 
     _held: Holdings
@@ -122,7 +122,7 @@ def _portable(key: Any) -> Any:
     return key if type(key) in (str, int) else str(key)
 
 
-class _Leader:
+class Leader:
     """What rank 0 does between those steps. Each method returns an answer for every rank."""
 
     _attempt: commit.Attempt
