@@ -27,7 +27,7 @@ CHECKS = {
     "floor": (
         "torch==2.4.1",
         ["-e", ".", "pytest", "safetensors", *FLOOR],
-        ["tests/formats/test_stock_reader.py", *_WITHOUT_TRAINING],
+        ["tests/formats/dcp/test_stock_reader.py", *_WITHOUT_TRAINING],
     ),
 }
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from reshard.core.errors import MismatchError, UnsupportedError
@@ -13,9 +14,17 @@ from reshard.core.names import join
 _WRAPPED = {
     "DistributedDataParallel": "module",
     "DataParallel": "module",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
     "OptimizedModule": "_orig_mod",
     "ActivationWrapper": "_checkpoint_wrapped_module",
 }
+
+
+@lru_cache(maxsize=1024)
+def wrapper_of(cls: type) -> tuple[str, str] | None:
+    """For one of torch's wrappers, its name and attribute. A real `module` is thus no wrapper."""
+    kinds = (base.__name__ for base in cls.__mro__ if base.__module__.startswith("torch."))
+    return next(((kind, _WRAPPED[kind]) for kind in kinds if kind in _WRAPPED), None)
 
 
 def outline_of(module: Any, optimizer: Any = None) -> Outline:
@@ -42,13 +51,13 @@ def outline_of(module: Any, optimizer: Any = None) -> Outline:
 
 
 def _submodules(module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    kinds = [cls.__name__ for cls in type(module).__mro__ if cls.__module__.startswith("torch.")]
-    if "FullyShardedDataParallel" in kinds:
+    kind, attribute = wrapper_of(module.__class__) or ("", "")
+    if kind == "FullyShardedDataParallel":
         raise UnsupportedError(
             f"{prefix or 'The model'} is wrapped by FSDP1, which hides its parameters' shapes.\n"
             "Pass the model as it is before wrapping. It may be on the meta device."
         )
-    if attribute := next((_WRAPPED[kind] for kind in kinds if kind in _WRAPPED), None):
+    if attribute:
         yield from _submodules(getattr(module, attribute), prefix)
         return
     yield prefix, module

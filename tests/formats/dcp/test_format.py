@@ -12,11 +12,8 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 
 import reshard
-
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 _FIXTURE = Path(__file__).parents[2] / "fixtures/format-1"
 _GRID = torch.arange(15.0).view(3, 5)
@@ -82,13 +79,6 @@ def _resume(path):
 
 def test_training_resumes_from_it(ranks):
     ranks(2).run(_resume, _FIXTURE)
-
-
-def test_stock_dcp_reads_it():
-    target = {"model": {"1.weight": torch.zeros(2, 2)}, "columns": torch.zeros(3, 5)}
-    dcp.load(target, checkpoint_id=_FIXTURE)
-    _same(target["model"]["1.weight"], _WEIGHT)
-    _same(target["columns"], _GRID)
 
 
 _HEADER = struct.Struct("<3sL8sL4Q2L")

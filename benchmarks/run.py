@@ -1,0 +1,26 @@
+"""Every benchmark in turn, each printing its table of docs/performance.md.
+
+python benchmarks/run.py [NAME ...]
+
+Checkpoints go to the temporary folder, which TMPDIR chooses. It needs 30 GB there.
+"""
+
+import subprocess
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+BENCHMARKS = {
+    "training": ["--chart", HERE.parent / "docs/performance.png"],
+    "scale": [],
+    "growth": [],
+    "object_store": [],
+    "per_rank_files": [],
+    "command_line": [],
+    "zero3_export": [],
+}
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or BENCHMARKS:
+        print(f"\n## {name}\n", flush=True)
+        subprocess.run([sys.executable, HERE / f"{name}.py", *BENCHMARKS[name]], check=True)
