@@ -123,7 +123,9 @@ def torch_load(folder, state):
     """Copied into place, since `load_state_dict` would leave the moments unread in the map."""
     saved = torch.load(_own_file(folder), mmap=True)
     state["model"].load_state_dict(saved["model"])
-    for values, stored in zip(state["optimizer"].state.values(), saved["optimizer"]["state"].values()):
+    for values, stored in zip(
+        state["optimizer"].state.values(), saved["optimizer"]["state"].values()
+    ):
         for key, tensor in values.items():
             tensor.copy_(stored[key])
 

@@ -141,7 +141,9 @@ def _save_stock(folder: str, ranks: int, tensors: int) -> tuple[float, int]:
     for rank, one in enumerate(plans):
         file = f"__{rank}_0.distcp"
         items = enumerate(one.items)
-        results.append([WriteResult(i.index, size, _StorageInfo(file, n * size, size)) for n, i in items])
+        results.append(
+            [WriteResult(i.index, size, _StorageInfo(file, n * size, size)) for n, i in items]
+        )
     with watch:
         storage.finish(metadata, results)
     return watch.result()
@@ -172,7 +174,9 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--ranks", type=int, nargs="+", default=[128, 256, 512, 1024])
     parser.add_argument("--tensors", type=int, default=500)
     options = parser.parse_args(arguments)
-    print(f"| simulated, {options.tensors} tensors | ranks | reshard {reshard.__version__} ", end="")
+    print(
+        f"| simulated, {options.tensors} tensors | ranks | reshard {reshard.__version__} ", end=""
+    )
     print("| stock DCP | times as fast |\n|---|---:|---:|---:|---:|")
     steps = {
         "plan and write metadata": (_save_ours, _save_stock),

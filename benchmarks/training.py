@@ -101,7 +101,9 @@ def single(scratch, repeats):
     loaders = {"torch.save": peers.torch_load, "safetensors": peers.safetensors_load}
     loaders["reshard"] = reshard.load
     yield loading("one process: load, warm", scratch, state, loaders, repeats)
-    yield loading("one process: load, cold", scratch, state, loaders, repeats, lambda n: evict(scratch / n))
+    yield loading(
+        "one process: load, cold", scratch, state, loaders, repeats, lambda n: evict(scratch / n)
+    )
 
 
 PARTS = {"large": (large, 2), "stall": (stall, 2), "tiny": (tiny, 2), "single": (single, 1)}

@@ -27,7 +27,9 @@ def model(seed):
 
 
 def fsdp2(module):
-    return fully_shard(module, mesh=dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),)))
+    return fully_shard(
+        module, mesh=dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))
+    )
 
 
 def with_optimizer(module):

@@ -31,7 +31,9 @@ def _stored(file, values, sums, flipped=None):
     file.unlink(missing_ok=True)
     file.write_bytes(b"head" + data + b"tail")
     record = Record(source := locate(file), 4, len(data), block=_BLOCK, **checks)
-    return lazy.over(FileBlock(values.dtype, source, Stored(record, 0, values.strides)), values.shape)
+    return lazy.over(
+        FileBlock(values.dtype, source, Stored(record, 0, values.strides)), values.shape
+    )
 
 
 def _cases(count):
@@ -91,4 +93,6 @@ def test_running_checksums_do_not_depend_on_how_the_bytes_arrive(length):
     for at in range(0, length, 300_001):
         summer.add(data[at : at + 300_001])
     assert b"".join(written) == data
-    assert summer.running == [crc32(data[: at + BLOCK_BYTES]) for at in range(0, length, BLOCK_BYTES)]
+    assert summer.running == [
+        crc32(data[: at + BLOCK_BYTES]) for at in range(0, length, BLOCK_BYTES)
+    ]

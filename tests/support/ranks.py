@@ -1,9 +1,9 @@
 """Real processes on gloo that start once and run many checks, since starting them takes seconds.
 
-    def _check(path):            # module level, in the test's own file
-        ...
-    def test_it(ranks, tmp_path):
-        results = ranks(3).run(_check, tmp_path)
+def _check(path):            # module level, in the test's own file
+    ...
+def test_it(ranks, tmp_path):
+    results = ranks(3).run(_check, tmp_path)
 """
 
 import importlib.util

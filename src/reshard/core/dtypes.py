@@ -93,7 +93,9 @@ def cast(array: np.ndarray, dtype: np.dtype, label: str) -> np.ndarray:
         elif not narrows(array.dtype, dtype) or np.isfinite(result).all():
             return result
         else:
-            lost = (np.isfinite(array) & ~np.isfinite(result)) | (np.isinf(array) & np.isnan(result))
+            lost = (np.isfinite(array) & ~np.isfinite(result)) | (
+                np.isinf(array) & np.isnan(result)
+            )
     if lost.any():
         fault = "overflows" if floats else "cannot be held exactly by"
         raise MismatchError(

@@ -148,7 +148,9 @@ def stated_names(stored: StoredOptimizer, given: Any = None) -> dict[Any, str] |
     """
     ids = stored.members
     if given is None:
-        if not all(len(g.get("param_names", ())) == len(g.get("params", ())) for g in stored.groups):
+        if not all(
+            len(g.get("param_names", ())) == len(g.get("params", ())) for g in stored.groups
+        ):
             return None
         given = [group.get("param_names", []) for group in stored.groups]
     if isinstance(given, Mapping):

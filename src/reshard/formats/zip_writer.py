@@ -66,7 +66,9 @@ def _entry(member: Member) -> bytes:
         extra = struct.pack(f"<2H{len(wide)}Q", 1, 8 * len(wide), *wide)
         size, offset = min(size, _FULL_32), min(offset, _FULL_32)
     fixed = (_NEEDS_VERSION, _NEEDS_VERSION, _FLAGS, 0, 0, _DATE, crc, size, size)
-    return _CENTRAL.pack(b"PK\1\2", *fixed, len(name), len(extra), 0, 0, 0, 0, offset) + name + extra
+    return (
+        _CENTRAL.pack(b"PK\1\2", *fixed, len(name), len(extra), 0, 0, 0, 0, offset) + name + extra
+    )
 
 
 def write_archive(write: Write, members: Iterable[tuple[str, int, Iterable[Buffer]]]) -> None:

@@ -198,8 +198,9 @@ def _offered(named: Named, wanted: StoredOptimizer, label: str) -> Iterator[tupl
     stored = named.stored
     for name, values in stored.state.items():
         for at, value in flattened(values):
-            yield dotted(("state", name, *at)), Found(
-                join(label, "state", str(named.labels[name]), dotted(at)), value
+            yield (
+                dotted(("state", name, *at)),
+                Found(join(label, "state", str(named.labels[name]), dotted(at)), value),
             )
     members = [group.get("params", []) for group in wanted.groups]
     sources = optimizer_matching.group_sources(stored, members)

@@ -119,7 +119,9 @@ def _tasks(read: Read) -> Iterator[_Task]:
 
     def task(start: int, stop: int, out: np.ndarray | memoryview, strides: Shape = ()) -> _Task:
         low, high = record.widen(start, stop)
-        return _Task(record.start + low, record.start + high, record, start, stop, out, strides, read)
+        return _Task(
+            record.start + low, record.start + high, record, start, stop, out, strides, read
+        )
 
     if not piece.casts and out.dtype == piece.block.dtype and _same_run(out, strides):
         memory, stop = dtypes.as_bytes(out), start + out.nbytes

@@ -23,7 +23,11 @@ _DTYPES = "float64 float16 bfloat16 float8_e4m3fn float8_e5m2 int8 int64 uint16 
 
 def _same(got, expected):
     got = got.torch() if isinstance(got, reshard.LazyTensor) else got
-    assert (got.dtype, got.shape, got.tolist()) == (expected.dtype, expected.shape, expected.tolist())
+    assert (got.dtype, got.shape, got.tolist()) == (
+        expected.dtype,
+        expected.shape,
+        expected.tolist(),
+    )
 
 
 def test_it_opens_whole():

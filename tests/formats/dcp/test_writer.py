@@ -52,7 +52,9 @@ def test_every_dtype_and_odd_shapes(tmp_path):
     target = {name: made(name, torch.zeros) for name in names}
     target |= {key: torch.zeros(state[key].shape) for key in state.keys() - target.keys()}
     _stock(tmp_path, target)
-    assert {key: _bits(v) for key, v in target.items()} == {key: _bits(v) for key, v in state.items()}
+    assert {key: _bits(v) for key, v in target.items()} == {
+        key: _bits(v) for key, v in state.items()
+    }
 
 
 def _assorted():
@@ -74,7 +76,9 @@ def test_keys_paths_and_values_are_those_that_stock_would_write(tmp_path):
     assert ours.storage_data.keys() == stock.storage_data.keys()
     for name in ("ours", "stock"):
         dcp_to_torch_save(tmp_path / name, tmp_path / f"{name}.pt")
-    got, expected = (dict(sorted(torch.load(tmp_path / f"{n}.pt").items())) for n in ("ours", "stock"))
+    got, expected = (
+        dict(sorted(torch.load(tmp_path / f"{n}.pt").items())) for n in ("ours", "stock")
+    )
     assert repr(sorted(stored.flat(got).items(), key=str)) == repr(
         sorted(stored.flat(expected).items(), key=str)
     )
@@ -82,7 +86,11 @@ def test_keys_paths_and_values_are_those_that_stock_would_write(tmp_path):
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_keys_that_flattening_confuses(tmp_path, order):
-    pairs = [("a.b", torch.tensor(1)), ("a", {"b": torch.tensor(2), "b#": 3}), ("n", {1: 4, "1": 5})]
+    pairs = [
+        ("a.b", torch.tensor(1)),
+        ("a", {"b": torch.tensor(2), "b#": 3}),
+        ("n", {1: 4, "1": 5}),
+    ]
     reshard.save(tmp_path, dict(pairs[::order]) | {"other": torch.tensor(6)})
     opened = reshard.open(tmp_path)
     assert (opened["a.b"].numpy(), opened["a"]["b"].numpy(), opened["a"]["b#"]) == (1, 2, 3)

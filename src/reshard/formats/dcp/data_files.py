@@ -79,7 +79,9 @@ def _nbytes(item: Chunk | Pickled) -> int:
     return len(item.data) + sum(tensor.nbytes for tensor in item.tensors)
 
 
-def _batches(items: list[int], sizes: Sequence[int], target: int) -> Iterator[tuple[list[int], int]]:
+def _batches(
+    items: list[int], sizes: Sequence[int], target: int
+) -> Iterator[tuple[list[int], int]]:
     start = nbytes = 0
     for stop, at in enumerate(items, 1):
         nbytes += sizes[at]

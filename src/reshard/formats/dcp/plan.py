@@ -191,7 +191,9 @@ def _ties(
         holds = np.zeros(len(numbers), bool)
         holds[held[:, 0]] = True
         holders[numbers[holds]] += 1
-        claims.update((int(numbers[a]), int(numbers[b])) for a, b in schema.ties.items() if holds[a])
+        claims.update(
+            (int(numbers[a]), int(numbers[b])) for a, b in schema.ties.items() if holds[a]
+        )
     return {
         a: b
         for (a, b), agreed in claims.items()

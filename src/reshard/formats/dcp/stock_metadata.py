@@ -19,7 +19,7 @@ from reshard.formats.pickle_writer import call, integer, layout, name, text, tup
 
 _DCP = "torch.distributed.checkpoint"
 _SHARDED = "torch.distributed._shard.sharded_tensor.metadata"
-_FIELDS = "offsets sizes fqn offset relative_path length properties size chunks".split()
+_FIELDS = ["offsets", "sizes", "fqn", "offset", "relative_path", "length", "properties", "size", "chunks"]
 _CLASSES = ("ChunkStorageMetadata", "TensorStorageMetadata", "BytesStorageMetadata")
 # The memo holds these first, then the file names, then the keys.
 _COMMON = {
