@@ -61,4 +61,4 @@ def test_each_public_name_and_argument_is_described(name):
     thing = getattr(reshard, name)
     is_called = inspect.isfunction(thing) or name in ("Checkpointer", "PerRank", "StorageReader")
     for word in [name, *(inspect.signature(thing).parameters if is_called else ())]:
-        assert re.search(rf"`[^`\n]*\b{word}\b", manual), word
+        assert word[0] == "_" or re.search(rf"`[^`\n]*\b{word}\b", manual), word

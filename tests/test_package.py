@@ -28,6 +28,11 @@ ARGUMENTS = {
     "RNG": "group on_resize",
     "LoadReport": "sources missing unexpected renamed cast by_position",
     "open": "path * at model units split_dims allow storage_options",
+    "convert": "source dest to * at only drop flat as_is rename dtype optimizer_keys model units "
+    "split_dims config_from max_shard_size max_memory force progress storage_options",
+    "diff": "a b * only drop atol at as_is model units split_dims progress storage_options",
+    "verify": "path * finite model units split_dims progress storage_options",
+    "drop": "path entries * storage_options",
     "concat": "tensors dim",
     "StorageReader": "source * at allow storage_options",
     "LightningCheckpointIO": "* allow storage_options",
@@ -47,7 +52,7 @@ def test_the_public_arguments(name):
     for parameter in inspect.signature(getattr(reshard, name)).parameters.values():
         words += ["*"] * (parameter.kind is parameter.KEYWORD_ONLY and "*" not in words)
         words.append(parameter.name)
-    assert " ".join(words) == ARGUMENTS[name]
+    assert " ".join(word for word in words if word[0] != "_") == ARGUMENTS[name]
 
 
 def _run(*command, **options):

@@ -5,7 +5,9 @@ from __future__ import annotations
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from reshard.core.version import VERSION as _VERSION
+
+__version__ = _VERSION
 
 # Each name is imported on first use, so that the command line never waits for torch.
 _HOMES = {

@@ -118,7 +118,7 @@ def _by_hand(path, saving):
         state["optimizer"].step()
         with pytest.raises(reshard.MismatchError, match="shards="):
             reshard.save(path, state)
-        with pytest.raises(reshard.ReshardError, match="hole|overlap"):
+        with pytest.raises(reshard.ReshardError, match=r"hole|overlap"):
             reshard.save(path, state, shards={"experts": ((9, 2), shards["experts"][1])})
         with pytest.raises(reshard.MismatchError, match="exports"):
             reshard.save(path, state, shards=shards | {"exports": ((7, 2), (0, 0))})

@@ -231,7 +231,7 @@ def test_casts_are_torchs_and_overflow_is_an_error():
     source["bias"][0] = 1e6
     with (
         pytest.warns(UserWarning),
-        pytest.raises(reshard.ReshardError, match="bias.*overflow") as e,
+        pytest.raises(reshard.ReshardError, match=r"bias.*overflow") as e,
     ):
         _loaded(source, nn.Linear(3, 3).half())
     assert e.value.target_modified
@@ -242,7 +242,7 @@ def test_a_wrapper_subclass_is_refused(tmp_path):
     reshard.save(tmp_path, model)
     model.weight = nn.Parameter(TwoTensor(torch.ones(2, 2), torch.ones(2, 2)))
     for call in (reshard.save, reshard.load):
-        with pytest.raises(reshard.UnsupportedError, match="weight.*TwoTensor"):
+        with pytest.raises(reshard.UnsupportedError, match=r"weight.*TwoTensor"):
             call(tmp_path, model)
 
 

@@ -44,7 +44,7 @@ def name_of(dtype: np.dtype) -> str:
 
 
 def parse(spec: Any) -> np.dtype:
-    """The dtype that a name ("bf16", "torch.float32"), a torch dtype or a numpy dtype stands for."""
+    """The dtype that a name ("bf16", "torch.float32") or a torch or numpy dtype stands for."""
     name = str(np.dtype(spec) if isinstance(spec, type) else spec).removeprefix("torch.")
     if isinstance(spec, np.dtype) and spec in _NAMES:
         return spec

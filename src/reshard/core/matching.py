@@ -112,8 +112,8 @@ class Search:
     def _votes(self, leaves: list[Leaf]) -> dict[Segments, set[Hashable]]:
         """For each prefix, the wanted names that are found under it."""
         by_plain: dict[str, list[Hashable]] = {}
-        for name, tie in self.wanted.items():
-            by_plain.setdefault(names.plain(name), []).append(tie)
+        for wanted, tie in self.wanted.items():
+            by_plain.setdefault(names.plain(wanted), []).append(tie)
         votes: dict[Segments, set[Hashable]] = {}
         for leaf in leaves:
             segments, depth = leaf.segments, len(leaf.owners)

@@ -132,9 +132,11 @@ def _from_flat(node: dict[str, Any], where: str) -> StoredOptimizer:
 
 def same(a: Any, b: Any) -> bool:
     """Whether two small values, such as group settings or steps, are equal."""
+    if a is b:
+        return True
     if isinstance(a, LazyTensor | np.ndarray) or isinstance(b, LazyTensor | np.ndarray):
-        arrays = [v.numpy() if isinstance(v, LazyTensor) else v for v in (a, b)]
-        return a is b or bool(np.array_equal(*arrays))
+        left, right = (v.numpy() if isinstance(v, LazyTensor) else v for v in (a, b))
+        return bool(np.array_equal(left, right))
     if tree.is_container(a) and tree.is_container(b):
         first, second = dict(tree.children(a)), dict(tree.children(b))
         return first.keys() == second.keys() and all(same(first[k], second[k]) for k in first)

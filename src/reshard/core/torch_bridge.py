@@ -1,4 +1,4 @@
-"""Sharing memory between torch and numpy, without importing torch until one of its objects is met."""
+"""Sharing memory between torch and numpy. torch is imported only once it is needed."""
 
 from __future__ import annotations
 
@@ -131,4 +131,5 @@ class _DeviceBlock:
         start = self.tensor.storage_offset() + offset
         part = self.tensor.as_strided(sizes, [abs(stride) for stride in strides], start)
         array = to_numpy(part.cpu().resolve_conj().resolve_neg())
-        return array[(*(slice(None, None, -1 if stride < 0 else 1) for stride in strides), ...)]
+        backwards = [dim for dim, stride in enumerate(strides) if stride < 0]
+        return np.flip(array, backwards) if backwards else array

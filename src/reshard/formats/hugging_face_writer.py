@@ -127,7 +127,8 @@ def _aliases(
     groups: dict[Hashable, list[str]] = {}
     for name, tensor in tensors.items():
         groups.setdefault(lazy.identity(tensor), []).append(name)
-    aliases, notes = {}, []
+    aliases: dict[str, str] = {}
+    notes = []
     for group in groups.values():
         embeddings = sorted(filter(_EMBEDDING.search, group), key=lambda name: name.count("."))
         if embeddings or config is None:

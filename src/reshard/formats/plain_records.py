@@ -77,7 +77,7 @@ class _Converter:
         if kind not in (dict, OrderedDict, Counter):
             self.replaced.append((path, _class_of(value)))
             return self.convert(_stand_in(value), path, depth)
-        made = kind()
+        made: dict = kind()
         for key, item in zip(self._keys(value, path, depth), value.values()):
             made[key] = self.convert(item, (*path, key), depth)
         if kind is OrderedDict:  # a state dict's `_metadata`
@@ -105,8 +105,8 @@ def _hashable(value: Any) -> Any:
 def _stand_in(value: Any) -> Any:
     """The nearest plain thing, one level deep."""
     if isinstance(value, Opaque):
-        parts = {"args": value.args, "kwargs": value._kwargs, "items": value._items}
-        parts["elements"] = value._elements
+        parts: dict[str, Any] = {"args": value.args, "kwargs": value._kwargs}
+        parts |= {"items": value._items, "elements": value._elements}
         record = {"class": value.name} | {key: part for key, part in parts.items() if part}
         return record if value.state is None else record | {"state": value.state}
     if isinstance(value, np.ndarray | np.generic):

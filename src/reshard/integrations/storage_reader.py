@@ -64,7 +64,7 @@ class StorageReader(dcp.StorageReader):
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
         return isinstance(checkpoint_id, str | os.PathLike)
 
-    def read_metadata(self) -> dcp.Metadata:  # type: ignore[override]
+    def read_metadata(self) -> dcp.Metadata:
         in_flight.wait()
         opened = sources.open_source(self._source, self._storage_options, Alone())
         if opened.index is None:

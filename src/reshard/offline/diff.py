@@ -96,9 +96,8 @@ def diff(
     where = [one._index.where for one in pair]
     selection.require_used(" and ".join(where))
     found: list[Difference | _Pair] = []
-    compared = _walk(
-        *(plain_records.plain(*side)[0] for side in zip(roots, where)), (), found, atol
-    )
+    left, right = (plain_records.plain(*side)[0] for side in zip(roots, where))
+    compared = _walk(left, right, (), found, atol)
     pairs = [item for item in found if isinstance(item, _Pair)]
     with phase(f"compare {' and '.join(where)}", progress) as meter:
         results = iter(list(_compare(pairs, atol, meter)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from reshard.core import optimizers, tree
@@ -37,6 +37,7 @@ def drop(path: Any, *entries: str, storage_options: Mapping[str, Any] | None = N
     if place.kind() == "file":
         place = dcp.folder_of(place) or place
     index, kind = registry.read(place), place.kind()
+    remove: Callable[..., int]
     if kind == "folder" and index.format == "dcp" and commit.is_committed(place):
         remove = dcp_dropping.drop
     elif kind == "file" and torch_save.is_torch_save(place):

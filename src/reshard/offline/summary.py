@@ -90,7 +90,12 @@ class _Facts:
     def optimizers(self) -> list[dict[str, Any]]:
         found = []
         for path in self._checkpoint._optimizer_paths:
-            row = {"path": tree.dotted(path), "keys": None, "groups": None, "state": []}
+            row: dict[str, Any] = {
+                "path": tree.dotted(path),
+                "keys": None,
+                "groups": None,
+                "state": [],
+            }
             try:
                 stored = self._checkpoint._named_optimizer(path)
             except ReshardError as error:

@@ -86,7 +86,8 @@ def _arrays(batches: Iterable[list[_Part]]) -> Any:
     def read(turn: int, batch: list[_Part]) -> list[np.ndarray]:
         if arenas[turn].size < (nbytes := sum(map(_padded, batch))):
             arenas[turn] = np.empty(nbytes, np.uint8)
-        arrays, reads, at = [], [], 0
+        reads: list[pieces.Read] = []
+        arrays, at = [], 0
         for tensor, box in batch:
             arrays.append(np.ndarray(box.sizes, tensor.dtype, arenas[turn], at))
             reads += lazy.reads(lazy.cover(tensor, box), box, arrays[-1], lazy.label_of(tensor))

@@ -15,7 +15,7 @@ from zlib_ng.zlib_ng import crc32
 from reshard.core import limits
 from reshard.core.boxes import Box, Shape
 from reshard.core.errors import UnsupportedError, damaged, parsing
-from reshard.storage.places import Source
+from reshard.storage.places import Buffer, Source
 from reshard.storage.records import BLOCK_BYTES
 
 METADATA = ".metadata"
@@ -120,7 +120,8 @@ def encode(contents: Contents, stock: Sequence[bytes]) -> bytes:
     """All of `.metadata`. `stock` is the opcodes that build torch's `Metadata` object."""
     facts = {key: getattr(contents, key) for key in _FACTS}
     text = json.dumps(facts, separators=(",", ":"), ensure_ascii=False)
-    index = [text.encode("utf-8", "surrogatepass"), contents.table.data, contents.sums.data]
+    index: list[Buffer] = [text.encode("utf-8", "surrogatepass")]
+    index += contents.table.data, contents.sums.data
     rest = [pickle.POP, *stock, pickle.STOP, _MAGIC]
     sizes = [memoryview(part).nbytes for part in index]
     _check_sizes("This checkpoint", sizes[0], sum(sizes))

@@ -171,7 +171,7 @@ def _content(item: Chunk | Pickled, write: Write | None, meter: Meter | None, li
 
 @lru_cache(maxsize=4096)
 def _head(dtype: np.dtype, shape: Shape) -> tuple[bytes, tuple[Member, ...], int]:
-    """A chunk's torch.save archive up to its elements, the members so far, and the next's offset."""
+    """A chunk's torch.save archive up to its elements, its members, and the next's offset."""
     pickled = pickle_writer.PROTOCOL_2 + pickle_writer.tensor(dtype, shape, 0) + pickle.STOP
     head, members = b"", []
     for name, data in ((b"a/data.pkl", pickled), (b"a/version", b"3\n")):

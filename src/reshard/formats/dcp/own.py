@@ -126,7 +126,7 @@ class _Chunks(Collection[Piece]):
         return map(self._piece, range(len(self._rows)))
 
     def __contains__(self, piece: object) -> bool:
-        return piece in iter(self)
+        return piece in list(self)
 
     def overlapping(self, box: Box) -> Iterator[Piece]:
         """At least the pieces that meet `box`."""

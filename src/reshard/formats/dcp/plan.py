@@ -44,7 +44,7 @@ class Assignment(NamedTuple):
 class Plan:
     nodes: list[Node]
     assignments: list[Assignment]
-    #: For each row of the checkpoint's table: its node, `first`, `last` and the rank that writes it.
+    #: For each row of the checkpoint's table: its node, `first`, `last` and the writing rank.
     table: np.ndarray
     #: For each rank, the row of the table that each of its rows is a copy of.
     targets: list[np.ndarray]
@@ -220,9 +220,9 @@ def _check_coverage(
             continue
         low, high, elements = edges[number], edges[number + 1], prod(node.shape)
         chained = low < high and gaps[low] == gaps[high - 1] and first[low] == 0
-        if chained and last[high - 1] == elements - 1:
-            if total[number + 1] - total[number] == elements * _itemsize(node):
-                continue
+        spans = chained and last[high - 1] == elements - 1
+        if spans and total[number + 1] - total[number] == elements * _itemsize(node):
+            continue
         signature = node.shape, first[low:high].tobytes(), last[low:high].tobytes()
         if signature not in checked:
             pairs = zip(first[low:high].tolist(), last[low:high].tolist())

@@ -19,7 +19,8 @@ from reshard.formats.pickle_writer import call, integer, layout, name, text, tup
 
 _DCP = "torch.distributed.checkpoint"
 _SHARDED = "torch.distributed._shard.sharded_tensor.metadata"
-_FIELDS = ["offsets", "sizes", "fqn", "offset", "relative_path", "length", "properties", "size", "chunks"]
+_FIELDS = ["offsets", "sizes", "fqn", "offset", "relative_path", "length"]
+_FIELDS += ["properties", "size", "chunks"]
 _CLASSES = ("ChunkStorageMetadata", "TensorStorageMetadata", "BytesStorageMetadata")
 # The memo holds these first, then the file names, then the keys.
 _COMMON = {

@@ -8,11 +8,11 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from reshard import __version__
 from reshard.core.errors import UnsupportedError
 from reshard.core.progress import Meter, Progress, phase
 from reshard.core.team import Team
 from reshard.core.tree import Path
+from reshard.core.version import VERSION
 from reshard.formats import plain_records
 from reshard.formats.dcp import commit, contents, data_files, holdings, plan, stock_metadata
 from reshard.formats.dcp.contents import ROW, SUM, Contents
@@ -204,7 +204,7 @@ def gather(made: Plan, receipts: Sequence[Receipt]) -> Contents:
         sums += len(receipt.sums)
     table["first"], table["last"] = made.table[:, 1], made.table[:, 2]
     running = np.concatenate([receipt.sums for receipt in receipts])
-    return Contents(made.nodes, files, table, running, len(receipts), f"reshard {__version__}")
+    return Contents(made.nodes, files, table, running, len(receipts), f"reshard {VERSION}")
 
 
 def encode(index: Contents) -> bytes:

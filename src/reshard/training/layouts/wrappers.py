@@ -10,7 +10,8 @@ from reshard.training.layouts.local import internals_of
 
 def layers(module: nn.Module) -> list[nn.Module]:
     """The wrappers of a module from the outside in, and then the module itself."""
-    if wrapper := wrapper_of(module.__class__):
+    cls: type = module.__class__
+    if wrapper := wrapper_of(cls):
         with internals_of(wrapper[0]):
             return [module, *layers(getattr(module, wrapper[1]))]
     return [module]
