@@ -254,7 +254,8 @@ def identity(tensor: LazyTensor) -> Hashable:
     """Equal for two tensors that are the same view of the same stored bytes: a tie."""
     if len(tensor._pieces) == 0 or hasattr(tensor._pieces, "overlapping"):
         return id(tensor)
-    return (tensor.shape, *tensor._pieces)
+    key: tuple = tensor.shape, tuple(tensor._pieces)
+    return key
 
 
 def untied(tensor: LazyTensor) -> LazyTensor:

@@ -131,5 +131,5 @@ class _DeviceBlock:
         start = self.tensor.storage_offset() + offset
         part = self.tensor.as_strided(sizes, [abs(stride) for stride in strides], start)
         array = to_numpy(part.cpu().resolve_conj().resolve_neg())
-        backwards = [dim for dim, stride in enumerate(strides) if stride < 0]
+        backwards = tuple(dim for dim, stride in enumerate(strides) if stride < 0)
         return np.flip(array, backwards) if backwards else array
