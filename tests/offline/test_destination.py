@@ -102,3 +102,22 @@ def test_a_new_name_inside_a_source_that_lists_its_files_is_fine(tmp_path):
     reshard.convert(folder, folder / "model.safetensors")
     assert reshard.diff(folder / "model.safetensors", case.weights()).equal
     assert reshard.diff(folder, case.path).equal
+
+
+@pytest.mark.parametrize("to", ["dcp", "hf"])
+@pytest.mark.parametrize(
+    "name",
+    ["accelerate-ddp-w2", "deepspeed-zero2-w2", "megatron-torchdist-tp2", "torchsnapshot-ddp-w2"],
+)
+def test_force_does_not_write_where_a_frameworks_files_would_hide_it(tmp_path, name, to):
+    folder = Case(name).copy(tmp_path)
+    before = files(tmp_path)
+    with pytest.raises(reshard.StorageError, match="framework's checkpoint"):
+        reshard.convert(_weights(1), folder, to, force=True)
+    assert files(tmp_path) == before
+
+
+def test_force_replaces_dcp_that_has_metadata_for_each_rank(tmp_path):
+    folder = Case("dcp-no-collectives-torch2.13-w2").copy(tmp_path)
+    reshard.convert(_weights(1), folder, "hf", force=True)
+    assert os.listdir(folder) == ["model.safetensors"]

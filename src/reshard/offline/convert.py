@@ -14,7 +14,7 @@ from reshard.core.lazy import LazyTensor
 from reshard.core.progress import Meter, Progress, phase
 from reshard.core.team import Alone, Team
 from reshard.formats import hugging_face_writer, safetensors_writer, torch_save_writer
-from reshard.formats.dcp import commit, writer
+from reshard.formats.dcp import commit, foreign, writer
 from reshard.formats.plain_records import Replaced
 from reshard.offline import arrangement, checkpoint, destination, entries, health
 from reshard.offline.arrangement import MODEL, OPTIMIZER, Arranged
@@ -294,7 +294,7 @@ def _write(
         replaced: Replaced = []
         if kind == "hf":
             hugging_face_writer.write(place, root, team, meter, memory)
-            team.share(lambda: None if team.rank else _remove_dcp(place))
+            team.share(lambda: None if team.rank else _remove_replaced_dcp(place))
         else:
             # One writer, because two machines that write into one file can spoil a shared page.
             written = team.share(
@@ -326,14 +326,13 @@ def _write_dcp(
             place, root, team, bare=bare, spread=True, plain=True, progress=progress, memory=memory
         )
     except BaseException:
-        if is_new:
-            _remove_dcp(place, committed=False)
+        if is_new and not commit.is_committed(place):
+            commit.delete(place)
         raise
     team.share(lambda: None if team.rank else hugging_face_writer.remove_weights(place))
     return sum(team.share(lambda: written.nbytes)), written.replaced
 
 
-def _remove_dcp(place: Place, committed: bool = True) -> None:
-    """Remove a checkpoint that other weights have replaced, or else what a failed one left."""
-    if commit.is_committed(place) == committed:
+def _remove_replaced_dcp(place: Place) -> None:
+    if commit.is_committed(place) or any(map(foreign.RANK_METADATA.fullmatch, place.entries())):
         commit.delete(place)

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from reshard.core import lazy
-from reshard.core.errors import StorageError, UnsupportedError, listing, printable
+from reshard.core.errors import ReshardError, StorageError, UnsupportedError, listing, printable
 from reshard.core.lazy import LazyTensor
+from reshard.formats import frameworks
 from reshard.offline import entries
 from reshard.offline.checkpoint import Checkpoint
 from reshard.storage.globs import expand
@@ -47,8 +48,23 @@ def check(place: Place, to: str, source: Checkpoint, force: bool) -> None:
         )
     if kind == "file" and not place.remote and not os.path.isfile(place.path):
         raise StorageError(f"{place}: this is a device or a pipe.\nName an ordinary file.")
+    if occupied and kind == "folder" and _is_a_frameworks(place):
+        raise StorageError(
+            f"{place}: it holds a training framework's checkpoint, which would still be read in "
+            "place of the new one.\nName another folder, or delete that checkpoint first."
+        )
     if occupied and not force:
         raise StorageError(f"{place}: it already exists.\nPass force=True (--force) to replace it.")
+
+
+def _is_a_frameworks(folder: Place) -> bool:
+    """Those readers are asked first, and their files are not ours to remove."""
+    try:
+        return frameworks.read(folder) is not None
+    except StorageError:
+        raise
+    except ReshardError:
+        return True
 
 
 def _harm(place: Place, wanted: str, occupied: bool, source: Checkpoint) -> str | None:
