@@ -118,6 +118,10 @@ class MemoryBlock:
         return MEMORY
 
     def view(self, piece: Piece) -> np.ndarray:
+        if piece.box.sizes == self.array.shape and (piece.origin, piece.axes) == _identity(
+            self.array.ndim
+        ):
+            return self.array
         onwards: tuple = (*(slice(i, None) for i in piece.origin), ...)
         corner = dtypes.as_bits(self.array)[onwards]
         _, strides = piece.strided(self.array.strides)

@@ -7,6 +7,7 @@ torch's own `compute_local_shape_and_global_offset` is wrong for some uneven str
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from itertools import accumulate, product
 from math import prod
 from typing import NamedTuple
@@ -35,23 +36,29 @@ def local_cuts(
     splits: Mapping[int, Split],
     local_shape: Shape,
     order: Sequence[int] | None = None,
-) -> list[Cut] | None:
+) -> Sequence[Cut] | None:
     """The cuts of one rank, or None if no reading of the placements gives `local_shape`.
 
     `splits` is keyed by mesh dimension. `order` lists the mesh dimensions in the order in which
     they split the tensor, where the DTensor states one.
     """
-    as_written = [splits[d] for d in order or sorted(splits)]
+    return _local_cuts(shape, tuple([splits[d] for d in order or sorted(splits)]), local_shape)
+
+
+@lru_cache(maxsize=4096)  # a model repeats a few shapes, and its optimizer repeats them again
+def _local_cuts(
+    shape: Shape, as_written: tuple[Split, ...], local_shape: Shape
+) -> Sequence[Cut] | None:
     for steps in (_as_nested(as_written), as_written):
         runs = [[range(size)] for size in shape]
         for step in steps:
             runs[step.dim] = _keep(runs[step.dim], step)
         if tuple(sum(map(len, along)) for along in runs) == local_shape:
-            return _cuts(runs)
+            return tuple(_cuts(runs))
     return None
 
 
-def _as_nested(splits: list[Split]) -> list[Split]:
+def _as_nested(splits: Sequence[Split]) -> Sequence[Split]:
     """Read strided shards as FSDP2 means them: plain shards applied after later mesh dimensions."""
     nested: list[Split] = []
     for step in reversed(splits):

@@ -15,6 +15,9 @@ from reshard.core.pieces import MEMORY, Block, Medium, MemoryBlock, Piece
 if TYPE_CHECKING:
     import torch
 
+# A larger copy from a device is no slab of a save, and is not worth keeping pinned memory for.
+_PINNED_BYTES = 16 << 20
+
 
 def is_tensor(value: object) -> bool:
     module = sys.modules.get("torch")
@@ -130,6 +133,16 @@ class _DeviceBlock:
         offset += sum(stride * (size - 1) for stride, size in zip(strides, sizes) if stride < 0)
         start = self.tensor.storage_offset() + offset
         part = self.tensor.as_strided(sizes, [abs(stride) for stride in strides], start)
-        array = to_numpy(part.cpu().resolve_conj().resolve_neg())
+        array = to_numpy(_on_host(part))
         backwards = tuple(dim for dim, stride in enumerate(strides) if stride < 0)
         return np.flip(array, backwards) if backwards else array
+
+
+def _on_host(part: torch.Tensor) -> torch.Tensor:
+    """torch recycles pinned memory, so a save's threads share a few buffers.
+
+    While one thread waits for the device, the others write.
+    """
+    pinned = part.is_cuda and part.nbytes <= _PINNED_BYTES
+    out = require_torch().empty(part.shape, dtype=part.dtype, device="cpu", pin_memory=pinned)
+    return out.copy_(part)

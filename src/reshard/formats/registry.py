@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from reshard.core.collector import collector_paused
 from reshard.core.errors import parsing
 from reshard.core.index import Index
 from reshard.formats import (
@@ -17,7 +18,6 @@ from reshard.formats import (
     safetensors,
     torch_save,
 )
-from reshard.formats.pickle_reader import collector_paused
 from reshard.storage.globs import expand
 from reshard.storage.places import Place, locate
 

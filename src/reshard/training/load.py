@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 
 from reshard.core import names, tree
+from reshard.core.collector import collector_paused
 from reshard.core.errors import ReshardError, UnsupportedError
 from reshard.core.index import Hints
 from reshard.core.progress import Progress, phase
@@ -86,11 +87,12 @@ def load(
         plan.check_files()
         return plan
 
-    with phase("load: open"):
+    with phase("load: open"), collector_paused():
         (target, opened), (everyone, agreed) = agree(team, describe, _summary, _merge)
         found = sources.resolve(opened, agreed, hints, _memory_of(target), team)
     with phase("load: check"):
-        plan = attempt(team, match)
+        with collector_paused():
+            plan = attempt(team, match)
         exchange.run(team, plan.check_batches(), found.offered)
         verdict = team.decide(
             lambda: (plan.findings, target.declared.unused),

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from reshard.core.collector import collector_paused
 from reshard.core.errors import UnsupportedError, count, listing
 from reshard.core.progress import Progress, phase
 from reshard.core.team import Team
@@ -53,6 +54,7 @@ def save(
     team = team_for(group, collective)
     in_flight.wait()
 
+    @collector_paused()
     def describe() -> Job:
         job = prepare(path, state, model, shards, replicas, storage_options, team)
         job.captured.tree = capture.to_lazy(job.captured.tree)
@@ -73,7 +75,7 @@ def prepare(
 ) -> Job:
     if replicas not in ("equal", "first"):
         raise UnsupportedError(f'replicas is "equal" or "first", not {replicas!r}.')
-    with phase("save: describe"):
+    with phase("save: describe"), collector_paused():
         described = entries.describe(state, model, shards)
         captured = capture.capture(described, team)
     if not isinstance(captured.tree, dict):

@@ -12,6 +12,7 @@ from zlib_ng.zlib_ng import crc32
 
 from reshard.core import limits, tree
 from reshard.core.boxes import Box
+from reshard.core.collector import collector_paused
 from reshard.core.errors import ReshardError, count, damaged, listing, printable
 from reshard.core.index import Index
 from reshard.core.lazy import LazyTensor
@@ -20,7 +21,6 @@ from reshard.core.tree import Path
 from reshard.core.values import Deferred, RankValues
 from reshard.formats.dcp.foreign_chunks import Items
 from reshard.formats.dcp.foreign_metadata import Location, Metadata, TensorItem, read_metadata
-from reshard.formats.pickle_reader import collector_paused
 from reshard.storage.places import Place
 
 #: What each rank writes in place of `.metadata` when it saves with `use_collectives=False`.

@@ -10,12 +10,13 @@ from zlib_ng.zlib_ng import crc32
 
 from reshard.core import limits
 from reshard.core.boxes import Box, Shape
+from reshard.core.collector import collector_paused
 from reshard.core.errors import parsing
 from reshard.core.lazy import checked_shape
 from reshard.core.tree import Path
 from reshard.core.values import Opaque, class_name, fields
 from reshard.formats import diagnosis
-from reshard.formats.pickle_reader import collector_paused, unpickle
+from reshard.formats.pickle_reader import unpickle
 from reshard.formats.torch_save.tensors import dtype_of
 from reshard.storage.places import Place
 

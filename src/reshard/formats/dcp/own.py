@@ -130,10 +130,13 @@ class _Chunks(Collection[Piece]):
 
     def overlapping(self, box: Box) -> Iterator[Piece]:
         """At least the pieces that meet `box`."""
-        if len(self._rows) <= _FEW_CHUNKS:
+        if len(self._rows) == 1:
             return iter(self)
-        first, last = self._rows["first"], self._rows["last"]
         low, high = corners(box, self._shape)
+        if len(self._rows) <= _FEW_CHUNKS:
+            rows = enumerate(self._rows.tolist())
+            return (self._piece(at) for at, row in rows if row[0] <= high and row[1] >= low)
+        first, last = self._rows["first"], self._rows["last"]
         near = np.flatnonzero((first <= high) & (last >= low))
         if len(near) > _FEW_CHUNKS:
             meets = np.ones(len(near), bool)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from reshard.core import tree
+from reshard.core.collector import collector_paused
 from reshard.core.errors import parsing
 from reshard.core.values import Opaque
 from reshard.formats.pickle_reader import arrays, plain
@@ -45,15 +44,3 @@ def rebuilds(module: str, name: str) -> bool:
     """Whether a global in a pickle is part of plain data, which comes back without `allow=`."""
     found = Objects(name, 0, {}, {}).named(module, name)
     return not isinstance(found, Opaque) or module == "ml_dtypes" or found.name in _PLAIN_NAMES
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """While millions of objects are made and none is dropped, collections only cost time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()

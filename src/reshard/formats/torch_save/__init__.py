@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from reshard.core import lazy, tree
+from reshard.core.collector import collector_paused
 from reshard.core.errors import count, damaged, listing, parsing
 from reshard.core.index import Index
 from reshard.formats import zip_reader
-from reshard.formats.pickle_reader import collector_paused
 from reshard.formats.torch_save import containers
 from reshard.formats.torch_save.state_dicts import simplified
 from reshard.storage.places import Place, Source

@@ -12,11 +12,11 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from reshard.core import tree
+from reshard.core.collector import collector_paused
 from reshard.core.errors import UnsupportedError, not_separable, parsing
 from reshard.core.progress import Meter
 from reshard.core.values import Opaque
 from reshard.formats import pickle_writer, zip_reader, zip_writer
-from reshard.formats.pickle_reader import collector_paused
 from reshard.formats.pickle_reader.machine import Machine
 from reshard.formats.pickle_reader.objects import Objects
 from reshard.formats.pickle_writer import Reference

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -37,7 +38,7 @@ def describe(tensor: Any, name: str) -> Local:
     return Local(shape, tensor.dtype, tuple(parts))
 
 
-def cuts_of(spec: Any, local_shape: Shape, name: str) -> tuple[Shape, list[Cut]]:
+def cuts_of(spec: Any, local_shape: Shape, name: str) -> tuple[Shape, Sequence[Cut]]:
     """The whole shape that a `DTensorSpec` describes, and this rank's boxes of it."""
     shape, kinds = tuple(spec.shape), [type(placement).__name__ for placement in spec.placements]
     if not all(kind in _KNOWN for kind in kinds):
