@@ -100,3 +100,13 @@ def test_jobs_keep_their_order_and_a_failure_leaves_no_thread_running():
     with pytest.raises(ZeroDivisionError):
         run_all(lambda n: 1 / n, range(-20, 20), 4)
     assert not any(thread.name == "reshard-io" for thread in threading.enumerate())
+
+
+@pytest.mark.parametrize(
+    "scheme", ["memory", "dir::file", "simplecache::file", "filecache::memory"]
+)
+def test_an_overwrite_through_a_chained_url_or_under_a_name_like_a_pattern(tmp_path, scheme):
+    url = f"{scheme}://{tmp_path}/run[1]"
+    for version in (1, 2):
+        stored.save(url, stored.state(version))
+        assert stored.read(url) == stored.flat(stored.state(version))

@@ -2,9 +2,11 @@
 
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import threading
+import time
 import tracemalloc
 from contextlib import contextmanager
 from unittest import mock
@@ -14,6 +16,7 @@ import pytest
 import tinylm
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -103,10 +106,91 @@ def test_a_forked_child_can_save_while_its_parent_is_saving(tmp_path):
     assert reshard.open(tmp_path / "async")["t"].numpy().tolist() == [1, 1, 1]
 
 
-def test_the_interpreter_waits_for_a_save(tmp_path):
-    code = "import sys, torch, reshard; reshard.save_async(sys.argv[1], {'t': torch.ones(1 << 24)})"
-    subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
-    assert reshard.open(tmp_path)["t"].numpy().sum() == 1 << 24
+_EXITS = """
+import atexit, signal, sys, time, torch, reshard
+
+def save(name):
+    slowly = lambda *_: time.sleep(0.2)
+    reshard.save_async(f"{sys.argv[1]}/{name}", {"t": torch.ones(9)}, progress=slowly)
+
+atexit.register(save, "last")
+save("first")
+signal.signal(signal.SIGALRM, lambda *_: sys.exit())
+signal.setitimer(signal.ITIMER_REAL, 0.05)
+save("never")
+"""
+
+
+def test_the_interpreter_waits_for_a_save_however_it_exits(tmp_path):
+    subprocess.run([sys.executable, "-c", _EXITS, tmp_path], check=True)
+    for name in ("first", "last"):
+        assert reshard.open(tmp_path / name)["t"].numpy().sum() == 9
+
+
+def test_the_interpreter_waits_for_a_save_to_an_object_store(s3):
+    # By name, because the client looks a name up on a thread pool.
+    options = s3.options | {
+        "endpoint_url": s3.options["endpoint_url"].replace("127.0.0.1", "localhost")
+    }
+    code = (
+        f"import reshard; reshard.save_async({s3.url('c')!r}, dict(n=7), storage_options={options})"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert reshard.open(s3.url("c"), storage_options=s3.options)["n"] == 7
+
+
+@contextmanager
+def _signalled(handler):
+    before = signal.signal(signal.SIGALRM, handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.1)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+
+
+def test_a_save_after_ctrl_c_leaves_the_running_ones_snapshot_alone(tmp_path):
+    with _held_up(background, "write") as gate:
+        first = reshard.save_async(tmp_path / "a", {"t": torch.zeros(9)})
+        with pytest.raises(KeyboardInterrupt), _signalled(signal.default_int_handler):
+            reshard.save_async(tmp_path / "b", {"t": torch.ones(9)})
+        threading.Timer(0.2, gate.set).start()
+        reshard.save_async(tmp_path / "b", {"t": torch.ones(9)}).result()
+    first.result()
+    assert [reshard.open(tmp_path / name)["t"].numpy().sum() for name in "ab"] == [0, 9]
+
+
+class _Slow:
+    def state_dict(self):
+        time.sleep(0.2)
+        return {"n": 1}
+
+    def load_state_dict(self, state):
+        pass
+
+
+def test_threads_and_signal_handlers_do_not_share_a_snapshot(tmp_path):
+    def save(n):
+        state = {"t": torch.full((9,), n), "slow": _Slow()}
+        reshard.save_async(tmp_path / str(n), state, progress=lambda *_: time.sleep(0.05)).result()
+
+    threads = [threading.Thread(target=save, args=[n]) for n in range(3)]
+    for step in ("start", "join"):
+        for thread in threads:
+            getattr(thread, step)()
+    assert [reshard.open(tmp_path / name)["t"].numpy().sum() for name in "012"] == [0, 9, 18]
+    with _signalled(lambda *_: save(4)), pytest.raises(reshard.ReshardError, match="set a flag"):
+        save(3)
+
+
+def test_a_callback_may_save_while_the_program_waits_to(tmp_path):
+    with _held_up(background, "write") as gate:
+        first = reshard.save_async(tmp_path / "a", {"n": 1})
+        first.add_done_callback(lambda _: reshard.save_async(tmp_path / "b", {"n": 2}))
+        threading.Timer(0.2, gate.set).start()
+        reshard.save_async(tmp_path / "c", {"n": 3}).result()
+    assert [reshard.open(tmp_path / name)["n"] for name in "abc"] == [1, 2, 3]
 
 
 def _with_statistics(seed):
@@ -191,6 +275,54 @@ def test_pruning_spares_the_save_just_made_and_files_that_are_not_its_own(tmp_pa
     assert os.listdir(tmp_path / "step-2") == ["notes.txt"] and _steps(tmp_path) == [2, 10]
 
 
+def test_pruning_a_link_leaves_the_checkpoint_behind_it(tmp_path):
+    with reshard.Checkpointer(tmp_path / "old") as checkpoints:
+        checkpoints.save(7, {"n": 7})
+    before = sorted((tmp_path / "old").rglob("*"))
+    (tmp_path / "new").mkdir()
+    (tmp_path / "new/step-7").symlink_to(tmp_path / "old/step-7")
+    with reshard.Checkpointer(tmp_path / "new", keep_last=1) as checkpoints:
+        assert checkpoints.resume({"n": None}) == 7
+        checkpoints.save(8, {"n": 8})
+    assert _steps(tmp_path / "new") == [8] and sorted((tmp_path / "old").rglob("*")) == before
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_stock_checkpoint_with_metadata_by_rank_is_not_a_killed_save(tmp_path):
+    dcp.save({"t": torch.ones(2)}, checkpoint_id=tmp_path / "step-5")
+    (tmp_path / "step-5/.metadata").rename(tmp_path / "step-5/__0.metadata")
+    with reshard.Checkpointer(tmp_path) as checkpoints:
+        state = {"t": torch.zeros(2)}
+        assert checkpoints.resume(state) == 5
+        checkpoints.save(6, state)
+    assert _steps(tmp_path) == [5, 6] and state["t"].tolist() == [1, 1]
+
+
+def test_a_damaged_step_is_not_kept_in_place_of_a_sound_one(tmp_path):
+    with reshard.Checkpointer(tmp_path, keep_last=2) as checkpoints:
+        for step in (1, 2):
+            checkpoints.save(step, {"n": step})
+        checkpoints.wait()
+        (tmp_path / "step-2/.metadata").unlink()
+        with pytest.warns(UserWarning, match="Step 2 is damaged"):
+            checkpoints.resume({"n": None}, fallback=True)
+        checkpoints.save(3, {"n": 3})
+    assert _steps(tmp_path) == [1, 3]
+
+
+def test_resume_waits_for_another_checkpointers_save(tmp_path):
+    with _held_up(background, "write") as gate:
+        reshard.Checkpointer(tmp_path).save(1, {"n": 1})
+        threading.Timer(0.2, gate.set).start()
+        assert reshard.Checkpointer(tmp_path).resume({"n": None}) == 1
+
+
+@pytest.mark.parametrize("step", [-1, 1.5, "3", None])
+def test_a_step_is_a_whole_number(tmp_path, step):
+    with pytest.raises(reshard.UnsupportedError, match="whole number"):
+        reshard.Checkpointer(tmp_path).save(step, {"n": 1})
+
+
 def test_a_failure_is_raised_at_the_next_call_or_on_exit_and_prunes_nothing(tmp_path):
     checkpoints = reshard.Checkpointer(tmp_path, keep_last=1)
     checkpoints.save(1, {"n": 1})
@@ -199,6 +331,9 @@ def test_a_failure_is_raised_at_the_next_call_or_on_exit_and_prunes_nothing(tmp_
         checkpoints.save(3, {"n": 3})
     with pytest.raises(reshard.ReshardError, match="cannot be pickled"), checkpoints:
         checkpoints.save(4, {"n": threading.Lock()})
+    with pytest.raises(reshard.ReshardError, match="cannot be pickled"), checkpoints:
+        checkpoints.save(5, {"n": threading.Lock()})
+        sys.exit(0)
     assert checkpoints.resume({"n": None}) == 1
 
 

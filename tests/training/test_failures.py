@@ -5,7 +5,9 @@ import os
 import pickle
 import resource
 import signal
+import time
 from contextlib import contextmanager, nullcontext
+from datetime import timedelta
 from unittest import mock
 
 import corpus
@@ -149,6 +151,41 @@ def _different_calls(path):
 
 def test_ranks_in_different_calls_do_not_hang(ranks, tmp_path):
     ranks(2).run(_different_calls, tmp_path)
+
+
+def _interrupted(path, victim):
+    def progress(done, total):
+        if dist.get_rank() == victim:
+            raise KeyboardInterrupt
+
+    reshard.save(path, {"n": reshard.PerRank(1)})
+    with pytest.raises(KeyboardInterrupt if dist.get_rank() == victim else reshard.ReshardError):
+        reshard.save(path, {"n": reshard.PerRank(2)}, progress=progress)
+    dist.barrier()
+    reshard.load(path, {"n": (mine := reshard.PerRank(None))})
+    assert mine.value == 1
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+def test_ctrl_c_on_one_rank_frees_the_others_and_the_next_call_works(ranks, tmp_path, victim):
+    ranks(3).run(_interrupted, tmp_path, victim)
+
+
+def _slower_than_the_timeout(path):
+    group = dist.new_group(timeout=timedelta(seconds=3))
+
+    def progress(done, total):
+        time.sleep(4 if dist.get_rank() == 1 and not done else 0)
+
+    reshard.save_async(path, {"n": reshard.PerRank(1)}, group=group, progress=progress).result()
+    if dist.get_rank() == 0:
+        with pytest.raises(reshard.ReshardError, match="did not make this call"):
+            reshard.save_async(path, {"n": 2}, group=group).result()
+    dist.barrier()
+
+
+def test_the_groups_timeout_is_for_joining_a_background_save_and_not_for_writing(ranks, tmp_path):
+    ranks(2).run(_slower_than_the_timeout, tmp_path)
 
 
 def _groups_and_alone(path):

@@ -7,6 +7,8 @@ from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
 import fsspec
+from fsspec.implementations.cached import CachingFileSystem
+from fsspec.implementations.dirfs import DirFileSystem
 
 from reshard.core.errors import ReshardError, StorageError, printable
 from reshard.storage.places import Buffer, Place, Write
@@ -22,7 +24,9 @@ class RemotePlace(Place):
 
     def __init__(self, fs: fsspec.AbstractFileSystem, path: str) -> None:
         super().__init__(path.rstrip("/") or path)
-        self.fs, self.in_object_store = fs, fs.async_impl
+        self._given, self.in_object_store = fs, _is_object_store(fs)
+        # A save replaces hidden files, such as `.metadata`, in place, so a cached one is stale.
+        self.fs = fs.fs if isinstance(fs, CachingFileSystem) and self.name[:1] == "." else fs
 
     @staticmethod
     def from_url(url: str, options: Mapping[str, Any]) -> RemotePlace:
@@ -44,7 +48,7 @@ class RemotePlace(Place):
         return printable(self.fs.unstrip_protocol(self.path))
 
     def _at(self, path: str) -> RemotePlace:
-        return RemotePlace(self.fs, path)
+        return RemotePlace(self._given, path)
 
     def _info(self) -> dict[str, Any]:
         self.fs.invalidate_cache(self.path)
@@ -108,7 +112,11 @@ class RemotePlace(Place):
 
     def move(self, target: Place) -> None:
         with target._errors("write"):
-            self.fs.mv(self.path, target.path)
+            if type(self.fs).mv is _GENERIC_MV:  # which takes a name such as run[1] for a pattern
+                self.fs.cp_file(self.path, target.path)
+                self.fs.rm_file(self.path)
+            else:
+                self.fs.mv(self.path, target.path)
 
     def remove(self) -> None:
         with self._errors("remove"), suppress(FileNotFoundError):
@@ -116,14 +124,22 @@ class RemotePlace(Place):
 
     def make_folder(self) -> None:
         # Object stores need no folders, and asking for one there may try to create the bucket.
-        if not self.fs.async_impl:
+        if not self.in_object_store:
             with self._errors("create"):
                 self.fs.makedirs(self.path, exist_ok=True)
 
     def remove_folder(self) -> None:
-        if not self.fs.async_impl:
+        if not self.in_object_store:
             with suppress(OSError):
                 self.fs.rmdir(self.path)
 
 
+def _is_object_store(fs: fsspec.AbstractFileSystem) -> bool:
+    """Their clients are the asynchronous ones, but for that of the `sshfs` package."""
+    while isinstance(fs, CachingFileSystem | DirFileSystem):
+        fs = fs.fs
+    return fs.async_impl and "ssh" not in fs.protocol
+
+
 _GENERIC_CAT = fsspec.AbstractFileSystem.cat_file
+_GENERIC_MV = fsspec.AbstractFileSystem.mv

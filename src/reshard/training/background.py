@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from reshard.core.errors import ReshardError
@@ -37,25 +38,26 @@ def save_async(
     With `overlap`, even the copy of the optimizers' parameters and state runs in the background,
     during the next forward and backward pass, and `optimizer.step()` waits for it to end.
     """
-    team = team_for(group, collective, background=True)
-    options = model, shards, replicas, storage_options
-    return start(lambda: prepare(path, state, *options, team), team, overlap, replicas, progress)
+    describe = partial(prepare, path, state, model, shards, replicas, storage_options)
+    return in_flight.start(lambda: begin(describe, group, collective, overlap, replicas, progress))
 
 
-def start(
-    describe: Callable[[], Job],
-    team: Team,
+def begin(
+    describe: Callable[[Team], Job],
+    group: Group,
+    collective: bool,
     overlap: bool,
     replicas: Replicas,
     progress: Progress | None,
-    afterwards: Callable[[], None] = lambda: None,
-) -> Future[None]:
-    in_flight.wait()
+    afterwards: Callable[[Team], None] = lambda _: None,
+) -> in_flight.Work:
+    """Take the snapshot, and return the rest of the save."""
+    team = team_for(group, collective, background=True)
     # The ranks do not meet until they are in the background, so a failure here is raised there.
     failure: ReshardError | None = None
     try:
         with as_reshard_error():
-            job = describe()
+            job = describe(team)
             snapshot = _snapshot(job, overlap)
     except ReshardError as error:
         failure = error
@@ -68,9 +70,9 @@ def start(
 
     def work() -> None:
         write(finished, team, replicas, progress)
-        afterwards()
+        afterwards(team)
 
-    return in_flight.start(work)
+    return work
 
 
 def _snapshot(job: Job, overlap: bool) -> Snapshot:

@@ -6,18 +6,22 @@ import operator
 import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
 from reshard.core.errors import DamageError, UnsupportedError, damaged
 from reshard.core.progress import Progress
+from reshard.core.team import Team
 from reshard.formats.dcp import commit
+from reshard.formats.dcp.contents import METADATA
+from reshard.formats.dcp.foreign import RANK_METADATA
 from reshard.storage.places import Place, locate
-from reshard.training import background
+from reshard.training import background, in_flight
 from reshard.training.load import load
 from reshard.training.models import Shards
-from reshard.training.save import Replicas, prepare
+from reshard.training.save import Job, Replicas, prepare
 from reshard.training.teams import Group, agree, attempt, team_for
 
 _STEP = re.compile(r"step-(0|[1-9][0-9]*)")
@@ -43,30 +47,31 @@ class Checkpointer:
         collective: bool = True,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        for name, value in (("keep_last", keep_last), ("keep_every", keep_every)):
-            if value is not None and operator.index(value) < 1:
-                raise UnsupportedError(f"{name} is at least 1, or None, not {value}.")
+        self._keep_last = None if keep_last is None else _whole("keep_last", keep_last, 1)
+        self._keep_every = None if keep_every is None else _whole("keep_every", keep_every, 1)
         self._root = locate(root, storage_options)
-        self._keep_last, self._keep_every, self._overlap = keep_last, keep_every, overlap
-        self._group, self._collective = group, collective
+        self._group, self._collective, self._overlap = group, collective, overlap
+        self._damaged: set[int] = set()  # the steps that `resume` had to pass over
         self._pending: Future[None] | None = None
 
     def __enter__(self) -> Checkpointer:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         # With an exception on its way, the other ranks may never join the save, and a failed
         # one has been logged.
-        if kind is None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
             self.wait()
-        elif self._pending and issubclass(kind, Exception):
+        elif self._pending and isinstance(error, Exception):
             self._pending.exception()
 
     def wait(self) -> None:
         """Return once the last save is committed and the old ones are pruned, or raise."""
-        pending, self._pending = self._pending, None
-        if pending:
-            pending.result()
+        while pending := self._pending:
+            pending.exception()  # if a signal interrupts this, the save is still pending
+            if self._pending is pending:  # or else the signal's handler has been here
+                self._pending = None
+                pending.result()
 
     def save(
         self,
@@ -80,18 +85,16 @@ class Checkpointer:
     ) -> None:
         """Start saving `state` as `step`. It returns once training may go on changing the state."""
         self.wait()
-        if (step := operator.index(step)) < 0:
-            raise UnsupportedError(f"A step is a whole number from 0 up, not {step}.")
-        team = team_for(self._group, self._collective, background=True)
-        options = model, shards, replicas, None, team
-        self._pending = background.start(
-            lambda: prepare(self._folder(step), state, *options),
-            team,
-            self._overlap,
-            replicas,
-            progress,
-            afterwards=lambda: attempt(team, lambda: None if team.rank else self._prune(step)),
-        )
+        step = _whole("A step", step, 0)
+
+        def describe(team: Team) -> Job:
+            return prepare(self._folder(step), state, model, shards, replicas, None, team)
+
+        def prune(team: Team) -> None:
+            attempt(team, lambda: None if team.rank else self._prune(step))
+
+        options = self._group, self._collective, self._overlap, replicas, progress
+        self._pending = in_flight.start(lambda: background.begin(describe, *options, prune))
 
     def resume(self, state: Any, *, fallback: bool = False, **options: Any) -> int | None:
         """Load the newest checkpoint and return its step, or None if none was ever committed.
@@ -99,6 +102,7 @@ class Checkpointer:
         Damage is an error, unless `fallback` allows an earlier step. `options` go to `load`.
         """
         self.wait()
+        in_flight.wait()  # it may be another Checkpointer's, into the same root
         team = team_for(self._group, self._collective)
         _, steps = agree(team, lambda: None, lambda _: None, lambda _: self._steps()[0])
         modified = False
@@ -112,6 +116,7 @@ class Checkpointer:
                 error.target_modified = modified = modified or error.target_modified
                 if not fallback or step == steps[0]:
                     raise
+                self._damaged.add(step)
                 warnings.warn(
                     f"Step {step} is damaged; trying an earlier one. {error}", stacklevel=2
                 )
@@ -126,26 +131,42 @@ class Checkpointer:
         committed: list[int] = []
         killed: list[int] = []
         for step in sorted(int(found[1]) for found in map(_STEP.fullmatch, names) if found):
-            folder = self._folder(step)
-            is_whole = commit.is_committed(folder) or (folder / _RECEIPT).kind()
-            (committed if is_whole else killed).append(step)
+            inside = self._folder(step).entries()
+            (committed if _RECEIPT in inside or _has_metadata(inside) else killed).append(step)
         return committed, killed
 
     def _prune(self, saved: int) -> None:
         if not (receipt := self._folder(saved) / _RECEIPT).kind():
             with receipt.create():  # not `put`, whose draft a kill would leave there for ever
                 pass
-        committed, doomed = self._steps()
+        self._damaged.discard(saved)
+        committed, killed = self._steps()
+        doomed = [step for step in killed if not commit.is_link(self._folder(step))]
         if self._keep_last or self._keep_every:
             # Later steps, left by a run that was rolled back, neither count nor go.
             earlier = [step for step in committed if step < saved]
-            old = earlier[: max(len(earlier) + 1 - (self._keep_last or 1), 0)]
+            sound = [step for step in reversed(earlier) if step not in self._damaged]
+            old = sorted(set(earlier) - set(sound[: (self._keep_last or 1) - 1]))
             doomed += [step for step in old if not self._keep_every or step % self._keep_every]
         for step in doomed:
-            (self._folder(step) / _RECEIPT).remove()
-            commit.delete(self._folder(step))
+            if commit.is_link(folder := self._folder(step)):  # to what another run still needs
+                folder.remove()
+            else:
+                (folder / _RECEIPT).remove()
+                commit.delete(folder)
+
+
+def _whole(what: str, value: Any, least: int) -> int:
+    with suppress(TypeError):
+        if (number := operator.index(value)) >= least:
+            return number
+    raise UnsupportedError(f"{what} is a whole number from {least} up, not {value!r:.80}.")
+
+
+def _has_metadata(names: Collection[str]) -> bool:
+    return METADATA in names or any(map(RANK_METADATA.fullmatch, names))
 
 
 def _require_metadata(folder: Place) -> None:
-    if not commit.is_committed(folder):
+    if not _has_metadata(folder.entries()):
         raise damaged(folder, "this checkpoint was committed, but its .metadata file is missing")

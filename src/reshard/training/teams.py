@@ -29,11 +29,12 @@ R = TypeVar("R")
 
 Group = Any  # a `ProcessGroup`, or None for the default one
 
-# torch's own default for gloo. The timeout of the program's group is used where it can be found.
+# torch's own default for gloo. The timeout of the program's group is used where it can be found,
+# but that is set for a training step: a background save that all ranks have joined gets this too.
 _TIMEOUT = timedelta(minutes=30)
-_TO_LEADER, _FROM_LEADER, _DATA = range(3)
+_TO_LEADER, _FROM_LEADER, _DATA, _NEVER_SENT = range(4)
 
-_teams: WeakKeyDictionary[Any, dict[tuple[int, bool], Ranks]] = WeakKeyDictionary()
+_lines: WeakKeyDictionary[Any, dict[tuple[int, bool], _Line]] = WeakKeyDictionary()
 
 
 def team_for(group: Group, collective: bool, background: bool = False) -> Team:
@@ -44,10 +45,10 @@ def team_for(group: Group, collective: bool, background: bool = False) -> Team:
     _, size = position_in(group)
     if size == 1:
         return Alone()
-    known, key = _teams.setdefault(group, {}), (os.getpid(), background)
+    known, key = _lines.setdefault(group, {}), (os.getpid(), background)
     if key not in known or known[key].broken:
-        known[key] = Ranks(group)
-    return known[key]
+        known[key] = _Line(group)
+    return Ranks(known[key], _timeout(group), background)
 
 
 def position_in(group: Group) -> tuple[int, int]:
@@ -89,18 +90,41 @@ class _Failure(NamedTuple):
         return _Failure(errors.public_class(error).__name__, str(error))
 
 
-class Ranks:
-    """A `Team` of several processes."""
+class _Line:
+    """The connections among a group's ranks, which are kept from one call to the next."""
 
     def __init__(self, group: Group) -> None:
         self.rank, self.size = position_in(group)
         self.broken = False
-        with self._talking():
+        try:
             # A fresh name, because a restarted job may find the last one's addresses in the store.
             name = [f"reshard/{os.urandom(8).hex()}"]
             dist.broadcast_object_list(name, dist.get_global_rank(group, 0), group)
             store = dist.PrefixStore(name[0], dist.distributed_c10d._get_default_store())
-            self._gloo: Any = dist.ProcessGroupGloo(store, self.rank, self.size, _timeout(group))
+            self.gloo: Any = dist.ProcessGroupGloo(store, self.rank, self.size, _timeout(group))
+        except RuntimeError as error:
+            raise ReshardError(
+                f"Rank {self.rank} cannot connect to the other ranks over gloo: {error}\n"
+                "Every rank of the group must make this call; pass collective=False to act alone. "
+                "If the hosts cannot reach each other by name, set GLOO_SOCKET_IFNAME."
+            ) from error
+
+    def hang_up(self) -> None:
+        """Fail the ranks that are waiting for this one. The next call connects anew."""
+        self.broken = True
+        with suppress(RuntimeError):  # gloo has no `close`, but a timeout closes every connection
+            nothing = [torch.from_numpy(np.empty(1, np.uint8))]
+            self.gloo.recv_anysource(nothing, _NEVER_SENT).wait(timedelta(milliseconds=1))
+
+
+class Ranks:
+    """A `Team` of several processes, for one call."""
+
+    def __init__(self, line: _Line, timeout: timedelta, background: bool) -> None:
+        self.rank, self.size = line.rank, line.size
+        self._line, self._gloo = line, line.gloo
+        self._timeout = timeout
+        self._timeout_once_met = max(timeout, _TIMEOUT) if background else timeout
 
     def share(self, step: Callable[[], T]) -> list[T]:
         return self.decide(step, lambda results: [results] * self.size)
@@ -125,13 +149,13 @@ class Ranks:
                 return instead(_Failure.of(error))
 
         where = getattr(step, "__qualname__", "")  # tells ranks that are in different calls
-        message = guarded(lambda: _packed((where, step())), lambda f: _packed((where, f)))
         with self._talking():
+            message = guarded(lambda: _packed((where, step())), lambda f: _packed((where, f)))
             messages = self._gather(message)
-        if self.rank == 0:
-            messages = guarded(lambda: lead(messages), lambda f: [_packed(f)] * self.size)
-        with self._talking():
+            if self.rank == 0:
+                messages = guarded(lambda: lead(messages), lambda f: [_packed(f)] * self.size)
             answer = pickle.loads(self._scatter(messages))
+        self._timeout = self._timeout_once_met
         if isinstance(answer, _Failure):
             raise getattr(errors, answer.kind)(answer.message) from (raised[0] if raised else None)
         return answer
@@ -144,14 +168,14 @@ class Ranks:
                 for rank, memory in inbox.items()
             ]
             for rank, memory in outbox:
-                self._gloo.send([torch.from_numpy(memory)], rank, _DATA).wait()
+                self._gloo.send([torch.from_numpy(memory)], rank, _DATA).wait(self._timeout)
             for work in arriving:
-                work.wait()
+                work.wait(self._timeout)
 
     def _gather(self, message: bytes) -> list[bytes]:
         if self.rank:
             for work in self._send(message, 0, _TO_LEADER):
-                work.wait()
+                work.wait(self._timeout)
             return []
         return [message, *(self._receive(rank, _TO_LEADER) for rank in range(1, self.size))]
 
@@ -162,7 +186,7 @@ class Ranks:
         for rank in range(1, self.size):
             sending += self._send(messages[rank], rank, _FROM_LEADER)
         for work in sending:
-            work.wait()
+            work.wait(self._timeout)
         return messages[0]
 
     def _send(self, message: bytes, rank: int, tag: int) -> list[Any]:
@@ -171,21 +195,23 @@ class Ranks:
 
     def _receive(self, rank: int, tag: int) -> bytes:
         length = np.empty(1, np.int64)
-        self._gloo.recv([torch.from_numpy(length)], rank, tag).wait()
+        self._gloo.recv([torch.from_numpy(length)], rank, tag).wait(self._timeout)
         message = np.empty(length[0], np.uint8)
-        self._gloo.recv([torch.from_numpy(message)], rank, tag).wait()
+        self._gloo.recv([torch.from_numpy(message)], rank, tag).wait(self._timeout)
         return message.tobytes()
 
     @contextmanager
     def _talking(self) -> Iterator[None]:
         try:
             yield
-        except RuntimeError as error:
-            self.broken = True
+        except BaseException as error:  # Ctrl-C too leaves the ranks out of step
+            self._line.hang_up()
+            if not isinstance(error, RuntimeError):
+                raise
             raise ReshardError(
                 f"Rank {self.rank} lost contact with the other ranks: {error}\n"
-                "One of them died, or did not make this call in time. Every rank of the group "
-                "must make it; pass collective=False to act alone."
+                "One of them died, was interrupted or did not make this call in time. Every rank "
+                "of the group must make it; pass collective=False to act alone."
             ) from error
 
 

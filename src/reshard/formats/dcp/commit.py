@@ -190,7 +190,7 @@ def _disposable(
 ) -> set[str]:
     folders = [name for name, size in found.items() if size is None]
     # Behind a link to a folder lie the files of some other checkpoint.
-    links = {name for name in folders if not place.remote and os.path.islink((place / name).path)}
+    links = {name for name in folders if is_link(place / name)}
     files = (name for name, size in found.items() if size is not None)
     files = (name for name in files if name in obsolete or _is_disposable(name))
     return {name for name in files if name.partition("/")[0] not in links}
@@ -200,6 +200,10 @@ def _remove(place: Place, files: Collection[str]) -> None:
     run_all(lambda name: (place / name).remove(), sorted(files), thread_count(place.remote))
     for folder in sorted({name.rpartition("/")[0] for name in files} - {""}):
         (place / folder).remove_folder()
+
+
+def is_link(place: Place) -> bool:
+    return not place.remote and os.path.islink(place.path)
 
 
 def is_committed(place: Place) -> bool:
