@@ -86,6 +86,12 @@ def only_checkpoint(folder: Place) -> Place:
         )
     folders = [name for name, size in entries.items() if size is None]
     files = [name for name, size in entries.items() if size is not None]
+    if "batched" in folders and not files:
+        raise DamageError(
+            f"{folder}: it has TorchSnapshot's data and no .snapshot_metadata, so the save never "
+            "finished, or that hidden file was not copied (`cp dir/*` skips it).\n"
+            "Copy .snapshot_metadata too, or use an earlier checkpoint."
+        )
     if len(files) > _MOST_FILES:
         raise several(folder, entries)
     heads = {name: (folder / name).head(HEAD_BYTES) for name in files}

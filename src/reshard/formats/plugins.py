@@ -1,7 +1,7 @@
 """Formats that other packages add, through the entry point group `reshard.formats`.
 
 A plugin is a function of a path. It returns None for what is not its own, and otherwise a tree
-of dicts, lists and plain values whose tensors are numpy arrays or `LazyTensor`s.
+of dicts, lists and plain values whose tensors are numpy, torch or lazy ones.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from reshard.core import dtypes, lazy, tree
+from reshard.core import dtypes, lazy, torch_bridge, tree
 from reshard.core.errors import ReshardError, UnsupportedError
 from reshard.core.index import Index
 from reshard.storage.places import Place
@@ -50,4 +50,4 @@ def _installed(search_path: tuple[str, ...]) -> list[EntryPoint]:
 
 def _leaf(value: Any) -> Any:
     is_tensor = isinstance(value, np.ndarray) and value.dtype in dtypes.BY_NAME.values()
-    return lazy.as_lazy(value) if is_tensor else value
+    return lazy.as_lazy(value) if is_tensor or torch_bridge.is_tensor(value) else value

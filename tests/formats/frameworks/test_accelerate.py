@@ -53,7 +53,7 @@ def test_a_trainers_folder(tmp_path):
     assert torch.equal(checkpoint.optimizer["state"][0]["exp_avg"].torch(), first)
     assert checkpoint["trainer_state"]["global_step"] == checkpoint["scheduler"]["last_epoch"] == 2
     assert index_of(folder).producer == "transformers Trainer"
-    assert reshard.verify(folder)
+    assert reshard.verify(folder) and not index_of(folder).notes
 
     for name in ("optimizer.pt", "rng_state.pth"):
         (folder / name).unlink()

@@ -260,3 +260,20 @@ def test_latest_as_an_editor_saves_it(tmp_path, values, text):
     _stage3(tmp_path / TAG, 1, values)
     (tmp_path / "latest").write_bytes(text.encode())
     assert_weights(reshard.open(tmp_path), values)
+
+
+@pytest.mark.parametrize(
+    ("name", "tag"),
+    [
+        ("deepspeed-zero2-w3-bf16", "best"),
+        ("deepspeed-zero3-w3", "step3"),
+        ("deepspeed-universal-zero2-w2", "global_step3_universal"),
+    ],
+)
+def test_a_tag_of_any_name_is_found_without_latest(tmp_path, name, tag):
+    case = corpus.Case(name)
+    shutil.copytree(next(case.path.glob("global_step*")), tmp_path / tag)
+    assert reshard.diff(tmp_path, case.weights(), only="model").equal
+    shutil.copytree(tmp_path / tag, tmp_path / "another")
+    with pytest.raises(reshard.MismatchError, match="several DeepSpeed tags"):
+        reshard.open(tmp_path)

@@ -3,6 +3,7 @@ import json
 import corpus
 import pytest
 import torch
+from command import command
 from frameworks import assert_truth, variant
 
 import reshard
@@ -52,3 +53,16 @@ def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(reshard.DamageError, match=lost.name):
         for tensor in reshard.open(path).model.values():
             tensor.numpy()
+
+
+def test_inspect_reports_missing_and_short_files(tmp_path):
+    path = corpus.Case("torchsnapshot-ddp-w2").copy(tmp_path)
+    lost, short = sorted((path / "batched").iterdir())[:2]
+    lost.unlink()
+    short.write_bytes(short.read_bytes()[:100])
+    problems = command("inspect", path, "--json", status=1).json["problems"]
+    assert any(f"{lost.name}: this file is missing" in problem for problem in problems)
+    assert any(f"{short.name}: the file is cut short" in problem for problem in problems)
+    (path / ".snapshot_metadata").unlink()
+    with pytest.raises(reshard.DamageError, match=r"no \.snapshot_metadata"):
+        reshard.open(path)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from reshard.core.index import Index
-from reshard.formats.frameworks.producers import CONSOLIDATED, annotate
+from reshard.formats.frameworks.producers import CONSOLIDATED, annotate, other_folders
 from reshard.storage.places import Place
 
 __all__ = ["annotate", "read", "read_files"]
@@ -20,7 +20,7 @@ _READERS = {
     "bytecheckpoint": r"\.metadata|model|optimizer|latest_checkpointed_iteration\.txt",
     "accelerate": r"random_states_\d+\.pkl|trainer_state\.json|pytorch_model_fsdp.*",
     "deepspeed": r"latest(_universal)?|.*mp_rank_\d+_(model|optim)_states\.pt"
-    r"|layer_\d+.*model_states\.pt|global_step\d+|checkpoint",
+    r"|layer_\d+.*model_states\.pt|global_step\d+(_universal)?|checkpoint",
     "llama": CONSOLIDATED,
 }
 
@@ -35,6 +35,10 @@ def read(place: Place) -> Index | None:
             index = import_module(f"{__name__}.{module}").read(place, entries)
             if index is not None:
                 return index
+    if other_folders(entries):  # a DeepSpeed tag can have any name, and `latest` is optional
+        from reshard.formats.frameworks import deepspeed
+
+        return deepspeed.read(place, entries)
     return None
 
 

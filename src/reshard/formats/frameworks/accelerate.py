@@ -66,7 +66,9 @@ def _plain_models(folder: Place, entries: Entries, trainer: bool) -> dict[str, C
     """The Trainer calls `save_pretrained`, which may shard the weights or save only an adapter."""
     single = _objects(folder, entries, "model", _MODEL, None)
     if (trainer or not single) and (saved := hugging_face.read(folder)):
-        return {"model": lambda: saved}
+        # Its note on the folder's other files would list those that are read here.
+        notes = tuple(note for note in saved.notes if not note.startswith("Also in the folder"))
+        return {"model": lambda: replace(saved, notes=notes)}
     return single
 
 

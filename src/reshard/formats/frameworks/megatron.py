@@ -115,6 +115,11 @@ def _read(folder: Place, entries: Entries) -> Index:
                 common.unavailable(failure) if failure else _optimizer(state, settings, stacking)
             )
         more = ["Layers are stacked: pass model= (--model) to name them."] if error else []
+        if state and not (refusal or error) and len(found["optimizer"]["param_groups"]) > 1:
+            more.append(
+                "Megatron does not record which group each parameter was in. "
+                'Load this optimizer with hyperparameters="keep".'
+            )
         found |= {key: value for key, value in rest.items() if key not in found}
         return replace(base, tree=found, notes=(*notes, *more), refine=refine)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,16 @@ from reshard.storage.places import Place
 
 CONSOLIDATED = r"consolidated\.(\d+)\.pth?"
 _LIGHTNING = "pytorch-lightning_version"
+_CHECKPOINT_FILES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".metadata", ".distcp")
+# Each costs a listing, and a set of per-rank folders can have thousands.
+_FOLDERS_SEARCHED = 8
+
+
+def other_folders(entries: Mapping[str, int | None]) -> list[str]:
+    """The first few subfolders of a folder that has no checkpoint's files itself."""
+    folders = sorted(name for name, size in entries.items() if size is None and name[0] != ".")
+    files = (name for name, size in entries.items() if size is not None)
+    return [] if any(n.endswith(_CHECKPOINT_FILES) for n in files) else folders[:_FOLDERS_SEARCHED]
 
 
 def annotate(index: Index, place: Place) -> Index:

@@ -86,8 +86,11 @@ def _ask(where: str, unsettled: Mapping[str, LazyTensor], ranks: int, hints: Hin
         lead = "If each was cut into plain consecutive slices, the model's shapes call for"
         dims = {**(hints.split_dims or {}), **dims}
     else:
-        lead = "Give the dimension of each split tensor, by name or glob pattern, as in"
-        dims = {_glob(max(unsettled, key=lambda name: unsettled[name].ndim)): 0}
+        lead = "Give the dimension of each split tensor, by name or glob pattern. For example,"
+        if hints.model is None:
+            lead = f"With model= (--model), this message suggests the dimensions.\n{lead}"
+        example = max(unsettled, key=lambda name: (name.endswith("weight"), unsettled[name].ndim))
+        dims = {_glob(example): 0}
     split = {key: dim for key, dim in dims.items() if dim is not None}
     flags = " ".join(f"--split-dim {shlex.quote(f'{key}={dim}')}" for key, dim in split.items())
     return MismatchError(

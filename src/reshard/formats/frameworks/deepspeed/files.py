@@ -4,13 +4,22 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from reshard.core.errors import MismatchError, ReshardError, damaged, listing, printable
+from reshard.core.errors import (
+    MismatchError,
+    ReshardError,
+    StorageError,
+    damaged,
+    listing,
+    printable,
+)
 from reshard.core.index import Index
 from reshard.formats.frameworks import common
 from reshard.formats.frameworks.common import Entries
+from reshard.formats.frameworks.producers import other_folders
 from reshard.storage.places import Place
 
 OWN = re.compile(r".*mp_rank_\d+_(model|optim)_states\.pt|layer_\d+.*model_states\.pt")
@@ -42,9 +51,14 @@ def tag_folder(folder: Place, entries: Entries) -> tuple[Place, Entries] | None:
     usual = r"global_step\d+(_universal)?|checkpoint"
     folders = [name for name in entries if entries[name] is None and re.fullmatch(usual, name)]
     tags = [found for name in folders if (found := _holding(folder / name))]
-    if entries.get("latest") and (tags or "zero_to_fp32.py" in entries):
-        tag = printable(common.read_tag(folder / "latest"))
-        raise damaged(folder, f"the file latest names the tag {tag}, whose files are missing")
+    for name in other_folders(entries):
+        with suppress(StorageError):  # someone else's folder, such as lost+found
+            if name not in folders and (found := _holding(folder / name)):
+                tags.append(found)
+    tracker = "latest" if entries.get("latest") else "latest_universal"
+    if entries.get(tracker) and (tags or "zero_to_fp32.py" in entries or tracker != "latest"):
+        tag = printable(common.read_tag(folder / tracker))
+        raise damaged(folder, f"the file {tracker} names the tag {tag}, whose files are missing")
     if len(tags) > 1:
         raise MismatchError(
             f"{folder}: there are several DeepSpeed tags, and no file latest to choose one: "
