@@ -50,7 +50,7 @@ def test_help_has_examples_and_the_manual_has_every_option(verb):
         ("inspect my_factory.py", "my_factory.py"),
         ("verify nowhere", "nowhere"),
         ("diff SRC nowhere", "nowhere"),
-        ("diff SRC SRC --atol much", "much"),
+        ("diff SRC SRC --atol much", "--atol"),
         ("inspect SRC --at nothing", 'no weights at "nothing"'),
         ("inspect SRC --at a --at model=b", "chosen already"),
         ("inspect SRC --split-dim wq", "NAME=DIM"),

@@ -271,3 +271,40 @@ def test_a_tensor_larger_than_the_budget_streams(saved, tmp_path, to):
     assert calls == sorted(calls) and calls[-1][0] == calls[-1][1] >= 2 * table.nbytes
     found = reshard.open(tmp_path / "out").model
     assert torch.equal(found["a"].torch(), table) and torch.equal(found["b"].torch(), table.t())
+
+
+def test_a_model_in_parts_is_not_exported_by_half(saved, tmp_path):
+    parts = {"encoder": {"0.weight": torch.ones(9, 9)}, "decoder": {"0.weight": torch.ones(2, 2)}}
+    out = tmp_path / "out.safetensors"
+    for model in (list(parts.values()), parts):
+        with pytest.raises(reshard.MismatchError, match=r'several parts.*\n.*at="model"'):
+            reshard.convert(saved({"model": model}), out)
+    reshard.convert(saved({"model": parts}), out, at="model")
+    assert set(safetensors.torch.load_file(out)) == {"encoder.0.weight", "decoder.0.weight"}
+    (note,) = reshard.convert(saved(parts), out, force=True).notes
+    assert 'taken to be "encoder", which is larger than "decoder"' in note
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_packed_quantized_weight_is_not_left_out(saved, tmp_path):
+    packed = torch.quantize_per_tensor(torch.ones(4, 4), 0.1, 0, torch.qint8), torch.ones(4)
+    source = saved({"0.scale": torch.ones(()), "0._packed_params._packed_params": packed})
+    with pytest.raises(reshard.UnsupportedError, match=r"_packed_params is a .*qtensor"):
+        reshard.convert(source, tmp_path / "out.safetensors")
+
+
+def test_rules_and_choices_that_do_nothing_are_named(tmp_path):
+    weights, out = {"a.b.weight": torch.ones(2)}, tmp_path / "out.pt"
+    with pytest.raises(reshard.MismatchError, match="only= is empty"):
+        reshard.convert(weights, out, only=[])
+    with pytest.raises(reshard.MismatchError, match="the name ''"):
+        reshard.convert(weights, out, rename={"a.b.weight": ""})
+    rules = {re.compile("a"): "x", re.compile("b"): "y", "typo": "z"}
+    (note,) = reshard.convert(weights, out, flat=True, rename=rules).notes
+    assert "changed nothing: re:b, typo." in note and list(torch.load(out)) == ["x.b.weight"]
+
+
+def test_damage_is_reported_with_its_cause(saved, tmp_path):
+    source = saved({"weight": torch.ones(2, device="meta")})
+    with pytest.raises(reshard.DamageError, match=r"source\.pt.*meta device"):
+        reshard.convert(source, tmp_path / "out.pt")

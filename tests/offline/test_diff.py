@@ -82,3 +82,15 @@ def test_at_applies_where_the_path_exists(saved):
     assert _found(reshard.open(path, at="model"), ema, only="model") == [("model.w", "values", 1.0)]
     with pytest.raises(reshard.MismatchError, match='no weights at "emma"'):
         reshard.diff(path, ema, at="emma")
+
+
+def test_atol_applies_to_group_settings():
+    def saved(lr, beta):
+        group = {"lr": lr, "betas": (0.9, beta), "params": [0]}
+        return {"optimizer": {"state": {}, "param_groups": [group]}}
+
+    a, b = saved(0.5, 0.99), saved(0.75, 0.999)
+    assert reshard.diff(a, b, atol=0.25).equal
+    assert [one.name for one in reshard.diff(a, b, atol=0.1).differences] == [
+        "optimizer.param_groups.lr"
+    ]

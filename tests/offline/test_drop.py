@@ -283,3 +283,10 @@ def test_on_s3(s3, name):
     checkpoint = reshard.open(url, storage_options=s3.options)
     for key, expected in case.weights().items():
         corpus.assert_same_bits(checkpoint.model[key].numpy(), expected, key)
+
+
+def test_the_optimizer_that_is_suggested_can_be_dropped(tmp_path):
+    path = corpus.Case("lightning-trainer-ddp-w2").copy(tmp_path)
+    with pytest.raises(reshard.MismatchError, match='is at "optimizer_states"'):
+        reshard.drop(path, "optimizer")
+    assert reshard.drop(path, "optimizer_states") > 0

@@ -123,3 +123,14 @@ def test_surgery_as_a_script(saved, tmp_path):
     parts = [getattr(attention, f"{part}_proj").weight for part in "qkv"]
     assert torch.equal(found["model.layers.0.self_attn.qkv_proj.weight"], torch.cat(parts))
     assert not any("layers.1" in name or "k_proj" in name for name in found)
+
+
+def test_the_config_gets_the_dtype_of_the_weights(tmp_path):
+    _llama(tied=False).bfloat16().save_pretrained(tmp_path / "base")
+    trained = _llama(tied=False)
+    done = reshard.convert(trained, tmp_path / "out", "hf", config_from=tmp_path / "base")
+    assert "is now float32" in done.notes[0]
+    assert torch.equal(_loaded(tmp_path / "out")(TOKENS).logits, trained(TOKENS).logits)
+    quantized = {"a.qweight": torch.ones(2, 2, dtype=torch.int32), "a.scales": torch.ones(2)}
+    reshard.convert(quantized, tmp_path / "int", "hf", config_from=tmp_path / "base")
+    assert json.loads((tmp_path / "int/config.json").read_text())["dtype"] == "bfloat16"

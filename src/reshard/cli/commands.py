@@ -165,7 +165,7 @@ def convert(
         done = reshard.convert(
             source,
             dest,
-            only=only,
+            only=only or None,
             drop=drop,
             flat=flat,
             as_is=as_is,
@@ -207,7 +207,7 @@ def diff(
     options = {"at": arguments.at(at), **arguments.hints(model, units, split_dims)}
     with terminal.progress("comparing") as progress:
         found = reshard.diff(
-            a, b, only=only, drop=drop, atol=atol, as_is=as_is, progress=progress, **options
+            a, b, only=only or None, drop=drop, atol=atol, as_is=as_is, progress=progress, **options
         )
     facts = {"equal": found.equal, **asdict(found)}
     for row in facts["differences"]:

@@ -40,9 +40,14 @@ def remarks(label: str, texts: Sequence[str], most: int | None = None) -> Iterat
 def conversion(done: Conversion, dest: str) -> Iterator[str]:
     yield f"{dest}: wrote {sizes.shown(done.nbytes)} as {done.format}."
     if done.left_out:
-        yield f"Left out, because this output holds only weights: {listing(done.left_out)}."
+        yield f"Left out, because this output holds only the model: {listing(done.left_out)}."
     if done.replaced:
-        objects = listing(f"{path} ({name})" for path, name in done.replaced.items())
+        outermost = (
+            (path, name)
+            for path, name in done.replaced.items()
+            if not any(path[:at] in done.replaced for at, c in enumerate(path) if c == ".")
+        )
+        objects = listing(f"{path} ({name})" for path, name in outermost)
         yield f"Written as plain data, so that weights_only=True accepts them: {objects}."
     yield from remarks("Note", done.notes)
 

@@ -23,6 +23,8 @@ from reshard.storage.places import Place
 
 CONFIG = "config.json"
 _ADAPTER_CONFIG = "adapter_config.json"
+# transformers cannot build a model in any other.
+_CONFIG_DTYPES = ("float64", "float32", "float16", "bfloat16")
 _INDEX = ".safetensors.index.json"
 _SIDE_FILE = re.compile(
     r"((adapter|generation|quantize|(video_)?(pre)?processor)_)?config\.json"
@@ -73,14 +75,18 @@ def plan(
 ) -> Folder:
     for name, tensor in tensors.items():
         safetensors_writer.entry(name, tensor)
-    config, small = None, dict(side)
+    config, small, notes = None, dict(side), []
     if CONFIG in side:
         with parsing(CONFIG, "model configuration"):
             config = dict(json.loads(side[CONFIG]))
         # `from_pretrained` casts the weights to the dtype that the config gives.
-        if cast is not None and (retyped := _retyped(config, dtypes.name_of(cast))) != config:
+        dtype = _common_dtype(tensors) if cast is None else dtypes.name_of(cast)
+        if dtype in _CONFIG_DTYPES and (retyped := _retyped(config, dtype)) != config:
             small[CONFIG] = _json(retyped)
-    aliases, notes = _aliases(tensors, config)
+            if cast is None:
+                notes.append(f"The dtype in {CONFIG} is now {dtype}, which the weights have.")
+    aliases, about_ties = _aliases(tensors, config)
+    notes += about_ties
     kept = {name: tensor for name, tensor in tensors.items() if name not in aliases}
     stem = "diffusion_pytorch_model" if "_diffusers_version" in (config or {}) else "model"
     if config is None and _ADAPTER_CONFIG in side:  # peft reads no shards
@@ -101,6 +107,18 @@ def plan(
     total = sum(tensor.nbytes for tensor in kept.values())
     small[stem + _INDEX] = _json({"metadata": {"total_size": total} | aliases, "weight_map": homes})
     return Folder(shards, aliases, small, notes)
+
+
+def _common_dtype(tensors: Mapping[str, LazyTensor]) -> str | None:
+    """The type of all the weights. A quantized model has none: its floats may be mere scales."""
+    found = {dtypes.name_of(t.dtype) for t in tensors.values() if dtypes.is_float(t.dtype)}
+    packed = any(
+        t.ndim > 1
+        and name.endswith(("weight", "packed", "blocks"))
+        and not dtypes.is_float(t.dtype)
+        for name, t in tensors.items()
+    )
+    return found.pop() if len(found) == 1 and not packed else None
 
 
 def _json(value: Any) -> bytes:

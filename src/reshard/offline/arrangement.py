@@ -19,6 +19,8 @@ from reshard.offline.checkpoint import Checkpoint
 from reshard.offline.selection import Selection
 
 MODEL, OPTIMIZER = "model", "optimizer"
+# Each costs a pass over all names, and a longer table was made by a program.
+_MOST_RULES_CHECKED = 16
 
 
 @dataclass
@@ -56,6 +58,8 @@ def arrange(checkpoint: Checkpoint, selection: Selection, keys: str | None = Non
         root[OPTIMIZER] = Deferred(lambda: _keyed(checkpoint, path, keys).as_tree())
         aliases[OPTIMIZER] = [tree.dotted(path)] if path else []
         taken.append(path)
+    if MODEL in root and "model" not in checkpoint._chosen:
+        notes += entries.doubt(checkpoint._opened, model)
     ours, others = list(root), entries.without(checkpoint._opened, taken)
     for key, value in others.items():
         if key in ours:
@@ -84,12 +88,29 @@ def new_names(old: Collection[str], rename: names.Rename | None, where: str) -> 
     rule = names.renamer(rename)
     found: dict[str, str] = {}
     for name in old:
-        if (new := rule(name)) is not None and found.setdefault(new, name) != name:
+        if (new := rule(name)) is not None and not (new and isinstance(new, str)) and new != name:
+            raise MismatchError(
+                f"{printable(where)}: renaming gives {printable(name)} the name {new!r}.\n"
+                "Give it a name, or leave it out with drop= (--drop)."
+            )
+        if new is not None and found.setdefault(new, name) != name:
             raise MismatchError(
                 f"{printable(where)}: renaming gives both {listing([found[new], name])} the name "
                 f"{printable(new)}.\nChange the rule, or drop one of them."
             )
     return {name: new for new, name in found.items()}
+
+
+def idle_rules(old: Collection[str], rename: names.Rename | None) -> list[str]:
+    """The rules that change no name: they match none, or only those that another rule takes."""
+    if not isinstance(rename, Mapping) or not 1 < len(rename) <= _MOST_RULES_CHECKED:
+        return []
+    new, idle = list(map(names.renamer(rename), old)), []
+    for key, target in rename.items():
+        others: Any = {other: value for other, value in rename.items() if other != key}
+        if target != key and list(map(names.renamer(others), old)) == new:
+            idle.append(key if isinstance(key, str) else f"re:{key.pattern}")
+    return idle
 
 
 def with_own_state(optimizer: Mapping[str, Any]) -> dict[str, Any]:

@@ -154,7 +154,13 @@ def open(
         place = locate(path, storage_options)
         index, outline = registry.read(place, storage_options), None
     if model is not None:
-        outline = outline_of(*model[:2]) if isinstance(model, tuple | list) else outline_of(model)
+        is_pair = isinstance(model, tuple | list) and model
+        outline = outline_of(*model[:2]) if is_pair else outline_of(model)
+    if not isinstance(split_dims, Mapping | None):
+        raise UnsupportedError(
+            f"split_dims cannot be {split_dims!r:.80}.\n"
+            'Map names or globs to dimensions, as in {"*.wq.weight": 0}.'
+        )
     if index.refine and not (model is None and units is None and split_dims is None):
         index = index.refine(
             Hints(outline, [units] if isinstance(units, str) else units, split_dims)

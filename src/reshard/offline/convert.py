@@ -9,7 +9,14 @@ from typing import Any, Literal
 import numpy as np
 
 from reshard.core import dtypes, finding, names, optimizers, sizes, tree
-from reshard.core.errors import MismatchError, StorageError, UnsupportedError, listing, printable
+from reshard.core.errors import (
+    DamageError,
+    MismatchError,
+    StorageError,
+    UnsupportedError,
+    listing,
+    printable,
+)
 from reshard.core.lazy import LazyTensor
 from reshard.core.progress import Meter, Progress, phase
 from reshard.core.team import Alone, Team
@@ -24,6 +31,7 @@ from reshard.storage import ahead, drafts
 from reshard.storage.places import Place, locate
 
 _LEAST_MEMORY = 1 << 20
+_PROBLEMS_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -31,7 +39,7 @@ class Conversion:
     """What `convert` did."""
 
     format: str
-    #: The bytes of tensor data that were written.
+    #: About how many bytes were written.
     nbytes: int
     #: The entries that the output has no room for. What `only=` and `drop=` took is not listed.
     left_out: list[str]
@@ -47,6 +55,7 @@ class _Content:
     root: Any
     left_out: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
 
 
 def convert(
@@ -113,7 +122,8 @@ def convert(
             arranged = arrangement.arrange(opened, selection, optimizer_keys)
             selection.require_used(arranged.where)
             content = _arranged(arranged, rename, cast, flat or tensors_only, kind)
-        content.notes += [*opened._index.notes, *health.problems(opened)]
+        content.problems = health.problems(opened)
+        content.notes += [*opened._index.notes, *content.problems]
         if team.rank == 0:
             destination.check(place, kind, opened, force)
         if kind == "hf":
@@ -129,7 +139,13 @@ def convert(
             "Put it on storage that they share, and let no save replace it meanwhile."
         )
     (content,) = prepared
-    nbytes, replaced = _write(place, kind, content.root, team, memory, progress)
+    try:
+        nbytes, replaced = _write(place, kind, content.root, team, memory, progress)
+    except DamageError as error:
+        # A hole shows in one tensor. Its cause, such as a missing file, is known from the index.
+        if not content.problems or health.is_known(error, content.problems):
+            raise
+        raise DamageError("\n".join([*content.problems[:_PROBLEMS_SHOWN], str(error)])) from error
     records = {tree.dotted(path): name for path, name in replaced}
     return Conversion(kind, nbytes, content.left_out, records, content.notes)
 
@@ -165,10 +181,14 @@ def _arranged(
     tensors_only = kind in ("safetensors", "hf")
     weights = entries.checked_weights(arranged.weights or {}, where, records=not tensors_only)
     new = arrangement.new_names(weights, rename, where)
-    if rename and all(new.get(name) == name for name in weights):
+    if rename and weights and all(new.get(name) == name for name in weights):
         raise MismatchError(
             f"{printable(where)}: rename (--rename) changes no name.\n"
             f"A rule matches the leading segments of names such as {listing(list(weights)[:3])}."
+        )
+    if weights and (idle := arrangement.idle_rules(weights, rename)):
+        content.notes.append(
+            f"These renaming rules changed nothing: {listing(idle)}. Only one applies to a name."
         )
     weights = {
         new[name]: _cast(name, value, cast) for name, value in weights.items() if name in new
@@ -205,7 +225,7 @@ def _followed(
         notes.append(
             "The optimizer is keyed by position, "
             + (f"and so {lacking}." if arranged.removed else f"which {lacking} into FSDP.")
-            + " To key it by name, pass --model pkg.mod:factory."
+            + " To key it by name, pass --model pkg.mod:factory and --optimizer-keys names."
         )
     return stored
 
@@ -242,8 +262,8 @@ def _as_stored(
 def _nothing(where: str, flat: bool) -> MismatchError:
     return MismatchError(
         f"{printable(where)}: there is nothing to write"
-        + (", since this output holds only weights" if flat else "")
-        + ".\nCheck --only and --drop against what `reshard inspect` shows."
+        + (", since this output holds only a model's tensors" if flat else "")
+        + ".\nSee what `reshard inspect` shows, and check any --only and --drop against it."
     )
 
 

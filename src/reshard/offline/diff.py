@@ -7,6 +7,7 @@ import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
@@ -84,7 +85,7 @@ def diff(
         progress: Called with the bytes done and the bytes in all.
         storage_options: Passed to fsspec for each URL.
     """
-    if atol is not None and not atol >= 0:
+    if atol is not None and not (isinstance(atol, Real) and atol >= 0):
         raise UnsupportedError(f"atol (--atol) cannot be {atol!r}.\nGive a number of at least 0.")
     hints = {"model": model, "units": units, "split_dims": split_dims}
     pair = [checkpoint.open(one, storage_options=storage_options, **hints) for one in (a, b)]
@@ -160,7 +161,7 @@ def _walk(a: Any, b: Any, path: tree.Path, found: list, atol: float | None) -> i
     """Add what differs, and the tensors that have to be read to tell. Counts common leaves."""
     name = tree.dotted(path)
     if path[:-1] == _SETTINGS and isinstance(a, dict) and isinstance(b, dict):
-        found += _setting(name, a, b)
+        found += _setting(name, a, b, atol)
         return 1
     if not (tree.is_container(a) and tree.is_container(b)):
         found += _leaves(name, a, b, atol)
@@ -191,14 +192,24 @@ def _shown(value: Any) -> str:
     return value if value is _UNPAIRED else printable(reprlib.repr(value))
 
 
-def _setting(name: str, a: dict, b: dict) -> list[Difference]:
+def _setting(name: str, a: dict, b: dict, atol: float | None) -> list[Difference]:
     absent = "not set"
     unlike = [key for key in a | b if not optimizers.same(a.get(key, absent), b.get(key, absent))]
+    if atol is not None:
+        unlike = [key for key in unlike if not _is_close(a.get(key), b.get(key), atol)]
     if not unlike:
         return []
     first, more = unlike[0], f" and {len(unlike) - 1} more" * (len(unlike) > 1)
     values = " against ".join(_shown(side[first]) if first in side else absent for side in (a, b))
     return [Difference(name, "values", f"{values}, for {printable(first)}{more}")]
+
+
+def _is_close(a: Any, b: Any, atol: float) -> bool:
+    """For a setting: a number, or several as in `betas`."""
+    if isinstance(a, tuple | list) and isinstance(b, tuple | list):
+        return len(a) == len(b) and all(_is_close(x, y, atol) for x, y in zip(a, b))
+    a, b = _as_value(a), _as_value(b)
+    return all(type(value) in (int, float) for value in (a, b)) and not _leaves("", a, b, atol)
 
 
 def _leaves(name: str, a: Any, b: Any, atol: float | None) -> list[Difference | _Pair]:

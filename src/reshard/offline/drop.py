@@ -69,12 +69,20 @@ def _paths(index: Index, entry: str) -> list[_Keys]:
     if found := exact or list(_matches(index.tree, entry, (), prefix=True)):
         return found
     held = listing(f'"{key}"' for key, _ in tree.children(index.tree))
-    found_at = listing(f'"{tree.dotted(path)}"' for path in optimizers.find(index.tree) if path)
+    paths = (_droppable(index.tree, path) for path in optimizers.find(index.tree))
+    found_at = listing(dict.fromkeys(f'"{tree.dotted(path)}"' for path in paths if path))
     raise MismatchError(
         f'{printable(index.where)}: there is no entry "{printable(entry)}" to drop. It has '
         f"{held or 'none'}.\nName one of those, or a dotted path to a key inside one."
         + (f" Optimizer state is at {found_at}." if found_at else "")
     )
+
+
+def _droppable(root: Any, path: tree.Path) -> tree.Path:
+    """Lightning keeps its optimizers in a list, which goes only as a whole."""
+    while path and not isinstance(tree.get(root, path[:-1]), dict):
+        path = path[:-1]
+    return path
 
 
 def _matches(node: Any, rest: str, above: _Keys, prefix: bool) -> Iterator[_Keys]:

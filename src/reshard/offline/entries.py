@@ -80,7 +80,37 @@ def find_model(root: dict, at: str | None, where: str, needs_hints: bool) -> Sto
             f"Choose one with at={labels[0]} (--at on the command line), or take the tree as "
             "stored (--as-is)."
         )
+    _require_whole(best, found, where)
     return best
+
+
+def _require_whole(best: StoredModel, found: list[StoredModel], where: str) -> None:
+    """An entry that is called a model may hold several, or its parts: an encoder and a decoder."""
+    depth = max((at + 1 for at, key in enumerate(best.path) if key in _MODEL_KEYS), default=0)
+    whole = best.path[:depth]
+    parts = [f'"{model.label}"' for model in found if model.path[:depth] == whole]
+    if 0 < depth < len(best.path) and len(parts) > 1:
+        raise MismatchError(
+            f'{printable(where)}: "{printable(tree.dotted(whole))}" holds weights in several '
+            f'parts: {listing(parts)}.\nTake them all with at="{printable(tree.dotted(whole))}" '
+            "(--at on the command line), or choose one of them."
+        )
+
+
+def doubt(root: dict, model: StoredModel) -> list[str]:
+    """A note, if nothing but its size made this the model, as with a GAN's two networks."""
+    if _is_named(model) or not model.path:
+        return []
+    others = [
+        f'"{other.label}"'
+        for other in _mappings(root, ())
+        if other.path != model.path and any(t.ndim > 1 for t in other.tensors.values())
+    ]
+    note = (
+        f'The model is taken to be "{printable(model.label)}", which is larger than '
+        f"{listing(others)}. Choose another with at= (--at)."
+    )
+    return [note] if others else []
 
 
 def find_optimizers(root: dict, at: str | None, where: str) -> list[Path]:
@@ -242,8 +272,8 @@ def checked_weights(
     for name, value in found.items():
         if isinstance(value, RankValues):
             fault, remedy = "differs between the ranks' files", "Open one rank's file by itself"
-        elif isinstance(value, Opaque) and not records:
-            fault = f"is a {value.name}, and not a plain tensor"
+        elif not records and (record := _record_in(value)):
+            fault = f"is a {record.name}, and not a plain tensor"
             remedy = "Take the record from the tree as stored"
         else:
             continue
@@ -253,6 +283,14 @@ def checked_weights(
                 f"{remedy}, or on the command line leave it out (--drop)."
             )
     return found
+
+
+def _record_in(value: Any) -> Opaque | None:
+    """A quantized layer keeps its weight and its bias in a tuple."""
+    if isinstance(value, Opaque):
+        return value
+    records = (leaf for _, leaf in tree.leaves(value) if isinstance(leaf, Opaque))
+    return next((record for record in records if record.name.startswith("torch._utils.")), None)
 
 
 def contents(node: Any, read: bool = False) -> Iterator[tuple[Path, Any]]:

@@ -34,6 +34,8 @@ class Selection:
 
     def __init__(self, only: Patterns = None, drop: Patterns = None) -> None:
         self._only, self._drop = _patterns(only), _patterns(drop)
+        if only is not None and not self._only:
+            raise MismatchError("only= is empty.\nName what to keep, or pass None for everything.")
         self._unused = dict.fromkeys([*self._only, *self._drop])
         self._heads: dict[str, None] = {}
 
