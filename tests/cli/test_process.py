@@ -118,3 +118,10 @@ def test_a_command_that_a_rank_starts_acts_alone(tmp_path):
     inherited = {"TORCHELASTIC_RUN_ID": "none", "WORLD_SIZE": "8", "RANK": "0"}
     process("convert", FSDP2.path, tmp_path / "a", environment=inherited)
     assert reshard.diff(tmp_path / "a", FSDP2.weights(), only="model").equal
+
+
+def test_closed_streams_leave_the_exit_status(tmp_path):
+    reshard.convert({"weight": np.ones(2)}, file := tmp_path / "a.pt")
+    assert (
+        subprocess.run(["sh", "-c", '"$@" >&- 2>&-', "sh", *argv("verify", file)]).returncode == 0
+    )

@@ -237,7 +237,7 @@ def verify(
 @app.command(epilog=_examples("reshard drop run/step-900 optimizer"))
 def drop(
     source: Annotated[str, Argument(metavar="SRC", help="A path or a URL.")],
-    entries: Annotated[list[str], Argument(metavar="ENTRY...", help="As `inspect` names them.")],
+    entries: Annotated[list[str], Argument(metavar="ENTRY", help="As `inspect` names them.")],
     as_json: Json = False,
 ) -> None:
     """Remove entries in place, atomically, and free their space."""

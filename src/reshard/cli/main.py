@@ -19,6 +19,8 @@ from reshard.core.errors import ReshardError
 def main() -> NoReturn:
     # Nothing here multiplies matrices, and starting these threads is a tenth of a short command.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # A stream that the shell has closed (`>&-`) is None.
+    sys.stdout, sys.stderr = sys.stdout or io.StringIO(), sys.stderr or io.StringIO()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
