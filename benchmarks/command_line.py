@@ -11,13 +11,14 @@ At the default sizes it needs 30 GB of free space.
 from __future__ import annotations
 
 import argparse
-import os
 import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from processes import measure
 
 RANKS, WIDTH = 2, 2048
 # 28 layers of 2048 x 2048 in fp32, with two moments each: 1.41 GB.
@@ -44,14 +45,6 @@ with open(sys.argv[2], "wb") as out:
             shutil.copyfileobj(file, out, 4 << 20)
     out.flush()
     os.fsync(out.fileno())
-"""
-# A process inherits its parent's peak memory, so a small one starts the one that is measured.
-METER = """
-import resource, subprocess, sys, time
-start = time.perf_counter()
-subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
-seconds, used = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
-print(seconds, used.ru_utime + used.ru_stime, used.ru_maxrss * 1024 / 1e6)
 """
 
 Samples = list[tuple[float, ...]]
@@ -92,7 +85,7 @@ def run(scratch: Path, repeats: int, layers: int, times: int) -> list[list[str]]
     for what, copies in (("", times), (" in one tensor", 0)):
         out.unlink(missing_ok=True)
         size = _save(source, layers, copies)
-        rows += _rows(f"convert {size}{what}", {"reshard": [_measure(convert)]})
+        rows += _rows(f"convert {size}{what}", {"reshard": [measure(convert)]})
     return rows
 
 
@@ -101,18 +94,8 @@ def _alternate(commands: dict[str, list], out: Path, repeats: int) -> dict[str, 
     for _ in range(repeats + 1):  # the first round warms the caches
         for name, command in commands.items():
             out.unlink(missing_ok=True)
-            samples[name].append(_measure(command))
+            samples[name].append(measure(command))
     return {name: taken[1:] for name, taken in samples.items()}
-
-
-def _measure(command: list) -> tuple[float, ...]:
-    """Seconds, CPU seconds and peak resident megabytes of one whole process."""
-    os.sync()  # none pays for what another left unwritten
-    meter = [sys.executable, "-S", "-c", METER, *command]
-    done = subprocess.run(meter, capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(f"{command} failed:\n{done.stderr}")
-    return tuple(map(float, done.stdout.split()))
 
 
 def _rows(task: str, samples: dict[str, Samples]) -> list[list[str]]:

@@ -17,18 +17,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+from processes import measure
+
 RUNS = Path(__file__).resolve().parents[1] / "runs"
 RANKS = 2
 # 24 layers of 2048 x 2048: 403 MB of fp32 masters, and twice that of Adam moments.
 LAYERS, WIDTH = 24, 2048
 ENVIRONMENT = os.environ | {"DS_ACCELERATOR": "cpu"}
-# A process inherits its parent's peak memory, so a small one starts the one that is measured.
-METER = """
-import resource, subprocess, sys, time
-start = time.perf_counter()
-subprocess.run(sys.argv[1:], stdout=sys.stderr, check=True)
-print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
-"""
 
 
 def run(
@@ -43,13 +38,12 @@ def run(
         "zero_to_fp32": [python, script, checkpoint, theirs, "--safe_serialization"],
         "reshard": [sys.executable, "-m", "reshard", "convert", checkpoint, ours],
     }
-    samples: dict[str, list[tuple[float, float]]] = {name: [] for name in commands}
+    samples: dict[str, list[tuple[float, ...]]] = {name: [] for name in commands}
     for _ in range(repeats + 1):  # the first round warms the caches
         shutil.rmtree(out, ignore_errors=True)
         out.mkdir()
         for name, command in commands.items():
-            os.sync()  # neither pays for what the other left unwritten
-            samples[name].append(_measure(command))
+            samples[name].append(measure(command, ENVIRONMENT))
     compare = [sys.executable, "-m", "reshard", "diff", theirs / "model.safetensors", ours]
     subprocess.run(compare, check=True, stdout=subprocess.DEVNULL)
     result = {name: _summary(taken[1:]) for name, taken in samples.items()}
@@ -59,18 +53,8 @@ def run(
     }
 
 
-def _measure(command: list) -> tuple[float, float]:
-    """Seconds and peak resident megabytes of one whole process."""
-    meter = [sys.executable, "-S", "-c", METER, *command]
-    done = subprocess.run(meter, capture_output=True, text=True, env=ENVIRONMENT)
-    if done.returncode:
-        raise SystemExit(f"{command} failed:\n{done.stderr}")
-    seconds, kibibytes = map(float, done.stdout.split())
-    return seconds, kibibytes * 1024 / 1e6
-
-
-def _summary(samples: list[tuple[float, float]]) -> dict:
-    seconds, megabytes = zip(*samples)
+def _summary(samples: list[tuple[float, ...]]) -> dict:
+    seconds, _, megabytes = zip(*samples)
     return {
         "median_s": round(statistics.median(seconds), 3),
         "min_s": round(min(seconds), 3),
