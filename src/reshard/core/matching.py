@@ -40,6 +40,16 @@ class Match:
     #: The `_metadata` of the stored state dict: each module's version, by its plain name.
     versions: dict[str, Any]
 
+    def module_order(self) -> dict[str, int]:
+        """For each live name, where its module came in the saved model, if that was recorded."""
+        order = {module: at for at, module in enumerate(self.versions)}
+        found = {}
+        for name, leaf in self.pairs.items():
+            owner = names.plain(leaf.stored.removeprefix(f"{self.label}.")).rpartition(".")[0]
+            if owner in order and names.plain(name) == name:
+                found[name] = order[owner]
+        return found
+
 
 @dataclass(frozen=True)
 class Search:

@@ -12,6 +12,7 @@ from reshard.core import tree
 from reshard.core.boxes import Shape
 from reshard.core.errors import MismatchError, count, listing, parsing, printable
 from reshard.core.lazy import LazyTensor
+from reshard.core.names import plain
 from reshard.core.values import Deferred, RankValues
 
 #: Per-parameter state that is one number whatever the parameter's shape.
@@ -168,6 +169,18 @@ def stated_names(stored: StoredOptimizer, given: Any = None) -> dict[Any, str] |
     return dict(zip(ids, names))
 
 
+def ends_of_names(stored: StoredOptimizer, groups: Sequence[Sequence[str]]) -> bool:
+    """Whether `param_names` are those of `groups`, in order, with some of them cut short.
+
+    That is what `model.head.named_parameters()` leaves in an optimizer.
+    """
+    stated = [group.get("param_names", ()) for group in stored.groups]
+    if list(map(len, stated)) != list(map(len, groups)):
+        return False
+    pairs = [(plain(str(a)), plain(b)) for both in zip(stated, groups) for a, b in zip(*both)]
+    return any(a != b for a, b in pairs) and all(f".{b}".endswith(f".{a}") for a, b in pairs)
+
+
 def names_by_position(
     stored: StoredOptimizer,
     groups: Sequence[Sequence[str]],
@@ -212,6 +225,8 @@ def misfit_of(values: Mapping[Any, Any], shape: Shape) -> Any | None:
     Factors of the parameter's shape (Adafactor's rows and columns) are no such sign, and neither
     is anything (quantisation maps, preconditioners) beside a tensor of the right shape.
     """
+    if "func_evals" in values:  # LBFGS keeps the state of all parameters under the first
+        return None
     sized = {
         key: value.shape
         for key, value in values.items()

@@ -16,9 +16,11 @@ from reshard.core.names import Renamer, join
 from reshard.core.team import Team
 from reshard.core.tree import Path, dotted
 from reshard.training import optimizer_matching, restore_values, restore_weights
-from reshard.training.census import Census
+from reshard.training.census import Census, outlook
 from reshard.training.entries import Entries
-from reshard.training.optimizer_matching import Named
+from reshard.training.live_optimizers import LiveOptimizer
+from reshard.training.models import Slot
+from reshard.training.optimizer_matching import Named, Outlook
 from reshard.training.plan import Plan
 from reshard.training.restore_optimizer import Restorer
 
@@ -64,6 +66,7 @@ class Matcher:
         self._found: dict[Path, Found | None] = {}
         self._served: dict[Path, set[str]] = {}  # the stored paths that each entry has taken
         self._prefixes: list[str] = []
+        self._matches: dict[Path, Match] = {}
 
     def run(self) -> None:
         entries = self._entries
@@ -126,7 +129,7 @@ class Matcher:
 
     def _model(self, path: Path) -> None:
         entry, ties = dotted(path), self._census.ties[path]
-        match = self._find_model(path)
+        match = self._matches[path] = self._find_model(path)
         self._served[path] = {leaf.stored for leaf in match.pairs.values()}
         self._prefixes.append(match.prefix)
         findings = self._plan.findings
@@ -143,8 +146,13 @@ class Matcher:
         if not ties:  # a module with no state
             return search.at_top(found or Found("", {}))
         match = found and search.within(found)
-        if not match and path and path not in self._choices.at:
-            match = search.within(Found("", root), anywhere=True)
+        if path and path not in self._choices.at:
+            if not match:
+                match = search.within(Found("", root), anywhere=True)
+            elif found and found.prefix and len(match.pairs) < len(ties):
+                # The key only begins some flat names, so it may be a submodule's.
+                wider = search.within(Found("", root), anywhere=True)
+                match = wider if wider and len(wider.pairs) > len(match.pairs) else match
         if not match and found and "" in (h.prefix for h in self._entries.weights[path].hooked):
             match = search.at_top(found)  # its hooks may know older names
         if not match:
@@ -156,36 +164,78 @@ class Matcher:
 
     def _optimizer(self, path: Path) -> None:
         entry, findings = dotted(path), self._plan.findings
-        label, named = self._find_optimizer(path)
-        self._served[path] = {label}
-        findings.sources[entry], findings.unexpected[entry] = label, named.unexpected
-        findings.by_position += [entry] if named.by_position else []
-        steered = [getattr(one, "optimizer", None) for one in self._entries.stateful.values()]
-        steered += [
-            getattr(o, "optimizer", None)
-            for v in self._entries.values.values()
-            for _, o in tree.leaves(v)
-        ]
-        for live in self._entries.optimizers[path]:
-            has_scheduler = any(one is live.optimizer for one in steered)
-            restorer = Restorer(self._plan, live, named, entry, label)
-            restorer.restore(self._choices.keep_settings, has_scheduler)
+        label, chosen = self._find_optimizer(path)
+        self._served[path] = {label} if label else {at for at, _ in chosen}
+        findings.sources[entry] = label
+        findings.unexpected[entry] = list(
+            dict.fromkeys(name for _, named in chosen for name in named.unexpected)
+        )
+        findings.by_position += [entry] if any(named.by_position for _, named in chosen) else []
+        for live, (at, named) in zip(self._entries.optimizers[path], chosen):
+            if named.by_position and named.stored.state:
+                self._check_order(live, named)
+            schedulers = self._schedulers(live)
+            is_merged = self._census.optimizers[path].groups is None
+            if schedulers and is_merged and len(named.stored.groups) > len(live.names):
+                named = optimizer_matching.for_schedulers(named, live.names, schedulers)
+            keep = self._choices.keep_settings
+            if not keep and optimizer_matching.strays(named.stored, live.names):
+                findings.warnings.append(
+                    f"{printable(named.stored.where)}: the saved groups list only some of the "
+                    "parameters, as when stock DCP keeps one pipeline stage's. The other groups "
+                    "took the settings that were saved at their position."
+                )
+            Restorer(self._plan, live, named, entry, at).restore(keep, bool(schedulers))
 
-    def _find_optimizer(self, path: Path) -> tuple[str, Named]:
+    def _schedulers(self, live: LiveOptimizer) -> list[Any]:
+        """The stored state of each scheduler that steers an optimizer; None where there is none."""
+        held = [
+            *self._entries.stateful.items(),
+            *((None, one) for v in self._entries.values.values() for _, one in tree.leaves(v)),
+        ]
+        paths = [path for path, one in held if getattr(one, "optimizer", None) is live.optimizer]
+        found = [None if path is None else self._found.get(path) for path in paths]
+        return [one and finding.read(one.node) for one in found]
+
+    def _check_order(self, live: LiveOptimizer, named: Named) -> None:
+        slots = live.slots
+        for path, match in self._matches.items():
+            saved = match.module_order()
+            own = [
+                pair for model in self._entries.weights[path].models for pair in model.slots.items()
+            ]
+            by_slot: dict[Slot, tuple[int, int]] = {
+                slot: (at, saved[name]) for at, (name, slot) in enumerate(own) if name in saved
+            }
+            places = {name: by_slot[slot] for name, slot in slots.items() if slot in by_slot}
+            for group in live.names:
+                optimizer_matching.require_saved_order(named.stored.where, group, places)
+
+    def _find_optimizer(self, path: Path) -> tuple[str, list[tuple[str, Named]]]:
+        """Where the entry is stored, and the same with the state for each of its optimizers."""
         root, is_placed = self._index.tree, path in self._choices.at
         found = optimizer_matching.candidates(root, self._found[path], is_placed, self._taken(path))
         if not found:
-            raise self._nothing(path, "It holds no optimizer state that is free for it.")
+            hints = ["It holds no optimizer state that is free for it.", *self._index.notes]
+            raise self._nothing(path, printable(" ".join(hints)))
+        everyone, own = self._census.optimizers[path], self._entries.optimizers[path]
+        is_stage = outlook(own).shapes.keys() != everyone.shapes.keys()
+        if len(own) > 1 and not is_stage and optimizer_matching.is_list(found, len(own)):
+            chosen = [
+                (at, self._name(path, outlook([one]), at, node))
+                for one, (at, node) in zip(own, found.items())
+            ]
+            return chosen[0][0].rpartition(".")[0], chosen
         where = f'{self._plan.where}: "{printable(dotted(path))}"'
-        live = self._census.optimizers[path]
-        return optimizer_matching.choose(found, partial(self._name, path), live, where)
+        naming = partial(self._name, path, everyone)
+        label, named = optimizer_matching.choose(found, naming, everyone, where)
+        return label, [(label, named)] * len(own)
 
-    def _name(self, path: Path, label: str, node: dict) -> Named:
+    def _name(self, path: Path, live: Outlook, label: str, node: dict) -> Named:
         stored = optimizers.read(
             node, f"{self._plan.where}: {label}" if label else self._plan.where
         )
         given, rename = self._choices.optimizer_names, self._choices.rename
         if isinstance(given, Mapping) and all(isinstance(key, str) for key in given):
             given = given.get(dotted(path))  # one list for each optimizer, by its key in the state
-        live = self._census.optimizers[path]
         return optimizer_matching.name(stored, live, given, rename, self._prefixes)

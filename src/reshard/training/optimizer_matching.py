@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 from reshard.core import optimizers, tree
@@ -16,6 +17,8 @@ from reshard.core.optimizers import StoredOptimizer
 
 #: How a step is computed, which is a matter of the machine and not of the run.
 TARGET_SETTINGS = ("fused", "foreach", "capturable")
+# What a scheduler keeps for each group, and the group's own copy of it.
+_RATES = {"base_lrs": "initial_lr", "_last_lr": "lr"}
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,12 @@ def candidates(
     }
 
 
+def is_list(labels: Collection[str], length: int) -> bool:
+    """Whether these are the paths of the items of one list of that length."""
+    holder = next(iter(labels)).rpartition(".")[0]
+    return list(labels) == [join(holder, str(at)) for at in range(length)]
+
+
 def choose(
     found: Mapping[str, dict], naming: Callable[[str, dict], Named], live: Outlook, where: str
 ) -> tuple[str, Named]:
@@ -97,9 +106,7 @@ def name(
 ) -> Named:
     """`given` is `optimizer_names=`; `prefixes` are those under which models were found."""
     members = stored.members
-    spelt = (
-        {key: key for key in members} if stored.by_name else optimizers.stated_names(stored, given)
-    )
+    spelt = _spelling(stored, live, given, rename)
     if spelt is None:
         keys = optimizers.names_by_position(
             stored, _order(stored, live), live.shapes.__getitem__, live.frozen
@@ -134,6 +141,20 @@ def name(
     return Named(stored.rekeyed(keys), labels, unexpected)
 
 
+def _spelling(
+    stored: StoredOptimizer, live: Outlook, given: Any, rename: Renamer | None
+) -> dict[Any, str] | None:
+    """The stored name of each member. None if there is only its position to go by."""
+    if stored.by_name:
+        return {key: key for key in stored.members}
+    if given is None and rename is None and optimizers.ends_of_names(stored, live.groups or ()):
+        # Unless they are whole names of other parameters, which would then be the ones meant.
+        stated = [one for group in stored.groups for one in group["param_names"]]
+        if len(set(stated)) < len(stated) or not all(one in live.shapes for one in stated):
+            return None
+    return optimizers.stated_names(stored, given)
+
+
 @dataclass(frozen=True)
 class _Member:
     key: Any
@@ -152,10 +173,62 @@ def _order(stored: StoredOptimizer, live: Outlook) -> Sequence[Sequence[str]]:
     if live.groups is None:
         raise MismatchError(
             f"{printable(stored.where)}: the optimizer state is keyed by position, and each "
-            "pipeline stage has only some of the parameters.\nPass optimizer_names= with the name "
-            "of each saved parameter, in the order of the saved groups."
+            "pipeline stage, or each optimizer of the list, has only some of the parameters.\n"
+            "Pass optimizer_names= with the name of each saved parameter, in the order of the "
+            "saved groups. Give optimizers that were saved apart a key each."
         )
     return live.groups
+
+
+def require_saved_order(
+    where: str, group: Sequence[str], places: Mapping[str, tuple[int, int]]
+) -> None:
+    """Refuse ids for a group that follows a model whose modules have since changed places.
+
+    `places` has where each parameter comes in the live model, and its module in the saved one.
+    """
+    known = [one for one in group if one in places]
+    neighbours = list(pairwise(known))
+    if any(places[a][0] > places[b][0] for a, b in neighbours):
+        return  # the program chose this order itself
+    if swapped := next(((a, b) for a, b in neighbours if places[a][1] > places[b][1]), None):
+        raise MismatchError(
+            f"{printable(where)}: the optimizer state is keyed by position, and {listing(swapped)} "
+            "came in the other order in the saved model.\nPass optimizer_names= with the name of "
+            "each saved parameter, in the order of the saved groups."
+        )
+
+
+def for_schedulers(named: Named, groups: Sequence[Sequence[str]], states: Sequence[Any]) -> Named:
+    """`named` without the groups of other optimizers, which a list is merged with on saving.
+
+    That holds only if the stored `states` of this one's schedulers show just the groups left.
+    """
+    mine = {one for group in groups for one in group}
+    kept = [group for group in named.stored.groups if mine.intersection(group.get("params", ()))]
+    for state in states:
+        shown = [key for key in _RATES if isinstance(state, dict) and key in state]
+        if not shown or not all(
+            optimizers.same(tree.fetched(state[key]), [group.get(_RATES[key]) for group in kept])
+            for key in shown
+        ):
+            return named
+    return replace(named, stored=replace(named.stored, groups=kept))
+
+
+def strays(stored: StoredOptimizer, groups: Sequence[Sequence[str]]) -> list[int]:
+    """The live groups that have stored state, and none of whose members is in a stored group.
+
+    Stock DCP keeps the groups of only one pipeline stage.
+    """
+    if not all("params" in group for group in stored.groups):
+        return []
+    listed = {key for group in stored.groups for key in group["params"]}
+    return [
+        number
+        for number, members in enumerate(groups)
+        if listed.isdisjoint(members) and any(stored.state.get(one) for one in members)
+    ]
 
 
 def group_sources(
@@ -165,11 +238,15 @@ def group_sources(
     if not all("params" in group for group in stored.groups):
         return [[0] for _ in groups] if len(stored.groups) == 1 else None
     home = {key: number for number, group in enumerate(stored.groups) for key in group["params"]}
+    is_aligned = stored.grouped and len(groups) == len(stored.groups)
+    if (lost := strays(stored, groups)) and not is_aligned:
+        return None
     sources = []
     for number, members in enumerate(groups):
         found = sorted({home[one] for one in members if one in home})
-        is_aligned = stored.grouped and len(groups) == len(stored.groups)
-        if not found and is_aligned and not (members and stored.groups[number]["params"]):
+        if number in lost:
+            found = [number]
+        elif not found and is_aligned and not (members and stored.groups[number]["params"]):
             found = [number]  # an empty group has nothing but its position
         sources.append(found)
     return sources

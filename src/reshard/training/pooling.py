@@ -15,6 +15,7 @@ from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import MemoryBlock
 from reshard.core.team import Team
 from reshard.core.values import Deferred, Elsewhere, RankValues
+from reshard.formats.ranks.merge import joined_groups
 from reshard.training.exchange import RemoteBlock
 from reshard.training.teams import agree
 
@@ -46,6 +47,13 @@ class _Unreadable:
     error: ReshardError
 
 
+@dataclass(frozen=True)
+class _Joined:
+    """A value that was put together from the ranks', and so replaces each rank's own."""
+
+    node: Any
+
+
 def pool(team: Team, own: Callable[[], Any]) -> tuple[Any, list[LazyTensor]]:
     """Collective. The pooled tree, and the tensors that this rank offers to the others.
 
@@ -60,6 +68,8 @@ def pool(team: Team, own: Callable[[], Any]) -> tuple[Any, list[LazyTensor]]:
     if team.size == 1:
         return team.share(mine)[0], offered
     root, merged = agree(team, mine, lambda r: _skeleton(r, team.rank, offered, {}), _merge_all)
+    if all(leaf is None for _, leaf in tree.leaves(root)):  # the keys alone, with None for each
+        root = Elsewhere
     return _localised(merged, root, team.rank, offered, {}), offered
 
 
@@ -113,7 +123,19 @@ def _merge(nodes: list[Any], made: dict[tuple[int, ...], Any]) -> Any:
     for node in nodes:
         for name, child in tree.children(node):
             below.setdefault(name, []).append(child)
-    return tree.rebuilt(nodes[0], [(name, _merge(found, made)) for name, found in below.items()])
+    merged = {name: _merge(found, made) for name, found in below.items()}
+    if _are_stages(groups := below.get("param_groups", []) if isinstance(nodes[0], dict) else []):
+        merged["param_groups"] = _Joined(joined_groups(groups))
+    return tree.rebuilt(nodes[0], merged.items())
+
+
+def _are_stages(by_rank: list[Any]) -> bool:
+    """Whether these are the groups of optimizers that name different parameters."""
+    if not all(type(own) is list and all(type(g) is dict for g in own) for own in by_rank):
+        return False
+    members = [[list(group.get("params", ())) for group in own] for own in by_rank]
+    named = all(isinstance(key, str) for _, key in tree.leaves(members))
+    return named and any(own != members[0] for own in members)
 
 
 def _merge_stubs(stubs: list[_Stub]) -> _Stub | _Unreadable:
@@ -145,6 +167,8 @@ def _localised(
         return made[id(node)]
     if isinstance(node, _Unreadable):
         return Deferred.failing(node.error)
+    if isinstance(node, _Joined):
+        return _localised(node.node, Elsewhere, rank, offered, made)
     if not tree.is_container(node):
         return node if own is Elsewhere else own
     if not isinstance(node, dict | RankValues) and tree.is_container(own) and len(own) != len(node):

@@ -18,6 +18,10 @@ from reshard.training import census, entries, optimizer_matching
 from reshard.training.optimizer_matching import TARGET_SETTINGS, Outlook
 
 _WHERE = "rekey_optimizer"
+_SLICES = (
+    "Under FSDP1, optimizer.state_dict() holds one rank's slices. reshard.state_dict gives the "
+    "whole state, by name."
+)
 
 
 class _Carried(LazyTensor):
@@ -66,7 +70,13 @@ def rekey_optimizer(
             "group, in an order that the model does not show.\n"
             "Pass optimizer=, built as it was when saving."
         )
-    named = optimizer_matching.name(stored, live, optimizer_names)
+    try:
+        named = optimizer_matching.name(stored, live, optimizer_names)
+    except MismatchError as error:
+        models = entries.describe({"model": model}).weights.get(("model",))
+        if models and any(slot.member for one in models.models for slot in one.slots.values()):
+            raise MismatchError(f"{error}\n{_SLICES}") from None
+        raise
     if named.unexpected:
         raise MismatchError(
             f"{_WHERE}: there is state for parameters that the target lacks: "

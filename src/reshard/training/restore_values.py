@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from reshard.core import finding, names, torch_bridge, tree
+from reshard.core import finding, lazy, names, optimizers, torch_bridge, tree
 from reshard.core.errors import MismatchError, UnsupportedError, count, printable
 from reshard.core.finding import Found
 from reshard.core.index import Index
@@ -65,6 +65,8 @@ class Rebuilder:
 
     def _container(self, stored: Any, label: str, like: Any, path: Path) -> Any:
         likes = dict(tree.children(like))
+        if optimizers.is_optimizer(stored):
+            stored = _with_integer_ids(stored)
         pairs = {self._plan.revive(key, label): child for key, child in tree.children(stored)}
         if isinstance(stored, dict) and isinstance(like, dict):
             pairs = _under_live_keys(pairs, likes, f"{self._plan.where}: {label}")
@@ -82,6 +84,19 @@ class Rebuilder:
             elif key not in built and self._entry is None and isinstance(child, dict) and not child:
                 built[key] = child  # stock DCP drops an empty dict
         return tree.rebuilt(stored, built.items())
+
+
+def _with_integer_ids(saved: dict) -> dict:
+    """Stock DCP makes strings of the ids, and `load_state_dict` would pass over their state."""
+    if "param_groups" not in saved or isinstance(saved["param_groups"], RankValues):
+        return saved
+    groups = [group for _, group in tree.children(tree.fetched(saved["param_groups"]))]
+    members = [group.get("params") for group in groups if isinstance(group, dict)]
+    ids = {str(k): k for keys in members for _, k in tree.children(keys) if type(k) is int}
+    state = saved.get("state")
+    if not isinstance(state, dict) or ids.keys().isdisjoint(state):
+        return saved
+    return saved | {"state": {ids.get(key, key): values for key, values in state.items()}}
 
 
 def _under_live_keys(stored: dict, live: dict, where: str) -> dict:
@@ -183,5 +198,7 @@ def tensor(plan: Plan, slot: Slot, found: Found) -> None:
     stored = found.node
     if isinstance(stored, int | float):
         exact = torch_bridge.numpy_dtype(slot.tensor.dtype)
-        stored = plan.tensor(stored, found.label).astype(exact)
+        number = plan.tensor(stored, found.label)
+        named = LazyTensor((), number.dtype, lazy.pieces_of(number), f"{plan.where}: {found.label}")
+        stored = named.astype(exact).numpy()  # fails now if it must, with the target untouched
     plan.fill(slot.carve(plan.memory_for(slot.tensor)), slot.name, stored, found.label)

@@ -40,7 +40,10 @@ def restore(
             if leaf := match.pairs.get(name) or stored.get(ties[name]):
                 with plan.collecting():
                     target = slot.carve(plan.memory_for(slot.tensor))
-                    plan.fill(target, join(entry, name), _one(plan, leaf, slot), leaf.stored)
+                    # In a bare state dict, nothing but its shape tells a weight from a buffer.
+                    is_weight = weights.mapping is not None and len(slot.shape) > 1
+                    value = leaf.value if is_weight else _one(plan, leaf, slot)
+                    plan.fill(target, join(entry, name), value, leaf.stored)
             elif not _is_optional(model, name, slot):
                 missing.append(name)
     for name, holder in weights.items():

@@ -20,6 +20,7 @@ from reshard.core.pieces import MemoryBlock
 from reshard.core.revive import Allowed
 from reshard.core.team import Team
 from reshard.formats import registry
+from reshard.formats.ranks import flat, units
 from reshard.offline.checkpoint import At, Checkpoint
 from reshard.storage.places import Place, locate
 from reshard.training import capture, devices, entries, pooling
@@ -27,6 +28,10 @@ from reshard.training.capture import Captured
 from reshard.training.teams import attempt
 
 _IN_MEMORY = "the source"
+_FLAT = (
+    "The source holds FSDP's flat parameters, which have no names or shapes. Pass the FSDP model "
+    "and its optimizer themselves as the source."
+)
 
 
 @dataclass(frozen=True)
@@ -126,6 +131,8 @@ def resolve(
 
     root, offered = pooling.pool(team, own)
     base = index or Index(None, "memory", agreed.where, world_size=team.size)
+    if not index and any(units.is_flat(key) for _, node in flat.dicts(root) for key in node):
+        base = replace(base, problems=(_FLAT,))
     return Source(replace(base, tree=root), offered)
 
 

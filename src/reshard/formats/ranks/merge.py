@@ -194,7 +194,7 @@ class Merger:
                 )
             named[rank] = one.rekeyed(names) if names else one
         rest = {rank: {"state": one.state | one.loose, **one.extras} for rank, one in named.items()}
-        groups = _joined_groups([one.groups for one in named.values()])
+        groups = joined_groups([one.groups for one in named.values()])
         merged = self._by_key(rest, path)
         return self._checked(merged | {"param_groups": groups}, where)
 
@@ -257,7 +257,7 @@ def _members(stored: optimizers.StoredOptimizer) -> list:
     return [[group.get(key) for key in optimizers.MEMBER_KEYS] for group in stored.groups]
 
 
-def _joined_groups(by_rank: Sequence[Sequence[dict]]) -> list[dict]:
+def joined_groups(by_rank: Sequence[Sequence[dict]]) -> list[dict]:
     """The groups of all stages. Those with the same position and settings become one."""
     joined: dict[int, list[dict]] = {}
     for groups in by_rank:

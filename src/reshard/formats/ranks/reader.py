@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -35,7 +36,7 @@ _CLOCKS = frozenset({"step", "global_step", "iteration"})
 
 
 def read(place: Place) -> Index | None:
-    """The per-rank files in a folder or in its subfolders, if it has any."""
+    """The per-rank files in a folder or in its subfolders, or the parts of one process's save."""
     if place.kind() != "folder":
         return None
     entries = place.entries()
@@ -45,7 +46,22 @@ def read(place: Place) -> Index | None:
         below = sets.sort_out(files.read_all(files.in_subfolders(place, entries)))
         sorting.sets += below.sets
         sorting.separate += below.separate
-    return _index(sorting, str(place)) if sorting.sets or sorting.separate else None
+    if sorting.sets or sorting.separate:
+        return _index(sorting, str(place))
+    if _are_parts(sorting.shared):
+        return replace(_index(sorting, str(place)), format="torch.save")
+    return None
+
+
+def _are_parts(held: Sequence[RankFile]) -> bool:
+    """Whether these are one model's file and its optimizers', as `model.pt` and `optimizer.pt`."""
+    models = [file for file in held if file.weights]
+    stepped = [file for file in held if list(optimizers.find(file.tree))]
+    if len(models) != 1 or not stepped or models[0] in stepped or models[0].shares:
+        return False
+    # `model_10.pt` does not go with `optimizer_20.pt`, nor `best.pt` with the last optimizer.
+    numbers = {tuple(re.findall("[0-9]+", file.name)) for file in models + stepped}
+    return len(numbers) == 1 and not re.search("best|ema", models[0].name.lower())
 
 
 def read_files(places: Sequence[Place], where: str) -> Index:
