@@ -53,3 +53,12 @@ def test_a_resumed_run_has_the_same_losses(tmp_path, first_by_plugin):
     assert len(list((tmp_path / "run").iterdir())) == 2
     reshard.load(tmp_path / "run/last.ckpt", model := tinylm.build(2))
     assert torch.equal(model.head.weight, straight.model.head.weight)
+
+
+def test_removing_a_link_leaves_the_checkpoint_behind_it(tmp_path):
+    plugin = reshard.LightningCheckpointIO()
+    plugin.save_checkpoint({"epoch": 3}, tmp_path / "best.ckpt")
+    (tmp_path / "last.ckpt").symlink_to("best.ckpt")
+    plugin.remove_checkpoint(tmp_path / "last.ckpt")
+    assert [path.name for path in tmp_path.iterdir()] == ["best.ckpt"]
+    assert plugin.load_checkpoint(tmp_path / "best.ckpt") == {"epoch": 3}

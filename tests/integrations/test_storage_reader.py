@@ -1,5 +1,7 @@
 """Stock `dcp.load`, with reshard's reader in the place of its own."""
 
+from unittest import mock
+
 import corpus
 import layouts
 import live
@@ -148,3 +150,35 @@ def test_a_planner_that_transforms_tensors_is_refused(tmp_path):
 
     reshard.save(tmp_path, state := {"t": torch.ones(1)})
     assert "commit_tensor" in _message(state, tmp_path, planner=Doubling())
+
+
+def test_at_may_pass_over_a_stored_entry_of_the_same_name_and_another_shape(tmp_path):
+    reshard.save(tmp_path, {"model": {"w": torch.zeros(3)}, "student": {"w": torch.ones(2)}})
+    _load(state := {"model": {"w": torch.zeros(2)}}, tmp_path, at={"model": "student"})
+    assert state["model"]["w"].tolist() == [1, 1]
+
+
+def test_values_under_integer_keys_replace_the_stale_ones(tmp_path):
+    torch.save({"seen": {1: 5, 2: {"n": 6}}, "rows": [{3: 7}]}, tmp_path / "a.pt")
+    _load(state := {"seen": {1: 0, 2: {"n": 0}}, "rows": [{3: 0}]}, tmp_path / "a.pt")
+    assert state == {"seen": {1: 5, 2: {"n": 6}}, "rows": [{3: 7}]}
+
+
+def test_a_checkpoint_flattened_as_torch_2_3_did(tmp_path):
+    """It keeps a dict without tensors whole, and DCP then asks for such dicts whole."""
+    saved = live.trained()
+    saved["optimizer"].param_groups[1]["lr"] = 0.5
+    (app := App(saved)).step = 2
+    with mock.patch("torch.distributed.checkpoint._version._derived_version", "2_3"):
+        dcp.save({"app": app, "counts": {"a": 1, "b": 2}}, checkpoint_id=tmp_path)
+    assert "counts" in dcp.FileSystemReader(tmp_path).read_metadata().state_dict_metadata
+    target = live.build(seed=1)
+    _load(state := {"app": App(target), "counts": {"a": 0}}, tmp_path)
+    assert (state["app"].step, state["counts"]) == (2, {"a": 1, "b": 2})
+    assert live.settings(target) == live.settings(saved)
+    live.assert_same(live.values(target), live.values(saved))
+
+
+def test_a_value_that_differs_by_rank_is_named_as_such(tmp_path):
+    reshard.save(tmp_path, {"loader": reshard.PerRank({"at": 1})})
+    assert "PerRank" in _message({"loader": {"at": 0}}, tmp_path)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -37,8 +37,11 @@ class Resolver:
         #: For each model, what holds it on either side. Its neighbours are looked for there.
         self._homes: list[tuple[Path, str]] = []
 
-    def resolve(self, wanted: dict) -> dict[Path, Found]:
-        """The stored value for each leaf of `wanted` that has one."""
+    def resolve(self, wanted: dict, leaves: Collection[Path]) -> dict[Path, Found]:
+        """The stored value for each of the `leaves` of `wanted` that has one.
+
+        A leaf may be a whole container: DCP asks so for what torch 2.3 and older stored so.
+        """
         stepping = {path: tree.get(wanted, path) for path in optimizers.find(wanted)}
         models = list(_tensor_dicts(wanted, ()))
         self._shapes = {names.plain(n): tuple(t.shape) for _, ts in models for n, t in ts.items()}
@@ -47,11 +50,26 @@ class Resolver:
             self._search(path, tensors)
         for path in sorted(stepping, key=lambda path: not self._look_up(path)):
             self._optimizer(path, stepping[path])
-        for path, _ in flattened(wanted):
-            is_settled = path in self._answers or any(path[: len(p)] == p for p in stepping)
-            if not is_settled and (found := self._beside_a_model(path)):
+        for path in [
+            path for path in leaves if path not in self._answers and path not in self.kept
+        ]:
+            if not any(path[: len(p)] == p or p[: len(path)] == path for p in stepping):
+                found = self._beside_a_model(path)
+            else:
+                found = self._assembled(path, tree.get(wanted, path))
+            if found:
                 self._answers[path] = found
         return self._answers
+
+    def _assembled(self, path: Path, node: Any) -> Found | None:
+        """A container in an optimizer, from the answers for its parts."""
+        if path in self._answers or path in self.kept:
+            return self._answers.get(path) or Found(dotted(path), node)
+        if not tree.is_container(node):
+            return None
+        parts = {key: self._assembled((*path, key), child) for key, child in tree.children(node)}
+        found = [(key, part.node) for key, part in parts.items() if part]
+        return Found(dotted(path), tree.rebuilt(node, found)) if len(found) == len(parts) else None
 
     def lacking(self, keys: list[str]) -> MismatchError:
         return MismatchError(

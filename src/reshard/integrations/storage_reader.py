@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.futures import Future
 
@@ -73,7 +74,10 @@ class StorageReader(dcp.StorageReader):
                 "Pass one to it, or to dcp.load as checkpoint_id=."
             )
         self._index, self._opened = opened.index, opened
-        found = dict(flattened(opened.index.tree))
+        # DCP compares shapes with what is listed, so a key that `at` leads elsewhere is left out.
+        moved = tuple(f"{key}." for key, place in self._at.items() if key != place)
+        stored = flattened(opened.index.tree)
+        found = {path: leaf for path, leaf in stored if not f"{dotted(path)}.".startswith(moved)}
         items = _Accepting({dotted(path): _described(leaf) for path, leaf in found.items()})
         return dcp.Metadata(items, planner_data={dotted(path): path for path in found})
 
@@ -88,10 +92,11 @@ class StorageReader(dcp.StorageReader):
 
     def read_data(self, plan: dcp.LoadPlan, planner: Any) -> Future[None]:
         paths = _paths(planner)
-        wanted = tree.nest((path, planner.state_dict[key]) for key, path in paths.items())
+        asked = [(path, planner.state_dict[key]) for key, path in paths.items()]
+        wanted = tree.nest([*asked, *_held_elsewhere(planner)])
         work = Plan(self._index.where, self._opened.allow | self._allow)
         resolver = Resolver(self._index, self._at, self._opened.at)
-        answers = resolver.resolve(wanted)
+        answers = resolver.resolve(wanted, paths.values())
         values, missing = {}, []
         for key, path in paths.items():
             target = planner.state_dict[key]
@@ -110,9 +115,7 @@ class StorageReader(dcp.StorageReader):
         _carry_out(work, self._index.problems)
         for item in plan.items:
             if item.dest_index.fqn in values:
-                torch.save(values.pop(item.dest_index.fqn), buffer := io.BytesIO())
-                buffer.seek(0)
-                planner.load_bytes(item, buffer)
+                _hand_over(planner, item, values.pop(item.dest_index.fqn))
         done: Future[None] = Future()
         done.set_result(None)
         return done
@@ -148,6 +151,40 @@ def _paths(planner: Any) -> dict[str, Path]:
         )
     known = {dotted(path): path for path in planner.mappings.values()}
     return {key: known.get(key, (key,)) for key in planner.state_dict}
+
+
+def _held_elsewhere(planner: Any) -> list[tuple[Path, Any]]:
+    """DCP asks only for tensors with a shard on this rank, but matching needs every shape."""
+    return [
+        (tuple(map(str, path)), leaf)
+        for path, leaf in tree.leaves(planner.original_state_dict)
+        if isinstance(leaf, ShardedTensor)
+        and not leaf.local_shards()
+        and dotted(path) not in planner.state_dict
+    ]
+
+
+def _hand_over(planner: Any, item: dcp.ReadItem, value: Any) -> None:
+    """DCP's paths have text for integer keys, so it would put the value beside the stale one."""
+    path = planner.mappings.get(item.dest_index.fqn, ())
+    holder = node = planner.original_state_dict
+    keys = []
+    for step in path:
+        if not isinstance(node, dict | list):
+            break
+        key = step
+        if isinstance(node, dict) and step not in node:
+            key = next((live for live in node if str(live) == step), None)
+        if key is None:
+            break
+        keys.append(key)
+        holder, node = node, node[key]
+    if len(keys) == len(path) and keys != list(path):
+        holder[keys[-1]] = value
+    else:
+        torch.save(value, buffer := io.BytesIO())
+        buffer.seek(0)
+        planner.load_bytes(item, buffer)
 
 
 def _carry_out(work: Plan, damage: Iterable[str]) -> None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
@@ -13,6 +15,9 @@ from reshard.core.errors import UnsupportedError
 from reshard.training.teams import Group
 
 OnResize = Literal["error", "fresh"] | Callable[[list[Any]], Any]
+
+# How far to look for data loaders inside a stateful object, which may also hold a whole data set.
+_LOADER_DEPTH, _LOADER_BREADTH = 3, 100
 
 
 class PerRank:
@@ -80,12 +85,22 @@ def resume_without_drawing(value: Any) -> None:
     A loader draws from torch's generator whenever it makes an iterator. The saved run had its
     iterator, so making the one that takes its place would shift every later dropout mask.
     """
-    if not isinstance(value, torch.utils.data.DataLoader):
-        return
+    for loader in _loaders_in(value, _LOADER_DEPTH):
+        # An object may hold loaders that it does not restore, such as one for validation.
+        if loader is value or getattr(loader, "next_iter_state", None):
+            loader._get_iterator = partial(_first_iterator, loader)
 
-    def first_iterator() -> Any:
-        del value._get_iterator
-        with torch.random.fork_rng(devices=[]):
-            return value._get_iterator()
 
-    value._get_iterator = first_iterator  # type: ignore[method-assign]
+def _first_iterator(loader: Any) -> Any:
+    del loader._get_iterator
+    with torch.random.fork_rng(devices=[]):
+        return loader._get_iterator()
+
+
+def _loaders_in(value: Any, depth: int) -> Iterator[Any]:
+    if isinstance(value, torch.utils.data.DataLoader):
+        yield value
+    elif depth:
+        held = value if isinstance(value, dict | list | tuple) else getattr(value, "__dict__", ())
+        for inner in islice(held.values() if isinstance(held, dict) else held, _LOADER_BREADTH):
+            yield from _loaders_in(inner, depth - 1)
