@@ -33,7 +33,8 @@ def main():
     sys.path.append(str(Path(__file__).resolve().parents[1] / "tests/support"))
     from s3 import Server
 
-    bucket = Server().bucket()
+    server = Server()
+    bucket = server.bucket()
     tasks = {
         "save replicas (DDP)": ("save", "replicas", {}),
         "save row shards (FSDP2)": ("save", "rows", {}),
@@ -49,6 +50,7 @@ def main():
             held = RANKS * on_ranks(RANKS, call, verb, layout, bucket.url("ckpt"), options)
         moved = traffic.sent + traffic.received
         print(f"| {task} | {held / 1e6:.1f} | {moved / 1e6:.1f} | {len(traffic)} |", flush=True)
+    server.stop()
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -67,7 +68,8 @@ def _wait_for_data(folder, child):
 )
 def test_an_interrupt_leaves_nothing(tmp_path, to, number):
     line = argv("convert", _zeros(tmp_path / "zeros", 1 << 33), tmp_path / "out/a", "--to", to)
-    child = subprocess.Popen(line, stderr=subprocess.PIPE, text=True)
+    heed = partial(signal.signal, number, signal.SIG_DFL)  # a shell's background jobs ignore SIGINT
+    child = subprocess.Popen(line, stderr=subprocess.PIPE, text=True, preexec_fn=heed)
     _wait_for_data(tmp_path / "out", child)
     child.send_signal(number)
     assert (child.communicate()[1], child.returncode) == ("reshard: stopped.\n", 128 + number)
