@@ -2,11 +2,13 @@
 
 import gc
 import os
+import random
 import shutil
 import statistics
 import tempfile
 import time
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -93,17 +95,23 @@ def resident():
     return _status("VmRSS")
 
 
+@cache
+def _referee():
+    """Stock's background save uses the default group, and hangs if anything else does meanwhile."""
+    return dist.new_group()
+
+
 def measure(action):
     """The slowest rank's seconds, the most megabytes that any took on top, and the result."""
     os.sync()  # none pays for what another left unwritten
     gc.collect()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = resident()
-    dist.barrier()
+    dist.barrier(_referee())
     start = time.perf_counter()
     result = action()
     figures = torch.tensor([time.perf_counter() - start, _status("VmHWM") - before])
-    dist.all_reduce(figures, dist.ReduceOp.MAX)
+    dist.all_reduce(figures, dist.ReduceOp.MAX, _referee())
     return *figures.tolist(), result
 
 
@@ -123,10 +131,15 @@ class Row:
 
 
 def contest(task, contenders, repeats, before=lambda name: None, after=lambda name, result: None):
-    """Let the contenders take turns. The first round warms up, and counts only for memory."""
-    row = Row(task)
+    """Let the contenders take turns. The first round warms up, and counts only for memory.
+
+    Each later round has an order of its own, so that none always follows the same one.
+    """
+    row, order = Row(task), list(contenders.items())
     for turn in range(repeats + 1):
-        for name, action in contenders.items():
+        if turn:
+            random.Random(turn).shuffle(order)
+        for name, action in order:
             before(name)
             seconds, megabytes, result = measure(action)
             after(name, result)

@@ -25,7 +25,7 @@ def _samples(dtype):
     return torch.cat([noise.view(_BITS[size]), ties - 1, ties, ties + 1]).view(dtype)
 
 
-@pytest.mark.parametrize(("source", "target"), permutations(FLOATS, 2), ids=str)
+@pytest.mark.parametrize(("source", "target"), list(permutations(FLOATS, 2)), ids=str)
 def test_floats_round_as_in_torch(source, target):
     values = _samples(source)
     values = values[values.double().abs() <= torch.finfo(target).max]
