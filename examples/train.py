@@ -11,7 +11,7 @@ from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -53,8 +53,11 @@ def main(args):
 
 
 def download(name):
-    wanted = ["*.json", "*.txt", "model*.safetensors"]
-    return name if os.path.isdir(name) else snapshot_download(name, allow_patterns=wanted)
+    """A model's folder: one on disk, or a Hub repository that has its weights in one file."""
+    if os.path.isdir(name):
+        return name
+    wanted = ["config.json", "tokenizer_config.json", "tokenizer.json", "model.safetensors"]
+    return os.path.commonpath([hf_hub_download(name, file) for file in wanted])
 
 
 def build(published, layout):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -30,7 +30,7 @@ class Member:
     is_flat: bool
     shape: Shape  # whole
     flattened: Shape  # the shape that FSDP1 was given, which tensor parallelism may have cut
-    cuts: list[Cut]  # where that lies in the whole
+    cuts: Sequence[Cut]  # where that lies in the whole
     held: range  # this rank's elements of it
     offset: int  # of those in `tensor`
 
@@ -82,7 +82,7 @@ def _members(flat: Any, prefix: str) -> Iterator[tuple[nn.Module, str, Member]]:
     facts = flat._param_infos, flat._shapes, flat._shard_param_infos, flat._param_extensions
     for number, (info, shape, shard, spec) in enumerate(zip(*facts, strict=True)):
         whole = flattened = tuple(shape)
-        cuts = [Cut(Box.whole(whole), Box.whole(whole))]
+        cuts: Sequence[Cut] = [Cut(Box.whole(whole), Box.whole(whole))]
         if spec is not None:
             whole, cuts = dtensor.cuts_of(spec, flattened, prefix + flat._fqns[number])
         held, offset = range(0), 0
