@@ -107,13 +107,16 @@ def _stock_state(rank: int, ranks: int, tensors: int) -> dict[str, Any]:
     import torch
     from torch.distributed.checkpoint import metadata, planner
 
-    class Shard:
+    class Shard(torch.Tensor):
+        def size(self) -> torch.Size:
+            return torch.Size((ranks * _ROWS, _COLUMNS))
+
         def __create_chunk_list__(self) -> list:
             offsets, sizes = torch.Size((rank * _ROWS, 0)), torch.Size((_ROWS, _COLUMNS))
             return [metadata.ChunkStorageMetadata(offsets, sizes)]
 
         def __create_write_items__(self, name: str, _: Any) -> list:
-            (chunk,), size = self.__create_chunk_list__(), torch.Size((ranks * _ROWS, _COLUMNS))
+            (chunk,), size = self.__create_chunk_list__(), self.size()
             data = planner.TensorWriteData(chunk, metadata.TensorProperties(torch.float32), size)
             index = metadata.MetadataIndex(name, chunk.offsets)
             return [planner.WriteItem(index, planner.WriteItemType.SHARD, tensor_data=data)]
