@@ -1,8 +1,11 @@
 """Timing whole processes, for the benchmarks of the command line."""
 
+import compileall
 import os
 import subprocess
 import sys
+from functools import cache
+from pathlib import Path
 
 # A process inherits its parent's peak memory, so a small one starts the one that is measured.
 _METER = """
@@ -14,8 +17,15 @@ print(seconds, used.ru_utime + used.ru_stime, used.ru_maxrss * 1024 / 1e6)
 """
 
 
+@cache
+def _compile():
+    """pip compiles what it installs, such as the peers, but leaves a checkout as it is."""
+    compileall.compile_dir(Path(__file__).resolve().parents[1] / "src", quiet=1)
+
+
 def measure(command, environment=None):
     """Seconds, CPU seconds and peak resident megabytes."""
+    _compile()
     os.sync()  # none pays for what another left unwritten
     meter = [sys.executable, "-S", "-c", _METER, *command]
     done = subprocess.run(meter, capture_output=True, text=True, env=environment)
