@@ -20,7 +20,7 @@ def _blocks(page):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-@pytest.mark.parametrize("page", filter(_blocks, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(_blocks, PAGES)], ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     request.addfinalizer(lambda: logging.getLogger("reshard").setLevel(logging.NOTSET))

@@ -104,3 +104,10 @@ def test_a_weight_that_is_a_record_is_not_passed_over(saved, tmp_path):
         reshard.open(path).model  # noqa: B018
     with pytest.raises(reshard.UnsupportedError, match=r"b\.weight"):
         reshard.convert(path, tmp_path / "out.safetensors")
+
+
+@pytest.mark.parametrize("group", [{"params": [0], "param_names": [7]}, {"params": [[0]]}])
+def test_a_group_with_impossible_members_is_refused(saved, group):
+    source = saved({"optimizer": {"state": {}, "param_groups": [group]}})
+    with pytest.raises(reshard.ReshardError, match="not a valid optimizer state dict"):
+        _ = reshard.open(source).optimizer

@@ -99,6 +99,10 @@ def read(node: dict, where: str) -> StoredOptimizer:
         groups = [dict(group) for _, group in tree.children(groups)]
         for group in groups:
             group.update({key: list(group[key]) for key in MEMBER_KEYS if key in group})
+            if not all(isinstance(name, str) for name in group.get("param_names", ())):
+                raise TypeError("param_names holds more than names")
+            if any(map(tree.is_container, group.get("params", ()))):
+                raise TypeError("params holds more than ids and names")
         # DCP turns integer keys into strings, but leaves the ids in the groups alone.
         ids = {str(key): key for group in groups for key in group.get("params", ())}
         state = {ids.get(key, key): values for key, values in node.get("state", {}).items()}
