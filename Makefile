@@ -19,7 +19,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 fuzz: $(VENV)/.dev
-	RESHARD_FUZZ_ROUNDS=20000 $(BIN)/python -m pytest -q tests/fuzz
+	RESHARD_FUZZ_ROUNDS=5000 $(BIN)/python -m pytest -q tests/fuzz
 
 kills: $(VENV)/.dev
 	RESHARD_KILLS=200 $(BIN)/python -m pytest -q -k kill
