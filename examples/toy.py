@@ -1,5 +1,6 @@
 """The small model and the training step that the short examples share."""
 
+import os
 import sys
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +14,10 @@ from torch.distributed.fsdp import fully_shard
 @contextmanager
 def job():
     """Join the ranks that torchrun started. Yields the folder named on the command line."""
-    dist.init_process_group("gloo")
+    # After a restart, gloo can find the dead workers' addresses in torchrun's store, and hang.
+    store, rank, size = next(dist.rendezvous("env://"))
+    store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
     folder = Path(sys.argv[1])
     folder.mkdir(parents=True, exist_ok=True)
     yield folder

@@ -209,6 +209,7 @@ def test_other_zip_files_are_named(file, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch writes no TorchScript")
 def test_torchscript_is_refused_by_name(tmp_path):
     torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2)).save(tmp_path / "a.pt")
     with pytest.raises(reshard.UnsupportedError, match="TorchScript"):

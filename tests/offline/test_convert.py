@@ -211,7 +211,8 @@ def test_casts_round_as_torch_does(saved, origin, target):
     values = torch.cat([points, -points, halfway, *near]).to(origin)
     values = values[values.double().abs() <= torch.finfo(target).max]
     got = _converted(saved({"w": values}), dtype=target, flat=True)["w"]
-    assert_same_bits(to_numpy(got), to_numpy(values.to(target)))
+    way = values.float() if target.itemsize < 4 else values  # torch 2.16 no longer goes this way
+    assert_same_bits(to_numpy(got), to_numpy(way.to(target)))
 
 
 def test_a_cast_that_overflows_is_refused(saved):

@@ -23,7 +23,10 @@ def team() -> Iterator[Team]:
 
     from reshard.training.teams import team_for
 
-    dist.init_process_group("gloo", timeout=_TIMEOUT)
+    # After a restart, gloo can find the dead workers' addresses in torchrun's store, and hang.
+    store, rank, size = next(dist.rendezvous("env://", timeout=_TIMEOUT))
+    store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+    dist.init_process_group("gloo", timeout=_TIMEOUT, store=store, rank=rank, world_size=size)
     try:
         yield team_for(None, collective=True)
     finally:

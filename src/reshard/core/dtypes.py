@@ -85,7 +85,7 @@ def cast(array: np.ndarray, dtype: np.dtype, label: str) -> np.ndarray:
         return array
     floats = is_float(array.dtype) and is_float(dtype)
     with np.errstate(all="ignore"):
-        # torch reaches the small floats through float32, which can round twice.
+        # torch 2.13 reaches the small floats through float32, which can round twice.
         indirect = floats and dtype.itemsize < 4
         result = (array.astype(np.float32, copy=False) if indirect else array).astype(dtype)
         if not floats:
