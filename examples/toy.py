@@ -31,9 +31,9 @@ def model(seed):
 
 
 def fsdp2(module):
-    return fully_shard(
-        module, mesh=dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))
-    )
+    fully_shard(module, mesh=dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),)))
+    module.set_force_sum_reduction_for_comms(True)  # gloo cannot average in torch 2.8
+    return module
 
 
 def with_optimizer(module):

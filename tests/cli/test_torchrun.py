@@ -41,7 +41,8 @@ def test_two_agents_on_loopback_share_a_conversion(tmp_path):
     finally:
         for agent in agents:
             agent.terminate()
-    assert [agent.returncode for agent in agents] == [0, 0] and "wrote" in first and not second
+    assert [agent.returncode for agent in agents] == [0, 0]
+    assert "wrote" in first and "wrote" not in second
     written = [(tmp_path / "out").rglob(f"__{rank}_*.distcp") for rank in range(2)]
     sizes = [sum(file.stat().st_size for file in own) for own in written]
     assert min(sizes) > sum(sizes) / 3

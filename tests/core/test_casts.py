@@ -28,7 +28,8 @@ def _samples(dtype):
 @pytest.mark.parametrize(("source", "target"), list(permutations(FLOATS, 2)), ids=str)
 def test_floats_round_as_in_torch(source, target):
     values = _samples(source)
-    values = values[values.double().abs() <= torch.finfo(target).max]
+    fits = values.double().abs() <= torch.finfo(target).max
+    values = values.view(_BITS[source.itemsize])[fits].view(source)
     got, bits = lazy.as_lazy(values).astype(target).torch(), _BITS[target.itemsize]
     assert got.dtype == target
     way = values.float() if target.itemsize < 4 else values  # torch 2.16 no longer goes this way

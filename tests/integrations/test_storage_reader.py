@@ -62,7 +62,9 @@ def _into_app(layout, path, expected):
     assert live.train(state, [2, 3]) == pytest.approx(expected[2], rel=1e-4)
 
 
-@pytest.mark.parametrize(("layout", "size"), [("fsdp2", 3), ("fsdp1", 2), ("fsdp2_tp", 6)])
+@pytest.mark.parametrize(
+    ("layout", "size"), [("fsdp2", 3), ("fsdp1", 2), live.uneven_2d("fsdp2_tp", 6)]
+)
 def test_wrappers_nesting_and_ids_are_resolved(ranks, tmp_path, layout, size):
     ranks(size).run(_into_app, layout, tmp_path / "old.pt", _old_file(tmp_path / "old.pt"))
 

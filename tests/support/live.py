@@ -12,6 +12,12 @@ import torch.distributed as dist
 import reshard
 
 
+def uneven_2d(*arguments):
+    """Parameters for a test that splits a dimension twice, unevenly, and compares by `values`."""
+    skip = pytest.mark.skipif(torch.__version__ < "2.9", reason="torch's own full_tensor is wrong")
+    return pytest.param(*arguments, marks=skip)
+
+
 def build(layout="plain", groups=None, seed=0, **sizes):
     """A model in one of `layouts.LAYOUTS` and its fresh optimizer, as a state."""
     chosen = layouts.LAYOUTS[layout]

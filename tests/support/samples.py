@@ -42,5 +42,6 @@ def assert_read_as(found, expected):
 
 
 def _bytes(tensor):
-    dense = tensor.detach().clone(memory_format=torch.contiguous_format)
+    bits = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor  # not all can be copied
+    dense = bits.detach().clone(memory_format=torch.contiguous_format)
     return bytes(dense.untyped_storage())

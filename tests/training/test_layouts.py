@@ -53,12 +53,25 @@ def test_a_layout_saved_at_4_ranks_loads_into_others(ranks, tmp_path, source):
         world.run(_load, target, groups, tmp_path, expected, warm=bool(turn))
 
 
-@pytest.mark.parametrize("six", ["fsdp2_tp", "fsdp1_tp", "fsdp1_flat_tp", "hsdp"])
+@pytest.mark.parametrize("six", [live.uneven_2d("fsdp2_tp"), "fsdp1_tp", "fsdp1_flat_tp", "hsdp"])
 def test_dp3_tp2_on_6_ranks(ranks, tmp_path, six):
     expected = ranks(6).run(_save, six, 1, tmp_path / "from")[0]
     ranks(2).run(_load, "fsdp2", 1, tmp_path / "from", expected, warm=False)
     expected = ranks(2).run(_save, "ddp", 1, tmp_path / "to")[0]
     ranks(6).run(_load, six, 1, tmp_path / "to", expected, warm=False)
+
+
+def _through_2d(folder, losses):
+    reshard.save(folder / "fresh", live.build("fsdp2_tp", 1)["model"])
+    reshard.load(folder / "trained", state := live.build("fsdp2_tp", 1, seed=1))
+    assert live.train(state, range(2, 4)) == pytest.approx(losses, rel=1e-4)
+
+
+def test_dp3_tp2_agrees_with_a_model_that_was_never_split(ranks, tmp_path):
+    _, _, losses = _save("plain", 1, tmp_path / "trained")
+    ranks(6).run(_through_2d, tmp_path, losses)
+    reshard.load(tmp_path / "fresh", (state := live.build(seed=1))["model"])
+    live.assert_same(live.values(state), live.values(live.build()))
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,8 @@ def test_every_dtype_and_odd_shapes(tmp_path):
         return data.view(getattr(torch, name)).view(2, 3)
 
     names = [name for name in dtypes.BY_NAME if hasattr(torch, name)]
+    if torch.__version__ < "2.9":  # it cannot copy this type
+        names.remove("float4_e2m1fn_x2")
     state = {name: made(name, torch.arange) for name in names}
     grid = torch.arange(24.0).view(2, 3, 4)
     state |= {"scalar": grid[1, 1, 1], "empty": grid[:, :0], "strided": grid.permute(2, 0, 1)[::2]}

@@ -1,5 +1,6 @@
 """ShardedTensors and DTensors from this release of torch, at sizes that the corpus lacks."""
 
+import live
 import pytest
 import torch
 import torch.distributed as dist
@@ -18,8 +19,8 @@ WHOLE = torch.arange(7 * 5 * 3.0).reshape(7, 5, 3)
 @pytest.mark.parametrize(
     ("layout", "size", "kind", "sizes"),
     [
-        ("fsdp2_tp", 6, "NAMED", {}),
-        ("fsdp2_tp", 4, "RAW", {"vocab": 41, "layers": 1}),
+        live.uneven_2d("fsdp2_tp", 6, "NAMED", {}),
+        live.uneven_2d("fsdp2_tp", 4, "RAW", {"vocab": 41, "layers": 1}),
         ("fsdp2", 3, "RAW", {"tied": True}),
         ("hsdp", 6, "NAMED", {}),
         ("tp", 3, "NAMED", {}),
