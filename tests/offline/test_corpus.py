@@ -14,6 +14,8 @@ from corpus import assert_same_bits, cases
 import reshard
 from reshard.core.torch_bridge import to_numpy
 
+_WEIGHTS_ONLY = torch.__version__ >= "2.5"  # before that, it refuses sets and uint32
+
 
 def _hints(case):
     """What a user has to say about a case, for its optimizer to come out by name."""
@@ -47,7 +49,7 @@ def test_converts_and_compares(case, tmp_path):
     hints = _hints(case)
     reshard.convert(case.path, tmp_path / "dcp", **hints)
     reshard.convert(tmp_path / "dcp", tmp_path / "whole.pt")
-    saved = torch.load(tmp_path / "whole.pt", weights_only=True)
+    saved = torch.load(tmp_path / "whole.pt", weights_only=_WEIGHTS_ONLY)
     _assert_truth(case, saved["model"], saved.get("optimizer", {}).get("state", {}))
     assert reshard.diff(reshard.open(case.path, **hints), tmp_path / "whole.pt").differences == []
 
@@ -92,7 +94,7 @@ def test_needs_no_torch(tmp_path):
     assert done.returncode == 0, done.stdout[-1000:] + done.stderr
     for case in chosen:
         _assert_truth(case, safetensors.torch.load_file(tmp_path / case.name / "model.safetensors"))
-        saved = torch.load(tmp_path / case.name / "whole.pt", weights_only=True)
+        saved = torch.load(tmp_path / case.name / "whole.pt", weights_only=_WEIGHTS_ONLY)
         _assert_truth(case, saved["model"])
         held = saved.get("optimizer", {"state": {}})["state"].values()
         moments = [to_numpy(v).tobytes() for one in held for k, v in one.items() if k != "step"]
