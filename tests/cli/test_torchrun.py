@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from command import files, flip
 from corpus import Case, assert_same_bits
 
@@ -43,6 +44,7 @@ def test_two_agents_on_loopback_share_a_conversion(tmp_path):
             agent.terminate()
     assert [agent.returncode for agent in agents] == [0, 0]
     assert "wrote" in first and "wrote" not in second
+    assert not second or torch.__version__ < "2.9"  # whose gloo prints of its own accord
     written = [(tmp_path / "out").rglob(f"__{rank}_*.distcp") for rank in range(2)]
     sizes = [sum(file.stat().st_size for file in own) for own in written]
     assert min(sizes) > sum(sizes) / 3
