@@ -29,7 +29,7 @@ from reshard.core.boxes import Box
 from reshard.core.progress import Meter
 from reshard.formats import registry
 from reshard.formats.dcp import plan, writer
-from reshard.storage.places import locate
+from reshard.storage.locating import locate
 
 _ROWS, _COLUMNS = 8, 16  # of each rank's shard
 

@@ -10,7 +10,7 @@ import reshard
 from reshard.core import lazy
 from reshard.storage import engine, stream
 from reshard.storage.engine import FileBlock, Stored
-from reshard.storage.places import locate
+from reshard.storage.locating import locate
 from reshard.storage.records import BLOCK_BYTES, Record, Summer
 
 _BLOCK = 64

@@ -8,7 +8,7 @@ import stored
 
 import reshard
 from reshard.storage.globs import expand
-from reshard.storage.places import locate
+from reshard.storage.locating import locate
 from reshard.storage.threads import run_all
 
 

@@ -9,7 +9,7 @@ import reshard
 from reshard.core import lazy, tree
 from reshard.core.team import Alone
 from reshard.formats.dcp import writer
-from reshard.storage.places import locate
+from reshard.storage.locating import locate
 
 
 def state(version, rows=5):

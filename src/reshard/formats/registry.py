@@ -19,7 +19,8 @@ from reshard.formats import (
     torch_save,
 )
 from reshard.storage.globs import expand
-from reshard.storage.places import Place, locate
+from reshard.storage.locating import locate
+from reshard.storage.places import Place
 
 _PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 

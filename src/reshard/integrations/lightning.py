@@ -8,7 +8,7 @@ from typing import Any
 from reshard.core.errors import UnsupportedError
 from reshard.formats.dcp import commit
 from reshard.offline.checkpoint import open as open_checkpoint
-from reshard.storage.places import locate
+from reshard.storage.locating import locate
 from reshard.training.load import load
 from reshard.training.save import save
 

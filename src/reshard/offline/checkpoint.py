@@ -17,7 +17,8 @@ from reshard.core.optimizers import StoredOptimizer
 from reshard.core.outlines import outline_of
 from reshard.core.revive import Allowed, Reviver, allowed_classes
 from reshard.offline import entries, naming
-from reshard.storage.places import Place, locate
+from reshard.storage.locating import locate
+from reshard.storage.places import Place
 
 At = str | Mapping[str, str] | None
 

@@ -28,7 +28,8 @@ from reshard.offline.arrangement import MODEL, OPTIMIZER, Arranged
 from reshard.offline.checkpoint import At, Checkpoint
 from reshard.offline.selection import Patterns, Selection
 from reshard.storage import ahead, drafts
-from reshard.storage.places import Place, locate
+from reshard.storage.locating import locate
+from reshard.storage.places import Place
 
 _LEAST_MEMORY = 1 << 20
 _PROBLEMS_SHOWN = 3

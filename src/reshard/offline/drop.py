@@ -14,7 +14,7 @@ from reshard.formats import dcp, registry, torch_save
 from reshard.formats.dcp import commit
 from reshard.formats.dcp import dropping as dcp_dropping
 from reshard.formats.torch_save import dropping as torch_save_dropping
-from reshard.storage.places import locate
+from reshard.storage.locating import locate
 
 _Keys = tuple[str, ...]
 _CONVERT = "Write a copy without it: reshard convert SRC DST --drop NAME."

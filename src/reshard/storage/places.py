@@ -5,11 +5,11 @@ from __future__ import annotations
 import errno
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import Any, Literal
+from typing import Literal
 
-from reshard.core.errors import ReshardError, StorageError, UnsupportedError, damaged, printable
+from reshard.core.errors import ReshardError, StorageError, damaged, printable
 
 Buffer = bytes | bytearray | memoryview
 #: Fills a buffer from an offset, completely, or raises.
@@ -219,19 +219,3 @@ class Place(Source):
     def locked(self) -> AbstractContextManager[None]:
         """Keep other processes that ask for this folder waiting, where the storage can."""
         return nullcontext()
-
-
-def locate(path: Any, storage_options: Mapping[str, Any] | None = None) -> Place:
-    """The place that a user's path or fsspec URL names."""
-    if isinstance(path, Place):
-        return path
-    if not isinstance(path, str | bytes | os.PathLike) or not os.fspath(path):
-        raise UnsupportedError(f"Expected a path or a URL, not {path!r:.80}.")
-    text = os.fsdecode(path).removeprefix("file://").removeprefix("local://")
-    if "://" in text:
-        from reshard.storage.remote import RemotePlace
-
-        return RemotePlace.from_url(text, storage_options or {})
-    from reshard.storage.local import LocalPlace
-
-    return LocalPlace.from_path(text)

@@ -17,7 +17,8 @@ from reshard.core.team import Team
 from reshard.formats.dcp import commit
 from reshard.formats.dcp.contents import METADATA
 from reshard.formats.dcp.foreign import RANK_METADATA
-from reshard.storage.places import Place, locate
+from reshard.storage.locating import locate
+from reshard.storage.places import Place
 from reshard.training import background, in_flight
 from reshard.training.load import load
 from reshard.training.models import Shards

@@ -14,7 +14,8 @@ from reshard.core.progress import Progress, phase
 from reshard.core.team import Team
 from reshard.core.tree import dotted
 from reshard.formats.dcp import writer
-from reshard.storage.places import Place, locate
+from reshard.storage.locating import locate
+from reshard.storage.places import Place
 from reshard.training import capture, devices, entries, in_flight
 from reshard.training.capture import Captured
 from reshard.training.models import Shards

@@ -22,7 +22,8 @@ from reshard.core.team import Team
 from reshard.formats import registry
 from reshard.formats.ranks import flat, units
 from reshard.offline.checkpoint import At, Checkpoint
-from reshard.storage.places import Place, locate
+from reshard.storage.locating import locate
+from reshard.storage.places import Place
 from reshard.training import capture, devices, entries, pooling
 from reshard.training.capture import Captured
 from reshard.training.teams import attempt
