@@ -19,7 +19,7 @@ import torch
 
 import reshard
 from reshard.core.index import Hints
-from reshard.core.outlines import outline_of
+from reshard.naming.outlines import outline_of
 
 ROUNDS = int(os.environ.get("RESHARD_FUZZ_ROUNDS", "40"))
 # The corpus cases that each parser's inputs are made from, by the starts of their names.

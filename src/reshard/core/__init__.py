@@ -1,1 +1,1 @@
-"""What checkpoints are made of: boxes, dtypes, lazy tensors, trees and names. No I/O."""
+"""What checkpoints are made of: boxes, dtypes, lazy tensors, trees and errors. No I/O."""

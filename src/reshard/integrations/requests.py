@@ -8,20 +8,20 @@ from typing import Any
 
 import torch
 
-from reshard.core import finding, names, optimizers, tree
+from reshard.core import tree
 from reshard.core.boxes import Shape
 from reshard.core.errors import MismatchError, count, listing, printable
-from reshard.core.finding import Found
 from reshard.core.index import Index
 from reshard.core.lazy import LazyTensor
-from reshard.core.matching import Search
-from reshard.core.names import join
-from reshard.core.optimizers import StoredOptimizer
 from reshard.core.tree import Path, dotted
+from reshard.naming import lookup, names, optimizer_matching, optimizers
+from reshard.naming.lookup import Found
+from reshard.naming.matching import Search
+from reshard.naming.names import join
+from reshard.naming.optimizer_matching import Named, Outlook
+from reshard.naming.optimizers import StoredOptimizer
 from reshard.offline.checkpoint import At
-from reshard.training import optimizer_matching
 from reshard.training.layouts.tensors import tie_key
-from reshard.training.optimizer_matching import Named, Outlook
 
 
 class Resolver:
@@ -74,17 +74,17 @@ class Resolver:
     def lacking(self, keys: list[str]) -> MismatchError:
         return MismatchError(
             f"{self._where}: nothing in the checkpoint matches {count(len(keys), 'key')}: "
-            f"{listing(keys)}.\n{finding.contents(self._root)} Say where an entry is with at=, or "
+            f"{listing(keys)}.\n{lookup.contents(self._root)} Say where an entry is with at=, or "
             "pass planner=DefaultLoadPlanner(allow_partial_load=True) to leave these as they are."
         )
 
     def _look_up(self, path: Path, kind: str = "") -> Found | None:
         for length in range(len(path), -1, -1):
             if (place := self._at.get(dotted(path[:length]))) is not None:
-                return finding.by_dotted(self._root, join(place, dotted(path[length:])))
+                return lookup.by_dotted(self._root, join(place, dotted(path[length:])))
         if kind in self._defaults:
-            return finding.by_dotted(self._root, self._defaults[kind])
-        return finding.by_key(self._root, path)
+            return lookup.by_dotted(self._root, self._defaults[kind])
+        return lookup.by_key(self._root, path)
 
     def _is_placed(self, path: Path) -> bool:
         return any(dotted(path[:length]) in self._at for length in range(len(path) + 1))
@@ -126,7 +126,7 @@ class Resolver:
             return None if found and found.label in self._taken else found
         for home, label in self._homes:
             if path[: len(home)] == home:
-                found = finding.by_dotted(self._root, join(label, dotted(path[len(home) :])))
+                found = lookup.by_dotted(self._root, join(label, dotted(path[len(home) :])))
                 if found and found.label not in self._taken:
                     return found
         return None

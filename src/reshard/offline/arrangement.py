@@ -9,12 +9,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from reshard.core import finding, lazy, names, optimizers, tree
+from reshard.core import lazy, tree
 from reshard.core.errors import MismatchError, listing, printable
 from reshard.core.lazy import LazyTensor
-from reshard.core.optimizers import StoredOptimizer
 from reshard.core.values import Deferred
-from reshard.offline import entries, naming
+from reshard.naming import lookup, names, optimizer_ids, optimizers, stored_models
+from reshard.naming.optimizers import StoredOptimizer
 from reshard.offline.checkpoint import Checkpoint
 from reshard.offline.selection import Selection
 
@@ -37,7 +37,7 @@ class Arranged:
 
     def stored_optimizer(self) -> StoredOptimizer | None:
         """None also if the selection has cut it up so that it no longer is one."""
-        node = finding.read(self.optimizer)
+        node = lookup.read(self.optimizer)
         if not optimizers.is_optimizer(node):
             return None
         stored = optimizers.read(node, f"{self.where}: {OPTIMIZER}")
@@ -59,8 +59,8 @@ def arrange(checkpoint: Checkpoint, selection: Selection, keys: str | None = Non
         aliases[OPTIMIZER] = [tree.dotted(path)] if path else []
         taken.append(path)
     if MODEL in root and "model" not in checkpoint._chosen:
-        notes += entries.doubt(checkpoint._opened, model)
-    ours, others = list(root), entries.without(checkpoint._opened, taken)
+        notes += stored_models.doubt(checkpoint._opened, model)
+    ours, others = list(root), stored_models.without(checkpoint._opened, taken)
     for key, value in others.items():
         if key in ours:
             spare = (f"{key}_{number}" for number in range(2, len(others) + 3))
@@ -79,8 +79,8 @@ def _keyed(checkpoint: Checkpoint, path: tree.Path, keys: str | None) -> StoredO
         return stored
     named = checkpoint._named_optimizer(path)
     if keys == "ids":
-        return naming.with_ids(named, checkpoint._outline, checkpoint._weights)
-    return naming.require_names(named) if keys == "names" else named
+        return optimizer_ids.with_ids(named, checkpoint._outline, checkpoint._weights)
+    return optimizer_ids.require_names(named) if keys == "names" else named
 
 
 def new_names(old: Collection[str], rename: names.Rename | None, where: str) -> dict[str, str]:

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from reshard.core import dtypes, lazy, names, optimizers, torch_bridge, tree
+from reshard.core import dtypes, lazy, torch_bridge, tree
 from reshard.core.errors import MismatchError, UnsupportedError, listing, printable
 from reshard.core.index import Hints, Index, Outline
 from reshard.core.lazy import LazyTensor
-from reshard.core.optimizers import StoredOptimizer
-from reshard.core.outlines import outline_of
 from reshard.core.revive import Allowed, Reviver, allowed_classes
-from reshard.offline import entries, naming
+from reshard.naming import names, optimizer_ids, optimizers, stored_models
+from reshard.naming.optimizers import StoredOptimizer
+from reshard.naming.outlines import outline_of
 from reshard.storage.locating import locate
 from reshard.storage.places import Place
 
@@ -59,7 +59,7 @@ class Checkpoint(Mapping[Any, Any]):
     @cached_property
     def model(self) -> Mapping[str, LazyTensor]:
         """The weights by plain name. Raises if there are rivals, or if a weight is unreadable."""
-        found = entries.checked_weights(self._weights, self._index.where).items()
+        found = stored_models.checked_weights(self._weights, self._index.where).items()
         return MappingProxyType({name: v for name, v in found if isinstance(v, LazyTensor)})
 
     @cached_property
@@ -82,12 +82,12 @@ class Checkpoint(Mapping[Any, Any]):
 
     @cached_property
     def _opened(self) -> dict:
-        return entries.opened(self._root)
+        return stored_models.opened(self._root)
 
     @cached_property
-    def _stored_model(self) -> entries.StoredModel:
+    def _stored_model(self) -> stored_models.StoredModel:
         at, index = self._chosen.get("model"), self._index
-        return entries.find_model(self._opened, at, index.where, index.refine is not None)
+        return stored_models.find_model(self._opened, at, index.where, index.refine is not None)
 
     @cached_property
     def _weights(self) -> dict[str, Any]:
@@ -99,7 +99,7 @@ class Checkpoint(Mapping[Any, Any]):
     @cached_property
     def _optimizer_paths(self) -> list[tree.Path]:
         at = self._chosen.get("optimizer")
-        return entries.find_optimizers(self._opened, at, self._index.where)
+        return stored_models.find_optimizers(self._opened, at, self._index.where)
 
     @property
     def _optimizer_path(self) -> tree.Path | None:
@@ -119,7 +119,9 @@ class Checkpoint(Mapping[Any, Any]):
     def _named_optimizer(self, path: tree.Path) -> StoredOptimizer:
         prefix = self._stored_model.prefix if "model" in self._chosen else ""
         weights = self._weights if self._outline else ()
-        return naming.with_names(self._stored_optimizer(path), self._outline, weights, prefix)
+        return optimizer_ids.with_names(
+            self._stored_optimizer(path), self._outline, weights, prefix
+        )
 
 
 def open(

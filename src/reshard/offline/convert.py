@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from reshard.core import dtypes, finding, names, optimizers, sizes, tree
+from reshard.core import dtypes, sizes, tree
 from reshard.core.errors import (
     DamageError,
     MismatchError,
@@ -23,7 +23,8 @@ from reshard.core.team import Alone, Team
 from reshard.formats import hugging_face_writer, safetensors_writer, torch_save_writer
 from reshard.formats.dcp import commit, foreign, writer
 from reshard.formats.plain_records import Replaced
-from reshard.offline import arrangement, checkpoint, destination, entries, health
+from reshard.naming import lookup, names, optimizers, stored_models
+from reshard.offline import arrangement, checkpoint, destination, health
 from reshard.offline.arrangement import MODEL, OPTIMIZER, Arranged
 from reshard.offline.checkpoint import At, Checkpoint
 from reshard.offline.selection import Patterns, Selection
@@ -180,7 +181,7 @@ def _arranged(
 ) -> _Content:
     where, content = arranged.where, _Content({}, notes=arranged.notes)
     tensors_only = kind in ("safetensors", "hf")
-    weights = entries.checked_weights(arranged.weights or {}, where, records=not tensors_only)
+    weights = stored_models.checked_weights(arranged.weights or {}, where, records=not tensors_only)
     new = arrangement.new_names(weights, rename, where)
     if rename and weights and all(new.get(name) == name for name in weights):
         raise MismatchError(
@@ -341,7 +342,7 @@ def _write_dcp(
     place: Place, root: dict, team: Team, memory: int, progress: Progress | None
 ) -> tuple[int, Replaced]:
     is_new = team.rank == 0 and place.kind() is None
-    bare = all(isinstance(finding.read(value), LazyTensor) for value in root.values())
+    bare = all(isinstance(lookup.read(value), LazyTensor) for value in root.values())
     try:
         written = writer.write(
             place, root, team, bare=bare, spread=True, plain=True, progress=progress, memory=memory

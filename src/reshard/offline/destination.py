@@ -10,7 +10,7 @@ from reshard.core import lazy
 from reshard.core.errors import ReshardError, StorageError, UnsupportedError, listing, printable
 from reshard.core.lazy import LazyTensor
 from reshard.formats import frameworks
-from reshard.offline import entries
+from reshard.naming import stored_models
 from reshard.offline.checkpoint import Checkpoint
 from reshard.storage.globs import expand
 from reshard.storage.places import Place
@@ -98,7 +98,7 @@ def _is_within(path: str, folder: str) -> bool:
 
 
 def _files(root: Any) -> Iterator[Place]:
-    for _, leaf in entries.contents(root):
+    for _, leaf in stored_models.contents(root):
         for piece in lazy.pieces_of(leaf) if isinstance(leaf, LazyTensor) else ():
             for block in getattr(piece.block, "blocks", [piece.block]):
                 if isinstance(file := getattr(block, "source", None), Place):

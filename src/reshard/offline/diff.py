@@ -12,15 +12,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-from reshard.core import dtypes, finding, optimizers, tree
+from reshard.core import dtypes, tree
 from reshard.core.errors import MismatchError, UnsupportedError, count, printable
 from reshard.core.lazy import LazyTensor
-from reshard.core.optimizers import StoredOptimizer
 from reshard.core.progress import Meter, Progress, phase
 from reshard.core.revive import Reviver
 from reshard.core.values import TorchConstant
 from reshard.formats import plain_records
-from reshard.offline import arrangement, checkpoint, entries
+from reshard.naming import lookup, optimizers, stored_models
+from reshard.naming.optimizers import StoredOptimizer
+from reshard.offline import arrangement, checkpoint
 from reshard.offline.arrangement import MODEL, OPTIMIZER
 from reshard.offline.checkpoint import At, Checkpoint
 from reshard.offline.selection import Patterns, Selection
@@ -110,7 +111,7 @@ def _chosen(pair: list[Checkpoint], at: At) -> list[Checkpoint]:
     """An export has no "ema" to choose, while the checkpoint that it came from does."""
     choices: list[dict[str, str]] = [dict(one._chosen) for one in pair]
     for part, path in checkpoint.choices(at).items():
-        has = [finding.by_dotted(one._opened, path) is not None for one in pair]
+        has = [lookup.by_dotted(one._opened, path) is not None for one in pair]
         for chosen, has_path in zip(choices, has):
             if has_path or not any(has):
                 chosen[part] = path
@@ -130,7 +131,7 @@ def _arranged(sides: list[arrangement.Arranged]) -> list[dict]:
         )
     for root, side, optimizer in zip(roots, sides, stored):
         if side.weights:
-            root[MODEL] = entries.checked_weights(side.weights, side.where, records=True)
+            root[MODEL] = stored_models.checked_weights(side.weights, side.where, records=True)
         if side.optimizer is not None:  # one that has no counterpart need not be readable
             unpaired = side.optimizer if both else _UNPAIRED
             root[OPTIMIZER] = _comparable(optimizer) if optimizer else unpaired

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from reshard.core import optimizers, tree
+from reshard.core import tree
 from reshard.core.errors import MismatchError, UnsupportedError, listing, printable
 from reshard.core.index import Index
 from reshard.core.progress import phase
@@ -14,6 +14,7 @@ from reshard.formats import dcp, registry, torch_save
 from reshard.formats.dcp import commit
 from reshard.formats.dcp import dropping as dcp_dropping
 from reshard.formats.torch_save import dropping as torch_save_dropping
+from reshard.naming import optimizers
 from reshard.storage.locating import locate
 
 _Keys = tuple[str, ...]

@@ -6,10 +6,11 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from reshard.core import optimizers, tree
+from reshard.core import tree
 from reshard.core.errors import ReshardError, count, listing, printable
 from reshard.core.lazy import LazyTensor
 from reshard.formats import checksums, dcp
+from reshard.naming import optimizers
 from reshard.offline.checkpoint import Checkpoint
 
 _ABOUT_A_FILE = re.compile(r".*?: (this file is missing|the file is cut short)")

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Mapping
 from fnmatch import translate
 from typing import Any
 
-from reshard.core import finding, names, optimizers, tree
+from reshard.core import tree
 from reshard.core.errors import MismatchError, listing, printable
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred
+from reshard.naming import lookup, names, optimizers
 
 Patterns = str | Iterable[str] | None
 
@@ -63,7 +64,7 @@ class Selection:
             chosen = self._any(self._only, own) or wanted
             if self._any(self._drop, own):
                 continue
-            if self._leads_into(child, own) and isinstance(child := finding.read(child), dict):
+            if self._leads_into(child, own) and isinstance(child := lookup.read(child), dict):
                 was_empty, child = not child, self._within(child, own, chosen, {})
                 chosen = bool(child) or (chosen and was_empty)
             if chosen:

@@ -6,10 +6,11 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
-from reshard.core import dtypes, lazy, names, optimizers, tree
+from reshard.core import dtypes, lazy, tree
 from reshard.core.errors import DamageError, ReshardError, StorageError
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred, Opaque, RankValues
+from reshard.naming import names, optimizers
 from reshard.offline import health
 from reshard.offline.checkpoint import Checkpoint
 from reshard.offline.selection import Pattern

@@ -16,7 +16,8 @@ from reshard.core.errors import DamageError, ReshardError, StorageError, count, 
 from reshard.core.lazy import LazyTensor
 from reshard.core.progress import Meter, Progress, phase
 from reshard.formats import checksums
-from reshard.offline import checkpoint, entries, health
+from reshard.naming import stored_models
+from reshard.offline import checkpoint, health
 from reshard.offline.checkpoint import Checkpoint
 from reshard.storage.engine import FileBlock
 from reshard.storage.globs import expand
@@ -107,7 +108,7 @@ class _Audit:
 
     def find_tensors(self) -> None:
         found: dict[Hashable, tuple[LazyTensor, str]] = {}
-        for path, leaf in entries.contents(self._opened._index.tree, read=True):
+        for path, leaf in stored_models.contents(self._opened._index.tree, read=True):
             if isinstance(leaf, ReshardError):
                 self._note(leaf)
             elif isinstance(leaf, LazyTensor) and leaf.nbytes:

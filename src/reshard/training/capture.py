@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from reshard.core import optimizers, tree
+from reshard.core import tree
 from reshard.core.errors import MismatchError, UnsupportedError, listing, printable
 from reshard.core.lazy import LazyTensor
 from reshard.core.team import Team
 from reshard.core.tree import Path, dotted
 from reshard.core.values import Elsewhere, RankValues
+from reshard.naming import optimizers
 from reshard.offline.checkpoint import Checkpoint
 from reshard.training.entries import Entries, Weights
 from reshard.training.layouts.local import Local

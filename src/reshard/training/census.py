@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from reshard.core import outlines
 from reshard.core.index import Outline, Weight
 from reshard.core.tree import Path
+from reshard.naming import outlines
+from reshard.naming.optimizer_matching import Outlook
 from reshard.training.entries import Entries, Weights
 from reshard.training.live_optimizers import LiveOptimizer
 from reshard.training.models import Slot
-from reshard.training.optimizer_matching import Outlook
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 
 from reshard.core import tree
 from reshard.core.errors import UnsupportedError
-from reshard.core.names import EXTRA_STATE, join
 from reshard.core.tree import Path, dotted
+from reshard.naming.names import EXTRA_STATE, join
 from reshard.training import hooks, live_optimizers, models
 from reshard.training.hooks import Hooked
 from reshard.training.live_optimizers import LiveOptimizer

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from reshard.core.errors import UnsupportedError, listing
-from reshard.core.names import join
+from reshard.naming.names import join
 from reshard.training.layouts import fsdp1, fsdp2, wrappers
 from reshard.training.layouts.tensors import tie_key
 from reshard.training.models import HOOK_TABLES, Model, Slot

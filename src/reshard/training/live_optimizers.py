@@ -10,8 +10,8 @@ import torch
 from torch.optim import Optimizer
 
 from reshard.core.errors import MismatchError, UnsupportedError, count, printable
-from reshard.core.names import join
-from reshard.core.optimizers import SCALAR_STATE
+from reshard.naming.names import join
+from reshard.naming.optimizers import SCALAR_STATE
 from reshard.training.layouts import zero
 from reshard.training.layouts.tensors import is_distributed
 from reshard.training.models import Model, Slot

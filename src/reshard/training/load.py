@@ -8,13 +8,14 @@ from typing import Any, Literal
 
 import torch
 
-from reshard.core import names, tree
+from reshard.core import tree
 from reshard.core.collector import collector_paused
 from reshard.core.errors import ReshardError, UnsupportedError
 from reshard.core.index import Hints
 from reshard.core.progress import Progress, phase
 from reshard.core.revive import allowed_classes
 from reshard.core.team import Team
+from reshard.naming import names
 from reshard.training import (
     capture,
     census,

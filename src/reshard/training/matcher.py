@@ -7,20 +7,21 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from reshard.core import finding, optimizers, tree
+from reshard.core import tree
 from reshard.core.errors import MismatchError, listing, printable
-from reshard.core.finding import Found
 from reshard.core.index import Index
-from reshard.core.matching import Match, Search
-from reshard.core.names import Renamer, join
 from reshard.core.team import Team
 from reshard.core.tree import Path, dotted
-from reshard.training import optimizer_matching, restore_values, restore_weights
+from reshard.naming import lookup, optimizer_matching, optimizers
+from reshard.naming.lookup import Found
+from reshard.naming.matching import Match, Search
+from reshard.naming.names import Renamer, join
+from reshard.naming.optimizer_matching import Named, Outlook
+from reshard.training import restore_values, restore_weights
 from reshard.training.census import Census, outlook
 from reshard.training.entries import Entries
 from reshard.training.live_optimizers import LiveOptimizer
 from reshard.training.models import Slot
-from reshard.training.optimizer_matching import Named, Outlook
 from reshard.training.plan import Plan
 from reshard.training.restore_optimizer import Restorer
 
@@ -82,11 +83,11 @@ class Matcher:
     def _look_up(self, path: Path) -> None:
         root = self._index.tree
         if (place := self._choices.at.get(path)) is None:
-            found = finding.by_key(root, path)
-        elif (found := finding.by_dotted(root, place)) is None:
+            found = lookup.by_key(root, path)
+        elif (found := lookup.by_dotted(root, place)) is None:
             raise MismatchError(
                 f'{self._plan.where}: at= names "{printable(place)}", and there is nothing there.\n'
-                + finding.contents(root)
+                + lookup.contents(root)
             )
         self._found[path] = found
         if found and found.label:
@@ -105,8 +106,8 @@ class Matcher:
         if path in entries.optimizers:
             return self._optimizer(path)
         if found is None:
-            places = finding.places_of(self._index.tree, path[-1])
-            hint = f"It may be {listing(places)}." if places else finding.contents(self._index.tree)
+            places = lookup.places_of(self._index.tree, path[-1])
+            hint = f"It may be {listing(places)}." if places else lookup.contents(self._index.tree)
             raise self._nothing(path, hint)
         plan.findings.sources[dotted(path)] = found.label
         if path in entries.tensors:
@@ -195,7 +196,7 @@ class Matcher:
         ]
         paths = [path for path, one in held if getattr(one, "optimizer", None) is live.optimizer]
         found = [None if path is None else self._found.get(path) for path in paths]
-        return [one and finding.read(one.node) for one in found]
+        return [one and lookup.read(one.node) for one in found]
 
     def _check_order(self, live: LiveOptimizer, named: Named) -> None:
         slots = live.slots

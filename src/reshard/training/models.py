@@ -10,7 +10,7 @@ from torch import nn
 
 from reshard.core.boxes import Shape
 from reshard.core.errors import UnsupportedError, printable
-from reshard.core.names import EXTRA_STATE, join
+from reshard.naming.names import EXTRA_STATE, join
 from reshard.training.layouts import fsdp1, fsdp2, wrappers
 from reshard.training.layouts.local import Local
 from reshard.training.layouts.tensors import is_distributed, local_of, tie_key

@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from reshard.core import dtypes, finding, lazy, pieces, torch_bridge
+from reshard.core import dtypes, lazy, pieces, torch_bridge
 from reshard.core.boxes import Box, split
 from reshard.core.errors import MismatchError, ReshardError, UnsupportedError, printable
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import Read
 from reshard.core.revive import Allowed, Reviver
 from reshard.core.values import Opaque, RankValues
+from reshard.naming import lookup
 from reshard.training import transfer
 from reshard.training.layouts.local import Local, memory_key, whole
 from reshard.training.report import Findings
@@ -99,7 +100,7 @@ class Plan:
         return tensor
 
     def tensor(self, stored: Any, label: str) -> LazyTensor:
-        stored = finding.read(stored)
+        stored = lookup.read(stored)
         if isinstance(stored, LazyTensor):
             return stored
         if isinstance(stored, np.ndarray | np.generic | int | float):

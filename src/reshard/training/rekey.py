@@ -9,13 +9,14 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from reshard.core import optimizers, tree
+from reshard.core import tree
 from reshard.core.errors import MismatchError, UnsupportedError, count, listing
 from reshard.core.lazy import LazyTensor
-from reshard.core.optimizers import StoredOptimizer
 from reshard.core.revive import Reviver
-from reshard.training import census, entries, optimizer_matching
-from reshard.training.optimizer_matching import TARGET_SETTINGS, Outlook
+from reshard.naming import optimizer_matching, optimizers
+from reshard.naming.optimizer_matching import TARGET_SETTINGS, Outlook
+from reshard.naming.optimizers import StoredOptimizer
+from reshard.training import census, entries
 
 _WHERE = "rekey_optimizer"
 _SLICES = (

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from reshard.core import errors
 from reshard.core.errors import MismatchError, ReshardError, count, listing, printable
-from reshard.core.names import join
+from reshard.naming.names import join
 
 # A list of faults longer than this is a wrong checkpoint, and reads better with a count.
 _LISTED_FAULTS = 40

@@ -8,16 +8,17 @@ from typing import Any
 
 import torch
 
-from reshard.core import dtypes, optimizers, torch_bridge
+from reshard.core import dtypes, torch_bridge
 from reshard.core.errors import MismatchError, UnsupportedError, listing, printable
 from reshard.core.lazy import LazyTensor
-from reshard.core.names import join
-from reshard.core.optimizers import SCALAR_STATE
 from reshard.core.values import RankValues
-from reshard.training import devices, optimizer_matching
+from reshard.naming import optimizer_matching, optimizers
+from reshard.naming.names import join
+from reshard.naming.optimizer_matching import Named
+from reshard.naming.optimizers import SCALAR_STATE
+from reshard.training import devices
 from reshard.training.layouts.tensors import is_distributed, local_of, memory_of
 from reshard.training.live_optimizers import LiveOptimizer, Parameter, is_flat
-from reshard.training.optimizer_matching import Named
 from reshard.training.plan import Plan, Stage
 from reshard.training.restore_values import Rebuilder
 

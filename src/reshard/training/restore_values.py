@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 
-from reshard.core import finding, lazy, names, optimizers, torch_bridge, tree
+from reshard.core import lazy, torch_bridge, tree
 from reshard.core.errors import MismatchError, UnsupportedError, count, printable
-from reshard.core.finding import Found
 from reshard.core.index import Index
 from reshard.core.lazy import LazyTensor
-from reshard.core.names import join
 from reshard.core.team import Team
 from reshard.core.tree import Path, dotted
 from reshard.core.values import RankValues
+from reshard.naming import lookup, names, optimizers
+from reshard.naming.lookup import Found
+from reshard.naming.names import join
 from reshard.training.entries import Entries
 from reshard.training.models import Declared, Slot
 from reshard.training.per_rank import RNG, PerRank, is_stateful, resume_without_drawing
@@ -40,7 +41,7 @@ class Rebuilder:
         self._entry, self._early = entry, early
 
     def __call__(self, stored: Any, label: str, like: Any = None, path: Path = ()) -> Any:
-        stored = finding.read(stored)
+        stored = lookup.read(stored)
         if isinstance(stored, RankValues):
             raise self._plan.differs_by_rank(label)
         if isinstance(like, torch.Tensor) and self._fill_in_place(stored, label, like, path):

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from reshard.core import finding, names, tree
+from reshard.core import tree
 from reshard.core.errors import MismatchError, count, listing, printable
 from reshard.core.lazy import LazyTensor
-from reshard.core.matching import Leaf, Match
-from reshard.core.names import join
 from reshard.core.values import RankValues
+from reshard.naming import lookup, names
+from reshard.naming.matching import Leaf, Match
+from reshard.naming.names import join
 from reshard.training.entries import Weights
 from reshard.training.hooks import Hooked
 from reshard.training.layouts import fsdp2
@@ -74,7 +75,7 @@ def _one(plan: Plan, leaf: Leaf, slot: Slot) -> Any:
     """Buffers such as BatchNorm's differ between the files of ranks. DDP keeps the first rank's."""
     if not isinstance(leaf.value, RankValues) or slot.is_parameter or slot.is_split:
         return leaf.value
-    if {getattr(finding.read(item), "shape", None) for item in leaf.value} != {slot.shape}:
+    if {getattr(lookup.read(item), "shape", None) for item in leaf.value} != {slot.shape}:
         return leaf.value
     plan.findings.warnings.append(
         f"{plan.where}: the ranks saved different values for some buffers; rank 0's were loaded."
@@ -124,7 +125,7 @@ def _through_hooks(
     offered = {name: match.rest[full] for name, full in spare.items()} | offered
     slots = hooked.slots.values()
     is_exact = offered.keys() == hooked.saved.keys() and all(
-        getattr(finding.read(offered[name].value), "shape", None) == slot.shape
+        getattr(lookup.read(offered[name].value), "shape", None) == slot.shape
         for name, slot in hooked.saved.items()
         if isinstance(slot, Slot)
     )
@@ -154,7 +155,7 @@ def _staged(
     made: dict[Hashable, torch.Tensor] = {}
     for name, leaf in offered.items():
         slot = hooked.saved.get(name)
-        stored = finding.read(_one(plan, leaf, slot) if isinstance(slot, Slot) else leaf.value)
+        stored = lookup.read(_one(plan, leaf, slot) if isinstance(slot, Slot) else leaf.value)
         if not (
             isinstance(slot, Slot) and isinstance(stored, LazyTensor) and stored.shape == slot.shape
         ):

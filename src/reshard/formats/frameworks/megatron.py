@@ -9,7 +9,7 @@ from itertools import combinations, product
 from math import prod
 from typing import Any
 
-from reshard.core import lazy, limits, names, optimizers, tree
+from reshard.core import lazy, limits, tree
 from reshard.core.errors import (
     MismatchError,
     ReshardError,
@@ -25,6 +25,7 @@ from reshard.core.values import Deferred
 from reshard.formats import dcp, torch_save
 from reshard.formats.frameworks import common
 from reshard.formats.frameworks.common import Entries
+from reshard.naming import names, optimizers
 from reshard.storage.places import Place
 
 _TRACKER = "latest_checkpointed_iteration.txt"

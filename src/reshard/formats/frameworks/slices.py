@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-from reshard.core import names
 from reshard.core.errors import MismatchError, ReshardError, damaged, listing, printable
 from reshard.core.index import Hints, Outline
 from reshard.core.lazy import LazyTensor, concat
 from reshard.core.values import Deferred, RankValues
 from reshard.formats.frameworks.common import agreed
+from reshard.naming import names
 
 Dims = Mapping[str, int | None]
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from reshard.core import names, optimizers, tree
+from reshard.core import tree
 from reshard.core.errors import MismatchError, ReshardError, listing, parsing, printable
 from reshard.core.index import Hints, Index, Outline
 from reshard.core.lazy import LazyTensor
@@ -15,6 +15,7 @@ from reshard.core.values import Deferred, RankValues
 from reshard.formats.ranks import flat_optimizer, flat_weights, units
 from reshard.formats.ranks.merge import Slices, failing_optimizer, label, sentence
 from reshard.formats.ranks.units import Model
+from reshard.naming import names, optimizers
 
 _REMEDY = (
     "Pass the model: model= to reshard.open, --model on the command line, or the module itself "

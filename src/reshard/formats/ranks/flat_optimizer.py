@@ -11,15 +11,16 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
-from reshard.core import lazy, names, optimizers
+from reshard.core import lazy
 from reshard.core.errors import MismatchError, count, damaged, printable
 from reshard.core.index import Weight
 from reshard.core.lazy import LazyTensor
-from reshard.core.optimizers import StoredOptimizer
 from reshard.formats.ranks import flat_weights, units
 from reshard.formats.ranks.equality import agreed, equal
 from reshard.formats.ranks.merge import Slices
 from reshard.formats.ranks.units import Model, Units
+from reshard.naming import names, optimizers
+from reshard.naming.optimizers import StoredOptimizer
 
 #: The parameters that each id stands for.
 Members = dict[Any, tuple[Weight, ...]]

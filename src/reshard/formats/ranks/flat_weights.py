@@ -7,12 +7,13 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
-from reshard.core import lazy, names
+from reshard.core import lazy
 from reshard.core.errors import MismatchError, count, printable
 from reshard.core.index import Weight
 from reshard.core.lazy import LazyTensor
 from reshard.formats.ranks import units
 from reshard.formats.ranks.units import Model
+from reshard.naming import names
 
 # With use_orig_params=True each parameter starts at a multiple of 16 bytes, in the dtype of the
 # forward pass, which no file records. These are the multiples in elements; 1 is torch 2.0's.

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from reshard.core import lazy, optimizers, tree
+from reshard.core import lazy, tree
 from reshard.core.errors import MismatchError, ReshardError, UnsupportedError, damaged, printable
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred, RankValues
@@ -15,6 +15,7 @@ from reshard.formats.ranks.equality import agreed, equal
 from reshard.formats.ranks.files import is_value
 from reshard.formats.ranks.numbering import grouped
 from reshard.formats.ranks.shards import Local
+from reshard.naming import optimizers
 
 #: What each rank has at one path, in the order of the ranks. A rank with nothing there is left out.
 Held = Mapping[int, Any]

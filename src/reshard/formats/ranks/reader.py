@@ -10,7 +10,7 @@ from typing import Any
 
 from zlib_ng.zlib_ng import crc32
 
-from reshard.core import optimizers, tree
+from reshard.core import tree
 from reshard.core.errors import (
     MismatchError,
     ReshardError,
@@ -27,6 +27,7 @@ from reshard.formats.ranks.files import RankFile
 from reshard.formats.ranks.merge import Job, Merger, failing_optimizer, sentence
 from reshard.formats.ranks.sets import Group, RankSet, Sorting
 from reshard.formats.ranks.shards import Local
+from reshard.naming import optimizers
 from reshard.storage.places import Place
 
 FORMAT = "per-rank torch.save"

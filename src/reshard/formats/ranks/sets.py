@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 from itertools import islice, product
 from math import prod
 
-from reshard.core import optimizers, tree
+from reshard.core import tree
 from reshard.core.errors import DamageError, ReshardError, count, listing, printable
 from reshard.core.lazy import LazyTensor
 from reshard.formats.ranks import numbering
 from reshard.formats.ranks.equality import agreed
 from reshard.formats.ranks.files import RankFile
 from reshard.formats.ranks.numbering import Numbering, grouped
+from reshard.naming import optimizers
 
 _NAMED_RANKS = 64
 

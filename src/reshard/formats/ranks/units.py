@@ -10,9 +10,9 @@ from itertools import combinations
 from math import prod
 from typing import Any
 
-from reshard.core import names
 from reshard.core.errors import MismatchError, listing, printable
 from reshard.core.index import Outline, Weight
+from reshard.naming import names
 
 FLAT_NAMES = ("flat_param", "_flat_param")
 _WRAPPED = "_fsdp_wrapped_module"

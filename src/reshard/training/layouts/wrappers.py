@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import nn
 
-from reshard.core.outlines import wrapper_of
+from reshard.naming.outlines import wrapper_of
 from reshard.training.layouts.local import internals_of
 
 

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from reshard.core import lazy, names
+from reshard.core import lazy
 from reshard.core.errors import UnsupportedError, damaged, listing
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred
 from reshard.formats.frameworks import common
 from reshard.formats.frameworks.deepspeed import flat
+from reshard.naming import names
 
 _QUANTIZED = "zero_quantized_nontrainable_weights"
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from typing import Any
 
-from reshard.core import lazy, optimizers
+from reshard.core import lazy
 from reshard.core.errors import ReshardError, UnsupportedError, damaged, printable
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Opaque, RankValues, fields
@@ -14,6 +14,7 @@ from reshard.formats.frameworks import common
 from reshard.formats.frameworks.deepspeed import flat
 from reshard.formats.frameworks.deepspeed.files import Files, Part
 from reshard.formats.frameworks.deepspeed.weights import parameter_shapes, state_dict, zero_setting
+from reshard.naming import optimizers
 from reshard.storage.engine import FileBlock
 
 #: Cuts flat partition `number` into parameters, given each rank's tensor and what they are.

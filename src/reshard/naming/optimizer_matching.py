@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
-from reshard.core import optimizers, tree
+from reshard.core import tree
 from reshard.core.boxes import Shape
 from reshard.core.errors import MismatchError, listing, printable
-from reshard.core.finding import Found
-from reshard.core.matching import Search
-from reshard.core.names import Renamer, join
-from reshard.core.optimizers import StoredOptimizer
+from reshard.naming import optimizers
+from reshard.naming.lookup import Found
+from reshard.naming.matching import Search
+from reshard.naming.names import Renamer, join
+from reshard.naming.optimizers import StoredOptimizer
 
 #: How a step is computed, which is a matter of the machine and not of the run.
 TARGET_SETTINGS = ("fused", "foreach", "capturable")

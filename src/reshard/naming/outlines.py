@@ -8,7 +8,7 @@ from typing import Any
 
 from reshard.core.errors import MismatchError, UnsupportedError
 from reshard.core.index import Outline, Weight
-from reshard.core.names import join
+from reshard.naming.names import join
 
 # Torch's wrapper classes, and the attribute in which each keeps the module that it wraps.
 _WRAPPED = {

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from reshard.core import names, tree
+from reshard.core import tree
 from reshard.core.errors import listing
 from reshard.core.tree import Path
 from reshard.core.values import Deferred, RankValues
+from reshard.naming import names
 
 
 class Found(NamedTuple):

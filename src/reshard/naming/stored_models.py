@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-from reshard.core import dtypes, finding, names, optimizers, tree
+from reshard.core import dtypes, tree
 from reshard.core.errors import (
     DamageError,
     MismatchError,
@@ -18,10 +18,11 @@ from reshard.core.errors import (
     listing,
     printable,
 )
-from reshard.core.finding import Found
 from reshard.core.lazy import LazyTensor
 from reshard.core.tree import Path
 from reshard.core.values import Deferred, Opaque, RankValues
+from reshard.naming import lookup, names, optimizers
+from reshard.naming.lookup import Found
 
 # Keys under which people keep weights.
 _MODEL_KEYS = frozenset({"model", "state_dict", "model_state_dict", "params", "weights"})
@@ -116,7 +117,7 @@ def doubt(root: dict, model: StoredModel) -> list[str]:
 def find_optimizers(root: dict, at: str | None, where: str) -> list[Path]:
     if at is None:
         return list(optimizers.find(root))
-    place = finding.by_dotted(root, at)
+    place = lookup.by_dotted(root, at)
     if place and not place.prefix and (found := list(optimizers.find(place.node, place.path))):
         return found
     known = listing(f'"{tree.dotted(path)}"' for path in optimizers.find(root))
@@ -235,7 +236,7 @@ def _raise_unreadable(node: Any, hints: bool, any_cause: bool) -> None:
 
 
 def _model_at(root: dict, at: str, where: str) -> StoredModel:
-    found = finding.by_dotted(root, at) or Found(at, {})
+    found = lookup.by_dotted(root, at) or Found(at, {})
     members = _own_members(found.node, ()) if not at else {}
     if not members and _is_branch(found.node):
         stored = found.stored_keys or {}

@@ -6,12 +6,13 @@ from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from reshard.core import names, optimizers, tree
+from reshard.core import tree
 from reshard.core.errors import MismatchError, listing, printable
-from reshard.core.finding import Found
 from reshard.core.lazy import LazyTensor
-from reshard.core.names import EXTRA_STATE, WRAPPERS, Renamer, join
 from reshard.core.values import RankValues
+from reshard.naming import names, optimizers
+from reshard.naming.lookup import Found
+from reshard.naming.names import EXTRA_STATE, WRAPPERS, Renamer, join
 
 Segments = tuple[str, ...]
 

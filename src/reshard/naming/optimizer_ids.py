@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from reshard.core import names, optimizers
 from reshard.core.errors import MismatchError, count, listing, printable
 from reshard.core.index import Outline
-from reshard.core.optimizers import StoredOptimizer
+from reshard.naming import names, optimizers
+from reshard.naming.optimizers import StoredOptimizer
 
 _FACTORY = (
     "Pass model=(model, optimizer), built as they were when saving "

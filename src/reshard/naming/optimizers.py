@@ -12,8 +12,8 @@ from reshard.core import tree
 from reshard.core.boxes import Shape
 from reshard.core.errors import MismatchError, count, listing, parsing, printable
 from reshard.core.lazy import LazyTensor
-from reshard.core.names import plain
 from reshard.core.values import Deferred, RankValues
+from reshard.naming.names import plain
 
 #: Per-parameter state that is one number whatever the parameter's shape.
 SCALAR_STATE = frozenset({"step", "mu_product", "eta", "mu"})
