@@ -1,1 +1,1 @@
-"""One module or package per file format. A reader only describes: it returns an `Index`."""
+"""One package for each file format. A reader only describes: it returns an `Index`."""

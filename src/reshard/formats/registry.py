@@ -14,7 +14,7 @@ from reshard.formats import (
     frameworks,
     hugging_face,
     plugins,
-    ranks,
+    rank_files,
     safetensors,
     torch_save,
 )
@@ -46,7 +46,7 @@ def _read(place: Place) -> Index:
 def _read_file(place: Place) -> Index:
     first = place.head(diagnosis.HEAD_BYTES)
     if first.startswith(torch_save.STARTS):
-        return ranks.complete(torch_save.read_index(place))
+        return rank_files.complete(torch_save.read_index(place))
     if safetensors.starts_like(first):
         return hugging_face.read_files([place], str(place))
     if first.startswith(_PICKLE_STARTS):
@@ -58,13 +58,13 @@ def _read_file(place: Place) -> Index:
 
 def _read_folder(place: Place) -> Index:
     if index := dcp.read(place):
-        return ranks.complete(index)
+        return rank_files.complete(index)
     try:
         index = hugging_face.read(place)
     except hugging_face.Overlapping:
-        if (index := ranks.read(place)) is None:
+        if (index := rank_files.read(place)) is None:
             raise
-    if index := index or ranks.read(place):
+    if index := index or rank_files.read(place):
         return index
     dcp.require_committed(place)
     return _read_file(diagnosis.only_checkpoint(place))
@@ -83,6 +83,6 @@ def _read_glob(pattern: Place) -> Index:
             if not torch_save.is_torch_save(places[0]):
                 raise
     names = [place.name for place in places]
-    if any(place.kind() == "folder" for place in places) and not ranks.named_by_rank(names):
+    if any(place.kind() == "folder" for place in places) and not rank_files.named_by_rank(names):
         raise diagnosis.several(pattern, names)
-    return frameworks.read_files(places) or ranks.read_files(places, str(pattern))
+    return frameworks.read_files(places) or rank_files.read_files(places, str(pattern))

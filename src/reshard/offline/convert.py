@@ -20,9 +20,11 @@ from reshard.core.errors import (
 from reshard.core.lazy import LazyTensor
 from reshard.core.progress import Meter, Progress, phase
 from reshard.core.team import Alone, Team
-from reshard.formats import hugging_face_writer, safetensors_writer, torch_save_writer
+from reshard.formats.codecs.plain_records import Replaced
 from reshard.formats.dcp import commit, foreign, writer
-from reshard.formats.plain_records import Replaced
+from reshard.formats.hugging_face import writer as hugging_face_writer
+from reshard.formats.safetensors import writer as safetensors_writer
+from reshard.formats.torch_save import writer as torch_save_writer
 from reshard.naming import lookup, names, optimizers, stored_models
 from reshard.offline import arrangement, checkpoint, destination, health
 from reshard.offline.arrangement import MODEL, OPTIMIZER, Arranged

@@ -18,7 +18,7 @@ from reshard.core.lazy import LazyTensor
 from reshard.core.progress import Meter, Progress, phase
 from reshard.core.revive import Reviver
 from reshard.core.values import TorchConstant
-from reshard.formats import plain_records
+from reshard.formats.codecs import plain_records
 from reshard.naming import lookup, optimizers, stored_models
 from reshard.naming.optimizers import StoredOptimizer
 from reshard.offline import arrangement, checkpoint

@@ -9,7 +9,8 @@ from typing import Any
 from reshard.core import tree
 from reshard.core.errors import ReshardError, count, listing, printable
 from reshard.core.lazy import LazyTensor
-from reshard.formats import checksums, dcp
+from reshard.formats import dcp
+from reshard.formats.codecs import checksums
 from reshard.naming import optimizers
 from reshard.offline.checkpoint import Checkpoint
 

@@ -15,7 +15,7 @@ from reshard.core.boxes import Box
 from reshard.core.errors import DamageError, ReshardError, StorageError, count, printable
 from reshard.core.lazy import LazyTensor
 from reshard.core.progress import Meter, Progress, phase
-from reshard.formats import checksums
+from reshard.formats.codecs import checksums
 from reshard.naming import stored_models
 from reshard.offline import checkpoint, health
 from reshard.offline.checkpoint import Checkpoint

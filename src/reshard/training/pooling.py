@@ -15,7 +15,7 @@ from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import MemoryBlock
 from reshard.core.team import Team
 from reshard.core.values import Deferred, Elsewhere, RankValues
-from reshard.formats.ranks.merge import joined_groups
+from reshard.formats.rank_files.merge import joined_groups
 from reshard.training.exchange import RemoteBlock
 from reshard.training.teams import agree
 

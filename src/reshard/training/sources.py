@@ -20,7 +20,7 @@ from reshard.core.pieces import MemoryBlock
 from reshard.core.revive import Allowed
 from reshard.core.team import Team
 from reshard.formats import registry
-from reshard.formats.ranks import flat, units
+from reshard.formats.rank_files import flat, units
 from reshard.offline.checkpoint import At, Checkpoint
 from reshard.storage.locating import locate
 from reshard.storage.places import Place

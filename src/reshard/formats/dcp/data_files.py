@@ -14,13 +14,14 @@ from zlib_ng.zlib_ng import crc32
 from reshard.core import dtypes, tree
 from reshard.core.boxes import Shape
 from reshard.core.progress import Meter
-from reshard.formats import pickle_writer, torch_save_writer, zip_writer
+from reshard.formats.codecs import pickle_writer, zip_writer
+from reshard.formats.codecs.pickle_writer import Pickled
+from reshard.formats.codecs.zip_writer import Member
 from reshard.formats.dcp import commit
 from reshard.formats.dcp.contents import ROW, SUM
 from reshard.formats.dcp.holdings import Chunk, Holdings
 from reshard.formats.dcp.plan import COMPARE, WRITE, Assignment
-from reshard.formats.pickle_writer import Pickled
-from reshard.formats.zip_writer import Member
+from reshard.formats.torch_save import writer as torch_save_writer
 from reshard.storage.places import Place, Write
 from reshard.storage.records import Summer
 from reshard.storage.stream import slabs

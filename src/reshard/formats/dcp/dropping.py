@@ -19,7 +19,8 @@ from reshard.core import limits
 from reshard.core.errors import DamageError, listing, not_separable, parsing
 from reshard.core.progress import Meter
 from reshard.core.values import Opaque, fields
-from reshard.formats import diagnosis, pickle_writer, safetensors, zip_reader
+from reshard.formats import diagnosis, safetensors
+from reshard.formats.codecs import pickle_writer, zip_reader
 from reshard.formats.dcp import commit, contents, own, writer
 from reshard.formats.dcp.contents import METADATA, Contents, Node
 from reshard.formats.dcp.foreign_metadata import read_metadata

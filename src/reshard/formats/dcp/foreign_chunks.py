@@ -11,7 +11,8 @@ from reshard.core.boxes import Box, Shape
 from reshard.core.errors import UnsupportedError, damaged, listing, parsing
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Opaque
-from reshard.formats import diagnosis, hugging_face, safetensors, torch_save, zip_reader
+from reshard.formats import diagnosis, hugging_face, safetensors, torch_save
+from reshard.formats.codecs import zip_reader
 from reshard.formats.dcp.foreign_metadata import Location
 from reshard.formats.torch_save.containers import read_zip
 from reshard.storage.compressed import Compressed

@@ -16,7 +16,7 @@ from reshard.core.lazy import checked_shape
 from reshard.core.tree import Path
 from reshard.core.values import Opaque, class_name, fields
 from reshard.formats import diagnosis
-from reshard.formats.pickle_reader import unpickle
+from reshard.formats.codecs.pickle_reader import unpickle
 from reshard.formats.torch_save.tensors import dtype_of
 from reshard.storage.places import Place
 

@@ -17,9 +17,9 @@ from reshard.core.boxes import Box, split
 from reshard.core.lazy import LazyTensor
 from reshard.core.tree import Path
 from reshard.core.values import Deferred, Elsewhere, RankValues
-from reshard.formats import pickle_reader, pickle_writer
+from reshard.formats.codecs import pickle_reader, pickle_writer
+from reshard.formats.codecs.pickle_writer import Pickled
 from reshard.formats.dcp.contents import Node, corners
-from reshard.formats.pickle_writer import Pickled
 
 # Stock DCP holds a whole chunk in memory, twice, to load any part of it.
 CHUNK_BYTES = 128 << 20

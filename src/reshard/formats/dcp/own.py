@@ -16,7 +16,8 @@ from reshard.core.index import Index
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import Piece
 from reshard.core.values import Deferred, Opaque, RankValues
-from reshard.formats import pickle_reader, torch_save
+from reshard.formats import torch_save
+from reshard.formats.codecs import pickle_reader
 from reshard.formats.dcp import contents
 from reshard.formats.dcp.contents import METADATA, Contents, Header, Node, box_between, corners
 from reshard.storage.engine import FileBlock, Stored

@@ -14,8 +14,8 @@ from pickle import BUILD, EMPTY_DICT, EMPTY_LIST, MARK, NEWFALSE, REDUCE, SETITE
 
 import numpy as np
 
+from reshard.formats.codecs.pickle_writer import call, integer, layout, name, text, tuple_of
 from reshard.formats.dcp.contents import Contents, Node, box_between
-from reshard.formats.pickle_writer import call, integer, layout, name, text, tuple_of
 
 _DCP = "torch.distributed.checkpoint"
 _SHARDED = "torch.distributed._shard.sharded_tensor.metadata"

@@ -13,7 +13,7 @@ from reshard.core.progress import Meter, Progress, phase
 from reshard.core.team import Team
 from reshard.core.tree import Path
 from reshard.core.version import VERSION
-from reshard.formats import plain_records
+from reshard.formats.codecs import plain_records
 from reshard.formats.dcp import commit, contents, data_files, holdings, plan, stock_metadata
 from reshard.formats.dcp.contents import ROW, SUM, Contents
 from reshard.formats.dcp.data_files import Receipt

@@ -10,7 +10,7 @@ from functools import partial
 from reshard.core.errors import damaged
 from reshard.core.index import Index
 from reshard.core.values import Deferred
-from reshard.formats import dcp, hugging_face, ranks, torch_save
+from reshard.formats import dcp, hugging_face, rank_files, torch_save
 from reshard.formats.frameworks import common, deepspeed
 from reshard.formats.frameworks.common import Entries
 from reshard.storage.places import Place
@@ -92,7 +92,7 @@ def _object(folder: Place, key: str, files: Mapping[int | None, str], size: int 
         stem = found[min(found)].rpartition("_rank")[0]
         size = max(size or 0, max(found) + 1)
         places = common.rank_files(folder, found, f"{stem}_rank{{}}.bin".format, size)
-        return ranks.read_files(places, f"{folder}/{stem}_rank*.bin")
+        return rank_files.read_files(places, f"{folder}/{stem}_rank*.bin")
     place = folder / files[None]
     if place.name.endswith(".safetensors"):
         return hugging_face.read_files([place], str(place))

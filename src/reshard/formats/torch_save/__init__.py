@@ -8,7 +8,7 @@ from reshard.core import lazy, tree
 from reshard.core.collector import collector_paused
 from reshard.core.errors import count, damaged, listing, parsing
 from reshard.core.index import Index
-from reshard.formats import zip_reader
+from reshard.formats.codecs import zip_reader
 from reshard.formats.torch_save import containers
 from reshard.formats.torch_save.state_dicts import simplified
 from reshard.storage.places import Place, Source

@@ -12,11 +12,11 @@ from zlib_ng.zlib_ng import crc32
 from reshard.core import limits
 from reshard.core.errors import UnsupportedError, damaged, listing
 from reshard.core.lazy import LazyTensor
-from reshard.formats import pickle_reader
-from reshard.formats.pickle_reader.objects import Objects
+from reshard.formats.codecs import pickle_reader
+from reshard.formats.codecs.pickle_reader.objects import Objects
+from reshard.formats.codecs.zip_reader import Archive
 from reshard.formats.torch_save import tensors
 from reshard.formats.torch_save.tensors import Storage
-from reshard.formats.zip_reader import Archive
 from reshard.storage.places import Bytes, Source
 from reshard.storage.records import Record
 

@@ -16,10 +16,10 @@ from reshard.core.collector import collector_paused
 from reshard.core.errors import UnsupportedError, not_separable, parsing
 from reshard.core.progress import Meter
 from reshard.core.values import Opaque
-from reshard.formats import pickle_writer, zip_reader, zip_writer
-from reshard.formats.pickle_reader.machine import Machine
-from reshard.formats.pickle_reader.objects import Objects
-from reshard.formats.pickle_writer import Reference
+from reshard.formats.codecs import pickle_writer, zip_reader, zip_writer
+from reshard.formats.codecs.pickle_reader.machine import Machine
+from reshard.formats.codecs.pickle_reader.objects import Objects
+from reshard.formats.codecs.pickle_writer import Reference
 from reshard.formats.torch_save import containers, tensors
 from reshard.storage.drafts import whole_file
 from reshard.storage.places import Buffer, Place, Write

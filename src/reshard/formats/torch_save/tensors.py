@@ -12,7 +12,7 @@ from reshard.core.boxes import Shape
 from reshard.core.errors import UnsupportedError, damaged
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import TorchConstant, class_name
-from reshard.formats.pickle_reader.objects import Builder, Objects
+from reshard.formats.codecs.pickle_reader.objects import Builder, Objects
 from reshard.storage.engine import FileBlock, Stored
 from reshard.storage.places import Source
 from reshard.storage.records import Record

@@ -11,10 +11,10 @@ from reshard.core.errors import MismatchError, ReshardError, UnsupportedError, d
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred, RankValues
 from reshard.formats.frameworks import slices
-from reshard.formats.ranks.equality import agreed, equal
-from reshard.formats.ranks.files import is_value
-from reshard.formats.ranks.numbering import grouped
-from reshard.formats.ranks.shards import Local
+from reshard.formats.rank_files.equality import agreed, equal
+from reshard.formats.rank_files.files import is_value
+from reshard.formats.rank_files.numbering import grouped
+from reshard.formats.rank_files.shards import Local
 from reshard.naming import optimizers
 
 #: What each rank has at one path, in the order of the ranks. A rank with nothing there is left out.

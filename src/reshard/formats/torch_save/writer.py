@@ -11,8 +11,8 @@ from reshard.core import dtypes
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import Tick
 from reshard.core.progress import Meter
-from reshard.formats import pickle_writer, plain_records, zip_writer
-from reshard.formats.pickle_writer import Pickled
+from reshard.formats.codecs import pickle_writer, plain_records, zip_writer
+from reshard.formats.codecs.pickle_writer import Pickled
 from reshard.storage import ahead
 from reshard.storage.places import Buffer, Write
 from reshard.storage.stream import slabs

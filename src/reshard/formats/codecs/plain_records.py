@@ -18,7 +18,7 @@ from reshard.core.errors import UnsupportedError, printable
 from reshard.core.lazy import LazyTensor
 from reshard.core.tree import Path
 from reshard.core.values import Deferred, Opaque, RankValues, Size, TorchConstant
-from reshard.formats.pickle_writer import LAYOUTS
+from reshard.formats.codecs.pickle_writer import LAYOUTS
 
 #: Where something was replaced, and the name of its class.
 Replaced = list[tuple[Path, str]]

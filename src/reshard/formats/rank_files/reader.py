@@ -22,11 +22,11 @@ from reshard.core.errors import (
 from reshard.core.index import Hints, Index
 from reshard.core.values import Deferred, RankValues
 from reshard.formats.frameworks.slices import Dims
-from reshard.formats.ranks import files, flat, numbering, sets, shards, units
-from reshard.formats.ranks.files import RankFile
-from reshard.formats.ranks.merge import Job, Merger, failing_optimizer, sentence
-from reshard.formats.ranks.sets import Group, RankSet, Sorting
-from reshard.formats.ranks.shards import Local
+from reshard.formats.rank_files import files, flat, numbering, sets, shards, units
+from reshard.formats.rank_files.files import RankFile
+from reshard.formats.rank_files.merge import Job, Merger, failing_optimizer, sentence
+from reshard.formats.rank_files.sets import Group, RankSet, Sorting
+from reshard.formats.rank_files.shards import Local
 from reshard.naming import optimizers
 from reshard.storage.places import Place
 

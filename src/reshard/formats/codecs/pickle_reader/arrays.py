@@ -14,8 +14,8 @@ import numpy as np
 from reshard.core import dtypes
 from reshard.core.lazy import checked_shape
 from reshard.core.values import Opaque
-from reshard.formats.pickle_reader.objects import Builder, Objects
-from reshard.formats.pickle_reader.plain import raw_bytes
+from reshard.formats.codecs.pickle_reader.objects import Builder, Objects
+from reshard.formats.codecs.pickle_reader.plain import raw_bytes
 
 _TYPE_CODE = re.compile(r"[biufcSUVMmO][0-9]{1,8}")
 _SCALARS = (str, bytes, int, float, bool, complex, type(None))

@@ -10,10 +10,10 @@ from math import prod
 from reshard.core import tree
 from reshard.core.errors import DamageError, ReshardError, count, listing, printable
 from reshard.core.lazy import LazyTensor
-from reshard.formats.ranks import numbering
-from reshard.formats.ranks.equality import agreed
-from reshard.formats.ranks.files import RankFile
-from reshard.formats.ranks.numbering import Numbering, grouped
+from reshard.formats.rank_files import numbering
+from reshard.formats.rank_files.equality import agreed
+from reshard.formats.rank_files.files import RankFile
+from reshard.formats.rank_files.numbering import Numbering, grouped
 from reshard.naming import optimizers
 
 _NAMED_RANKS = 64

@@ -12,9 +12,9 @@ from reshard.core.errors import MismatchError, ReshardError, listing, parsing, p
 from reshard.core.index import Hints, Index, Outline
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred, RankValues
-from reshard.formats.ranks import flat_optimizer, flat_weights, units
-from reshard.formats.ranks.merge import Slices, failing_optimizer, label, sentence
-from reshard.formats.ranks.units import Model
+from reshard.formats.rank_files import flat_optimizer, flat_weights, units
+from reshard.formats.rank_files.merge import Slices, failing_optimizer, label, sentence
+from reshard.formats.rank_files.units import Model
 from reshard.naming import names, optimizers
 
 _REMEDY = (

@@ -9,9 +9,9 @@ from reshard.core import tree
 from reshard.core.collector import collector_paused
 from reshard.core.errors import parsing
 from reshard.core.values import Opaque
-from reshard.formats.pickle_reader import arrays, plain
-from reshard.formats.pickle_reader.machine import Machine
-from reshard.formats.pickle_reader.objects import Builder, Objects
+from reshard.formats.codecs.pickle_reader import arrays, plain
+from reshard.formats.codecs.pickle_reader.machine import Machine
+from reshard.formats.codecs.pickle_reader.objects import Builder, Objects
 
 _BUILDERS = plain.BUILDERS | arrays.BUILDERS
 _PLAIN_NAMES = {*_BUILDERS, *arrays.FINISHERS, *plain.FACTORIES, "numpy.ndarray"}

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from reshard.core.values import Opaque, Size, TorchConstant
-from reshard.formats.pickle_reader.objects import Builder, Objects
+from reshard.formats.codecs.pickle_reader.objects import Builder, Objects
 
 _SEQUENCES = (list, tuple)
 _INT = frozenset({int})

@@ -13,7 +13,7 @@ from zlib_ng.zlib_ng import crc32
 
 from reshard.core import limits
 from reshard.core.errors import ReshardError, count, damaged
-from reshard.formats import zip_reader
+from reshard.formats.codecs import zip_reader
 from reshard.formats.dcp import foreign, own
 from reshard.formats.dcp.contents import METADATA, Contents
 from reshard.formats.dcp.foreign_chunks import Items

@@ -10,7 +10,7 @@ from typing import Any
 
 from reshard.core import limits
 from reshard.core.values import Opaque
-from reshard.formats.pickle_reader.objects import Objects
+from reshard.formats.codecs.pickle_reader.objects import Objects
 
 _UINT32 = struct.Struct("<I").unpack_from
 _LONGEST_INLINE_OPERAND = 4

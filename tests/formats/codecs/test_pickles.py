@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import reshard
-from reshard.formats.pickle_reader import unpickle
+from reshard.formats.codecs.pickle_reader import unpickle
 
 every_protocol = pytest.mark.parametrize("protocol", range(6))
 PLAIN = [

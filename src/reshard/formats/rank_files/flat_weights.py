@@ -11,8 +11,8 @@ from reshard.core import lazy
 from reshard.core.errors import MismatchError, count, printable
 from reshard.core.index import Weight
 from reshard.core.lazy import LazyTensor
-from reshard.formats.ranks import units
-from reshard.formats.ranks.units import Model
+from reshard.formats.rank_files import units
+from reshard.formats.rank_files.units import Model
 from reshard.naming import names
 
 # With use_orig_params=True each parameter starts at a multiple of 16 bytes, in the dtype of the

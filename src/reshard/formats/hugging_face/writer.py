@@ -15,9 +15,9 @@ from reshard.core.errors import parsing
 from reshard.core.lazy import LazyTensor
 from reshard.core.progress import Meter
 from reshard.core.team import Team
-from reshard.formats import safetensors_writer
 from reshard.formats.dcp import commit
 from reshard.formats.frameworks.common import alike
+from reshard.formats.safetensors import writer as safetensors_writer
 from reshard.storage import drafts
 from reshard.storage.places import Place
 

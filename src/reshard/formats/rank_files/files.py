@@ -11,8 +11,8 @@ from reshard.core import dtypes, tree
 from reshard.core.errors import ReshardError, damaged
 from reshard.core.lazy import LazyTensor
 from reshard.formats import torch_save
-from reshard.formats.ranks import numbering, shards
-from reshard.formats.ranks.shards import Local
+from reshard.formats.rank_files import numbering, shards
+from reshard.formats.rank_files.shards import Local
 from reshard.naming import optimizers
 from reshard.storage.places import Place
 from reshard.storage.threads import run_all, thread_count

@@ -1,6 +1,0 @@
-"""Checkpoints in which every rank wrote its own `torch.save` file."""
-
-from reshard.formats.ranks.numbering import named_by_rank
-from reshard.formats.ranks.reader import complete, read, read_files
-
-__all__ = ["complete", "named_by_rank", "read", "read_files"]
