@@ -25,13 +25,13 @@ _HOMES = {
     "drop": "offline.drop",
     "verify": "offline.verify",
     "Checkpointer": "training.checkpointer",
-    "load": "training.load",
-    "LoadReport": "training.report",
-    "PerRank": "training.per_rank",
-    "RNG": "training.per_rank",
+    "load": "training.loading.load",
+    "LoadReport": "training.loading.report",
+    "PerRank": "training.live.per_rank",
+    "RNG": "training.live.per_rank",
     "rekey_optimizer": "training.rekey",
-    "save": "training.save",
-    "save_async": "training.background",
+    "save": "training.saving.save",
+    "save_async": "training.saving.background",
     "state_dict": "training.gather",
     "StorageReader": "integrations.storage_reader",
     "LightningCheckpointIO": "integrations.lightning",
@@ -80,14 +80,14 @@ if TYPE_CHECKING:
     from reshard.offline.diff import diff
     from reshard.offline.drop import drop
     from reshard.offline.verify import verify
-    from reshard.training.background import save_async
     from reshard.training.checkpointer import Checkpointer
     from reshard.training.gather import state_dict
+    from reshard.training.live.per_rank import RNG, PerRank
     from reshard.training.load import load
-    from reshard.training.per_rank import RNG, PerRank
+    from reshard.training.loading.report import LoadReport
     from reshard.training.rekey import rekey_optimizer
-    from reshard.training.report import LoadReport
-    from reshard.training.save import save
+    from reshard.training.saving.background import save_async
+    from reshard.training.saving.save import save
 else:
 
     def __getattr__(name: str) -> Any:

@@ -53,7 +53,7 @@ def test_two_agents_on_loopback_share_a_conversion(tmp_path):
 
 
 def _convert(source, dest, to):
-    from reshard.training.teams import team_for
+    from reshard.training.transport.teams import team_for
 
     totals = [0]
     options = {"max_shard_size": 4000, "progress": lambda done, total: totals.append(total)}

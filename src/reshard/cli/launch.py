@@ -21,7 +21,7 @@ def team() -> Iterator[Team]:
         return
     import torch.distributed as dist
 
-    from reshard.training.teams import team_for
+    from reshard.training.transport.teams import team_for
 
     # After a restart, gloo can find the dead workers' addresses in torchrun's store, and hang.
     store, rank, size = next(dist.rendezvous("env://", timeout=_TIMEOUT))

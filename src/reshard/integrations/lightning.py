@@ -10,7 +10,7 @@ from reshard.formats.dcp import commit
 from reshard.offline.checkpoint import open as open_checkpoint
 from reshard.storage.locating import locate
 from reshard.training.load import load
-from reshard.training.save import save
+from reshard.training.saving.save import save
 
 try:
     from lightning.fabric.plugins import TorchCheckpointIO

@@ -24,10 +24,12 @@ from reshard.core.revive import allowed_classes
 from reshard.core.team import Alone
 from reshard.core.tree import Path, dotted
 from reshard.integrations.requests import Resolver, flattened
-from reshard.training import devices, exchange, in_flight, report, sources, transfer
 from reshard.training.layouts.tensors import local_of
-from reshard.training.plan import Plan
-from reshard.training.restore_values import Rebuilder
+from reshard.training.loading import report, sources
+from reshard.training.loading.plan import Plan
+from reshard.training.loading.restore_values import Rebuilder
+from reshard.training.saving import in_flight
+from reshard.training.transport import devices, exchange, transfer
 
 # reshard fills the tensors itself, so a planner's own versions of these would never run.
 _BYPASSED = (

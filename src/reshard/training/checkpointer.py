@@ -19,11 +19,11 @@ from reshard.formats.dcp.contents import METADATA
 from reshard.formats.dcp.foreign import RANK_METADATA
 from reshard.storage.locating import locate
 from reshard.storage.places import Place
-from reshard.training import background, in_flight
+from reshard.training.live.models import Shards
 from reshard.training.load import load
-from reshard.training.models import Shards
-from reshard.training.save import Job, Replicas, prepare
-from reshard.training.teams import Group, agree, attempt, team_for
+from reshard.training.saving import background, in_flight
+from reshard.training.saving.save import Job, Replicas, prepare
+from reshard.training.transport.teams import Group, agree, attempt, team_for
 
 _STEP = re.compile(r"step-(0|[1-9][0-9]*)")
 # Written after a commit. It tells a checkpoint that has lost `.metadata` from a killed save.

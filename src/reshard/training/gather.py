@@ -8,12 +8,14 @@ import torch
 
 from reshard.core import torch_bridge, tree
 from reshard.core.lazy import LazyTensor, label_of
-from reshard.training import capture, entries, exchange, sources, transfer
-from reshard.training.models import Shards
-from reshard.training.plan import Plan
-from reshard.training.pooling import Array
-from reshard.training.report import judge
-from reshard.training.teams import Group, agree, team_for
+from reshard.training.live import capture, entries
+from reshard.training.live.models import Shards
+from reshard.training.loading import sources
+from reshard.training.loading.plan import Plan
+from reshard.training.loading.report import judge
+from reshard.training.transport import exchange, transfer
+from reshard.training.transport.pooling import Array
+from reshard.training.transport.teams import Group, agree, team_for
 
 
 def state_dict(

@@ -16,7 +16,7 @@ from reshard.core.revive import Reviver
 from reshard.naming import optimizer_matching, optimizers
 from reshard.naming.optimizer_matching import TARGET_SETTINGS, Outlook
 from reshard.naming.optimizers import StoredOptimizer
-from reshard.training import census, entries
+from reshard.training.live import census, entries
 
 _WHERE = "rekey_optimizer"
 _SLICES = (

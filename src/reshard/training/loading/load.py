@@ -16,25 +16,19 @@ from reshard.core.progress import Progress, phase
 from reshard.core.revive import allowed_classes
 from reshard.core.team import Team
 from reshard.naming import names
-from reshard.training import (
-    capture,
-    census,
-    devices,
-    entries,
-    exchange,
-    in_flight,
-    sources,
-    transfer,
-)
-from reshard.training.census import Census
-from reshard.training.entries import Entries
 from reshard.training.layouts.tensors import local_of
-from reshard.training.matcher import Choices, Matcher, paths_for
-from reshard.training.models import Shards
-from reshard.training.plan import Plan
-from reshard.training.report import LoadReport, judge
-from reshard.training.sources import Opened, Source
-from reshard.training.teams import Group, agree, attempt, team_for
+from reshard.training.live import capture, census, entries
+from reshard.training.live.census import Census
+from reshard.training.live.entries import Entries
+from reshard.training.live.models import Shards
+from reshard.training.loading import sources
+from reshard.training.loading.matcher import Choices, Matcher, paths_for
+from reshard.training.loading.plan import Plan
+from reshard.training.loading.report import LoadReport, judge
+from reshard.training.loading.sources import Opened, Source
+from reshard.training.saving import in_flight
+from reshard.training.transport import devices, exchange, transfer
+from reshard.training.transport.teams import Group, agree, attempt, team_for
 
 
 def load(

@@ -19,13 +19,13 @@ from reshard.core.tree import Path, dotted
 from reshard.core.values import Elsewhere, RankValues
 from reshard.naming import optimizers
 from reshard.offline.checkpoint import Checkpoint
-from reshard.training.entries import Entries, Weights
 from reshard.training.layouts.local import Local
 from reshard.training.layouts.tensors import is_distributed, local_of, tie_key
-from reshard.training.live_optimizers import LiveOptimizer, Parameter, is_flat
-from reshard.training.models import Slot
-from reshard.training.per_rank import PerRank, is_stateful
-from reshard.training.teams import position_in
+from reshard.training.live.entries import Entries, Weights
+from reshard.training.live.live_optimizers import LiveOptimizer, Parameter, is_flat
+from reshard.training.live.models import Slot
+from reshard.training.live.per_rank import PerRank, is_stateful
+from reshard.training.transport.teams import position_in
 
 Groups = list[tuple[int, dict[str, Any]]]  # each with its position in its optimizer
 

@@ -9,9 +9,9 @@ from reshard.core.index import Outline, Weight
 from reshard.core.tree import Path
 from reshard.naming import outlines
 from reshard.naming.optimizer_matching import Outlook
-from reshard.training.entries import Entries, Weights
-from reshard.training.live_optimizers import LiveOptimizer
-from reshard.training.models import Slot
+from reshard.training.live.entries import Entries, Weights
+from reshard.training.live.live_optimizers import LiveOptimizer
+from reshard.training.live.models import Slot
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,11 @@ from reshard.core import tree
 from reshard.core.errors import UnsupportedError
 from reshard.core.tree import Path, dotted
 from reshard.naming.names import EXTRA_STATE, join
-from reshard.training import hooks, live_optimizers, models
-from reshard.training.hooks import Hooked
-from reshard.training.live_optimizers import LiveOptimizer
-from reshard.training.models import Declared, Model, Shards, Slot
-from reshard.training.per_rank import PerRank, is_stateful
+from reshard.training.live import hooks, live_optimizers, models
+from reshard.training.live.hooks import Hooked
+from reshard.training.live.live_optimizers import LiveOptimizer
+from reshard.training.live.models import Declared, Model, Shards, Slot
+from reshard.training.live.per_rank import PerRank, is_stateful
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,8 @@ from reshard.core.errors import ReshardError, printable
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import MemoryBlock
 from reshard.storage.threads import run_all, thread_count
-from reshard.training import devices
 from reshard.training.layouts.local import Local
+from reshard.training.transport import devices
 
 # Memory is taken in pages, so that small tensors share one pinned allocation. The part of an
 # ordinary page that is never written costs nothing.

@@ -20,7 +20,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 import reshard
 from reshard.core import torch_bridge
 from reshard.storage.records import Record
-from reshard.training import devices, exchange, teams
+from reshard.training.transport import devices, exchange, teams
 
 
 def _numbered(*shape):

@@ -16,10 +16,12 @@ from reshard.core.tree import dotted
 from reshard.formats.dcp import writer
 from reshard.storage.locating import locate
 from reshard.storage.places import Place
-from reshard.training import capture, devices, entries, in_flight
-from reshard.training.capture import Captured
-from reshard.training.models import Shards
-from reshard.training.teams import Group, agree, team_for
+from reshard.training.live import capture, entries
+from reshard.training.live.capture import Captured
+from reshard.training.live.models import Shards
+from reshard.training.saving import in_flight
+from reshard.training.transport import devices
+from reshard.training.transport.teams import Group, agree, team_for
 
 Replicas = Literal["equal", "first"]
 

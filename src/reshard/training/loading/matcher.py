@@ -17,13 +17,13 @@ from reshard.naming.lookup import Found
 from reshard.naming.matching import Match, Search
 from reshard.naming.names import Renamer, join
 from reshard.naming.optimizer_matching import Named, Outlook
-from reshard.training import restore_values, restore_weights
-from reshard.training.census import Census, outlook
-from reshard.training.entries import Entries
-from reshard.training.live_optimizers import LiveOptimizer
-from reshard.training.models import Slot
-from reshard.training.plan import Plan
-from reshard.training.restore_optimizer import Restorer
+from reshard.training.live.census import Census, outlook
+from reshard.training.live.entries import Entries
+from reshard.training.live.live_optimizers import LiveOptimizer
+from reshard.training.live.models import Slot
+from reshard.training.loading import restore_values, restore_weights
+from reshard.training.loading.plan import Plan
+from reshard.training.loading.restore_optimizer import Restorer
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from reshard.core.errors import UnsupportedError
-from reshard.training.teams import Group
+from reshard.training.transport.teams import Group
 
 OnResize = Literal["error", "fresh"] | Callable[[list[Any]], Any]
 

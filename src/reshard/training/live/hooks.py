@@ -20,7 +20,7 @@ from reshard.core.errors import UnsupportedError, listing
 from reshard.naming.names import join
 from reshard.training.layouts import fsdp1, fsdp2, wrappers
 from reshard.training.layouts.tensors import tie_key
-from reshard.training.models import HOOK_TABLES, Model, Slot
+from reshard.training.live.models import HOOK_TABLES, Model, Slot
 
 _ABSENT = object()
 

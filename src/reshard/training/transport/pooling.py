@@ -16,8 +16,8 @@ from reshard.core.pieces import MemoryBlock
 from reshard.core.team import Team
 from reshard.core.values import Deferred, Elsewhere, RankValues
 from reshard.formats.rank_files.merge import joined_groups
-from reshard.training.exchange import RemoteBlock
-from reshard.training.teams import agree
+from reshard.training.transport.exchange import RemoteBlock
+from reshard.training.transport.teams import agree
 
 # Step counts and learning rates go along with the description, since planning looks at them.
 _INLINE_BYTES = 16

@@ -16,11 +16,11 @@ from reshard.naming import optimizer_matching, optimizers
 from reshard.naming.names import join
 from reshard.naming.optimizer_matching import Named
 from reshard.naming.optimizers import SCALAR_STATE
-from reshard.training import devices
 from reshard.training.layouts.tensors import is_distributed, local_of, memory_of
-from reshard.training.live_optimizers import LiveOptimizer, Parameter, is_flat
-from reshard.training.plan import Plan, Stage
-from reshard.training.restore_values import Rebuilder
+from reshard.training.live.live_optimizers import LiveOptimizer, Parameter, is_flat
+from reshard.training.loading.plan import Plan, Stage
+from reshard.training.loading.restore_values import Rebuilder
+from reshard.training.transport import devices
 
 _ADAM = ("betas", "step", "exp_avg", "exp_avg_sq")
 # For each step function of torch.optim: a setting that tells its groups, and the state it needs.

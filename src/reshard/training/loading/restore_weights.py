@@ -17,13 +17,13 @@ from reshard.core.values import RankValues
 from reshard.naming import lookup, names
 from reshard.naming.matching import Leaf, Match
 from reshard.naming.names import join
-from reshard.training.entries import Weights
-from reshard.training.hooks import Hooked
 from reshard.training.layouts import fsdp2
 from reshard.training.layouts.local import whole
-from reshard.training.models import Model, Slot
-from reshard.training.plan import Plan, Stage
-from reshard.training.restore_values import Rebuilder
+from reshard.training.live.entries import Weights
+from reshard.training.live.hooks import Hooked
+from reshard.training.live.models import Model, Slot
+from reshard.training.loading.plan import Plan, Stage
+from reshard.training.loading.restore_values import Rebuilder
 
 # BatchNorm accepts files from before it had this buffer, as published weights often are.
 _OPTIONAL = "num_batches_tracked"

@@ -21,7 +21,7 @@ from torch import nn
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import reshard
-from reshard.training import background, snapshot
+from reshard.training.saving import background, snapshot
 
 
 def _read_back(path, layout="plain"):

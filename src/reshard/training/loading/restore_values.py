@@ -18,12 +18,12 @@ from reshard.core.values import RankValues
 from reshard.naming import lookup, names, optimizers
 from reshard.naming.lookup import Found
 from reshard.naming.names import join
-from reshard.training.entries import Entries
-from reshard.training.models import Declared, Slot
-from reshard.training.per_rank import RNG, PerRank, is_stateful, resume_without_drawing
-from reshard.training.plan import Plan, Stage
-from reshard.training.pooling import Array
-from reshard.training.teams import position_in
+from reshard.training.live.entries import Entries
+from reshard.training.live.models import Declared, Slot
+from reshard.training.live.per_rank import RNG, PerRank, is_stateful, resume_without_drawing
+from reshard.training.loading.plan import Plan, Stage
+from reshard.training.transport.pooling import Array
+from reshard.training.transport.teams import position_in
 
 
 class Rebuilder:

@@ -11,11 +11,12 @@ from typing import Any
 from reshard.core.errors import ReshardError
 from reshard.core.progress import Progress, phase
 from reshard.core.team import Team, as_reshard_error
-from reshard.training import capture, in_flight
-from reshard.training.models import Shards
-from reshard.training.save import Job, Replicas, prepare, write
-from reshard.training.snapshot import Snapshot
-from reshard.training.teams import Group, team_for
+from reshard.training.live import capture
+from reshard.training.live.models import Shards
+from reshard.training.saving import in_flight
+from reshard.training.saving.save import Job, Replicas, prepare, write
+from reshard.training.saving.snapshot import Snapshot
+from reshard.training.transport.teams import Group, team_for
 
 
 def save_async(

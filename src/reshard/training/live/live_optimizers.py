@@ -14,7 +14,7 @@ from reshard.naming.names import join
 from reshard.naming.optimizers import SCALAR_STATE
 from reshard.training.layouts import zero
 from reshard.training.layouts.tensors import is_distributed
-from reshard.training.models import Model, Slot
+from reshard.training.live.models import Model, Slot
 
 _HOOK_TABLES = (
     "_optimizer_state_dict_pre_hooks",

@@ -19,10 +19,10 @@ from reshard.core.pieces import Read
 from reshard.core.revive import Allowed, Reviver
 from reshard.core.values import Opaque, RankValues
 from reshard.naming import lookup
-from reshard.training import transfer
 from reshard.training.layouts.local import Local, memory_key, whole
-from reshard.training.report import Findings
-from reshard.training.transfer import Want
+from reshard.training.loading.report import Findings
+from reshard.training.transport import transfer
+from reshard.training.transport.transfer import Want
 
 _COMPARE_BYTES = 8 << 20
 

@@ -14,7 +14,7 @@ from reshard.core.errors import ReshardError, UnsupportedError
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import Medium, Piece, Read, Tick
 from reshard.core.team import Team, as_reshard_error
-from reshard.training.teams import attempt
+from reshard.training.transport.teams import attempt
 
 # What one rank receives in a round. It also holds one outgoing message, which is no larger.
 _ROUND_BYTES = 32 << 20

@@ -24,9 +24,10 @@ from reshard.formats.rank_files import flat, units
 from reshard.offline.checkpoint import At, Checkpoint
 from reshard.storage.locating import locate
 from reshard.storage.places import Place
-from reshard.training import capture, devices, entries, pooling
-from reshard.training.capture import Captured
-from reshard.training.teams import attempt
+from reshard.training.live import capture, entries
+from reshard.training.live.capture import Captured
+from reshard.training.transport import devices, pooling
+from reshard.training.transport.teams import attempt
 
 _IN_MEMORY = "the source"
 _FLAT = (

@@ -13,10 +13,10 @@ from reshard.core.boxes import Box, intersect, split
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import Piece, Read, Tick
 from reshard.core.team import Team
-from reshard.training import devices, exchange
-from reshard.training.exchange import RemoteBlock
 from reshard.training.layouts.local import Local, Part
-from reshard.training.teams import attempt
+from reshard.training.transport import devices, exchange
+from reshard.training.transport.exchange import RemoteBlock
+from reshard.training.transport.teams import attempt
 
 # The unit in which ranks that need the same bytes divide the reading of them.
 _SHARE_BYTES = 16 << 20

@@ -1,0 +1,1 @@
+"""The one description of live state: models, optimizers, and what differs by rank."""

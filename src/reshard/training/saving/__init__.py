@@ -1,0 +1,1 @@
+"""Saving live state, at once or in the background."""
