@@ -14,7 +14,7 @@ from reshard.core.errors import UnsupportedError
 
 
 def _bad(flag: str, text: str, remedy: str) -> UnsupportedError:
-    return UnsupportedError(f"{flag} cannot be {text!r}.\n{remedy}")
+    return UnsupportedError(f"{flag} cannot be {text!r}.", remedy)
 
 
 def hints(factory: str | None, units: list[str] | None, split: list[str] | None) -> dict[str, Any]:
@@ -40,9 +40,9 @@ def _built(factory: str) -> Any:
             raise TypeError("it returned None")
     except (Exception, SystemExit) as error:
         raise UnsupportedError(
-            f"--model {factory} failed: {type(error).__name__}: {error}\n"
+            f"--model {factory} failed: {type(error).__name__}: {error}",
             "It must be importable from this folder, take no arguments, and return a model or "
-            "(model, optimizer)."
+            "(model, optimizer).",
         ) from error
     return built
 

@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from reshard.core.errors import MismatchError, UnsupportedError, printable
+from reshard.core.errors import MismatchError, UnsupportedError
 
 _FLOAT8 = ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
 _FLOATS = {name: np.dtype(name) for name in ("float64", "float32", "float16")} | {
@@ -52,8 +52,7 @@ def parse(spec: Any) -> np.dtype:
         return BY_NAME[_ALIASES.get(name, name)]
     except KeyError:
         raise UnsupportedError(
-            f"{printable(spec)} is not a dtype that reshard handles.\n"
-            f"Use one of {', '.join(BY_NAME)}."
+            f"{spec} is not a dtype that reshard handles.", f"Use one of {', '.join(BY_NAME)}."
         ) from None
 
 
@@ -99,7 +98,8 @@ def cast(array: np.ndarray, dtype: np.dtype, label: str) -> np.ndarray:
     if lost.any():
         fault = "overflows" if floats else "cannot be held exactly by"
         raise MismatchError(
-            f"{printable(label)}: the value {array[lost].flat[0]} {fault} {name_of(dtype)}.\n"
-            f"Keep this tensor in {name_of(array.dtype)}, or use a dtype with a wider range."
+            f"the value {array[lost].flat[0]} {fault} {name_of(dtype)}.",
+            f"Keep this tensor in {name_of(array.dtype)}, or use a dtype with a wider range.",
+            label,
         )
     return result

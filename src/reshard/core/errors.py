@@ -5,18 +5,38 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+Text = str | list[str]
+
 # Enough to see the pattern in a list of names; past it the count says more than the names would.
 _LISTED_NAMES = 64
 
 
 class ReshardError(Exception):
-    """Any failure of reshard's. The message names the file or key, the cause and the remedy."""
+    """Any failure of reshard's: what is wrong (`cause`), what to do (`remedy`), and `where`.
+
+    Each may quote a file's keys and paths, so control characters are escaped here, line breaks
+    too. A text of several lines is given as a list of them.
+    """
 
     #: True if a load had begun to write into its target when it failed.
     target_modified: bool = False
+    #: Lines that follow the remedy: the call's other faults, or the ranks that saw this one.
+    more: tuple[str, ...] = ()
 
-    def __init__(self, message: str) -> None:
-        super().__init__("\n".join(printable(line) for line in message.split("\n")))
+    def __init__(self, cause: Text = "", remedy: Text = "", where: object = "") -> None:
+        self.cause, self.remedy, self.where = _shown(cause), _shown(remedy), printable(where)
+        self.args = (str(self),)
+
+    @property
+    def summary(self) -> str:
+        """The message without its remedy."""
+        return f"{self.where}: {self.cause}" if self.where else self.cause
+
+    def __str__(self) -> str:
+        lines = [self.summary, self.remedy, *self.more]
+        if self.target_modified:
+            lines.append("The load had begun, so the target is now partly overwritten.")
+        return "\n".join(filter(None, lines))
 
 
 class StorageError(ReshardError):
@@ -35,9 +55,16 @@ class UnsupportedError(ReshardError):
     """A format, layout or value that reshard cannot handle exactly."""
 
 
-def public_class(error: ReshardError) -> type[ReshardError]:
-    """The class under which an error is raised again on other ranks."""
-    return next(cls for cls in type(error).__mro__ if cls.__module__ == __name__)
+def extended(error: ReshardError, *more: object) -> ReshardError:
+    """A copy that any rank can raise, with further lines or errors after its remedy."""
+    copy = next(cls for cls in type(error).__mro__ if cls.__module__ == __name__)()
+    vars(copy).update(vars(error), more=(*error.more, *map(str, more)))
+    copy.args = (str(copy),)
+    return copy
+
+
+def _shown(text: Text) -> str:
+    return "\n".join(map(printable, [text] if isinstance(text, str) else text))
 
 
 def printable(text: object) -> str:
@@ -61,16 +88,18 @@ def count(number: int, noun: str) -> str:
 
 def damaged(where: object, cause: str) -> DamageError:
     return DamageError(
-        f"{printable(where)}: {cause}.\n"
-        "The checkpoint is damaged or incomplete. Copy it again, or use an earlier one."
+        f"{cause}.",
+        "The checkpoint is damaged or incomplete. Copy it again, or use an earlier one.",
+        where,
     )
 
 
 def not_separable(where: object, paths: Iterable[Iterable[str]]) -> UnsupportedError:
     return UnsupportedError(
-        f"{printable(where)}: {listing(map('.'.join, paths))} is stored inside another value or "
-        "file, and cannot be taken out in place.\nDrop what holds it, or write a copy without it: "
-        "reshard convert SRC DST --drop NAME."
+        f"{listing(map('.'.join, paths))} is stored inside another value or file, and cannot be "
+        "taken out in place.",
+        "Drop what holds it, or write a copy without it: reshard convert SRC DST --drop NAME.",
+        where,
     )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from reshard.core import dtypes, limits, pieces, torch_bridge
 from reshard.core.boxes import Box, Shape, flat_range, intersect, put, row_major, tiling_fault
-from reshard.core.errors import MismatchError, UnsupportedError, damaged, printable
+from reshard.core.errors import MismatchError, UnsupportedError, damaged
 from reshard.core.pieces import Block, MemoryBlock, Piece, Read
 
 if TYPE_CHECKING:
@@ -81,7 +81,8 @@ class LazyTensor:
         if any(d.names or d.kind == "c" for d in (self.dtype, target)):
             raise UnsupportedError(
                 f"{self!r} cannot be cast to {dtypes.name_of(target)}: complex and packed types "
-                "are only copied.\nRead it with .torch() and convert it there."
+                "are only copied.",
+                "Read it with .torch() and convert it there.",
             )
         parts = [piece._replace(casts=(*piece.casts, target)) for piece in self._pieces]
         return LazyTensor(self.shape, target, parts, self._label)
@@ -95,8 +96,9 @@ class LazyTensor:
             out = np.empty(self.shape, self.dtype)
         except MemoryError:
             raise UnsupportedError(
-                f"{printable(label_of(self))}: {self.nbytes:,} bytes do not fit in memory.\n"
-                "Index it, and read one part at a time."
+                f"{self.nbytes:,} bytes do not fit in memory.",
+                "Index it, and read one part at a time.",
+                label_of(self),
             ) from None
         pieces.copy(reads(found, box, out, label_of(self)))
         return out
@@ -113,8 +115,8 @@ class _IndexError(MismatchError, IndexError):
 def _position(index: Any, size: int) -> int:
     if isinstance(index, bool) or not hasattr(index, "__index__") or np.ndim(index):
         raise UnsupportedError(
-            f"A LazyTensor takes integers, slices, ... and None as indices, not {index!r}.\n"
-            "Read it with .numpy() or .torch() first, or join slices with reshard.concat."
+            f"A LazyTensor takes integers, slices, ... and None as indices, not {index!r}.",
+            "Read it with .numpy() or .torch() first, or join slices with reshard.concat.",
         )
     if not -size <= operator.index(index) < size:
         raise _IndexError(f"Index {index} is out of range: it must lie in [{-size}, {size}).")
@@ -174,8 +176,8 @@ def concat(tensors: Iterable[Any], dim: int = 0) -> LazyTensor:
         same = part.ndim == first.ndim and put(part.shape, dim, 0) == put(first.shape, dim, 0)
         if not same or part.dtype != first.dtype:
             raise MismatchError(
-                f"concat cannot join {first!r} and {part!r} along dimension {dim}.\n"
-                "The dtypes and the other dimensions must agree; use astype or indexing first."
+                f"concat cannot join {first!r} and {part!r} along dimension {dim}.",
+                "The dtypes and the other dimensions must agree; use astype or indexing first.",
             )
         placed.append((put((0,) * first.ndim, dim, length), part))
         length += part.shape[dim]

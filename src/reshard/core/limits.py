@@ -5,7 +5,7 @@ Each is several times what the largest real checkpoints need. docs/guarantees.md
 
 from __future__ import annotations
 
-from reshard.core.errors import UnsupportedError, printable
+from reshard.core.errors import UnsupportedError
 
 # A pickle, a zip directory or an index. Stock DCP's metadata is about 200 bytes a chunk.
 HEADER_BYTES = 2 << 30
@@ -34,7 +34,8 @@ COLLISIONS = 256
 def check(where: object, what: str, amount: int, limit: int) -> None:
     if amount > limit:
         raise UnsupportedError(
-            f"{printable(where)}: {what} is {amount:,}, over reshard's limit of {limit:,}.\n"
-            "No real checkpoint is known to need that much, so the file is probably damaged. "
-            "Copy it again, or save the state in smaller parts."
+            f"{what} is {amount:,}, over reshard's limit of {limit:,}.",
+            "No real checkpoint is known to need that much, so the file is probably damaged. Copy "
+            "it again, or save the state in smaller parts.",
+            where,
         )

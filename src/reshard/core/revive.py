@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from reshard.core import limits, tree
-from reshard.core.errors import ReshardError, UnsupportedError, printable
+from reshard.core.errors import ReshardError, UnsupportedError
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred, Opaque, Size, TorchConstant
 
@@ -81,10 +81,10 @@ class Reviver:
         if record.name not in self._allow:
             if self._strict:
                 raise UnsupportedError(
-                    f"{printable(where)} holds a pickled {printable(record.name)}, and rebuilding "
-                    "it would run code that the file names.\n"
-                    f"If you trust the class, pass allow=[{printable(member)}]. Otherwise leave "
-                    "this entry out, and look at it with reshard.open."
+                    f"{where} holds a pickled {record.name}, and rebuilding it would run code that "
+                    "the file names.",
+                    f"If you trust the class, pass allow=[{member}]. Otherwise leave this entry "
+                    "out, and look at it with reshard.open.",
                 )
             return record
         try:
@@ -93,9 +93,10 @@ class Reviver:
             raise
         except Exception as error:
             raise UnsupportedError(
-                f"{printable(where)}: the saved {printable(record.name)} does not fit the class "
-                f"in allow= ({type(error).__name__}: {error}).\n"
-                "Use the version of the class that saved it, or leave this entry out."
+                f"the saved {record.name} does not fit the class in allow= "
+                f"({type(error).__name__}: {error}).",
+                "Use the version of the class that saved it, or leave this entry out.",
+                where,
             ) from error
 
     def _construct(self, cls: Any, record: Opaque, inner: Callable[[Any], Any]) -> Any:

@@ -17,8 +17,8 @@ def parse(size: int | str, argument: str, least: int) -> int:
         if (nbytes := int(float(match[1]) * (1024 if match[3] else 1000) ** power)) >= least:
             return nbytes
     raise UnsupportedError(
-        f"{argument} (--{argument.replace('_', '-')}) cannot be {size!r}.\n"
-        f"Give a size of at least {shown(least)}, in bytes or like 500MB or 2GiB."
+        f"{argument} (--{argument.replace('_', '-')}) cannot be {size!r}.",
+        f"Give a size of at least {shown(least)}, in bytes or like 500MB or 2GiB.",
     )
 
 

@@ -50,6 +50,6 @@ def as_reshard_error() -> Iterator[None]:
         raise
     except Exception as error:
         raise ReshardError(
-            f"{type(error).__name__}: {error}\n"
-            "This was raised while the state was being read or written; its traceback shows where."
+            f"{type(error).__name__}: {error}".splitlines(),
+            "This was raised while the state was being read or written; its traceback shows where.",
         ) from error

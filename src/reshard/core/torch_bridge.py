@@ -29,8 +29,8 @@ def require_torch() -> Any:
         import torch
     except ImportError:
         raise UnsupportedError(
-            "This call needs PyTorch, which is not installed.\n"
-            "Install it (pip install torch), or use LazyTensor.numpy()."
+            "This call needs PyTorch, which is not installed.",
+            "Install it (pip install torch), or use LazyTensor.numpy().",
         ) from None
     return torch
 
@@ -62,8 +62,8 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
         return np.empty(tensor.shape, dtype)
     if tensor.data_ptr() == 0 or tensor.untyped_storage().nbytes() == 0:
         raise UnsupportedError(
-            f"A tensor of shape {tuple(tensor.shape)} has had its storage freed.\n"
-            "Pass the module that owns it, so that reshard can find its shards."
+            f"A tensor of shape {tuple(tensor.shape)} has had its storage freed.",
+            "Pass the module that owns it, so that reshard can find its shards.",
         )
     # Not `.numpy()`, which forbids resizing the storage ever after; FSDP resizes storages.
     carrier = _carrier(dtype)
@@ -110,8 +110,8 @@ def block_of(tensor: torch.Tensor) -> Block:
     if not is_plain(tensor) or tensor.is_meta:
         kind = "meta" if tensor.is_meta else f"{type(tensor).__name__}, {tensor.layout}"
         raise UnsupportedError(
-            f"This tensor ({kind}) is not a plain dense tensor with data.\n"
-            "Pass it to reshard.save or reshard.load as it is, or make it a plain tensor first."
+            f"This tensor ({kind}) is not a plain dense tensor with data.",
+            "Pass it to reshard.save or reshard.load as it is, or make it a plain tensor first.",
         )
     return MemoryBlock(to_numpy(tensor)) if is_addressable(tensor) else _DeviceBlock(tensor)
 

@@ -32,15 +32,15 @@ _KNOWN = "reshard reads torch.save files, safetensors, Hugging Face folders and 
 
 def missing(place: Place) -> ReshardError:
     return StorageError(
-        f"{place}: there is no such file or folder.\n"
-        "Check the path, and that every rank can see it."
+        "there is no such file or folder.", "Check the path, and that every rank can see it.", place
     )
 
 
 def several(place: object, names: Iterable[str]) -> ReshardError:
     return UnsupportedError(
-        f"{place}: this is not one checkpoint. It holds {listing(sorted(names, key=natural))}.\n"
-        "Pass the path of the one that you want."
+        f"this is not one checkpoint. It holds {listing(sorted(names, key=natural))}.",
+        "Pass the path of the one that you want.",
+        place,
     )
 
 
@@ -48,18 +48,22 @@ def placeholder(place: Place, first: bytes) -> ReshardError | None:
     """The error for what a failed download or copy leaves where a checkpoint should be."""
     if not first:
         return DamageError(
-            f"{place}: the file is empty.\nIts save or copy did not finish. Copy it again, or use "
-            "an earlier checkpoint."
+            "the file is empty.",
+            "Its save or copy did not finish. Copy it again, or use an earlier checkpoint.",
+            place,
         )
     if first.startswith(_LFS_START):
         return DamageError(
-            f"{place}: this is a Git LFS pointer, and not the file that it points to.\n"
-            "Run `git lfs install && git lfs pull` in that repository."
+            "this is a Git LFS pointer, and not the file that it points to.",
+            "Run `git lfs install && git lfs pull` in that repository.",
+            place,
         )
     if first.lstrip().lower().startswith((b"<!doctype", b"<html", b"<?xml")):
         return DamageError(
-            f"{place}: this is a web page (HTML or XML), probably the error or login page of a "
-            "failed download.\nCheck the address and your access, and download it again."
+            "this is a web page (HTML or XML), probably the error or login page of a failed "
+            "download.",
+            "Check the address and your access, and download it again.",
+            place,
         )
     return None
 
@@ -70,10 +74,11 @@ def unknown_file(place: Place) -> ReshardError:
         return error
     for (at, mark), (kind, remedy) in _OTHER_FILES.items():
         if first.startswith(mark, at):
-            return UnsupportedError(f"{place}: this is {kind}, not a checkpoint.\n{remedy}")
+            return UnsupportedError(f"this is {kind}, not a checkpoint.", remedy, place)
     return UnsupportedError(
-        f"{place}: this is not a checkpoint in a known format; it starts with {first[:16]!r}.\n"
-        f"{_KNOWN}. If it should be one of those it is damaged: copy it again."
+        f"this is not a checkpoint in a known format; it starts with {first[:16]!r}.",
+        f"{_KNOWN}. If it should be one of those it is damaged: copy it again.",
+        place,
     )
 
 
@@ -82,15 +87,16 @@ def only_checkpoint(folder: Place) -> Place:
     entries = {name: size for name, size in folder.entries().items() if name[0] != "."}
     if not entries:
         raise StorageError(
-            f"{folder}: the folder is empty.\nCheck the path, and that the save has finished."
+            "the folder is empty.", "Check the path, and that the save has finished.", folder
         )
     folders = [name for name, size in entries.items() if size is None]
     files = [name for name, size in entries.items() if size is not None]
     if "batched" in folders and not files:
         raise DamageError(
-            f"{folder}: it has TorchSnapshot's data and no .snapshot_metadata, so the save never "
-            "finished, or that hidden file was not copied (`cp dir/*` skips it).\n"
-            "Copy .snapshot_metadata too, or use an earlier checkpoint."
+            "it has TorchSnapshot's data and no .snapshot_metadata, so the save never finished, or "
+            "that hidden file was not copied (`cp dir/*` skips it).",
+            "Copy .snapshot_metadata too, or use an earlier checkpoint.",
+            folder,
         )
     if len(files) > _MOST_FILES:
         raise several(folder, entries)
@@ -110,6 +116,7 @@ def only_checkpoint(folder: Place) -> Place:
         ):
             raise error
     raise UnsupportedError(
-        f"{folder}: there is no checkpoint in this folder, only {listing(files)}.\n"
-        f"{_KNOWN}. Check the path."
+        f"there is no checkpoint in this folder, only {listing(files)}.",
+        f"{_KNOWN}. Check the path.",
+        folder,
     )

@@ -34,8 +34,10 @@ def read(place: Place) -> Index | None:
         except Exception as error:
             package = plugin.dist.name if plugin.dist else plugin.module
             raise UnsupportedError(
-                f"{place}: the format plugin {plugin.name!r} ({plugin.value}) failed: "
-                f"{type(error).__name__}: {error}.\nUpdate or uninstall the package {package}."
+                f"the format plugin {plugin.name!r} ({plugin.value}) failed: "
+                f"{type(error).__name__}: {error}.",
+                f"Update or uninstall the package {package}.",
+                place,
             ) from error
     return None
 

@@ -19,8 +19,8 @@ except ImportError:  # looking at the package's names must not need Lightning
     class TorchCheckpointIO:  # type: ignore[no-redef]
         def __init__(self) -> None:
             raise UnsupportedError(
-                "LightningCheckpointIO needs Lightning, which is not installed.\n"
-                "Install it (pip install lightning)."
+                "LightningCheckpointIO needs Lightning, which is not installed.",
+                "Install it (pip install lightning).",
             )
 
 

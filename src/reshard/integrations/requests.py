@@ -73,9 +73,10 @@ class Resolver:
 
     def lacking(self, keys: list[str]) -> MismatchError:
         return MismatchError(
-            f"{self._where}: nothing in the checkpoint matches {count(len(keys), 'key')}: "
-            f"{listing(keys)}.\n{lookup.contents(self._root)} Say where an entry is with at=, or "
-            "pass planner=DefaultLoadPlanner(allow_partial_load=True) to leave these as they are."
+            f"nothing in the checkpoint matches {count(len(keys), 'key')}: {listing(keys)}.",
+            f"{lookup.contents(self._root)} Say where an entry is with at=, or pass "
+            "planner=DefaultLoadPlanner(allow_partial_load=True) to leave these as they are.",
+            self._where,
         )
 
     def _look_up(self, path: Path, kind: str = "") -> Found | None:
@@ -158,15 +159,17 @@ class Resolver:
         stored = optimizers.read(node, join(self._where, label))
         if stored.state and not wanted.state:
             raise MismatchError(
-                f"{self._where}: the optimizer's state dict is empty, so it has no room for the "
-                "stored state.\nTake it with get_state_dict, or load with reshard.load."
+                "the optimizer's state dict is empty, so it has no room for the stored state.",
+                "Take it with get_state_dict, or load with reshard.load.",
+                self._where,
             )
         if wanted.by_name:
             return optimizer_matching.name(stored, live, prefixes=self._prefixes)
         if stored.by_name:
             raise MismatchError(
-                f"{self._where}: the stored optimizer is keyed by name, and the state dict by "
-                "position.\nTake it with get_state_dict, or load with reshard.load."
+                "the stored optimizer is keyed by name, and the state dict by position.",
+                "Take it with get_state_dict, or load with reshard.load.",
+                self._where,
             )
         keys = optimizers.names_by_position(stored, live.groups or (), live.shapes.__getitem__)
         return Named(stored.rekeyed(keys), {new: old for old, new in keys.items()}, [], True)

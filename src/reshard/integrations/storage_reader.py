@@ -72,8 +72,8 @@ class StorageReader(dcp.StorageReader):
         opened = sources.open_source(self._source, self._storage_options, Alone())
         if opened.index is None:
             raise UnsupportedError(
-                "StorageReader takes a path, a URL or an opened checkpoint.\n"
-                "Pass one to it, or to dcp.load as checkpoint_id=."
+                "StorageReader takes a path, a URL or an opened checkpoint.",
+                "Pass one to it, or to dcp.load as checkpoint_id=.",
             )
         self._index, self._opened = opened.index, opened
         # DCP compares shapes with what is listed, so a key that `at` leads elsewhere is left out.
@@ -148,8 +148,9 @@ def _paths(planner: Any) -> dict[str, Path]:
     if own := [m for m in _BYPASSED if getattr(type(planner), m, None) is not getattr(default, m)]:
         raise UnsupportedError(
             f"{type(planner).__name__} has its own {listing(own)}, which reshard.StorageReader "
-            "would pass over.\nUse the default planner, or convert the checkpoint to DCP and "
-            "read that with DCP's own reader."
+            "would pass over.",
+            "Use the default planner, or convert the checkpoint to DCP and read that with DCP's "
+            "own reader.",
         )
     known = {dotted(path): path for path in planner.mappings.values()}
     return {key: known.get(key, (key,)) for key in planner.state_dict}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from reshard.core import tree
-from reshard.core.errors import MismatchError, listing, printable
+from reshard.core.errors import MismatchError, listing
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import RankValues
 from reshard.naming import names, optimizers
@@ -115,8 +115,9 @@ class Search:
         if len(rivals) > 1:
             labels = [f'"{join(label, *prefix)}"' for prefix in rivals]
             raise MismatchError(
-                f"{printable(self.where)} could come from any of {listing(labels)}.\n"
-                f"Choose one with at=, which maps a key of the state to a path such as {labels[0]}."
+                f"{self.where} could come from any of {listing(labels)}.",
+                "Choose one with at=, which maps a key of the state to a path such as "
+                f"{labels[0]}.",
             )
         return rivals[0]
 
@@ -176,8 +177,9 @@ class Search:
                 name = _tentatively(self.rename, str(name))
             if name is not None and named.setdefault(name, leaf) is not leaf:
                 raise MismatchError(
-                    f"{printable(self.where)}: {listing([named[name].stored, leaf.stored])} would "
-                    f"both be {printable(name)}.\nRename one of them to None, with rename=."
+                    f"{listing([named[name].stored, leaf.stored])} would both be {name}.",
+                    "Rename one of them to None, with rename=.",
+                    self.where,
                 )
         return named
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 
-from reshard.core.errors import MismatchError, listing, printable
+from reshard.core.errors import MismatchError, listing
 
 WRAPPERS = frozenset(
     {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_fpw_module"}
@@ -34,9 +34,10 @@ def plain_names(names: Iterable[str], where: str) -> dict[str, str]:
     for name in names:
         if found.setdefault(plain(name), name) != name:
             raise MismatchError(
-                f"{printable(where)}: {listing([found[plain(name)], name])} are the same name "
-                "without their wrapper segments.\n"
-                "Read the tree as stored (--as-is), or choose one of them with at=."
+                f"{listing([found[plain(name)], name])} are the same name without their wrapper "
+                "segments.",
+                "Read the tree as stored (--as-is), or choose one of them with at=.",
+                where,
             )
     return {name: bare for bare, name in found.items()}
 
@@ -99,8 +100,9 @@ def pair(stored: Collection[str], live: Collection[str], where: str) -> dict[str
             if len(fitting) > 1 or pairs.setdefault(one, name) != name:
                 rivals = [name, *fitting] if len(fitting) > 1 else [pairs[one], name]
                 raise MismatchError(
-                    f"{printable(where)}: these names collide once wrapper segments are dropped: "
-                    f"{listing(rivals)}.\nSay which is which with rename=."
+                    f"these names collide once wrapper segments are dropped: {listing(rivals)}.",
+                    "Say which is which with rename=.",
+                    where,
                 )
     return pairs
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from reshard.core.errors import MismatchError, count, listing, printable
+from reshard.core.errors import MismatchError, count, listing
 from reshard.core.index import Outline
 from reshard.naming import names, optimizers
 from reshard.naming.optimizers import StoredOptimizer
@@ -42,9 +42,10 @@ def with_names(
 def require_names(stored: StoredOptimizer) -> StoredOptimizer:
     if not stored.by_name:
         raise MismatchError(
-            f"{printable(stored.where)}: the optimizer state is keyed by position, in "
-            f"{count(len(stored.groups), 'group')}, and the file does not name the parameters.\n"
-            + _FACTORY
+            f"the optimizer state is keyed by position, in {count(len(stored.groups), 'group')}, "
+            "and the file does not name the parameters.",
+            _FACTORY,
+            stored.where,
         )
     return stored
 
@@ -58,7 +59,7 @@ def with_ids(
     """
 
     def refuse(cause: str) -> MismatchError:
-        return MismatchError(f"{printable(stored.where)}: {cause}.\n{_FACTORY}")
+        return MismatchError(f"{cause}.", _FACTORY, stored.where)
 
     if outline is None or (outline.groups is None and len(stored.groups) != 1):
         raise refuse("the optimizer state is keyed by name, and ids need the optimizer's own order")
@@ -101,7 +102,9 @@ def _stored_names(live: Collection[str], weights: Collection[str], where: str) -
     if "" not in fitting and len(fitting) != 1:
         missing = [name for name in plain.values() if name not in weights]
         raise MismatchError(
-            f"{printable(where)}: the model that was given has parameters that the stored one "
-            f"lacks: {listing(missing)}.\nPass the model that was saved, or choose one with at=."
+            "the model that was given has parameters that the stored one lacks: "
+            f"{listing(missing)}.",
+            "Pass the model that was saved, or choose one with at=.",
+            where,
         )
     return {name: min(fitting, key=len) + bare for name, bare in plain.items()}

@@ -9,7 +9,7 @@ from typing import Any
 
 from reshard.core import tree
 from reshard.core.boxes import Shape
-from reshard.core.errors import MismatchError, listing, printable
+from reshard.core.errors import MismatchError, extended, listing
 from reshard.naming import optimizers
 from reshard.naming.lookup import Found
 from reshard.naming.matching import Search
@@ -85,16 +85,16 @@ def choose(
         try:
             fitting[label] = naming(label, node)
         except MismatchError as error:
-            faults.append(str(error))
+            faults.append(error)
     wanted = live.shapes.keys()
     exact = {k: n for k, n in fitting.items() if not n.unexpected and wanted <= n.labels.keys()}
     if len(chosen := exact or fitting) == 1:
         return next(iter(chosen.items()))
     if not chosen:
-        raise MismatchError("\n".join(faults))
+        raise extended(*faults)
     raise MismatchError(
-        f"{where} could come from any of {listing(chosen)}.\n"
-        "Choose one with at=, which maps a key of the state to a path."
+        f"{where} could come from any of {listing(chosen)}.",
+        "Choose one with at=, which maps a key of the state to a path.",
     )
 
 
@@ -119,8 +119,9 @@ def name(
     match = Search(stored.where, wanted, rename, expected=expected, all_weights=True).within(scope)
     if match is None and members and live.shapes:
         raise MismatchError(
-            f"{printable(stored.where)}: none of the optimizer's parameters is there; it has "
-            f"{listing(spelt.values())}.\nCheck that this is the right optimizer, or pass rename=."
+            f"none of the optimizer's parameters is there; it has {listing(spelt.values())}.",
+            "Check that this is the right optimizer, or pass rename=.",
+            stored.where,
         )
     keys, labels = {}, {}
     pairs = match.pairs.items() if match else ()
@@ -130,9 +131,10 @@ def name(
             keys[leaf.value.key], labels[wanted[one]] = wanted[one], leaf.value.key
         elif stored.state.get(leaf.value.key):
             raise MismatchError(
-                f"{printable(stored.where)}: {listing([wanted[one], one])} each have optimizer "
-                "state, but they are tied in the target.\nUntie them in the model, or rename one "
-                "of them to None with rename=."
+                f"{listing([wanted[one], one])} each have optimizer state, but they are tied in "
+                "the target.",
+                "Untie them in the model, or rename one of them to None with rename=.",
+                stored.where,
             )
     unexpected = [
         text
@@ -173,10 +175,11 @@ def _is_dropped(text: str, match: Any, rename: Renamer | None) -> bool:
 def _order(stored: StoredOptimizer, live: Outlook) -> Sequence[Sequence[str]]:
     if live.groups is None:
         raise MismatchError(
-            f"{printable(stored.where)}: the optimizer state is keyed by position, and each "
-            "pipeline stage, or each optimizer of the list, has only some of the parameters.\n"
+            "the optimizer state is keyed by position, and each pipeline stage, or each optimizer "
+            "of the list, has only some of the parameters.",
             "Pass optimizer_names= with the name of each saved parameter, in the order of the "
-            "saved groups. Give optimizers that were saved apart a key each."
+            "saved groups. Give optimizers that were saved apart a key each.",
+            stored.where,
         )
     return live.groups
 
@@ -194,9 +197,11 @@ def require_saved_order(
         return  # the program chose this order itself
     if swapped := next(((a, b) for a, b in neighbours if places[a][1] > places[b][1]), None):
         raise MismatchError(
-            f"{printable(where)}: the optimizer state is keyed by position, and {listing(swapped)} "
-            "came in the other order in the saved model.\nPass optimizer_names= with the name of "
-            "each saved parameter, in the order of the saved groups."
+            f"the optimizer state is keyed by position, and {listing(swapped)} came in the other "
+            "order in the saved model.",
+            "Pass optimizer_names= with the name of each saved parameter, in the order of the "
+            "saved groups.",
+            where,
         )
 
 
@@ -255,8 +260,9 @@ def group_sources(
 
 def ungrouped(stored: StoredOptimizer) -> MismatchError:
     return MismatchError(
-        f"{printable(stored.where)}: the checkpoint does not say which group each parameter was "
-        'in.\nPass hyperparameters="keep" to reshard.load, for the moments alone.'
+        "the checkpoint does not say which group each parameter was in.",
+        'Pass hyperparameters="keep" to reshard.load, for the moments alone.',
+        stored.where,
     )
 
 
@@ -271,8 +277,10 @@ def settings_of(stored: StoredOptimizer, sources: Sequence[int], number: int) ->
     ]
     if torn:
         raise MismatchError(
-            f"{printable(stored.where)}: group {number} of the optimizer holds parameters from "
-            f"the saved groups {listing(sources)}, which differ in {listing(torn)}.\nGroup the "
-            'parameters as they were saved, or pass hyperparameters="keep" for the moments alone.'
+            f"group {number} of the optimizer holds parameters from the saved groups "
+            f"{listing(sources)}, which differ in {listing(torn)}.",
+            'Group the parameters as they were saved, or pass hyperparameters="keep" for the '
+            "moments alone.",
+            stored.where,
         )
     return found[0] if found else {}

@@ -93,8 +93,9 @@ def read(node: dict, where: str) -> StoredOptimizer:
         groups = node["param_groups"]
         if isinstance(groups, RankValues) or isinstance(node.get("state"), RankValues):
             raise MismatchError(
-                f"{printable(where)}: each rank saved a different optimizer, and nothing says how "
-                "they fit together.\nLoad the model alone, or save again with reshard.save."
+                "each rank saved a different optimizer, and nothing says how they fit together.",
+                "Load the model alone, or save again with reshard.save.",
+                where,
             )
         groups = [dict(group) for _, group in tree.children(groups)]
         for group in groups:
@@ -166,9 +167,10 @@ def stated_names(stored: StoredOptimizer, given: Any = None) -> dict[Any, str] |
         names = [n for item in given for n in ([item] if isinstance(item, str) else item)]
     if not len(names) == len(set(names)) == len(ids):
         raise MismatchError(
-            f"{printable(stored.where)}: the optimizer has {count(len(ids), 'parameter')}, but "
-            f"{count(len(set(names)), 'distinct name')} were given for them.\n"
-            "Pass optimizer_names= with one name for each id, in the order of the saved groups."
+            f"the optimizer has {count(len(ids), 'parameter')}, but "
+            f"{count(len(set(names)), 'distinct name')} were given for them.",
+            "Pass optimizer_names= with one name for each id, in the order of the saved groups.",
+            stored.where,
         )
     return dict(zip(ids, names))
 
@@ -195,9 +197,10 @@ def names_by_position(
 
     def refuse(cause: str) -> MismatchError:
         return MismatchError(
-            f"{printable(stored.where)}: the optimizer state is keyed by position, and {cause}.\n"
+            f"the optimizer state is keyed by position, and {cause}.",
             "Use an optimizer built as it was when saving, or pass optimizer_names= with the name "
-            "of each saved parameter, in the order of the saved groups."
+            "of each saved parameter, in the order of the saved groups.",
+            stored.where,
         )
 
     if len(groups) != len(stored.groups):

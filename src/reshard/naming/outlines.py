@@ -31,8 +31,8 @@ def outline_of(module: Any, optimizer: Any = None) -> Outline:
     """The outline of a module, with the groups of its optimizer if that is given."""
     if not hasattr(module, "_parameters"):
         raise UnsupportedError(
-            f"Expected a torch module, not {type(module).__name__}.\n"
-            "Pass the model, or a (model, optimizer) pair. It may be on the meta device."
+            f"Expected a torch module, not {type(module).__name__}.",
+            "Pass the model, or a (model, optimizer) pair. It may be on the meta device.",
         )
     weights, classes = [], {}
     first: dict[int, str] = {}
@@ -54,8 +54,8 @@ def _submodules(module: Any, prefix: str) -> Iterator[tuple[str, Any]]:
     kind, attribute = wrapper_of(module.__class__) or ("", "")
     if kind == "FullyShardedDataParallel":
         raise UnsupportedError(
-            f"{prefix or 'The model'} is wrapped by FSDP1, which hides its parameters' shapes.\n"
-            "Pass the model as it is before wrapping. It may be on the meta device."
+            f"{prefix or 'The model'} is wrapped by FSDP1, which hides its parameters' shapes.",
+            "Pass the model as it is before wrapping. It may be on the meta device.",
         )
     if attribute:
         yield from _submodules(getattr(module, attribute), prefix)
@@ -77,13 +77,13 @@ def class_name(module: Any) -> str:
 def _groups(optimizer: Any, names: dict[int, str]) -> tuple[tuple[str, ...], ...]:
     if not hasattr(optimizer, "param_groups"):
         raise UnsupportedError(
-            f"Expected a torch optimizer, not {type(optimizer).__name__}.\n"
-            "Pass the model alone, or a (model, optimizer) pair."
+            f"Expected a torch optimizer, not {type(optimizer).__name__}.",
+            "Pass the model alone, or a (model, optimizer) pair.",
         )
     groups = [group["params"] for group in optimizer.param_groups]
     if not all(id(parameter) in names for group in groups for parameter in group):
         raise MismatchError(
-            "The optimizer holds parameters that are not the model's.\n"
-            "Pass an optimizer that was built from this model's own parameters."
+            "The optimizer holds parameters that are not the model's.",
+            "Pass an optimizer that was built from this model's own parameters.",
         )
     return tuple(tuple(names[id(parameter)] for parameter in group) for group in groups)

@@ -77,9 +77,10 @@ def find_model(root: dict, at: str | None, where: str, needs_hints: bool) -> Sto
     if len(rivals) > 1 or 2 * max(sizes) <= sum(sizes):
         labels = list(dict.fromkeys(f'"{m.label}"' for m in (rivals if rivals[1:] else found)))
         raise MismatchError(
-            f"{printable(where)}: several entries could be the model: {listing(labels)}.\n"
+            f"several entries could be the model: {listing(labels)}.",
             f"Choose one with at={labels[0]} (--at on the command line), or take the tree as "
-            "stored (--as-is)."
+            "stored (--as-is).",
+            where,
         )
     _require_whole(best, found, where)
     return best
@@ -92,9 +93,10 @@ def _require_whole(best: StoredModel, found: list[StoredModel], where: str) -> N
     parts = [f'"{model.label}"' for model in found if model.path[:depth] == whole]
     if 0 < depth < len(best.path) and len(parts) > 1:
         raise MismatchError(
-            f'{printable(where)}: "{printable(tree.dotted(whole))}" holds weights in several '
-            f'parts: {listing(parts)}.\nTake them all with at="{printable(tree.dotted(whole))}" '
-            "(--at on the command line), or choose one of them."
+            f'"{tree.dotted(whole)}" holds weights in several parts: {listing(parts)}.',
+            f'Take them all with at="{tree.dotted(whole)}" (--at on the command line), or choose '
+            "one of them.",
+            where,
         )
 
 
@@ -122,8 +124,9 @@ def find_optimizers(root: dict, at: str | None, where: str) -> list[Path]:
         return found
     known = listing(f'"{tree.dotted(path)}"' for path in optimizers.find(root))
     raise MismatchError(
-        f'{printable(where)}: there is no optimizer at "{printable(at)}".\n'
-        + (f"Choose one of {known}." if known else "The checkpoint has none; leave it out of at=.")
+        f'there is no optimizer at "{at}".',
+        (f"Choose one of {known}." if known else "The checkpoint has none; leave it out of at=."),
+        where,
     )
 
 
@@ -248,16 +251,18 @@ def _model_at(root: dict, at: str, where: str) -> StoredModel:
         if len(members) < len(flat):
             twice = [name for name, n in Counter(name for name, _ in flat).items() if n > 1]
             raise MismatchError(
-                f'{printable(where)}: in "{printable(at)}", both a dotted key and a nested one '
-                f"are called {listing(twice)}.\nTake the tree as stored (--as-is)."
+                f'in "{at}", both a dotted key and a nested one are called {listing(twice)}.',
+                "Take the tree as stored (--as-is).",
+                where,
             )
     model = StoredModel(found.path, members, found.prefix)
     if not model.tensors:
         _raise_unreadable({name: value for name, (_, value) in members.items()}, True, True)
         known = listing(f'"{m.label}"' for m in _mappings(root, ()) if m.tensors)
         raise MismatchError(
-            f'{printable(where)}: there are no weights at "{printable(at)}".\n'
-            + (f"There are tensors at {known}." if known else "The checkpoint holds none.")
+            f'there are no weights at "{at}".',
+            (f"There are tensors at {known}." if known else "The checkpoint holds none."),
+            where,
         )
     return model
 
@@ -280,8 +285,9 @@ def checked_weights(
             continue
         if not _is_extra_state(name) and any(isinstance(v, LazyTensor) for _, v in contents(value)):
             raise UnsupportedError(
-                f"{printable(where)}: the weight {printable(name)} {printable(fault)}.\n"
-                f"{remedy}, or on the command line leave it out (--drop)."
+                f"the weight {name} {fault}.",
+                f"{remedy}, or on the command line leave it out (--drop).",
+                where,
             )
     return found
 

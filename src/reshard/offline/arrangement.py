@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from reshard.core import lazy, tree
-from reshard.core.errors import MismatchError, listing, printable
+from reshard.core.errors import MismatchError, listing
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred
 from reshard.naming import lookup, names, optimizer_ids, optimizers, stored_models
@@ -90,13 +90,15 @@ def new_names(old: Collection[str], rename: names.Rename | None, where: str) -> 
     for name in old:
         if (new := rule(name)) is not None and not (new and isinstance(new, str)) and new != name:
             raise MismatchError(
-                f"{printable(where)}: renaming gives {printable(name)} the name {new!r}.\n"
-                "Give it a name, or leave it out with drop= (--drop)."
+                f"renaming gives {name} the name {new!r}.",
+                "Give it a name, or leave it out with drop= (--drop).",
+                where,
             )
         if new is not None and found.setdefault(new, name) != name:
             raise MismatchError(
-                f"{printable(where)}: renaming gives both {listing([found[new], name])} the name "
-                f"{printable(new)}.\nChange the rule, or drop one of them."
+                f"renaming gives both {listing([found[new], name])} the name {new}.",
+                "Change the rule, or drop one of them.",
+                where,
             )
     return {name: new for new, name in found.items()}
 

@@ -106,9 +106,10 @@ class Checkpoint(Mapping[Any, Any]):
         labels = [f'"{tree.dotted(path)}"' for path in self._optimizer_paths]
         if len(labels) > 1:
             raise MismatchError(
-                f"{printable(self._index.where)}: there are several optimizers: {listing(labels)}."
-                f'\nChoose one with at={{"optimizer": {printable(labels[0])}}} '
-                "(--at optimizer=PATH on the command line)."
+                f"there are several optimizers: {listing(labels)}.",
+                f'Choose one with at={{"optimizer": {labels[0]}}} (--at optimizer=PATH on the '
+                "command line).",
+                self._index.where,
             )
         return next(iter(self._optimizer_paths), None)
 
@@ -161,8 +162,8 @@ def open(
         outline = outline_of(*model[:2]) if is_pair else outline_of(model)
     if not isinstance(split_dims, Mapping | None):
         raise UnsupportedError(
-            f"split_dims cannot be {split_dims!r:.80}.\n"
-            'Map names or globs to dimensions, as in {"*.wq.weight": 0}.'
+            f"split_dims cannot be {split_dims!r:.80}.",
+            'Map names or globs to dimensions, as in {"*.wq.weight": 0}.',
         )
     if index.refine and not (model is None and units is None and split_dims is None):
         index = index.refine(
@@ -175,8 +176,8 @@ def choices(at: At) -> dict[str, str]:
     chosen = {} if at is None else dict(at) if isinstance(at, Mapping) else {"model": at}
     if not all(key in ("model", "optimizer") and isinstance(v, str) for key, v in chosen.items()):
         raise UnsupportedError(
-            f"at={at!r} does not name a model or an optimizer.\n"
-            'Pass a dotted path such as "state.ema", or {"model": ..., "optimizer": ...}.'
+            f"at={at!r} does not name a model or an optimizer.",
+            'Pass a dotted path such as "state.ema", or {"model": ..., "optimizer": ...}.',
         )
     return chosen
 

@@ -14,8 +14,8 @@ from reshard.core.errors import (
     MismatchError,
     StorageError,
     UnsupportedError,
+    extended,
     listing,
-    printable,
 )
 from reshard.core.lazy import LazyTensor
 from reshard.core.progress import Meter, Progress, phase
@@ -139,8 +139,9 @@ def convert(
 
     if len(set(team.share(prepare))) > 1:
         raise MismatchError(
-            f"{printable(source)}: the ranks do not all see the same checkpoint here.\n"
-            "Put it on storage that they share, and let no save replace it meanwhile."
+            "the ranks do not all see the same checkpoint here.",
+            "Put it on storage that they share, and let no save replace it meanwhile.",
+            source,
         )
     (content,) = prepared
     try:
@@ -149,7 +150,7 @@ def convert(
         # A hole shows in one tensor. Its cause, such as a missing file, is known from the index.
         if not content.problems or health.is_known(error, content.problems):
             raise
-        raise DamageError("\n".join([*content.problems[:_PROBLEMS_SHOWN], str(error)])) from error
+        raise extended(error, *content.problems[:_PROBLEMS_SHOWN]) from error
     records = {tree.dotted(path): name for path, name in replaced}
     return Conversion(kind, nbytes, content.left_out, records, content.notes)
 
@@ -158,7 +159,8 @@ def _float_type(dtype: Any) -> np.dtype:
     if not dtypes.is_float(parsed := dtypes.parse(dtype)):
         raise UnsupportedError(
             f"Weights are cast only to floating-point types, and {dtypes.name_of(parsed)} is not "
-            "one.\nUse bf16, fp16 or fp32, for example."
+            "one.",
+            "Use bf16, fp16 or fp32, for example.",
         )
     return parsed
 
@@ -166,15 +168,15 @@ def _float_type(dtype: Any) -> np.dtype:
 def _check_options(kind: str, as_is: bool, reshaping: dict[str, Any], config_from: Any) -> None:
     if as_is and (given := [name for name, value in reshaping.items() if value]):
         raise UnsupportedError(
-            f"as_is (--as-is) keeps the stored tree, which {listing(given)} would change.\n"
-            "Pass one or the other."
+            f"as_is (--as-is) keeps the stored tree, which {listing(given)} would change.",
+            "Pass one or the other.",
         )
     if (keys := reshaping["optimizer_keys"]) not in (None, "names", "ids"):
         raise UnsupportedError(f'optimizer_keys is "names" or "ids", not {keys!r}.')
     if config_from is not None and kind != "hf":
         raise UnsupportedError(
-            f"config_from (--config-from) is for a Hugging Face folder, and the format is {kind}."
-            '\nPass to="hf" (--to hf).'
+            f"config_from (--config-from) is for a Hugging Face folder, and the format is {kind}.",
+            'Pass to="hf" (--to hf).',
         )
 
 
@@ -187,8 +189,9 @@ def _arranged(
     new = arrangement.new_names(weights, rename, where)
     if rename and weights and all(new.get(name) == name for name in weights):
         raise MismatchError(
-            f"{printable(where)}: rename (--rename) changes no name.\n"
-            f"A rule matches the leading segments of names such as {listing(list(weights)[:3])}."
+            "rename (--rename) changes no name.",
+            f"A rule matches the leading segments of names such as {listing(list(weights)[:3])}.",
+            where,
         )
     if weights and (idle := arrangement.idle_rules(weights, rename)):
         content.notes.append(
@@ -253,8 +256,9 @@ def _as_stored(
             content.left_out.append(tree.dotted(path))
         elif tree.dotted(path) in content.root:
             raise MismatchError(
-                f"{printable(where)}: both a dotted key and a nested one are called "
-                f"{printable(tree.dotted(path))}.\nConvert to torch or dcp, which keep them apart."
+                f"both a dotted key and a nested one are called {tree.dotted(path)}.",
+                "Convert to torch or dcp, which keep them apart.",
+                where,
             )
         else:
             content.root[tree.dotted(path)] = leaf
@@ -265,9 +269,11 @@ def _as_stored(
 
 def _nothing(where: str, flat: bool) -> MismatchError:
     return MismatchError(
-        f"{printable(where)}: there is nothing to write"
+        "there is nothing to write"
         + (", since this output holds only a model's tensors" if flat else "")
-        + ".\nSee what `reshard inspect` shows, and check any --only and --drop against it."
+        + ".",
+        "See what `reshard inspect` shows, and check any --only and --drop against it.",
+        where,
     )
 
 
@@ -295,8 +301,9 @@ def _side_files(
         if found := folder.kind() and hugging_face_writer.side_files(folder):
             return found
         raise StorageError(
-            f"{named}: there is no config.json or tokenizer here.\n"
-            "Name the folder of the model that the training started from."
+            "there is no config.json or tokenizer here.",
+            "Name the folder of the model that the training started from.",
+            named,
         )
     folders, given = [place], opened._place  # a config that is already at `place` stays
     if given and given.kind() == "folder":

@@ -30,7 +30,7 @@ def format_of(place: Place, to: str | None) -> str:
     if to not in (*FOLDERS, *FILES):
         fault = f"{to!r} is not a format" if to else f"the suffix .{printable(suffix)} is unknown"
         raise UnsupportedError(
-            f"{place}: {fault}.\nPass to= (--to) with one of {listing([*FOLDERS, *FILES])}."
+            f"{fault}.", f"Pass to= (--to) with one of {listing([*FOLDERS, *FILES])}.", place
         )
     return to
 
@@ -40,21 +40,25 @@ def check(place: Place, to: str, source: Checkpoint, force: bool) -> None:
     kind, wanted = place.kind(), "folder" if to in FOLDERS else "file"
     occupied = kind == "file" or (kind == "folder" and bool(place.entries()))
     if harm := _harm(place, wanted, occupied, source):
-        raise StorageError(f"{place}: {harm}.\nWrite somewhere else; a source is never changed.")
+        raise StorageError(f"{harm}.", "Write somewhere else; a source is never changed.", place)
     if kind not in (None, wanted):
         raise StorageError(
-            f"{place}: this is a {kind}, and {to} is written as a {wanted}.\nName a {wanted}"
-            + (", or choose another format with to= (--to)." if kind == "folder" else ".")
+            f"this is a {kind}, and {to} is written as a {wanted}.",
+            f"Name a {wanted}"
+            + (", or choose another format with to= (--to)." if kind == "folder" else "."),
+            place,
         )
     if kind == "file" and not place.remote and not os.path.isfile(place.path):
-        raise StorageError(f"{place}: this is a device or a pipe.\nName an ordinary file.")
+        raise StorageError("this is a device or a pipe.", "Name an ordinary file.", place)
     if occupied and kind == "folder" and _is_a_frameworks(place):
         raise StorageError(
-            f"{place}: it holds a training framework's checkpoint, which would still be read in "
-            "place of the new one.\nName another folder, or delete that checkpoint first."
+            "it holds a training framework's checkpoint, which would still be read in place of the "
+            "new one.",
+            "Name another folder, or delete that checkpoint first.",
+            place,
         )
     if occupied and not force:
-        raise StorageError(f"{place}: it already exists.\nPass force=True (--force) to replace it.")
+        raise StorageError("it already exists.", "Pass force=True (--force) to replace it.", place)
 
 
 def _is_a_frameworks(folder: Place) -> bool:

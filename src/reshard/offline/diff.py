@@ -87,7 +87,7 @@ def diff(
         storage_options: Passed to fsspec for each URL.
     """
     if atol is not None and not (isinstance(atol, Real) and atol >= 0):
-        raise UnsupportedError(f"atol (--atol) cannot be {atol!r}.\nGive a number of at least 0.")
+        raise UnsupportedError(f"atol (--atol) cannot be {atol!r}.", "Give a number of at least 0.")
     hints = {"model": model, "units": units, "split_dims": split_dims}
     pair = [checkpoint.open(one, storage_options=storage_options, **hints) for one in (a, b)]
     pair, selection = _chosen(pair, at), Selection(only, drop)
@@ -125,9 +125,10 @@ def _arranged(sides: list[arrangement.Arranged]) -> list[dict]:
     if len({one.by_name for one in stored if one and one.members}) > 1:
         by_id = next(one for one in stored if one and not one.by_name)
         raise MismatchError(
-            f"{printable(by_id.where)}: its state is keyed by position, and the other "
-            "checkpoint's by name.\nPass model=(model, optimizer), built as they were when saving "
-            '(--model pkg.mod:factory), or compare with only="model" (--only model).'
+            "its state is keyed by position, and the other checkpoint's by name.",
+            "Pass model=(model, optimizer), built as they were when saving (--model "
+            'pkg.mod:factory), or compare with only="model" (--only model).',
+            by_id.where,
         )
     for root, side, optimizer in zip(roots, sides, stored):
         if side.weights:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from reshard.core import tree
-from reshard.core.errors import MismatchError, UnsupportedError, listing, printable
+from reshard.core.errors import MismatchError, UnsupportedError, listing
 from reshard.core.index import Index
 from reshard.core.progress import phase
 from reshard.core.team import as_reshard_error
@@ -32,8 +32,9 @@ def drop(path: Any, *entries: str, storage_options: Mapping[str, Any] | None = N
     place = locate(path, storage_options)
     if not entries or not all(isinstance(entry, str) for entry in entries):
         raise UnsupportedError(
-            f"{place}: drop takes the names of entries, not {entries!r:.80}.\n"
-            'Call it as drop(path, "optimizer").'
+            f"drop takes the names of entries, not {entries!r:.80}.",
+            'Call it as drop(path, "optimizer").',
+            place,
         )
     if place.kind() == "file":
         place = dcp.folder_of(place) or place
@@ -45,14 +46,17 @@ def drop(path: Any, *entries: str, storage_options: Mapping[str, Any] | None = N
         remove = torch_save_dropping.drop
     else:
         raise UnsupportedError(
-            f"{place}: this {index.format} checkpoint cannot be changed in one atomic step. drop "
-            f"takes a DCP folder with one .metadata, or the path of a torch.save file.\n{_CONVERT}"
+            f"this {index.format} checkpoint cannot be changed in one atomic step. drop takes a "
+            "DCP folder with one .metadata, or the path of a torch.save file.",
+            _CONVERT,
+            place,
         )
     paths = {keys for entry in entries for keys in _paths(index, entry)}
     if all((str(key),) in paths for key, _ in tree.children(index.tree)):
         raise MismatchError(
-            f"{place}: nothing would be left without {listing(entries)}.\n"
-            "To be rid of the whole checkpoint, delete it."
+            f"nothing would be left without {listing(entries)}.",
+            "To be rid of the whole checkpoint, delete it.",
+            place,
         )
     with phase(f"drop from {place}") as meter, as_reshard_error():
         return remove(place.afresh(), paths, meter)
@@ -64,8 +68,9 @@ def _paths(index: Index, entry: str) -> list[_Keys]:
     exact = [keys for keys in exact if len(keys) == 1] or exact
     if len(exact) > 1:
         raise MismatchError(
-            f'{printable(index.where)}: "{printable(entry)}" could mean any of '
-            f"{listing(map(list, exact))}.\nDrop the entry that holds them, or none."
+            f'"{entry}" could mean any of {listing(map(list, exact))}.',
+            "Drop the entry that holds them, or none.",
+            index.where,
         )
     if found := exact or list(_matches(index.tree, entry, (), prefix=True)):
         return found
@@ -73,9 +78,10 @@ def _paths(index: Index, entry: str) -> list[_Keys]:
     paths = (_droppable(index.tree, path) for path in optimizers.find(index.tree))
     found_at = listing(dict.fromkeys(f'"{tree.dotted(path)}"' for path in paths if path))
     raise MismatchError(
-        f'{printable(index.where)}: there is no entry "{printable(entry)}" to drop. It has '
-        f"{held or 'none'}.\nName one of those, or a dotted path to a key inside one."
-        + (f" Optimizer state is at {found_at}." if found_at else "")
+        f'there is no entry "{entry}" to drop. It has {held or "none"}.',
+        "Name one of those, or a dotted path to a key inside one."
+        + (f" Optimizer state is at {found_at}." if found_at else ""),
+        index.where,
     )
 
 

@@ -8,7 +8,7 @@ from fnmatch import translate
 from typing import Any
 
 from reshard.core import tree
-from reshard.core.errors import MismatchError, listing, printable
+from reshard.core.errors import MismatchError, listing
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred
 from reshard.naming import lookup, names, optimizers
@@ -36,7 +36,9 @@ class Selection:
     def __init__(self, only: Patterns = None, drop: Patterns = None) -> None:
         self._only, self._drop = _patterns(only), _patterns(drop)
         if only is not None and not self._only:
-            raise MismatchError("only= is empty.\nName what to keep, or pass None for everything.")
+            raise MismatchError(
+                "only= is empty.", "Name what to keep, or pass None for everything."
+            )
         self._unused = dict.fromkeys([*self._only, *self._drop])
         self._heads: dict[str, None] = {}
 
@@ -51,8 +53,9 @@ class Selection:
     def require_used(self, where: str) -> None:
         if self._unused:
             raise MismatchError(
-                f"{printable(where)}: nothing matches {listing(p.text for p in self._unused)}.\n"
-                f"The entries are {listing(self._heads)}; `reshard inspect` shows their names."
+                f"nothing matches {listing(p.text for p in self._unused)}.",
+                f"The entries are {listing(self._heads)}; `reshard inspect` shows their names.",
+                where,
             )
 
     def _within(

@@ -86,8 +86,9 @@ def _decompressed(run: Compressed, process: int) -> IO[bytes]:
                 file.write(part)
             except OSError as error:
                 raise StorageError(
-                    f"{run}: cannot decompress into {tempfile.gettempdir()}: {error.strerror}.\n"
-                    "Free some space there, or set TMPDIR."
+                    f"cannot decompress into {tempfile.gettempdir()}: {error.strerror}.",
+                    "Free some space there, or set TMPDIR.",
+                    run,
                 ) from error
     return file
 

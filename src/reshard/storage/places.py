@@ -44,8 +44,9 @@ class Source(ABC):
         data = self._read(start, stop) if stop > start else b""
         if len(data) != stop - start:
             raise StorageError(
-                f"{self}: asked for {stop - start:,} bytes at {start:,} and got {len(data):,}.\n"
-                "The file changed or the transfer broke off. Try again."
+                f"asked for {stop - start:,} bytes at {start:,} and got {len(data):,}.",
+                "The file changed or the transfer broke off. Try again.",
+                self,
             )
         return data
 
@@ -139,7 +140,7 @@ class Place(Source):
         with self._reading():
             if self._seen not in (None, self._stat()):
                 raise StorageError(
-                    f"{self}: the file was replaced while it was being read.\nOpen it again."
+                    "the file was replaced while it was being read.", "Open it again.", self
                 )
 
     @contextmanager
@@ -161,7 +162,7 @@ class Place(Source):
         except Exception as error:  # client libraries raise far more than OSError
             cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
             remedy = _REMEDIES.get(getattr(error, "errno", 0), "Check the storage and try again.")
-            raise StorageError(f"{self}: cannot {verb} it: {cause}.\n{remedy}") from error
+            raise StorageError(f"cannot {verb} it: {cause}.", remedy, self) from error
 
     @abstractmethod
     def _at(self, path: str) -> Place: ...

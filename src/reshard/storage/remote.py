@@ -42,7 +42,7 @@ class RemotePlace(Place):
             remedy = "Check the URL and storage_options."
             if isinstance(error, ImportError):
                 remedy = f'Install reshard\'s "{extra}" extra.' if extra else "Install its client."
-            raise StorageError(f"{printable(url)}: cannot open it: {error}.\n{remedy}") from error
+            raise StorageError(f"cannot open it: {error}.", remedy, url) from error
 
     def __str__(self) -> str:
         return printable(self.fs.unstrip_protocol(self.path))

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from reshard.core import tree
-from reshard.core.errors import MismatchError, UnsupportedError, count, listing
+from reshard.core.errors import MismatchError, UnsupportedError, count, extended, listing
 from reshard.core.lazy import LazyTensor
 from reshard.core.revive import Reviver
 from reshard.naming import optimizer_matching, optimizers
@@ -59,36 +59,40 @@ def rekey_optimizer(
     node = tree.map_leaves(tree.plain(saved), lambda v: _Carried(v) if torch.is_tensor(v) else v)
     if not optimizers.is_optimizer(node):
         raise UnsupportedError(
-            f'{_WHERE} takes a dict with "state" and "param_groups".\n'
-            "Pass the optimizer's own entry of the checkpoint."
+            f'{_WHERE} takes a dict with "state" and "param_groups".',
+            "Pass the optimizer's own entry of the checkpoint.",
         )
     stored = optimizers.read(node, _WHERE)
     live, groups = _target(model, optimizer)
     has_names = stored.by_name or optimizers.stated_names(stored, optimizer_names) is not None
     if optimizer is None and len(stored.groups) > 1 and (to == "ids" or not has_names):
         raise MismatchError(
-            f"{_WHERE}: the state has {count(len(stored.groups), 'group')}, and ids run group by "
-            "group, in an order that the model does not show.\n"
-            "Pass optimizer=, built as it was when saving."
+            f"the state has {count(len(stored.groups), 'group')}, and ids run group by group, in "
+            "an order that the model does not show.",
+            "Pass optimizer=, built as it was when saving.",
+            _WHERE,
         )
     try:
         named = optimizer_matching.name(stored, live, optimizer_names)
     except MismatchError as error:
         models = entries.describe({"model": model}).weights.get(("model",))
         if models and any(slot.member for one in models.models for slot in one.slots.values()):
-            raise MismatchError(f"{error}\n{_SLICES}") from None
+            raise extended(error, _SLICES) from None
         raise
     if named.unexpected:
         raise MismatchError(
-            f"{_WHERE}: there is state for parameters that the target lacks: "
-            f"{listing(named.unexpected)}.\nPass the model and optimizer that it was saved from."
+            f"there is state for parameters that the target lacks: {listing(named.unexpected)}.",
+            "Pass the model and optimizer that it was saved from.",
+            _WHERE,
         )
     for name, values in named.stored.state.items():
         if (key := optimizers.misfit_of(values, live.shapes[name])) is not None:
             raise MismatchError(
-                f"{_WHERE}: the {key} of {name} has the shape {values[key].shape}, and the "
-                f"parameter {live.shapes[name]}.\nPass the model that it was saved from, or take "
-                "the state whole with reshard.state_dict."
+                f"the {key} of {name} has the shape {values[key].shape}, and the parameter "
+                f"{live.shapes[name]}.",
+                "Pass the model that it was saved from, or take the state whole with "
+                "reshard.state_dict.",
+                _WHERE,
             )
     result = named.stored if to == "names" else _with_ids(named.stored, live, groups)
     return Reviver({}, lambda tensor: tensor.torch())(result.as_tree(), _WHERE)
@@ -98,12 +102,12 @@ def _target(model: Any, optimizer: Any) -> tuple[Outlook, list[dict[str, Any]] |
     if optimizer is not None:
         described = entries.describe({"optimizer": optimizer}, model).optimizers
         if not described:
-            raise UnsupportedError(f"{_WHERE}: optimizer= is not an optimizer of torch's kind.")
+            raise UnsupportedError("optimizer= is not an optimizer of torch's kind.", where=_WHERE)
         live = described["optimizer",]
         return census.outlook(live), live[0].optimizer.param_groups
     outline = census.outline(entries.describe({"model": model}))
     if outline is None:
-        raise UnsupportedError(f"{_WHERE}: model= is not a module.")
+        raise UnsupportedError("model= is not a module.", where=_WHERE)
     own = [weight for weight in outline.weights if weight.is_parameter and not weight.tied_to]
     return Outlook(
         (tuple(weight.name for weight in own),),
@@ -117,7 +121,7 @@ def _with_ids(
     stored: StoredOptimizer, live: Outlook, own: list[dict[str, Any]] | None
 ) -> StoredOptimizer:
     if live.groups is None:
-        raise UnsupportedError(f"{_WHERE}: ids belong to one optimizer. Rekey for each in turn.")
+        raise UnsupportedError("ids belong to one optimizer. Rekey for each in turn.", where=_WHERE)
     known = set(stored.members)
     groups = [
         [n for n in g if own is not None or n in known or n not in live.frozen] for g in live.groups
@@ -127,8 +131,10 @@ def _with_ids(
     if absent or sources is None:
         cause = f"it has nothing for {listing(absent)}" if absent else "its groups list no members"
         raise MismatchError(
-            f"{_WHERE}: {cause}.\nPass the optimizer that it was saved from, or use reshard.load "
-            'with strict=False or hyperparameters="keep".'
+            f"{cause}.",
+            "Pass the optimizer that it was saved from, or use reshard.load with strict=False or "
+            'hyperparameters="keep".',
+            _WHERE,
         )
     regrouped = []
     for number, (members, found) in enumerate(zip(groups, sources)):

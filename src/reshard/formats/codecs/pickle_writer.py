@@ -17,7 +17,7 @@ import numpy as np
 
 from reshard.core import dtypes, lazy, limits, torch_bridge
 from reshard.core.boxes import Shape, row_major
-from reshard.core.errors import ReshardError, UnsupportedError, printable
+from reshard.core.errors import ReshardError, UnsupportedError
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred, Opaque, RankValues, Size, TorchConstant
 
@@ -118,8 +118,8 @@ def dumps(value: Any, where: str) -> Pickled:
         raise
     except Exception as error:
         raise UnsupportedError(
-            f"{printable(where)} cannot be pickled ({type(error).__name__}: {error}).\n"
-            "Save plain data in its place, or give the object state_dict and load_state_dict."
+            f"{where} cannot be pickled ({type(error).__name__}: {error}).",
+            "Save plain data in its place, or give the object state_dict and load_state_dict.",
         ) from error
     return Pickled(file.getvalue(), tuple(pickler.tensors), tuple(pickler.names))
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from reshard.core import dtypes, lazy, limits, torch_bridge, tree
-from reshard.core.errors import UnsupportedError, printable
+from reshard.core.errors import UnsupportedError
 from reshard.core.lazy import LazyTensor
 from reshard.core.tree import Path
 from reshard.core.values import Deferred, Opaque, RankValues, Size, TorchConstant
@@ -88,8 +88,10 @@ class _Converter:
         found = [_hashable(self.convert(key, path, depth)) for key in keys]
         if len(set(found)) < len(found):
             raise UnsupportedError(
-                f"{printable(self._where)}: two keys of {printable(tree.dotted(path))} are objects "
-                "that would become the same plain value.\nLeave this entry out."
+                f"two keys of {tree.dotted(path)} are objects that would become the same plain "
+                "value.",
+                "Leave this entry out.",
+                self._where,
             )
         return found
 

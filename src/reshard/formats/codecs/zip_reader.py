@@ -116,8 +116,9 @@ class Archive:
                 )
             if flags & 1 or method not in (_STORED, _DEFLATED):
                 raise UnsupportedError(
-                    f"{self.source}: {name!r} is encrypted, or compressed in a way that torch "
-                    "cannot read either.\nUnpack it, and zip it again without compression."
+                    f"{name!r} is encrypted, or compressed in a way that torch cannot read either.",
+                    "Unpack it, and zip it again without compression.",
+                    self.source,
                 )
             if plain != stored if method == _STORED else plain > stored * _DEFLATE_RATIO:
                 raise ValueError(f"the sizes of {name!r} disagree")

@@ -32,16 +32,19 @@ def require_committed(folder: Place) -> None:
     inner = [folder / name for name, size in folder.entries().items() if size is None]
     if _has_data(folder) and _is_committed(folder.parent):
         raise DamageError(
-            f"{folder}: it has data files and no .metadata, so it is an unfinished save or one "
-            f"entry of the checkpoint around it.\nOpen {folder.parent} instead."
+            "it has data files and no .metadata, so it is an unfinished save or one entry of the "
+            "checkpoint around it.",
+            f"Open {folder.parent} instead.",
+            folder,
         )
     inner = inner[:_FOLDERS_SEARCHED]
     entries = not any(map(_is_committed, inner))
     if _has_data(folder) or (entries and any(map(_has_data, inner))):
         raise DamageError(
-            f"{folder}: it has DCP data files and no .metadata, so the save never committed, or "
-            "that hidden file was not copied (`cp dir/*` skips it).\n"
-            "Copy .metadata too, or use an earlier checkpoint."
+            "it has DCP data files and no .metadata, so the save never committed, or that hidden "
+            "file was not copied (`cp dir/*` skips it).",
+            "Copy .metadata too, or use an earlier checkpoint.",
+            folder,
         )
 
 

@@ -41,8 +41,9 @@ class Attempt:
 def begin(place: Place) -> Attempt:
     if place.kind() == "file":
         raise StorageError(
-            f"{place}: this is a file, and a checkpoint is a folder.\n"
-            "Remove the file, or save somewhere else."
+            "this is a file, and a checkpoint is a folder.",
+            "Remove the file, or save somewhere else.",
+            place,
         )
     place.make_folder()
     return Attempt(os.urandom(8).hex(), frozenset(filter(_DRAFT.fullmatch, place.entries())))
@@ -114,9 +115,11 @@ def confirm(place: Place, files: Mapping[str, int]) -> dict[str, int | None]:
     found = _scan(place, files)
     if absent := [name for name, size in files.items() if found.get(name) != size]:
         raise StorageError(
-            f"{place}: the committing rank does not see {count(len(absent), 'data file')} as "
-            f"written: {listing(absent[:4])}.\nNothing was committed. Every rank must save to the "
-            "same shared folder, and no other save to it may run at the same time."
+            f"the committing rank does not see {count(len(absent), 'data file')} as written: "
+            f"{listing(absent[:4])}.",
+            "Nothing was committed. Every rank must save to the same shared folder, and no other "
+            "save to it may run at the same time.",
+            place,
         )
     return found
 
@@ -163,8 +166,9 @@ def commit(
             del found[claim]
             if rivals := set(filter(_DRAFT.fullmatch, found)) - attempt.drafts:
                 raise StorageError(
-                    f"{place}: another save is committing to this folder ({listing(rivals)}).\n"
-                    "Nothing was committed. Let one save to a folder run at a time."
+                    f"another save is committing to this folder ({listing(rivals)}).",
+                    "Nothing was committed. Let one save to a folder run at a time.",
+                    place,
                 )
             if replaces:
                 replaces.confirm()

@@ -158,8 +158,10 @@ def read_header(source: Source) -> Header | None:
     header = Header(*_HEADER.unpack_from(data))
     if header.version != VERSION:
         raise UnsupportedError(
-            f"{source}: its index has version {header.version}, and this release of reshard reads "
-            f"version {VERSION}.\nUpgrade it: pip install --upgrade reshard."
+            f"its index has version {header.version}, and this release of reshard reads version "
+            f"{VERSION}.",
+            "Upgrade it: pip install --upgrade reshard.",
+            source,
         )
     if size != (expected := header.stock_start + header.stock_bytes):
         source.confirm()

@@ -61,8 +61,9 @@ def drop(folder: Place, paths: _Paths, meter: Meter) -> int:
     before = commit.sizes(folder, edit.before)
     if lost := [name for name, size in edit.kept.items() if before.get(name, -1) < size]:
         raise DamageError(
-            f"{folder}: data files of entries that would stay are missing or cut short: "
-            f"{listing(lost)}.\nNothing was changed. Drop those entries too, or restore the files."
+            f"data files of entries that would stay are missing or cut short: {listing(lost)}.",
+            "Nothing was changed. Drop those entries too, or restore the files.",
+            folder,
         )
     fresh = {name: sum(map(len, parts)) for name, parts in edit.copied.values()}
     meter.expect(sum(fresh.values()))

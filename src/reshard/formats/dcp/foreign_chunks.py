@@ -64,8 +64,9 @@ class Items:
             return file, start, length
         if len(transforms) > 1 or not transforms[0].startswith("stream.zstd/"):
             raise UnsupportedError(
-                f"{file}: {key!r} was saved through {listing(transforms)}, and reshard can undo "
-                "only zstd.\nLoad it with stock DCP and that extension, and save it without."
+                f"{key!r} was saved through {listing(transforms)}, and reshard can undo only zstd.",
+                "Load it with stock DCP and that extension, and save it without.",
+                file,
             )
         plain = Compressed(file, start, length, "zstd", limit)
         return plain, 0, plain.size()
@@ -117,8 +118,9 @@ def checked(tensor: Any, chunk: Chunk) -> Stored:
     """Where the chunk's elements are, provided that it is what the metadata says."""
     if isinstance(tensor, Opaque):
         raise UnsupportedError(
-            f"{chunk.source}: {chunk.key!r} was saved as {tensor.name}, whose values only its own "
-            "code can give.\nLoad it with stock DCP, turn it into a plain tensor, and save that."
+            f"{chunk.key!r} was saved as {tensor.name}, whose values only its own code can give.",
+            "Load it with stock DCP, turn it into a plain tensor, and save that.",
+            chunk.source,
         )
     sizes = chunk.box.sizes
     if tensor.dtype != chunk.dtype or _squeezed(tensor.shape) != _squeezed(sizes):

@@ -191,9 +191,10 @@ def _leaf(items: Items, node: Node, label: str, tensors: dict[tuple, LazyTensor]
         if node.form not in dtypes.BY_NAME:
             return Deferred.failing(
                 UnsupportedError(
-                    f"{items.folder}: {printable(label)} has the dtype {printable(node.form)}, "
-                    "which this release of reshard does not know.\n"
-                    "Upgrade it: pip install --upgrade reshard."
+                    f"{label} has the dtype {node.form}, which this release of reshard does not "
+                    "know.",
+                    "Upgrade it: pip install --upgrade reshard.",
+                    items.folder,
                 )
             )
         if node.start == node.stop or node[3:] not in tensors:  # or else it is a tie

@@ -107,9 +107,9 @@ def label(nodes: Sequence[Node], number: int) -> str:
 
 def replicas_differ(labels: Sequence[str], how: str) -> MismatchError:
     return MismatchError(
-        f"Ranks hold different values under one name: {listing(labels)} ({how}).\n"
+        f"Ranks hold different values under one name: {listing(labels)} ({how}).",
         "Nothing was saved. Wrap a value that differs by rank in reshard.PerRank, declare a tensor "
-        'that is split by hand in shards=, or pass replicas="first" to keep the lowest rank\'s.'
+        'that is split by hand in shards=, or pass replicas="first" to keep the lowest rank\'s.',
     )
 
 
@@ -229,9 +229,10 @@ def _check_coverage(
             boxes = [box_between(*pair, node.shape) for pair in pairs]
             if fault := tiling_fault(Box.whole(node.shape), boxes):
                 raise MismatchError(
-                    f"{label(nodes, number)}: the ranks' parts do not make up {_kind(node)}: "
-                    f"{fault}.\nNothing was saved. Check the offsets in shards=, and that every "
-                    "rank that holds a part calls save with the same group."
+                    f"the ranks' parts do not make up {_kind(node)}: {fault}.",
+                    "Nothing was saved. Check the offsets in shards=, and that every rank that "
+                    "holds a part calls save with the same group.",
+                    label(nodes, number),
                 )
             checked.add(signature)
 

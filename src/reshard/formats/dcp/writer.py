@@ -98,8 +98,9 @@ class Member:
             tree, self.replaced = plain_records.plain(tree, str(self._place))
         if not isinstance(tree, dict):
             raise UnsupportedError(
-                f"{self._place}: a DCP checkpoint holds a dict, not a {type(tree).__name__}.\n"
-                "Put the value in one, under a name."
+                f"a DCP checkpoint holds a dict, not a {type(tree).__name__}.",
+                "Put the value in one, under a name.",
+                self._place,
             )
         self._held = holdings.describe(tree, lenient, whole=spread)
         return self._held.digests()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from reshard.core import tree
-from reshard.core.errors import UnsupportedError, damaged, parsing, printable
+from reshard.core.errors import UnsupportedError, damaged, parsing
 from reshard.core.index import Index
 from reshard.core.values import fields
 from reshard.formats.dcp import foreign
@@ -63,9 +63,10 @@ def _entry(folder: Place) -> Index:
     for path, _ in tree.tensors(index.tree):
         if "_flat_param" in (key := tree.dotted(path)):
             raise UnsupportedError(
-                f"{folder}: it holds ByteCheckpoint's flat FSDP1 parameters (such as "
-                f"{printable(key)}), which reshard does not read.\n"
-                "Merge it with ByteCheckpoint's own merge tool, and open the result."
+                f"it holds ByteCheckpoint's flat FSDP1 parameters (such as {key}), which reshard "
+                "does not read.",
+                "Merge it with ByteCheckpoint's own merge tool, and open the result.",
+                folder,
             )
     return replace(index, format="bytecheckpoint", producer=f"ByteCheckpoint {version}".strip())
 

@@ -17,7 +17,6 @@ from reshard.core.errors import (
     damaged,
     listing,
     parsing,
-    printable,
 )
 from reshard.core.index import Hints, Index, Outline
 from reshard.core.lazy import LazyTensor
@@ -45,9 +44,10 @@ def read(folder: Place, entries: Entries) -> Index | None:
             folder, entries = latest, latest.entries()
     if any(re.fullmatch(r"mp_rank_\d+(_\d+)*", name) for name in entries):
         raise UnsupportedError(
-            f"{folder}: this is Megatron-LM's legacy format, with a folder for each rank.\n"
+            "this is Megatron-LM's legacy format, with a folder for each rank.",
             "Convert it with Megatron's --ckpt-convert-format torch_dist. If there is only one "
-            "rank, open the file in mp_rank_00 itself."
+            "rank, open the file in mp_rank_00 itself.",
+            folder,
         )
     # Other tools write a metadata.json too, and theirs need not be valid.
     if not entries.get("metadata.json"):
@@ -61,8 +61,9 @@ def read(folder: Place, entries: Entries) -> Index | None:
     if ".metadata" in entries:
         return None
     raise UnsupportedError(
-        f"{folder}: Megatron's {printable(backend)} backend is not supported.\n"
-        "Convert it with Megatron's --ckpt-convert-format torch_dist."
+        f"Megatron's {backend} backend is not supported.",
+        "Convert it with Megatron's --ckpt-convert-format torch_dist.",
+        folder,
     )
 
 
@@ -139,16 +140,22 @@ def _flat_buckets(folder: Place, keys: list[str]) -> ReshardError | None:
     if not keys:
         return None
     return UnsupportedError(
-        f"{folder}: the state of Megatron's distributed optimizer is in flat buckets (such as "
-        f"{printable(keys[0])}), which do not say where each parameter lies.\n{_ALONE}"
+        f"the state of Megatron's distributed optimizer is in flat buckets (such as {keys[0]}), "
+        "which do not say where each parameter lies.",
+        _ALONE,
+        folder,
     )
 
 
 def _ask(folder: Place, keys: list[str]) -> ReshardError:
     return MismatchError(
-        f"{folder}: Megatron stacks layers along a new first dimension and does not mark it. "
-        f"These look stacked:\n  {listing(keys)}\n"
-        "Pass model= with the model, or on the command line --model package.module:factory."
+        [
+            "Megatron stacks layers along a new first dimension and does not mark it. "
+            "These look stacked:",
+            f"  {listing(keys)}",
+        ],
+        "Pass model= with the model, or on the command line --model package.module:factory.",
+        folder,
     )
 
 
@@ -186,9 +193,10 @@ def _by_model(weights: Mapping[str, Any], model: Outline, folder: Place) -> Stac
             found.pop(key, None)
         elif len(fitting) > 1:
             raise MismatchError(
-                f"{folder}: the layers stacked in {printable(key)} could be numbered at more than "
-                "one place in the model's names.\n"
-                "Pass model= with a module whose names differ in more than their numbers."
+                f"the layers stacked in {key} could be numbered at more than one place in the "
+                "model's names.",
+                "Pass model= with a module whose names differ in more than their numbers.",
+                folder,
             )
         elif fitting:
             wrappers = key.count(".") - plain.count(".")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-from reshard.core.errors import MismatchError, ReshardError, damaged, listing, printable
+from reshard.core.errors import MismatchError, ReshardError, damaged, listing
 from reshard.core.index import Hints, Outline
 from reshard.core.lazy import LazyTensor, concat
 from reshard.core.values import Deferred, RankValues
@@ -71,8 +71,9 @@ def concatenated(name: str, held: list[LazyTensor], dim: int, where: str) -> Laz
     except ReshardError as error:
         shapes = listing(dict.fromkeys(one.shape for one in held))
         raise MismatchError(
-            f"{printable(where)}: the slices of {printable(name)}, of shape {shapes}, cannot be "
-            f"joined along dimension {dim!r}.\nCorrect its entry in split_dims= (--split-dim)."
+            f"the slices of {name}, of shape {shapes}, cannot be joined along dimension {dim!r}.",
+            "Correct its entry in split_dims= (--split-dim).",
+            where,
         ) from error
 
 
@@ -88,16 +89,21 @@ def _ask(where: str, unsettled: Mapping[str, LazyTensor], ranks: int, hints: Hin
     else:
         lead = "Give the dimension of each split tensor, by name or glob pattern. For example,"
         if hints.model is None:
-            lead = f"With model= (--model), this message suggests the dimensions.\n{lead}"
+            lead = f"With model= (--model), this message suggests the dimensions. {lead}"
         example = max(unsettled, key=lambda name: (name.endswith("weight"), unsettled[name].ndim))
         dims = {_glob(example): 0}
     split = {key: dim for key, dim in dims.items() if dim is not None}
     flags = " ".join(f"--split-dim {shlex.quote(f'{key}={dim}')}" for key, dim in split.items())
     return MismatchError(
-        f"{printable(where)}: {cause}:\n  {listing(dict.fromkeys(map(_glob, unsettled)))}\n"
-        f"{lead}\n  split_dims={json.dumps(split)}\n"
-        f"or, on the command line, --split-dim NAME=DIM:\n  {printable(flags)}\n"
-        "A tensor that is left out must be the same in every file."
+        [f"{cause}:", f"  {listing(dict.fromkeys(map(_glob, unsettled)))}"],
+        [
+            lead,
+            f"  split_dims={json.dumps(split)}",
+            "or, on the command line, --split-dim NAME=DIM:",
+            f"  {flags}",
+            "A tensor that is left out must be the same in every file.",
+        ],
+        where,
     )
 
 

@@ -41,8 +41,9 @@ def read(folder: Place, entries: Entries) -> Index:
     file = folder / _MANIFEST
     if file.head(9).startswith((b"version:", b"manifest:")):
         raise UnsupportedError(
-            f"{file}: this TorchSnapshot manifest is YAML, and reshard reads only the JSON one.\n"
-            "Restore it with torchsnapshot 0.1.0 or later, and take the snapshot again."
+            "this TorchSnapshot manifest is YAML, and reshard reads only the JSON one.",
+            "Restore it with torchsnapshot 0.1.0 or later, and take the snapshot again.",
+            file,
         )
     saved = common.read_json(file)
     with parsing(file, "TorchSnapshot manifest"):
@@ -123,8 +124,9 @@ def _value(folder: Place, entry: Entry, path: str) -> Any:
         return _raw(folder / entry["location"], entry, path)
     return Deferred.failing(
         UnsupportedError(
-            f"{folder}: {printable(path)} is stored as {printable(entry.get('serializer', kind))}, "
-            "which reshard does not read.\nLeave it out, or restore it with TorchSnapshot."
+            f"{path} is stored as {entry.get('serializer', kind)}, which reshard does not read.",
+            "Leave it out, or restore it with TorchSnapshot.",
+            folder,
         )
     )
 

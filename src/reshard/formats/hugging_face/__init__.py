@@ -138,7 +138,8 @@ def read_files(places: Sequence[Place], where: str) -> Index:
         return _joined(shards, where)
     tensors = {name: tensor for shard in shards for name, tensor in shard.tensors.items()}
     if len(tensors) != sum(len(shard.tensors) for shard in shards):
-        raise Overlapping(str(diagnosis.several(where, [place.name for place in places])))
+        several = diagnosis.several(where, [place.name for place in places])
+        raise Overlapping(several.cause, several.remedy, where)
     index = _index(shards, tensors, where, {})
     match = _FILE_NAME.fullmatch(places[0].name)
     if len(places) == 1 and match and int(match["parts"] or 1) > 1:

@@ -12,7 +12,7 @@ import numpy as np
 from reshard.core import lazy, pieces
 from reshard.core.boxes import Box, split
 from reshard.core.dtypes import as_bits
-from reshard.core.errors import MismatchError, printable
+from reshard.core.errors import MismatchError
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import Block, Medium, Piece, Read, Tick
 from reshard.core.values import Opaque
@@ -149,8 +149,9 @@ class _Comparing:
                 for other in others:
                     if not np.array_equal(as_bits(values), as_bits(_values(other, box, label))):
                         raise MismatchError(
-                            f"{printable(label)}: the ranks saved different values, at {box}.\n"
-                            "Open one rank's file by itself to read what that rank held."
+                            f"the ranks saved different values, at {box}.",
+                            "Open one rank's file by itself to read what that rank held.",
+                            label,
                         )
                 pieces.deliver(values, out[box.slices(piece.box)], piece.casts, label)
             if tick:

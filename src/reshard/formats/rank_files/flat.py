@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from reshard.core import tree
-from reshard.core.errors import MismatchError, ReshardError, listing, parsing, printable
+from reshard.core.errors import MismatchError, ReshardError, listing, parsing
 from reshard.core.index import Hints, Index, Outline
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred, RankValues
@@ -55,8 +55,9 @@ def _flat_parts(root: Any) -> tuple[list[tree.Path], dict[tree.Path, Slices]]:
 
 def _needs_model(where: str) -> MismatchError:
     return MismatchError(
-        f"{printable(where)}: this is stored as FSDP's flat parameters, which have no names or "
-        f"shapes.\n{_REMEDY}"
+        "this is stored as FSDP's flat parameters, which have no names or shapes.",
+        _REMEDY,
+        where,
     )
 
 
@@ -103,9 +104,10 @@ def _weights(node: dict, outline: Outline, hints: Hints, where: str) -> dict:
     model = units.line_up(outline, node, where)
     if model is None:
         raise MismatchError(
-            f"{printable(where)}: the flat parameters {listing(filter(units.is_flat, node))} are "
-            "from a model with other modules than this one.\n"
-            "Pass the model that was saved as model=."
+            f"the flat parameters {listing(filter(units.is_flat, node))} are from a model with "
+            "other modules than this one.",
+            "Pass the model that was saved as model=.",
+            where,
         )
     return flat_weights.unflattened(node, model, hints.units, where)
 
@@ -121,9 +123,10 @@ def _model(index: Index, outline: Outline) -> Model:
             return model
     if any(units.saved_units(node) or len(node) >= len(outline.weights) for _, node in found):
         raise MismatchError(
-            f"{printable(index.where)}: the saved weights do not have this model's names, so the "
-            "flat optimizer state beside them is not this model's.\n"
-            "Open the checkpoint with model= set to the model that was saved, and load from that."
+            "the saved weights do not have this model's names, so the flat optimizer state beside "
+            "them is not this model's.",
+            "Open the checkpoint with model= set to the model that was saved, and load from that.",
+            index.where,
         )
     return units.alone(outline)
 
@@ -138,7 +141,8 @@ def _check_shapes(model: Model, node: dict, where: str) -> None:
         value = saved.get(model.saved_name(names.plain(weight.name)))
         if value is not None and getattr(value, "shape", None) != weight.shape:
             raise MismatchError(
-                f"{printable(where)}: {printable(weight.name)} was not saved with this model's "
-                f"shape, {weight.shape}, so the flat optimizer state does not fit either.\n"
-                "Pass the model that was saved as model=."
+                f"{weight.name} was not saved with this model's shape, {weight.shape}, so the flat "
+                "optimizer state does not fit either.",
+                "Pass the model that was saved as model=.",
+                where,
             )

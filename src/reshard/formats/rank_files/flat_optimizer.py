@@ -59,8 +59,9 @@ def by_name(slices: Slices, model: Model, hints: Sequence[str] | None) -> dict:
 
 def _refusal(where: str, cause: str, remedy: str) -> MismatchError:
     return MismatchError(
-        f"{printable(where)}: the optimizer state is sliced as FSDP's flat parameters were, and "
-        f"{printable(cause)}.\n{remedy}"
+        f"the optimizer state is sliced as FSDP's flat parameters were, and {cause}.",
+        remedy,
+        where,
     )
 
 

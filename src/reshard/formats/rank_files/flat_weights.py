@@ -8,7 +8,7 @@ from math import prod
 from typing import Any
 
 from reshard.core import lazy
-from reshard.core.errors import MismatchError, count, printable
+from reshard.core.errors import MismatchError, count
 from reshard.core.index import Weight
 from reshard.core.lazy import LazyTensor
 from reshard.formats.rank_files import units
@@ -48,8 +48,9 @@ def unflattened(weights: Mapping, model: Model, hints: Sequence[str] | None, whe
         flat, label = weights[flats[unit]], f"{where}: {flats[unit]}"
         if not isinstance(flat, LazyTensor) or flat.ndim != 1:
             raise MismatchError(
-                f"{printable(label)}: this flat parameter does not say how the ranks' parts of it "
-                "fit together.\nSave with StateDictType.SHARDED_STATE_DICT, or with reshard.save."
+                "this flat parameter does not say how the ranks' parts of it fit together.",
+                "Save with StateDictType.SHARDED_STATE_DICT, or with reshard.save.",
+                label,
             )
         cut.update(carve(flat, members, _starts(flat, members, aligned, label)))
     by_tie = {w.tied_to or w.name: cut[w.name] for w in model.parameters if w.name in cut}
@@ -123,6 +124,8 @@ def _gaps_hold_padding(flat: LazyTensor, members: Sequence[Weight], starts: Sequ
 
 def _misfit(where: str, cause: str) -> MismatchError:
     return MismatchError(
-        f"{printable(where)}: {printable(cause)}.\nFSDP's flat parameters can be read only with "
-        "the model that was saved: the same layers, sizes and ties. Pass that one as model=."
+        f"{cause}.",
+        "FSDP's flat parameters can be read only with the model that was saved: the same layers, "
+        "sizes and ties. Pass that one as model=.",
+        where,
     )

@@ -75,8 +75,9 @@ class Merger:
                 return agreed(values) or RankValues(values)
             if self.doubt:
                 raise MismatchError(
-                    f"{printable(self.where)}: the order of the slices is unknown: {self.doubt}.\n"
-                    "Name the files by rank alone."
+                    f"the order of the slices is unknown: {self.doubt}.",
+                    "Name the files by rank alone.",
+                    self.where,
                 )
             return slices.concatenated(tree.dotted(path), values, dim, self.where)
         if all(_is_nested_optimizer(value) for value in values):
@@ -119,7 +120,7 @@ class Merger:
     def _sharded(self, held: Mapping[int, Local], path: tree.Path) -> Any:
         where = self._label(path)
         if fault := next((share.fault for share in held.values() if share.fault), None):
-            return self._fail(UnsupportedError(f"{printable(where)}: {fault}."))
+            return self._fail(UnsupportedError(f"{fault}.".split("\n"), where=where))
         members = [rank for rank, share in held.items() if share.slot is not None]
         wholes: dict[int, LazyTensor] = {}
         copies = []
@@ -148,8 +149,10 @@ class Merger:
             if self.dims:
                 return failing_optimizer(
                     MismatchError(
-                        f"{printable(where)}: the optimizer state is keyed by position, so "
-                        "split_dims= does not say how it was cut.\nLoad the model alone."
+                        "the optimizer state is keyed by position, so split_dims= does not say how "
+                        "it was cut.",
+                        "Load the model alone.",
+                        where,
                     )
                 )
             if alike and not self.job.staged and self._is_sliced(list(stored.values())):
@@ -188,9 +191,11 @@ class Merger:
             if not one.by_name and names is None:
                 return failing_optimizer(
                     MismatchError(
-                        f"{printable(where)}: the ranks hold different parameters, and each keys "
-                        "its optimizer state by position, so nothing says whose state is whose.\n"
-                        "Load the model alone, or save the optimizer by name, as reshard.save does."
+                        "the ranks hold different parameters, and each keys its optimizer state by "
+                        "position, so nothing says whose state is whose.",
+                        "Load the model alone, or save the optimizer by name, as reshard.save "
+                        "does.",
+                        where,
                     )
                 )
             named[rank] = one.rekeyed(names) if names else one

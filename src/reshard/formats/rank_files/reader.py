@@ -72,8 +72,9 @@ def read_files(places: Sequence[Place], where: str) -> Index:
     found = files.read_all({p.path.lstrip("/")[len(folder) :].lstrip("/"): p for p in listed})
     if not found:
         raise UnsupportedError(
-            f"{printable(where)}: none of these files was written by torch.save.\n"
-            "Pass the checkpoint's folder, or a glob that matches one file for each rank."
+            "none of these files was written by torch.save.",
+            "Pass the checkpoint's folder, or a glob that matches one file for each rank.",
+            where,
         )
     sorting = sets.sort_out(found)
     if sum(bool(file.weights) for file in sorting.shared) > 1 and not sorting.sets:
@@ -103,9 +104,11 @@ def complete(index: Index) -> Index:
 
 def _separate(names: Sequence[str], where: str) -> MismatchError:
     return MismatchError(
-        f"{printable(where)}: these files are separate checkpoints, and not one for each rank of "
-        f"a job: {listing(names)}.\nPass one of them, or a glob that matches the files of one save."
-        "\nIf they are from the ranks of one job, name them rank0.pt, rank1.pt and so on."
+        "these files are separate checkpoints, and not one for each rank of a job: "
+        f"{listing(names)}.",
+        "Pass one of them, or a glob that matches the files of one save. If they are from the "
+        "ranks of one job, name them rank0.pt, rank1.pt and so on.",
+        where,
     )
 
 

@@ -255,6 +255,8 @@ def _missing(present: Collection[int], world: int, absent: int, example: str) ->
 
 def _incomplete(where: str, cause: str) -> ReshardError:
     return DamageError(
-        f"{printable(where)}: {cause}.\n"
-        "Pass the folder that holds each rank's file once, or a glob that matches just those files."
+        f"{cause}.",
+        "Pass the folder that holds each rank's file once, or a glob that matches just those "
+        "files.",
+        where,
     )

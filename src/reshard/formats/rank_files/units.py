@@ -10,7 +10,7 @@ from itertools import combinations
 from math import prod
 from typing import Any
 
-from reshard.core.errors import MismatchError, listing, printable
+from reshard.core.errors import MismatchError, listing
 from reshard.core.index import Outline, Weight
 from reshard.naming import names
 
@@ -126,9 +126,10 @@ def _in_saved_order(
     seen = [at for w in model.parameters if not w.tied_to and (at := key_position(w)) >= 0]
     if seen != sorted(seen):
         raise MismatchError(
-            f"{printable(where)}: the saved weights are in another order than this model's, so "
-            "the order inside FSDP's flat parameters is not known.\n"
-            "Pass model= with the model as it was defined when saving."
+            "the saved weights are in another order than this model's, so the order inside FSDP's "
+            "flat parameters is not known.",
+            "Pass model= with the model as it was defined when saving.",
+            where,
         )
     return model.parameters
 
@@ -169,15 +170,19 @@ def named(model: Model, hints: Sequence[str] | None, where: str) -> Units | None
         found = {m for m, kind in modules.items() if _matches(hint, m, kind)}
         if not found and hint not in ("", model.outline.modules.get("")):
             raise MismatchError(
-                f"{printable(where)}: {hint!r} in units= matches no module that has parameters.\n"
-                f"Give names, patterns, or classes out of {listing(sorted(set(modules.values())))}."
+                f"{hint!r} in units= matches no module that has parameters.",
+                "Give names, patterns, or classes out of "
+                f"{listing(sorted(set(modules.values())))}.",
+                where,
             )
         wrapped |= found
     given = assign(model.parameters, wrapped)
     if stated is not None and list(stated.values()) != list(given.values()):
         raise MismatchError(
-            f"{printable(where)}: the files say that FSDP wrapped {describe(stated)}, and units= "
-            f"says {describe(given)}.\nLeave units= out."
+            f"the files say that FSDP wrapped {describe(stated)}, and units= says "
+            f"{describe(given)}.",
+            "Leave units= out.",
+            where,
         )
     return given
 

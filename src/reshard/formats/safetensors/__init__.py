@@ -108,8 +108,9 @@ def _header(source: Source, start: int) -> bytes:
 def _tensor(source: Source, body: int, name: str, entry: dict[str, Any]) -> LazyTensor:
     if entry["dtype"] not in DTYPES:
         raise UnsupportedError(
-            f"{source}: the tensor {name!r} has the dtype {entry['dtype']!r:.40}, which torch "
-            "does not have.\nRead it with the library that wrote it."
+            f"the tensor {name!r} has the dtype {entry['dtype']!r:.40}, which torch does not have.",
+            "Read it with the library that wrote it.",
+            source,
         )
     dtype = dtypes.BY_NAME[DTYPES[entry["dtype"]]]
     shape = lazy.checked_shape(entry["shape"], dtype, source)

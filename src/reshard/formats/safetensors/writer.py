@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from reshard.core import dtypes
-from reshard.core.errors import UnsupportedError, printable
+from reshard.core.errors import UnsupportedError
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import Tick
 from reshard.formats.safetensors import DTYPES
@@ -55,6 +55,5 @@ def entry(name: str, tensor: LazyTensor) -> dict[str, Any]:
             shape[-1] *= 2
         return {"dtype": code, "shape": shape}
     raise UnsupportedError(
-        f"{printable(name)}: safetensors {fault}.\n"
-        "Convert to torch or dcp, or leave the tensor out (--drop)."
+        f"safetensors {fault}.", "Convert to torch or dcp, or leave the tensor out (--drop).", name
     )

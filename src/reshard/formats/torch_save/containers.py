@@ -56,16 +56,18 @@ def _folder(archive: Archive) -> str:
     pickles = [name for name in names if name.partition("/")[2] == "data.pkl"]
     if len(pickles) != 1:
         raise UnsupportedError(
-            f"{archive.source}: this is a zip file, but not one that torch.save wrote. It holds "
-            f"{listing(list(names)[:8]) or 'nothing'}.\n"
-            "If there is a checkpoint inside, unpack it and open that."
+            "this is a zip file, but not one that torch.save wrote. It holds "
+            f"{listing(list(names)[:8]) or 'nothing'}.",
+            "If there is a checkpoint inside, unpack it and open that.",
+            archive.source,
         )
     folder = pickles[0].removesuffix("data.pkl")
     if f"{folder}constants.pkl" in names:
         raise UnsupportedError(
-            f"{archive.source}: this is a TorchScript archive, which holds a program.\n"
+            "this is a TorchScript archive, which holds a program.",
             "If you trust it, run torch.save(torch.jit.load(path).state_dict(), new_path), and "
-            "open the new file."
+            "open the new file.",
+            archive.source,
         )
     return folder
 
@@ -73,8 +75,9 @@ def _folder(archive: Archive) -> str:
 def _require_little_endian(source: Source, is_little: bool) -> None:
     if not is_little:
         raise UnsupportedError(
-            f"{source}: it was saved on a big-endian machine.\n"
-            "Load it with torch.load on a little-endian machine, and save it again there."
+            "it was saved on a big-endian machine.",
+            "Load it with torch.load on a little-endian machine, and save it again there.",
+            source,
         )
 
 

@@ -37,8 +37,9 @@ def drop(file: Place, paths: _Paths, meter: Meter) -> int:
     """Remove what lies at `paths`, whose keys are given as text. Returns the bytes freed."""
     if not file.remote and os.path.islink(file.path):
         raise UnsupportedError(
-            f"{file}: this is a link, and replacing it would free nothing.\n"
-            f"To change the file behind it, pass {os.path.realpath(file.path)}."
+            "this is a link, and replacing it would free nothing.",
+            f"To change the file behind it, pass {os.path.realpath(file.path)}.",
+            file,
         )
     rewrite = _zip if file.head(4) == zip_reader.SIGNATURE else _legacy
     with whole_file(file.afresh()) as write:
@@ -109,8 +110,9 @@ class _Verbatim(Objects):
     def call(self, cls: Any, args: Any, called: bool = True, keywords: Any = None) -> Any:
         if cls.args is not None:
             raise UnsupportedError(
-                f"{self.where}: its pickle calls the result of {cls.name}, which cannot be written "
-                "back exactly.\nWrite a plain copy: reshard convert SRC DST --drop NAME."
+                f"its pickle calls the result of {cls.name}, which cannot be written back exactly.",
+                "Write a plain copy: reshard convert SRC DST --drop NAME.",
+                self.where,
             )
         if cls.name in ("__builtin__.getattr", "builtins.getattr"):
             owner, name = args[:2]

@@ -98,8 +98,9 @@ def dtype_of(constant: Any, where: object) -> np.dtype:
     if isinstance(constant, TorchConstant) and constant.name in dtypes.BY_NAME:
         return dtypes.BY_NAME[constant.name]
     raise UnsupportedError(
-        f"{where}: it holds a tensor of {constant.name}, which is not a dtype that reshard "
-        "handles.\nView that tensor as torch.uint8 before saving it."
+        f"it holds a tensor of {constant.name}, which is not a dtype that reshard handles.",
+        "View that tensor as torch.uint8 before saving it.",
+        where,
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from reshard.core.boxes import Shape
-from reshard.core.errors import UnsupportedError, printable
+from reshard.core.errors import UnsupportedError
 from reshard.core.placements import Cut, Split, local_cuts
 from reshard.training.layouts.local import Local, Part, dense, internals_of, is_a
 
@@ -43,8 +43,9 @@ def cuts_of(spec: Any, local_shape: Shape, name: str) -> tuple[Shape, Sequence[C
     shape, kinds = tuple(spec.shape), [type(placement).__name__ for placement in spec.placements]
     if not all(kind in _KNOWN for kind in kinds):
         raise UnsupportedError(
-            f"{printable(name)} has the placements {spec.placements}, so no rank holds its values "
-            "as they are.\nRedistribute it to Shard or Replicate placements first."
+            f"{name} has the placements {spec.placements}, so no rank holds its values as they "
+            "are.",
+            "Redistribute it to Shard or Replicate placements first.",
         )
     if spec.mesh.get_coordinate() is None:
         return shape, []
@@ -66,8 +67,9 @@ def cuts_of(spec: Any, local_shape: Shape, name: str) -> tuple[Shape, Sequence[C
     cuts = local_cuts(shape, splits, local_shape, order)
     if cuts is None:
         raise UnsupportedError(
-            f"{printable(name)} has the shape {shape} and the placements {spec.placements}, which "
-            f"do not give this rank its local shape {local_shape}.\nPass shape= and stride= to "
-            "DTensor.from_local, or keep it a plain tensor and declare it with shards=."
+            f"{name} has the shape {shape} and the placements {spec.placements}, which do not give "
+            f"this rank its local shape {local_shape}.",
+            "Pass shape= and stride= to DTensor.from_local, or keep it a plain tensor and declare "
+            "it with shards=.",
         )
     return shape, cuts

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from reshard.core.boxes import Box, Shape, flat_range, intersect
-from reshard.core.errors import UnsupportedError, printable
+from reshard.core.errors import UnsupportedError
 from reshard.core.placements import Cut
 from reshard.training.layouts import dtensor
 from reshard.training.layouts.local import Local, Part, internals_of, is_a
@@ -39,8 +39,9 @@ class Member:
         memory, at, parts = memory_of(tensor, name).view(-1), self.offset, []
         if not self.is_flat and memory.numel() != len(self.held):
             raise UnsupportedError(
-                f"{printable(name)} has {memory.numel()} elements here, where FSDP gives this rank "
-                f"{len(self.held)}.\nDo not replace the data of a parameter after wrapping it."
+                f"{name} has {memory.numel()} elements here, where FSDP gives this rank "
+                f"{len(self.held)}.",
+                "Do not replace the data of a parameter after wrapping it.",
             )
         for box in flat_range(self.flattened, self.held.start, self.held.stop):
             view = memory[at : at + box.volume].view(box.sizes)
@@ -69,8 +70,8 @@ def _reshard(handle: Any) -> None:
     """After a forward pass with no backward, a gathered copy would hide a write to the shards."""
     if handle._training_state.name == "SUMMON_FULL_PARAMS":
         raise UnsupportedError(
-            "The model is inside FSDP.summon_full_params, where its shards are set aside.\n"
-            "Make the call outside that block; reshard needs no gathering."
+            "The model is inside FSDP.summon_full_params, where its shards are set aside.",
+            "Make the call outside that block; reshard needs no gathering.",
         )
     if "_local_shard" in vars(handle.flat_param):  # set by the first forward pass
         handle.reshard(handle.uses_sharded_strategy)

@@ -12,7 +12,7 @@ import torch
 
 from reshard.core import torch_bridge
 from reshard.core.boxes import Box, Shape
-from reshard.core.errors import MismatchError, UnsupportedError, printable
+from reshard.core.errors import MismatchError, UnsupportedError
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import Block, Piece
 
@@ -36,9 +36,9 @@ class Local:
         """This tensor as one box of a larger one, as `shards=` declares it."""
         if not Box(offsets, self.shape).fits(shape):
             raise MismatchError(
-                f"shards= puts {printable(name)}, of shape {self.shape}, at {offsets} in a tensor "
-                f"of shape {shape}, where it does not fit.\n"
-                "Give the full shape and this rank's offsets, one for each dimension."
+                f"shards= puts {name}, of shape {self.shape}, at {offsets} in a tensor of shape "
+                f"{shape}, where it does not fit.",
+                "Give the full shape and this rank's offsets, one for each dimension.",
             )
         parts = tuple(Part(box.shifted(offsets), view) for box, view in self.parts)
         return Local(shape, self.dtype, parts)
@@ -55,15 +55,14 @@ def dense(tensor: torch.Tensor, name: str) -> torch.Tensor:
     """A tensor's own memory, outside autograd, provided that its values are simply there."""
     if torch.nn.parameter.is_lazy(tensor):
         raise UnsupportedError(
-            f"{printable(name)} belongs to a lazy module and has no shape yet.\n"
-            "Run one forward pass first."
+            f"{name} belongs to a lazy module and has no shape yet.", "Run one forward pass first."
         )
     if not torch_bridge.is_plain(tensor):
         kind = "quantized" if tensor.is_quantized else f"{type(tensor).__name__}, {tensor.layout}"
         raise UnsupportedError(
-            f"{printable(name)} is a kind of tensor ({kind}) whose values reshard cannot find in "
-            "its memory.\nGive its module state-dict hooks that turn it into plain tensors and "
-            "back, or save and load before converting the model."
+            f"{name} is a kind of tensor ({kind}) whose values reshard cannot find in its memory.",
+            "Give its module state-dict hooks that turn it into plain tensors and back, or save "
+            "and load before converting the model.",
         )
     return tensor.detach()
 
@@ -93,6 +92,6 @@ def internals_of(layout: str) -> Iterator[None]:
     except (AttributeError, TypeError, ValueError) as error:
         raise UnsupportedError(
             f"The internals of {layout} in torch {torch.__version__} are not the ones that reshard "
-            f"knows ({type(error).__name__}: {error}).\n"
-            "Upgrade reshard, or use a release of torch that its README lists."
+            f"knows ({type(error).__name__}: {error}).",
+            "Upgrade reshard, or use a release of torch that its README lists.",
         ) from error

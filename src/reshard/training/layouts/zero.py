@@ -16,7 +16,7 @@ def stepper(optimizer: Any) -> Optimizer:
         return optimizer
     if not isinstance(inner := getattr(optimizer, "optim", None), Optimizer):
         raise UnsupportedError(
-            "This ZeroRedundancyOptimizer does not keep its state in an ordinary optimizer.\n"
-            "Build it with overlap_with_ddp=False."
+            "This ZeroRedundancyOptimizer does not keep its state in an ordinary optimizer.",
+            "Build it with overlap_with_ddp=False.",
         )
     return inner

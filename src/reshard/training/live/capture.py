@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from reshard.core import tree
-from reshard.core.errors import MismatchError, UnsupportedError, listing, printable
+from reshard.core.errors import MismatchError, UnsupportedError, listing
 from reshard.core.lazy import LazyTensor
 from reshard.core.team import Team
 from reshard.core.tree import Path, dotted
@@ -87,8 +87,8 @@ def _with_data(local: Local, path: Path, skip_meta: bool) -> Local:
     if skip_meta:
         return replace(local, parts=())
     raise UnsupportedError(
-        f"{printable(dotted(path))} is on the meta device, so it has no values.\n"
-        "Load or initialise the model first."
+        f"{dotted(path)} is on the meta device, so it has no values.",
+        "Load or initialise the model first.",
     )
 
 
@@ -143,8 +143,8 @@ class _Capture:
             return copy.deepcopy(node)
         except Exception as error:
             raise UnsupportedError(
-                f"{printable(dotted(path))} holds a {type(node).__name__} that cannot be pickled "
-                f"({error}).\nLeave it out of the state, or save plain data in its place."
+                f"{dotted(path)} holds a {type(node).__name__} that cannot be pickled ({error}).",
+                "Leave it out of the state, or save plain data in its place.",
             ) from error
 
     def _per_rank(self, marked: PerRank, path: Path) -> RankValues:
@@ -154,8 +154,8 @@ class _Capture:
         value = marked.value.state_dict() if is_stateful(marked.value) else marked.value
         if any(is_distributed(leaf) for _, leaf in tree.leaves(value)):
             raise UnsupportedError(
-                f"The PerRank at {printable(dotted(path))!r} holds a distributed tensor.\n"
-                "Take it out of the PerRank: its shards are saved as one tensor."
+                f"The PerRank at {dotted(path)!r} holds a distributed tensor.",
+                "Take it out of the PerRank: its shards are saved as one tensor.",
             )
         values = RankValues([Elsewhere] * size)
         values[rank] = self._value(value, path)
@@ -203,9 +203,9 @@ class _Capture:
                 local = slot.carve(value)
             elif slot.is_split and not _is_clear(key, value, slot):
                 raise UnsupportedError(
-                    f"{printable(dotted((*path, key)))} is not shaped like its parameter, which is "
-                    "sharded, so nothing says how the ranks' pieces of it fit together.\n"
-                    "Save the optimizer as PerRank(optimizer), which loads into the same layout."
+                    f"{dotted((*path, key))} is not shaped like its parameter, which is sharded, "
+                    "so nothing says how the ranks' pieces of it fit together.",
+                    "Save the optimizer as PerRank(optimizer), which loads into the same layout.",
                 )
             elif isinstance(value, torch.Tensor):
                 local = local_of(value, dotted((*path, key)))
@@ -252,9 +252,9 @@ def _beside_parameters(live: LiveOptimizer) -> Iterator[tuple[Path, Any]]:
 def _put(found: dict, name: Any, value: Any, path: Path) -> None:
     if name in found and not _alike(found[name], value):
         raise MismatchError(
-            f"Two members of the list {printable(dotted(path))!r} both have {printable(name)}, "
-            "with different values.\nA list is merged by name, as pipeline chunks are. Give "
-            "independent models or optimizers a key each."
+            f"Two members of the list {dotted(path)!r} both have {name}, with different values.",
+            "A list is merged by name, as pipeline chunks are. Give independent models or "
+            "optimizers a key each.",
         )
     found.setdefault(name, value)
 
@@ -295,8 +295,8 @@ def _add_group(merged: Groups, number: int, group: dict, path: Path, replicas: s
     agreed = {name for _, other in equal for name in other["params"]}
     if replicas != "first" and (torn := [n for n in group["params"] if n in taken - agreed]):
         raise MismatchError(
-            f"The ranks have different group settings in {printable(dotted(path))!r} for "
-            f'{listing(torn)}.\nKeep the settings alike on all ranks, or pass replicas="first".'
+            f"The ranks have different group settings in {dotted(path)!r} for {listing(torn)}.",
+            'Keep the settings alike on all ranks, or pass replicas="first".',
         )
     fresh = [name for name in group["params"] if name not in taken]
     home = next((other for n, other in equal if n == number), None)
@@ -320,6 +320,6 @@ def require_used(unused: list[set[str]]) -> None:
     """Refuse a name in `shards=` that is nobody's. A rank may be given other ranks' names too."""
     if strays := set.intersection(*unused):
         raise MismatchError(
-            f"shards= names {listing(sorted(strays))}, which the state does not have.\n"
-            "Use a tensor's name in its model, with or without the entry's key in front."
+            f"shards= names {listing(sorted(strays))}, which the state does not have.",
+            "Use a tensor's name in its model, with or without the entry's key in front.",
         )

@@ -79,8 +79,8 @@ def describe(state: Any, model: Any = None, shards: Shards | None = None) -> Ent
             (entries.stateful if is_stateful(node) else entries.values)[path] = node
     if () in entries.values or () in entries.tensors:
         raise UnsupportedError(
-            f"The state is a module, or a dict of things to save, not a {type(state).__name__}.\n"
-            'Put it in a dict: {"name": value}.'
+            f"The state is a module, or a dict of things to save, not a {type(state).__name__}.",
+            'Put it in a dict: {"name": value}.',
         )
     if optimizers:
         _name_parameters(entries, optimizers, model)
@@ -104,7 +104,8 @@ def _name_parameters(entries: Entries, found: dict[Path, list[Optimizer]], model
         else:
             raise UnsupportedError(
                 f"The optimizers in {dotted(path)!r} have state dicts of their own design, which "
-                "cannot be merged.\nGive each its own key."
+                "cannot be merged.",
+                "Give each its own key.",
             )
 
 

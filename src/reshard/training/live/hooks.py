@@ -43,8 +43,8 @@ class Hooked:
         if self.partial:
             raise UnsupportedError(
                 f"A state-dict hook computes {listing(self.partial)} from tensors that FSDP1 has "
-                "flattened or that shards= describes, and no rank holds those whole.\n"
-                "Use DTensors (fully_shard), or a hook that only renames."
+                "flattened or that shards= describes, and no rank holds those whole.",
+                "Use DTensors (fully_shard), or a hook that only renames.",
             )
 
     def trial(self, values: dict[str, Any]) -> tuple[list[str], list[str], list[str]]:

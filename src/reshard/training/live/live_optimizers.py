@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from reshard.core.errors import MismatchError, UnsupportedError, count, printable
+from reshard.core.errors import MismatchError, UnsupportedError, count
 from reshard.naming.names import join
 from reshard.naming.optimizers import SCALAR_STATE
 from reshard.training.layouts import zero
@@ -116,10 +116,11 @@ def _names(
     named = [(join(key, name), slot) for key, pairs in found.items() for name, slot in pairs]
     if nameless := len(stepped) - len({id(slot.tensor) for _, slot in named}):
         raise MismatchError(
-            f"The optimizer {printable(entry)!r} has {count(nameless, 'parameter')} that no model "
-            "in the state has, and its state is kept by name.\nPut the model in the state too, or "
-            "pass it as model=. Build the optimizer after wrapping the model. For fp32 master "
-            "copies, add a dict of them, under the model's names, to the state."
+            f"The optimizer {entry!r} has {count(nameless, 'parameter')} that no model in the "
+            "state has, and its state is kept by name.",
+            "Put the model in the state too, or pass it as model=. Build the optimizer after "
+            "wrapping the model. For fp32 master copies, add a dict of them, under the model's "
+            "names, to the state.",
         )
     return named
 
@@ -163,6 +164,7 @@ def _require_no_extras(saved: dict[str, Any]) -> None:
     extras = {key: value for key, value in saved.items() if key not in ("state", "param_groups")}
     if any(isinstance(value, list | torch.Tensor) for value in extras.values()):
         raise UnsupportedError(
-            f"The optimizer keeps {printable(', '.join(map(str, extras)))} beside its state, by "
-            "FSDP's flat parameters, which have no names.\nWrap with use_orig_params=True."
+            f"The optimizer keeps {', '.join(map(str, extras))} beside its state, by FSDP's flat "
+            "parameters, which have no names.",
+            "Wrap with use_orig_params=True.",
         )

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from reshard.core.boxes import Shape
-from reshard.core.errors import UnsupportedError, printable
+from reshard.core.errors import UnsupportedError
 from reshard.naming.names import EXTRA_STATE, join
 from reshard.training.layouts import fsdp1, fsdp2, wrappers
 from reshard.training.layouts.local import Local
@@ -152,8 +152,9 @@ class _Walk:
                 continue
             if fsdp1.is_flattened(value) and (key in own or not self._units):
                 raise UnsupportedError(
-                    f"{printable(join(prefix, key))} is sharded by an FSDP wrapper that lies "
-                    "outside the module that was passed.\nPass the outermost FSDP module."
+                    f"{join(prefix, key)} is sharded by an FSDP wrapper that lies outside the "
+                    "module that was passed.",
+                    "Pass the outermost FSDP module.",
                 )
             if key in own:
                 slots.append(Slot(join(prefix, key), value, True))

@@ -34,8 +34,8 @@ class PerRank:
     def __init__(self, value: Any, group: Group = None, on_resize: OnResize = "error") -> None:
         if not callable(on_resize) and on_resize not in ("error", "fresh"):
             raise UnsupportedError(
-                f'on_resize is "error", "fresh" or a function of the saved values, '
-                f"not {on_resize!r}."
+                'on_resize is "error", "fresh" or a function of the saved values, not '
+                f"{on_resize!r}."
             )
         self.value, self.group, self.on_resize = value, group, on_resize
 

@@ -159,5 +159,4 @@ def _modifying() -> Iterator[None]:
         yield
     except ReshardError as error:
         error.target_modified = True
-        error.args = (f"{error}\nThe load had begun, so the target is now partly overwritten.",)
         raise

@@ -46,8 +46,9 @@ def paths_for(at: Any, entries: Entries, census: Census) -> dict[Path, str]:
         at = {dotted(entries.paths[0]) if len(entries.paths) == 1 else "model": at}
     if strays := [key for key in at or () if str(key) not in known]:
         raise MismatchError(
-            f"at= names {listing(strays)}, but the state has {listing(map(dotted, entries.paths))}."
-            "\nIts keys are those of the state, and its values are paths in the checkpoint."
+            f"at= names {listing(strays)}, but the state has "
+            f"{listing(map(dotted, entries.paths))}.",
+            "Its keys are those of the state, and its values are paths in the checkpoint.",
         )
     return {known[str(key)]: place for key, place in (at or {}).items()}
 
@@ -86,8 +87,9 @@ class Matcher:
             found = lookup.by_key(root, path)
         elif (found := lookup.by_dotted(root, place)) is None:
             raise MismatchError(
-                f'{self._plan.where}: at= names "{printable(place)}", and there is nothing there.\n'
-                + lookup.contents(root)
+                f'at= names "{place}", and there is nothing there.',
+                lookup.contents(root),
+                self._plan.where,
             )
         self._found[path] = found
         if found and found.label:
@@ -123,9 +125,10 @@ class Matcher:
     def _nothing(self, path: Path, hint: str) -> MismatchError:
         what = f'"{printable(dotted(path))}"' if path else "the target"
         return MismatchError(
-            f"{self._plan.where}: nothing in the checkpoint matches {what}. {hint}\nCheck that "
-            "this is the right checkpoint. Say where the entry is with at=, give its stored names "
-            "with rename=, or leave it out of the state."
+            f"nothing in the checkpoint matches {what}. {hint}",
+            "Check that this is the right checkpoint. Say where the entry is with at=, give its "
+            "stored names with rename=, or leave it out of the state.",
+            self._plan.where,
         )
 
     def _model(self, path: Path) -> None:

@@ -109,14 +109,16 @@ class Plan:
             raise self.differs_by_rank(label)
         kind = stored.name if isinstance(stored, Opaque) else type(stored).__name__
         raise UnsupportedError(
-            f"{self.where}: {printable(label)} is a {printable(kind)}, and no plain tensor.\n"
-            "Save it as a plain tensor, or leave it out with rename= and strict=False."
+            f"{label} is a {kind}, and no plain tensor.",
+            "Save it as a plain tensor, or leave it out with rename= and strict=False.",
+            self.where,
         )
 
     def differs_by_rank(self, label: str) -> MismatchError:
         return MismatchError(
-            f"{self.where}: each rank saved a different {printable(label)}, so no one of them is "
-            "the value.\nLoad it into a reshard.PerRank, or choose one through reshard.open."
+            f"each rank saved a different {label}, so no one of them is the value.",
+            "Load it into a reshard.PerRank, or choose one through reshard.open.",
+            self.where,
         )
 
     def memory_for(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -133,8 +135,9 @@ class Plan:
     def device_of(self, tensor: torch.Tensor) -> Any:
         if tensor.is_meta and self.device is None:
             raise MismatchError(
-                f"{self.where}: the target is on the meta device, and so has no memory to load "
-                'into.\nPass device= ("cpu", "cuda"), or call to_empty on it first.'
+                "the target is on the meta device, and so has no memory to load into.",
+                'Pass device= ("cpu", "cuda"), or call to_empty on it first.',
+                self.where,
             )
         return self.device if tensor.is_meta else tensor.device
 
@@ -176,9 +179,10 @@ class Plan:
             if dtypes.as_bytes(a) != dtypes.as_bytes(b):
                 self.findings.refuse(
                     MismatchError(
-                        f"{self.where}: {printable(first.label)} and {printable(second.label)} "
-                        "differ, but they are tied in the target, which can hold only one.\n"
-                        "Untie them in the model, or rename one of them to None with rename=."
+                        f"{first.label} and {second.label} differ, but they are tied in the "
+                        "target, which can hold only one.",
+                        "Untie them in the model, or rename one of them to None with rename=.",
+                        self.where,
                     )
                 )
                 return
@@ -202,8 +206,8 @@ class Plan:
 def _writable(view: torch.Tensor, name: str) -> Hashable:
     if not view.is_contiguous() and any(n > 1 and not s for n, s in zip(view.shape, view.stride())):
         raise UnsupportedError(
-            f"{printable(name)} is an expanded tensor, whose elements share memory.\n"
-            "Make it contiguous before loading."
+            f"{name} is an expanded tensor, whose elements share memory.",
+            "Make it contiguous before loading.",
         )
     return memory_key(view)
 

@@ -45,11 +45,11 @@ class Findings:
     by_position: list[str] = field(default_factory=list)
     misshapen: list[str] = field(default_factory=list)
     mistyped: list[str] = field(default_factory=list)
-    problems: list[tuple[str, str]] = field(default_factory=list)  # an error's class and message
+    problems: list[ReshardError] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     def refuse(self, error: ReshardError) -> None:
-        self.problems.append((errors.public_class(error).__name__, str(error)))
+        self.problems.append(errors.extended(error))
 
 
 @dataclass(frozen=True)
@@ -73,14 +73,14 @@ def judge(ranks: list[Findings], where: str, strict: bool, damage: Iterable[str]
     problems = [
         *(_name_problems(missing, unexpected, sources, where) if strict else ()),
         *_tensor_problems(ranks, where),
-        *dict.fromkeys(problem for findings in ranks for problem in findings.problems),
+        *{str(error): error for findings in ranks for error in findings.problems}.values(),
     ]
     if problems:
-        shown = [message for _, message in problems[:_LISTED_FAULTS]]
+        shown = list(map(str, problems[:_LISTED_FAULTS]))
         if len(problems) > len(shown):
             shown.append(f"There are {len(problems) - len(shown)} more such problems.")
         shown += [printable(fault) for fault in damage if not any(fault in one for one in shown)]
-        raise getattr(errors, problems[0][0])("\n".join(shown))
+        raise errors.extended(problems[0], *shown[1:])
     report = LoadReport(
         sources,
         [join(entry, name) for entry, found in missing.items() for name in found],
@@ -120,26 +120,23 @@ def _name_problems(
     unexpected: dict[str, list[str]],
     sources: dict[str, str],
     where: str,
-) -> Iterable[tuple[str, str]]:
+) -> Iterable[ReshardError]:
     for entry, at in sources.items():
         target = f'"{printable(entry)}"' if entry else "the model"
         stored = f'entry "{printable(at)}"' if at else "the checkpoint"
         lines = []
         if found := missing[entry]:
-            lines += [
-                f"{where}: {stored} is missing {count(len(found), 'name')} that {target} needs:"
-            ]
+            lines += [f"{stored} is missing {count(len(found), 'name')} that {target} needs:"]
             lines += [f"  {listing(found)}"]
         if found := unexpected[entry]:
-            lines += [f"{where}: {stored} has {count(len(found), 'unexpected name')} for {target}:"]
+            lines += [f"{stored} has {count(len(found), 'unexpected name')} for {target}:"]
             lines += [f"  {listing(found)}"]
         if lines:
-            lines += ["Check that this is the right model. Pass rename= if the names differ, or "]
-            lines[-1] += "strict=False to leave these as they are."
-            yield MismatchError.__name__, "\n".join(lines)
+            remedy = "Check that this is the right model. Pass rename= if the names differ, or "
+            yield MismatchError(lines, f"{remedy}strict=False to leave these as they are.", where)
 
 
-def _tensor_problems(ranks: list[Findings], where: str) -> Iterable[tuple[str, str]]:
+def _tensor_problems(ranks: list[Findings], where: str) -> Iterable[ReshardError]:
     kinds = {
         "shape": (
             _union(findings.misshapen for findings in ranks),
@@ -156,5 +153,5 @@ def _tensor_problems(ranks: list[Findings], where: str) -> Iterable[tuple[str, s
         if faults:
             lines = [f"  {printable(fault)}" for fault in faults[:_LISTED_FAULTS]]
             lines += ["  ..."] * (len(faults) > _LISTED_FAULTS)
-            head = f"{where}: the {kind} does not fit for {count(len(faults), 'tensor')}:"
-            yield MismatchError.__name__, "\n".join([head, *lines, remedy])
+            head = f"the {kind} does not fit for {count(len(faults), 'tensor')}:"
+            yield MismatchError([head, *lines], remedy, where)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from reshard.core import dtypes, torch_bridge
-from reshard.core.errors import MismatchError, UnsupportedError, listing, printable
+from reshard.core.errors import MismatchError, UnsupportedError, listing
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import RankValues
 from reshard.naming import optimizer_matching, optimizers
@@ -87,9 +87,11 @@ class Restorer:
             moved = any(found not in ([], [number]) for number, found in enumerate(sources))
             if moved or len(groups) != len(stored.groups):
                 raise MismatchError(
-                    f"{printable(stored.where)}: the parameters are not grouped as they were "
-                    "saved, and the scheduler's state goes by the position of a group.\nGroup them "
-                    "as they were saved, or leave the scheduler out and build it after the load."
+                    "the parameters are not grouped as they were saved, and the scheduler's state "
+                    "goes by the position of a group.",
+                    "Group them as they were saved, or leave the scheduler out and build it after "
+                    "the load.",
+                    stored.where,
                 )
         if keep:
             return [{} for _ in groups]
@@ -110,9 +112,11 @@ class Restorer:
 
     def _other_kind(self, sign: str) -> MismatchError:
         return MismatchError(
-            f"{printable(self._stored.where)}: this is not the state of an optimizer like the "
-            f"target, a {type(self._live.stepper).__name__}: {sign}.\nUse the kind of optimizer "
-            "that was saved, with the same options, or leave it out of the state."
+            "this is not the state of an optimizer like the target, a "
+            f"{type(self._live.stepper).__name__}: {sign}.",
+            "Use the kind of optimizer that was saved, with the same options, or leave it out of "
+            "the state.",
+            self._stored.where,
         )
 
     def _state(self, parameter: Parameter, before: Mapping, group: Mapping) -> dict[Any, Any]:
@@ -140,9 +144,10 @@ class Restorer:
 
     def _torn(self, parameter: Parameter, what: str) -> MismatchError:
         return MismatchError(
-            f"{printable(self._stored.where)}: {listing(parameter.slots)} are one flat parameter "
-            f"here, but were saved with different {printable(what)}.\n"
-            "Wrap the model with use_orig_params=True."
+            f"{listing(parameter.slots)} are one flat parameter here, but were saved with "
+            f"different {what}.",
+            "Wrap the model with use_orig_params=True.",
+            self._stored.where,
         )
 
     def _elementwise(
@@ -194,9 +199,10 @@ class Restorer:
             return before
         if is_sized and slot.is_split:
             raise UnsupportedError(
-                f"{printable(self._stored.where)}: the state {printable(key)!r} is not shaped like "
-                "its parameters, so nothing says how to shard it with them.\n"
-                "Load it into an unsharded model, or load the weights alone."
+                f"the state {key!r} is not shaped like its parameters, so nothing says how to "
+                "shard it with them.",
+                "Load it into an unsharded model, or load the weights alone.",
+                self._stored.where,
             )
         if not all(optimizers.same(value, other) for other in values.values()):
             raise self._torn(parameter, f"values of {key}")

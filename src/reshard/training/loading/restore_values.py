@@ -119,8 +119,8 @@ def value(plan: Plan, entries: Entries, path: Path, found: Found) -> None:
         plan.then(Stage.OBJECTS, lambda: holder.__setitem__(path[-1], built))
     else:
         raise UnsupportedError(
-            f"{printable(dotted(path))} lies in a {type(holder).__name__}, where it cannot be "
-            "replaced.\nUse a dict or a list."
+            f"{dotted(path)} lies in a {type(holder).__name__}, where it cannot be replaced.",
+            "Use a dict or a list.",
         )
 
 
@@ -161,8 +161,10 @@ def per_rank(
     change = f'"{printable(entry)}" was saved by {count(saved, "rank")}, and there are {size} now'
     if marked.on_resize == "error":
         raise MismatchError(
-            f'{plan.where}: {change}.\nGive its PerRank on_resize="fresh" to leave it as it is, or '
-            "a function from the list of saved values to this rank's."
+            f"{change}.",
+            'Give its PerRank on_resize="fresh" to leave it as it is, or a function from the list '
+            "of saved values to this rank's.",
+            plan.where,
         )
     if marked.on_resize == "fresh":
         if isinstance(marked, RNG):

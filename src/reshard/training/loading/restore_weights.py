@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from reshard.core import tree
-from reshard.core.errors import MismatchError, count, listing, printable
+from reshard.core.errors import MismatchError, count, listing
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import RankValues
 from reshard.naming import lookup, names
@@ -102,10 +102,11 @@ def _check_meta(plan: Plan, model: Model, entry: str, missing: Collection[str]) 
     empty = [n for n, t in tensors.items() if not plan.is_allocated(t) and n not in missing]
     if empty and plan.strict:
         raise MismatchError(
-            f"{plan.where}: no checkpoint holds {count(len(empty), 'tensor')} that "
-            f"{printable(repr(entry) if entry else 'the model')} has on the meta device: "
-            f"{listing(empty)}.\nCreate these buffers on a real device before loading, or pass "
-            "strict=False and set them afterwards."
+            f"no checkpoint holds {count(len(empty), 'tensor')} that "
+            f"{repr(entry) if entry else 'the model'} has on the meta device: {listing(empty)}.",
+            "Create these buffers on a real device before loading, or pass strict=False and set "
+            "them afterwards.",
+            plan.where,
         )
     plan.findings.missing[entry] += empty
 
@@ -178,9 +179,11 @@ def _try(
     try:
         missing, unexpected, written = hooked.trial(copies)
     except Exception as error:
+        module = join(entry, hooked.prefix)
         raise MismatchError(
-            f"{plan.where}: the module {printable(join(entry, hooked.prefix))!r} refused the "
-            f"stored tensors: {error}\nCheck that this is the right model."
+            f"the module {module!r} refused the stored tensors: {error}".splitlines(),
+            "Check that this is the right model.",
+            plan.where,
         ) from error
     taken = {full for name, full in spare.items() if name not in unexpected}
     found = plan.findings
@@ -190,6 +193,7 @@ def _try(
         plan.memory_for(hooked.slots[name].tensor)
     if values and len(unexpected) == len(values) and not written and not hooked.prefix:
         raise MismatchError(
-            f"{plan.where}: none of the model's names is there.\nCheck that this is the right "
-            "model, or pass at= or rename=."
+            "none of the model's names is there.",
+            "Check that this is the right model, or pass at= or rename=.",
+            plan.where,
         )

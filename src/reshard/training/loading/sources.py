@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from reshard.core import lazy, torch_bridge, tree
-from reshard.core.errors import StorageError, UnsupportedError, printable
+from reshard.core.errors import StorageError, UnsupportedError
 from reshard.core.index import Hints, Index
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import MemoryBlock
@@ -91,13 +91,15 @@ def compare(summaries: list[Any]) -> Agreement:
     stamps = [stamp for stamp, _ in summaries if stamp]
     trees = [captured for _, captured in summaries if captured]
     if not stamps and not trees:
-        raise UnsupportedError("The source is None on every rank.\nPass it on rank 0 at least.")
+        raise UnsupportedError("The source is None on every rank.", "Pass it on rank 0 at least.")
     seen: dict[str, int] = {}
     for where, fingerprint, _ in stamps:
         if seen.setdefault(where, fingerprint) != fingerprint:
             raise StorageError(
-                f"{printable(where)}: the ranks see different checkpoints there.\nIf a save "
-                "replaced it just now, load again. Otherwise put it where all ranks share it."
+                "the ranks see different checkpoints there.",
+                "If a save replaced it just now, load again. Otherwise put it where all ranks "
+                "share it.",
+                where,
             )
     pooled = len(stamps) < len(summaries)
     where = stamps[0][0] if stamps else _IN_MEMORY

@@ -58,9 +58,9 @@ def start(prepare: Callable[[], Work]) -> Future[None]:
                 continue
             if _preparing:
                 raise UnsupportedError(
-                    "A background save was started while another was taking its snapshot, "
-                    "probably by a signal handler.\nLet the handler set a flag, and save from the "
-                    "training loop."
+                    "A background save was started while another was taking its snapshot, probably "
+                    "by a signal handler.",
+                    "Let the handler set a flag, and save from the training loop.",
                 )
             try:
                 _preparing = True

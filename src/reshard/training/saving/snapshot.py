@@ -14,7 +14,7 @@ import torch
 
 from reshard.core import dtypes, torch_bridge
 from reshard.core.boxes import Box, split
-from reshard.core.errors import ReshardError, printable
+from reshard.core.errors import ReshardError
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import MemoryBlock
 from reshard.storage.threads import run_all, thread_count
@@ -117,8 +117,9 @@ class Snapshot:
             _copied.set()
         if changed:
             raise ReshardError(
-                f"{printable(changed[0])} was changed outside an optimizer step while it was being "
-                "copied, so nothing was saved.\nSave this model without overlap=True."
+                f"{changed[0]} was changed outside an optimizer step while it was being copied, so "
+                "nothing was saved.",
+                "Save this model without overlap=True.",
             )
 
 

@@ -43,8 +43,8 @@ class _Elsewhere:
 
     def copy(self, reads: Sequence[Read], tick: Tick | None) -> None:
         raise UnsupportedError(
-            f"{reads[0].label} lies on another rank, inside an object that has to be built "
-            "whole.\nPass the source on every rank."
+            f"{reads[0].label} lies on another rank, inside an object that has to be built whole.",
+            "Pass the source on every rank.",
         )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from reshard.core import dtypes, lazy, tree
 from reshard.core.boxes import Box, Shape
-from reshard.core.errors import MismatchError, ReshardError, printable
+from reshard.core.errors import MismatchError, ReshardError
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import MemoryBlock
 from reshard.core.team import Team
@@ -143,9 +143,10 @@ def _merge_stubs(stubs: list[_Stub]) -> _Stub | _Unreadable:
     if len({(stub.shape, stub.dtype) for stub in stubs}) > 1:
         return _Unreadable(
             MismatchError(
-                f"{printable(first.label)} has different shapes or dtypes on different ranks of "
-                "the source, so it is no whole tensor.\nPass the model and optimizer themselves "
-                "as the source, or their sharded state dicts."
+                f"{first.label} has different shapes or dtypes on different ranks of the source, "
+                "so it is no whole tensor.",
+                "Pass the model and optimizer themselves as the source, or their sharded state "
+                "dicts.",
             )
         )
     merged = _Stub(first.cls, first.shape, first.dtype, first.label)

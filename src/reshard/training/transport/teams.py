@@ -55,8 +55,8 @@ def position_in(group: Group) -> tuple[int, int]:
     """This process's rank in the group, and the group's size."""
     if dist.get_rank(group) < 0:
         raise UnsupportedError(
-            f"Rank {dist.get_rank()} is not a member of the group that it passed.\n"
-            "Make the call on the group's members only."
+            f"Rank {dist.get_rank()} is not a member of the group that it passed.",
+            "Make the call on the group's members only.",
         )
     return dist.get_rank(group), dist.get_world_size(group)
 
@@ -82,12 +82,11 @@ def attempt(team: Team, step: Callable[[], T]) -> T:
 
 
 class _Failure(NamedTuple):
-    kind: str
-    message: str
+    error: ReshardError
 
     @staticmethod
     def of(error: ReshardError) -> _Failure:
-        return _Failure(errors.public_class(error).__name__, str(error))
+        return _Failure(errors.extended(error))
 
 
 class _Line:
@@ -104,9 +103,9 @@ class _Line:
             self.gloo: Any = dist.ProcessGroupGloo(store, self.rank, self.size, _timeout(group))
         except RuntimeError as error:
             raise ReshardError(
-                f"Rank {self.rank} cannot connect to the other ranks over gloo: {error}\n"
+                f"Rank {self.rank} cannot connect to the other ranks over gloo: {error}",
                 "Every rank of the group must make this call; pass collective=False to act alone. "
-                "If the hosts cannot reach each other by name, set GLOO_SOCKET_IFNAME."
+                "If the hosts cannot reach each other by name, set GLOO_SOCKET_IFNAME.",
             ) from error
 
     def hang_up(self) -> None:
@@ -157,7 +156,7 @@ class Ranks:
             answer = pickle.loads(self._scatter(messages))
         self._timeout = self._timeout_once_met
         if isinstance(answer, _Failure):
-            raise getattr(errors, answer.kind)(answer.message) from (raised[0] if raised else None)
+            raise answer.error from (raised[0] if raised else None)
         return answer
 
     def swap(self, inbox: dict[int, np.ndarray], outbox: Iterable[tuple[int, np.ndarray]]) -> None:
@@ -209,9 +208,9 @@ class Ranks:
             if not isinstance(error, RuntimeError):
                 raise
             raise ReshardError(
-                f"Rank {self.rank} lost contact with the other ranks: {error}\n"
+                f"Rank {self.rank} lost contact with the other ranks: {error}",
                 "One of them died, was interrupted or did not make this call in time. Every rank "
-                "of the group must make it; pass collective=False to act alone."
+                "of the group must make it; pass collective=False to act alone.",
             ) from error
 
 
@@ -237,11 +236,11 @@ def _failure_among(results: list[tuple[str, Any]]) -> _Failure | None:
     if not failed:
         if len({where for where, _ in results}) == 1:
             return None
-        message = "The ranks are in different reshard calls.\nMake the same calls on every rank."
-        return _Failure(ReshardError.__name__, message)
+        cause = "The ranks are in different reshard calls."
+        return _Failure(ReshardError(cause, "Make the same calls on every rank."))
     first: _Failure = results[failed[0]][1]
-    alike = [rank for rank in failed if results[rank][1] == first]
+    alike = [rank for rank in failed if str(results[rank][1].error) == str(first.error)]
     if len(alike) == len(results):
         return first
     ranks = f"rank{'s' * (len(alike) > 1)} {listing(alike)}"
-    return first._replace(message=f"{first.message}\n(This happened on {ranks}.)")
+    return _Failure(errors.extended(first.error, f"(This happened on {ranks}.)"))

@@ -114,8 +114,9 @@ def _joined_optimizer(parts: Sequence[Part], joined: slices.Joined, where: str) 
     if joined.error:
         return joined.error
     refusal = UnsupportedError(
-        f"{where}: the optimizer state of these tensor-parallel ranks cannot be put together by "
-        "name.\nLoad the model alone (--only model)."
+        "the optimizer state of these tensor-parallel ranks cannot be put together by name.",
+        "Load the model alone (--only model).",
+        where,
     )
     state: dict[str, dict[str, Any]] = {}
     for name, values in saved[0]["state"].items():

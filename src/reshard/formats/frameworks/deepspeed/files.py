@@ -61,8 +61,10 @@ def tag_folder(folder: Place, entries: Entries) -> tuple[Place, Entries] | None:
         raise damaged(folder, f"the file {tracker} names the tag {tag}, whose files are missing")
     if len(tags) > 1:
         raise MismatchError(
-            f"{folder}: there are several DeepSpeed tags, and no file latest to choose one: "
-            f"{listing(tag.name for tag, _ in tags)}.\nOpen the folder of the one that you want."
+            "there are several DeepSpeed tags, and no file latest to choose one: "
+            f"{listing((tag.name for tag, _ in tags))}.",
+            "Open the folder of the one that you want.",
+            folder,
         )
     return tags[0] if tags else None
 

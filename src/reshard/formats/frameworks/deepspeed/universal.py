@@ -7,7 +7,7 @@ from math import prod
 from typing import Any
 
 from reshard.core import lazy
-from reshard.core.errors import ReshardError, UnsupportedError, damaged, listing, printable
+from reshard.core.errors import ReshardError, UnsupportedError, damaged, listing
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred, RankValues
 from reshard.formats.frameworks import common
@@ -26,8 +26,9 @@ def read(files: Files) -> Part:
     first = every[0][0]
     if first.get("num_experts"):
         raise UnsupportedError(
-            f"{where}: a Universal checkpoint with experts (MoE) is not supported.\n"
-            "Open the checkpoint that it was converted from."
+            "a Universal checkpoint with experts (MoE) is not supported.",
+            "Open the checkpoint that it was converted from.",
+            where,
         )
     shapes = {k: v for s in every for group in parameter_shapes(s[0]) for k, v in group.items()}
     stored = _stored(files, shapes, sliced=len(every) > 1)
@@ -35,9 +36,10 @@ def read(files: Files) -> Part:
     stage3 = "mp_rank_00_model_states.pt" not in files.entries
     if not stage3 and len(every) == 1 and _scrambled(first, masters):
         refusal = UnsupportedError(
-            f"{where}: ds_to_universal mixed up the parameters, as it does under "
-            "round_robin_gradients, so only the module's own weights are offered.\n"
-            "Open the checkpoint that it was converted from, which reshard reads exactly."
+            "ds_to_universal mixed up the parameters, as it does under round_robin_gradients, so "
+            "only the module's own weights are offered.",
+            "Open the checkpoint that it was converted from, which reshard reads exactly.",
+            where,
         )
         return Part(_KIND, dict(first["module"]), refusal, problems=[common.sentence(refusal)])
     weights, problems = state_dict(every[0], masters, stage3, where)
@@ -62,8 +64,10 @@ def _stored(files: Files, shapes: Mapping[str, Any], sliced: bool) -> dict[str, 
             value = value["param"]
         elif kind != "step" and sliced:
             raise UnsupportedError(
-                f"{places[name, kind]}: this flat tensor is from tensor-parallel ranks, and its "
-                "whole shape was not saved.\nOpen the checkpoint that it was converted from."
+                "this flat tensor is from tensor-parallel ranks, and its whole shape was not "
+                "saved.",
+                "Open the checkpoint that it was converted from.",
+                places[name, kind],
             )
         if kind != "step" and not sliced and value.shape == (prod(shapes[name]),):
             value = lazy.unflatten(value, lazy.checked_shape(shapes[name], value.dtype, name))
@@ -87,8 +91,9 @@ def _unmerged(name: str, states: Sequence[Mapping[str, Any]], where: object) -> 
         return value
     return Deferred.failing(
         UnsupportedError(
-            f"{where}: ds_to_universal did not merge the tensor-parallel slices of "
-            f"{printable(name)}.\nOpen the checkpoint that it was converted from, with split_dims=."
+            f"ds_to_universal did not merge the tensor-parallel slices of {name}.",
+            "Open the checkpoint that it was converted from, with split_dims=.",
+            where,
         )
     )
 
@@ -107,8 +112,10 @@ def _optimizer(
     ids = [key for group in saved["param_groups"] for key in group["params"]]
     if any(len(one) != len(ids) for one in shapes):
         return UnsupportedError(
-            f"{root}: the pipeline stages had different optimizer groups, and the settings of "
-            f"only one were kept.\n{ALONE}"
+            "the pipeline stages had different optimizer groups, and the settings of only one were "
+            "kept.",
+            f"{ALONE}",
+            root,
         )
     members = [{k: v for one in same for k, v in one.items()} for same in zip(*shapes)]
     # From stage 3, each sub-group's step is left beside the settings.

@@ -46,14 +46,15 @@ def read(files: Files, variant: str) -> list[Part]:
             if variant != _NVME and "mp_rank_00_model_states.pt" in files.entries:
                 found = _layers(files) if variant == _PIPELINE else _with_experts(files)
     except DamageError as error:
-        raise DamageError(f"{lead}, and its weights cannot be read.\n{error}") from error
+        cause = [f"{lead}, and its weights cannot be read.", error.summary]
+        raise DamageError(cause, error.remedy) from error
     if not found:
         raise UnsupportedError(
-            f"{lead}, in a form that reshard does not read.\n"
-            "Load it with DeepSpeed and save the whole model, as with save_16bit_model."
+            f"{lead}, in a form that reshard does not read.",
+            "Load it with DeepSpeed and save the whole model, as with save_16bit_model.",
         )
     refusal = UnsupportedError(
-        f"{lead}, whose optimizer state and fp32 masters are not supported.\n{ALONE}"
+        f"{lead}, whose optimizer state and fp32 masters are not supported.", f"{ALONE}"
     )
     return [Part(variant, weights, refusal) for weights in found]
 

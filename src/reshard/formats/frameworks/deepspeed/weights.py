@@ -43,8 +43,10 @@ def state_dict(
             fragments = [state["frozen_param_fragments"][name] for state in states]
             if fragments[0].dtype == np.int8 and zero_setting(first, _QUANTIZED):
                 raise UnsupportedError(
-                    f"{where}: the frozen weights were saved as int8 codes without their scales "
-                    f"({_QUANTIZED}).\nSave again with a newer DeepSpeed, or without that setting."
+                    "the frozen weights were saved as int8 codes without their scales "
+                    f"({_QUANTIZED}).",
+                    "Save again with a newer DeepSpeed, or without that setting.",
+                    where,
                 )
             whole |= flat.cut_parameters(fragments, {name: shape}, where, "frozen")
     key_of = _state_dict_keys(module)

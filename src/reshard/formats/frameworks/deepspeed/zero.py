@@ -7,7 +7,7 @@ from math import prod
 from typing import Any
 
 from reshard.core import lazy
-from reshard.core.errors import ReshardError, UnsupportedError, damaged, printable
+from reshard.core.errors import ReshardError, UnsupportedError, damaged
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Opaque, RankValues, fields
 from reshard.formats.frameworks import common
@@ -32,8 +32,10 @@ def read(files: Files, mp_rank: int) -> Part:
     key = "fp32_flat_groups" if stage3 else "single_partition_of_fp32_groups"
     if len(shapes) != len(ranks[0][key]):
         raise UnsupportedError(
-            f"{where}: the files do not list the parameters of each ZeRO partition, as those of "
-            "DeepSpeed 0.6 and later do.\nRun the zero_to_fp32.py that was saved beside them."
+            "the files do not list the parameters of each ZeRO partition, as those of DeepSpeed "
+            "0.6 and later do.",
+            "Run the zero_to_fp32.py that was saved beside them.",
+            where,
         )
 
     def cut(number: int, held: Sequence[LazyTensor], kind: str) -> dict[str, LazyTensor]:
@@ -90,8 +92,10 @@ def _fused(kind: str, state: Mapping[str, Any], where: object) -> Part:
         fitting = [one for one in layouts if (sum(map(prod, one.values())),) == group.shape]
         if len(fitting) != 1:
             refusal = UnsupportedError(
-                f"{where}: the state of DeepSpeed's fused FP16_Optimizer is flat, and these files "
-                f"do not say where each parameter lies.\n{ALONE}"
+                "the state of DeepSpeed's fused FP16_Optimizer is flat, and these files do not say "
+                "where each parameter lies.",
+                f"{ALONE}",
+                where,
             )
             return Part(kind, module, refusal)
         shapes += fitting
@@ -190,6 +194,8 @@ def _partitioned(values: Sequence[LazyTensor], masters: Sequence[LazyTensor]) ->
 
 def _not_elementwise(where: object, kind: str) -> ReshardError:
     return UnsupportedError(
-        f"{where}: {printable(kind)} of this optimizer is not one value for each element of a "
-        f"ZeRO partition (8-bit, Muon or factored), so it cannot be cut into parameters.\n{ALONE}"
+        f"{kind} of this optimizer is not one value for each element of a ZeRO partition (8-bit, "
+        "Muon or factored), so it cannot be cut into parameters.",
+        f"{ALONE}",
+        where,
     )
