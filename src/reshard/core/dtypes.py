@@ -60,6 +60,10 @@ def is_float(dtype: np.dtype) -> bool:
     return dtype in _FLOAT_TYPES
 
 
+def is_float8(dtype: np.dtype) -> bool:
+    return dtype.itemsize == 1 and is_float(dtype)
+
+
 @cache
 def narrows(source: np.dtype, target: np.dtype) -> bool:
     """Whether a cast between two float types can change a value."""

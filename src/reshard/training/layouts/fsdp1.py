@@ -22,7 +22,7 @@ FLAT_PARAMETER = "_flat_param"
 
 
 @dataclass(frozen=True, eq=False)
-class Member:
+class Original:
     """One original parameter of an FSDP1 unit."""
 
     #: What the optimizer sees: this rank's slice of the parameter, or of the unit's flat one.
@@ -57,7 +57,7 @@ def is_unit(module: nn.Module) -> bool:
     return is_a(module, "torch.distributed.fsdp", "FullyShardedDataParallel")
 
 
-def members(unit: Any, prefix: str) -> list[tuple[nn.Module, str, Member]]:
+def members(unit: Any, prefix: str) -> list[tuple[nn.Module, str, Original]]:
     """Each of a unit's parameters, with the module and attribute that it came from."""
     with internals_of("FullyShardedDataParallel"):
         if unit._handle is None:
@@ -78,7 +78,7 @@ def _reshard(handle: Any) -> None:
         handle._prefetched = False
 
 
-def _members(flat: Any, prefix: str) -> Iterator[tuple[nn.Module, str, Member]]:
+def _members(flat: Any, prefix: str) -> Iterator[tuple[nn.Module, str, Original]]:
     found = {}
     facts = flat._param_infos, flat._shapes, flat._shard_param_infos, flat._param_extensions
     for number, (info, shape, shard, spec) in enumerate(zip(*facts, strict=True)):
@@ -93,7 +93,7 @@ def _members(flat: Any, prefix: str) -> Iterator[tuple[nn.Module, str, Member]]:
             if len(held) != shard.numel_in_shard or held.stop > prod(flattened):
                 raise ValueError("a shard's range and its length disagree")
         tensor, offset = (flat, offset) if flat._params is None else (flat._params[number], 0)
-        member = Member(tensor, flat._params is None, whole, flattened, cuts, held, offset)
+        member = Original(tensor, flat._params is None, whole, flattened, cuts, held, offset)
         found[info.module, info.param_name] = member
         yield info.module, info.param_name, member
     for info in flat._shared_param_infos:

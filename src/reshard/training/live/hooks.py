@@ -94,6 +94,7 @@ def _describe(model: Model, prefix: str, module: nn.Module) -> Hooked:
     with _unwrapped(hooked, lambda s: _whole_like(s, "meta") if s.member else None) as stand_ins:
         saved = module.state_dict()
     hooked.metadata.update(getattr(saved, "_metadata", {}))
+    model.versions.update({join(prefix, name): facts for name, facts in hooked.metadata.items()})
     known, has_declared = {}, any(slot.declared for slot in slots.values())
     for name, slot in slots.items():
         try:

@@ -51,7 +51,7 @@ class Slot:
     name: str
     tensor: torch.Tensor  # as the module and the optimizer know it
     is_parameter: bool = False
-    member: fsdp1.Member | None = None
+    member: fsdp1.Original | None = None
     declared: tuple[Shape, Shape] | None = None
 
     def carve(self, tensor: torch.Tensor) -> Local:
@@ -80,6 +80,8 @@ class Model:
     #: Parameters and persistent buffers, in the order of `state_dict()`.
     slots: dict[str, Slot] = field(default_factory=dict)
     modules: dict[str, nn.Module] = field(default_factory=dict)
+    #: Each module's entry in the `_metadata` of `state_dict()`, in its order. The root is "".
+    versions: dict[str, dict[str, object]] = field(default_factory=dict)
     #: The outermost modules that have state-dict hooks of their own.
     hooked: dict[str, nn.Module] = field(default_factory=dict)
     #: The slots outside those, which are read and written directly.
@@ -116,7 +118,7 @@ def _with_shards(model: Model, entry: str, declared: Declared) -> Model:
 class _Walk:
     def __init__(self, model: Model) -> None:
         self.model = model
-        self._flattened: dict[nn.Module, dict[str, fsdp1.Member]] = {}
+        self._flattened: dict[nn.Module, dict[str, fsdp1.Original]] = {}
         self._units: set[nn.Module] = set()
 
     def visit(self, wrapped: nn.Module, prefix: str, hooked: bool, broadcast: bool) -> None:
@@ -130,6 +132,7 @@ class _Walk:
                 for owner, attribute, member in fsdp1.members(layer, prefix):
                     self._flattened.setdefault(owner, {})[attribute] = member
         self.model.modules[prefix] = module
+        self.model.versions[prefix] = {"version": module._version}
         if not hooked and _has_own_hooks(module, is_root=not prefix):
             self.model.hooked[prefix], hooked = module, True
         slots = self._parameters(module, prefix) + self._buffers(module, prefix, broadcast)
