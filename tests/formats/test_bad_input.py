@@ -87,7 +87,7 @@ def test_what_file_managers_leave_in_a_folder_is_ignored(tmp_path, name):
         file.with_name(f"{file.name}:Zone.Identifier").write_text("[ZoneTransfer]\r\n")
         file.with_name("Thumbs.db").write_bytes(b"\xd0\xcf\x11\xe0")
     checkpoint = reshard.open(path)
-    assert checkpoint._index.problems == ()
+    assert checkpoint._source.index.problems == ()
     corpus.assert_same_bits(checkpoint.model["head.weight"].numpy(), case.weights()["head.weight"])
 
 

@@ -20,7 +20,7 @@ def _array(value, dtype):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_opens_bit_equal(case):
     checkpoint, facts = reshard.open(case.path), case.facts
-    assert checkpoint._index.problems == ()
+    assert checkpoint._source.index.problems == ()
     assert checkpoint.model.keys() == case.weights().keys()
     for name, expected in case.weights().items():
         corpus.assert_same_bits(checkpoint.model[name].numpy(), expected, name)

@@ -41,11 +41,11 @@ def test_the_example_adds_a_format(tmp_path, example):
     state = {"model": tinylm.build(seed=1), "step": 0}
     reshard.load(tmp_path, state)
     torch.testing.assert_close(state["model"].state_dict(), saved, rtol=0, atol=0)
-    assert (state["step"], reshard.open(tmp_path)._index.format) == (12, "npy-folder")
+    assert (state["step"], reshard.open(tmp_path)._source.index.format) == (12, "npy-folder")
 
 
 def test_what_a_plugin_declines_is_read_as_usual(example):
-    assert reshard.open(Case("dcp-fsdp2-torch2.4-w3").path)._index.format == "dcp"
+    assert reshard.open(Case("dcp-fsdp2-torch2.4-w3").path)._source.index.format == "dcp"
 
 
 def test_a_plugin_that_fails_on_its_own_format_is_named(tmp_path, example):

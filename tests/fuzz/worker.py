@@ -19,6 +19,7 @@ from mutations import mutated
 import reshard
 from reshard.core import tree
 from reshard.offline.checkpoint import Checkpoint
+from reshard.offline.opening import Opened
 
 MEMORY_BYTES = 2 << 30
 CPU_SECONDS = 20  # for each round
@@ -63,8 +64,10 @@ def exercise(path, hints):
     refusals = []
     with _attempt(refusals):
         checkpoint = reshard.open(path)
-        if hints and checkpoint._index.refine:
-            checkpoint = Checkpoint(checkpoint._index.refine(hints), outline=hints.model)
+        if hints and checkpoint._source.index.refine:
+            checkpoint = Checkpoint(
+                Opened(checkpoint._source.index.refine(hints), outline=hints.model)
+            )
         repr(checkpoint)
         for key in checkpoint:
             with _attempt(refusals):

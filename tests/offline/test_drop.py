@@ -156,7 +156,7 @@ def test_stock_dcp_reads_its_own_checkpoint_afterwards(name, tmp_path):
         corpus.assert_same_bits(target["model"][key].numpy(), expected, key)
     keys = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
     assert not any(key.startswith("optim") for key in keys)
-    assert reshard.open(path)._index.world_size == int(name[-1])
+    assert reshard.open(path)._source.index.world_size == int(name[-1])
 
 
 def test_a_part_of_one_stored_value_is_refused(tmp_path):

@@ -17,7 +17,7 @@ def variant(name, folder):
 
 
 def index_of(path, **hints):
-    return reshard.open(path, **hints)._index
+    return reshard.open(path, **hints)._source.index
 
 
 def assert_weights(checkpoint, expected):

@@ -92,12 +92,12 @@ def inspect(
 ) -> None:
     """Show what a checkpoint holds, and what is wrong with it."""
     from reshard.cli import overview
-    from reshard.offline import summary
+    from reshard.offline import checkpoint, summary
 
     hints = arguments.hints(model, units, split_dims)
     try:
         facts = summary.summarize(
-            reshard.open(source, at=arguments.at(at), **hints), patterns or ()
+            checkpoint.opened(source, at=arguments.at(at), **hints), patterns or ()
         )
     except DamageError as error:
         facts = summary.of_unreadable(source, error)

@@ -31,6 +31,13 @@ def children(node: Any) -> Iterable[tuple[Any, Any]]:
     return enumerate(node) if type(node) in _SEQUENCES else ()
 
 
+def as_dict(node: Any) -> dict:
+    """A file may hold a list, or one value, in the place of a dict."""
+    if isinstance(node, dict):
+        return node
+    return dict(children(node)) if is_container(node) else {"value": node}
+
+
 def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     if not is_container(node):
         yield path, node

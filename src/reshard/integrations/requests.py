@@ -15,12 +15,12 @@ from reshard.core.index import Index
 from reshard.core.lazy import LazyTensor
 from reshard.core.tree import Path, dotted
 from reshard.naming import lookup, names, optimizer_matching, optimizers
+from reshard.naming.choices import At
 from reshard.naming.lookup import Found
 from reshard.naming.matching import Search
 from reshard.naming.names import join
 from reshard.naming.optimizer_matching import Named, Outlook
 from reshard.naming.optimizers import StoredOptimizer
-from reshard.offline.checkpoint import At
 from reshard.training.layouts.tensors import tie_key
 
 

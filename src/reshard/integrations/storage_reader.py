@@ -24,6 +24,7 @@ from reshard.core.revive import allowed_classes
 from reshard.core.team import Alone
 from reshard.core.tree import Path, dotted
 from reshard.integrations.requests import Resolver, flattened
+from reshard.offline.opening import Despite
 from reshard.training.layouts.tensors import local_of
 from reshard.training.loading import report, sources
 from reshard.training.loading.plan import Plan
@@ -55,9 +56,11 @@ class StorageReader(dcp.StorageReader):
         *,
         at: Mapping[str, str] | None = None,
         allow: Iterable[Any] | None = None,
+        despite: Despite = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._source, self._storage_options = source, storage_options
+        self._source = source
+        self._options = {"despite": despite, "storage_options": storage_options}
         self._at, self._allow = dict(at or {}), allowed_classes(allow)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
@@ -69,16 +72,16 @@ class StorageReader(dcp.StorageReader):
 
     def read_metadata(self) -> dcp.Metadata:
         in_flight.wait()
-        opened = sources.open_source(self._source, self._storage_options, Alone())
-        if opened.index is None:
+        opened = sources.open_source(self._source, Alone(), **self._options).opened
+        if opened is None:
             raise UnsupportedError(
                 "StorageReader takes a path, a URL or an opened checkpoint.",
                 "Pass one to it, or to dcp.load as checkpoint_id=.",
             )
-        self._index, self._opened = opened.index, opened
+        self._index, self._opened = opened.admitted, opened
         # DCP compares shapes with what is listed, so a key that `at` leads elsewhere is left out.
         moved = tuple(f"{key}." for key, place in self._at.items() if key != place)
-        stored = flattened(opened.index.tree)
+        stored = flattened(self._index.tree)
         found = {path: leaf for path, leaf in stored if not f"{dotted(path)}.".startswith(moved)}
         items = _Accepting({dotted(path): _described(leaf) for path, leaf in found.items()})
         return dcp.Metadata(items, planner_data={dotted(path): path for path in found})
@@ -97,7 +100,7 @@ class StorageReader(dcp.StorageReader):
         asked = [(path, planner.state_dict[key]) for key, path in paths.items()]
         wanted = tree.nest([*asked, *_held_elsewhere(planner)])
         work = Plan(self._index.where, self._opened.allow | self._allow)
-        resolver = Resolver(self._index, self._at, self._opened.at)
+        resolver = Resolver(self._index, self._at, self._opened.choices.at)
         answers = resolver.resolve(wanted, paths.values())
         values, missing = {}, []
         for key, path in paths.items():

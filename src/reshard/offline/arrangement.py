@@ -15,7 +15,7 @@ from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred
 from reshard.naming import lookup, names, optimizer_ids, optimizers, stored_models
 from reshard.naming.optimizers import StoredOptimizer
-from reshard.offline.checkpoint import Checkpoint
+from reshard.offline.opening import Opened
 from reshard.offline.selection import Selection
 
 MODEL, OPTIMIZER = "model", "optimizer"
@@ -44,23 +44,23 @@ class Arranged:
         return stored.rekeyed({key: key for key in stored.members if key not in self.removed})
 
 
-def arrange(checkpoint: Checkpoint, selection: Selection, keys: str | None = None) -> Arranged:
+def arrange(opened: Opened, selection: Selection, keys: str | None = None) -> Arranged:
     """`keys` is "names" or "ids" to have the optimizer so, or None for names where known."""
-    where, model, notes = checkpoint._index.where, checkpoint._stored_model, []
+    where, model, notes = opened.index.where, opened.names.model, []
     taken = [path for path, _ in model.members.values()]
-    root: dict[Any, Any] = {MODEL: checkpoint._weights} if taken else {}
+    root: dict[Any, Any] = {MODEL: opened.names.weights} if taken else {}
     aliases = {MODEL: ["", model.label]} if taken else {}
-    paths = checkpoint._optimizer_paths
+    paths = opened.names.optimizer_paths
     if len(paths) > 1 and keys is None:
         labels = listing(map(tree.dotted, paths))
         notes.append(f"There are several optimizers, which stay as they are stored: {labels}.")
-    elif (path := checkpoint._optimizer_path) is not None:
-        root[OPTIMIZER] = Deferred(lambda: _keyed(checkpoint, path, keys).as_tree())
+    elif (path := opened.names.optimizer_path) is not None:
+        root[OPTIMIZER] = Deferred(lambda: _keyed(opened, path, keys).as_tree())
         aliases[OPTIMIZER] = [tree.dotted(path)] if path else []
         taken.append(path)
-    if MODEL in root and "model" not in checkpoint._chosen:
-        notes += stored_models.doubt(checkpoint._opened, model)
-    ours, others = list(root), stored_models.without(checkpoint._opened, taken)
+    if MODEL in root and "model" not in opened.choices.at:
+        notes += stored_models.doubt(opened.names.root, model)
+    ours, others = list(root), stored_models.without(opened.names.root, taken)
     for key, value in others.items():
         if key in ours:
             spare = (f"{key}_{number}" for number in range(2, len(others) + 3))
@@ -70,16 +70,16 @@ def arrange(checkpoint: Checkpoint, selection: Selection, keys: str | None = Non
     rest = dict(selection.apply(root, aliases))
     weights = rest.pop(MODEL, None) if MODEL in ours else None
     optimizer = rest.pop(OPTIMIZER, None) if OPTIMIZER in ours else None
-    removed = set(checkpoint._weights) - set(weights) if weights else ()
+    removed = set(opened.names.weights) - set(weights) if weights else ()
     return Arranged(where, weights, optimizer, rest, removed, notes)
 
 
-def _keyed(checkpoint: Checkpoint, path: tree.Path, keys: str | None) -> StoredOptimizer:
-    if keys == "ids" and not (stored := checkpoint._stored_optimizer(path)).by_name:
+def _keyed(opened: Opened, path: tree.Path, keys: str | None) -> StoredOptimizer:
+    if keys == "ids" and not (stored := opened.names.stored_optimizer(path)).by_name:
         return stored
-    named = checkpoint._named_optimizer(path)
+    named = opened.names.optimizer(path)
     if keys == "ids":
-        return optimizer_ids.with_ids(named, checkpoint._outline, checkpoint._weights)
+        return optimizer_ids.with_ids(named, opened.outline, opened.names.weights)
     return optimizer_ids.require_names(named) if keys == "names" else named
 
 

@@ -26,9 +26,10 @@ from reshard.formats.hugging_face import writer as hugging_face_writer
 from reshard.formats.safetensors import writer as safetensors_writer
 from reshard.formats.torch_save import writer as torch_save_writer
 from reshard.naming import lookup, names, optimizers, stored_models
+from reshard.naming.choices import At
 from reshard.offline import arrangement, checkpoint, destination, health
 from reshard.offline.arrangement import MODEL, OPTIMIZER, Arranged
-from reshard.offline.checkpoint import At, Checkpoint
+from reshard.offline.opening import Despite, Opened
 from reshard.offline.selection import Patterns, Selection
 from reshard.storage import ahead, drafts
 from reshard.storage.locating import locate
@@ -78,6 +79,7 @@ def convert(
     model: Any = None,
     units: Sequence[str] | None = None,
     split_dims: Mapping[str, int | None] | None = None,
+    despite: Despite = None,
     config_from: Any = None,
     max_shard_size: int | str = "5GB",
     max_memory: int | str = ahead.MEMORY_BYTES,
@@ -92,7 +94,7 @@ def convert(
         source: A path, a URL, an opened checkpoint, or a tree of lazy, numpy or torch tensors.
         dest: A path or a URL.
         to: The format. By default the suffix of `dest` decides, and without one it is "dcp".
-        at, model, units, split_dims: As for `reshard.open`.
+        at, model, units, split_dims, despite: As for `reshard.open`.
         only, drop: Entries, weights or globs to keep, and to leave out.
         flat: Write the model alone, with no nesting. safetensors and "hf" always do.
         as_is: Keep the tree and its names as they are stored.
@@ -118,7 +120,9 @@ def convert(
 
     def prepare() -> int:
         hints = {"at": at, "model": model, "units": units, "split_dims": split_dims}
-        opened = checkpoint.open(source, storage_options=storage_options, **hints)
+        opened = checkpoint.opened(
+            source, despite=despite, storage_options=storage_options, **hints
+        )
         selection = Selection(only, drop)
         if as_is:
             content = _as_stored(opened, selection, cast, kind)
@@ -127,7 +131,7 @@ def convert(
             selection.require_used(arranged.where)
             content = _arranged(arranged, rename, cast, flat or tensors_only, kind)
         content.problems = health.problems(opened)
-        content.notes += [*opened._index.notes, *content.problems]
+        content.notes += [*opened.index.notes, *content.problems]
         if team.rank == 0:
             destination.check(place, kind, opened, force)
         if kind == "hf":
@@ -135,7 +139,7 @@ def convert(
             content.root = hugging_face_writer.plan(content.root, side, shard_bytes, cast)
             content.notes += content.root.notes
         prepared.append(content)
-        return opened._index.fingerprint
+        return opened.index.fingerprint
 
     if len(set(team.share(prepare))) > 1:
         raise MismatchError(
@@ -237,16 +241,14 @@ def _followed(
     return stored
 
 
-def _as_stored(
-    opened: Checkpoint, selection: Selection, cast: np.dtype | None, kind: str
-) -> _Content:
-    where = opened._index.where
-    root = _cast_outside_optimizers(selection.apply(opened._opened, {}), cast)
+def _as_stored(opened: Opened, selection: Selection, cast: np.dtype | None, kind: str) -> _Content:
+    where = opened.index.where
+    root = _cast_outside_optimizers(selection.apply(opened.names.root, {}), cast)
     selection.require_used(where)
     if not root:
         raise _nothing(where, False)
-    if kind == "torch" and not (selection or isinstance(opened._index.tree, dict)):
-        stored = opened._index.tree
+    if kind == "torch" and not (selection or isinstance(opened.index.tree, dict)):
+        stored = opened.index.tree
         root = tree.rebuilt(stored, root.items()) if tree.is_container(stored) else root["value"]
     if kind not in ("safetensors", "hf"):
         return _Content(root)
@@ -293,7 +295,7 @@ def _cast_outside_optimizers(node: Any, dtype: np.dtype | None, key: Any = "") -
 
 
 def _side_files(
-    opened: Checkpoint, place: Place, config_from: Any, options: Mapping[str, Any] | None
+    opened: Opened, place: Place, config_from: Any, options: Mapping[str, Any] | None
 ) -> dict[str, bytes]:
     if config_from is not None:
         named = locate(config_from, options)
@@ -305,7 +307,7 @@ def _side_files(
             "Name the folder of the model that the training started from.",
             named,
         )
-    folders, given = [place], opened._place  # a config that is already at `place` stays
+    folders, given = [place], opened.place  # a config that is already at `place` stays
     if given and given.kind() == "folder":
         folders += [given / "huggingface", given]  # verl keeps them in the first
     elif given and hugging_face_writer.WEIGHT_FILE.fullmatch(given.name):

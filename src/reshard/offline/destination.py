@@ -11,7 +11,7 @@ from reshard.core.errors import ReshardError, StorageError, UnsupportedError, li
 from reshard.core.lazy import LazyTensor
 from reshard.formats import frameworks
 from reshard.naming import stored_models
-from reshard.offline.checkpoint import Checkpoint
+from reshard.offline.opening import Opened
 from reshard.storage.globs import expand
 from reshard.storage.places import Place
 
@@ -35,7 +35,7 @@ def format_of(place: Place, to: str | None) -> str:
     return to
 
 
-def check(place: Place, to: str, source: Checkpoint, force: bool) -> None:
+def check(place: Place, to: str, source: Opened, force: bool) -> None:
     """Raise unless `place` may be written."""
     kind, wanted = place.kind(), "folder" if to in FOLDERS else "file"
     occupied = kind == "file" or (kind == "folder" and bool(place.entries()))
@@ -71,8 +71,8 @@ def _is_a_frameworks(folder: Place) -> bool:
         return True
 
 
-def _harm(place: Place, wanted: str, occupied: bool, source: Checkpoint) -> str | None:
-    given = source._place
+def _harm(place: Place, wanted: str, occupied: bool, source: Opened) -> str | None:
+    given = source.place
     origins = [] if given is None else [given] if given.kind() else expand(given)
     targets = _spellings(place)
     for origin in map(_spellings, origins):
@@ -80,10 +80,10 @@ def _harm(place: Place, wanted: str, occupied: bool, source: Checkpoint) -> str 
             return "this is the source, or holds it"
         if occupied and any(_is_within(target, path) for path in origin for target in targets):
             return "this exists inside the source, and may be part of it"
-        by_content = source._index.format not in _LISTING_THEIR_FILES
+        by_content = source.index.format not in _LISTING_THEIR_FILES
         if by_content and wanted == "file" and origin & _spellings(place.parent):
             return "a new file in the source's folder would change how that folder is read"
-    for file in set(_files(source._index.tree)) if occupied else ():
+    for file in set(_files(source.index.tree)) if occupied else ():
         if any(_is_within(path, target) for path in _spellings(file) for target in targets):
             return f"the source's tensors are read from {file}"
     return None

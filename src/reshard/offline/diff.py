@@ -6,7 +6,7 @@ import math
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, Literal
 
@@ -20,10 +20,11 @@ from reshard.core.revive import Reviver
 from reshard.core.values import TorchConstant
 from reshard.formats.codecs import plain_records
 from reshard.naming import lookup, optimizers, stored_models
+from reshard.naming.choices import At, Choices, places
 from reshard.naming.optimizers import StoredOptimizer
 from reshard.offline import arrangement, checkpoint
 from reshard.offline.arrangement import MODEL, OPTIMIZER
-from reshard.offline.checkpoint import At, Checkpoint
+from reshard.offline.opening import Despite, Opened
 from reshard.offline.selection import Patterns, Selection
 from reshard.storage import ahead
 
@@ -71,6 +72,7 @@ def diff(
     model: Any = None,
     units: Sequence[str] | None = None,
     split_dims: Mapping[str, int | None] | None = None,
+    despite: Despite = None,
     progress: Progress | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Comparison:
@@ -82,20 +84,23 @@ def diff(
         atol: Accept numbers that are this close, whatever their dtypes. By default, bits count.
         at: As for `reshard.open`, in each checkpoint that has this path.
         as_is: Compare the trees as they are stored.
-        model, units, split_dims: As for `reshard.open`, for both.
+        model, units, split_dims, despite: As for `reshard.open`, for both.
         progress: Called with the bytes done and the bytes in all.
         storage_options: Passed to fsspec for each URL.
     """
     if atol is not None and not (isinstance(atol, Real) and atol >= 0):
         raise UnsupportedError(f"atol (--atol) cannot be {atol!r}.", "Give a number of at least 0.")
     hints = {"model": model, "units": units, "split_dims": split_dims}
-    pair = [checkpoint.open(one, storage_options=storage_options, **hints) for one in (a, b)]
+    pair = [
+        checkpoint.opened(one, despite=despite, storage_options=storage_options, **hints)
+        for one in (a, b)
+    ]
     pair, selection = _chosen(pair, at), Selection(only, drop)
     if as_is:
-        roots = [selection.apply(one._opened, {}) for one in pair]
+        roots = [selection.apply(one.names.root, {}) for one in pair]
     else:
         roots = _arranged([arrangement.arrange(one, selection) for one in pair])
-    where = [one._index.where for one in pair]
+    where = [one.index.where for one in pair]
     selection.require_used(" and ".join(where))
     found: list[Difference | _Pair] = []
     left, right = (plain_records.plain(*side)[0] for side in zip(roots, where))
@@ -107,15 +112,15 @@ def diff(
     return Comparison([one for one in every if one], compared)
 
 
-def _chosen(pair: list[Checkpoint], at: At) -> list[Checkpoint]:
+def _chosen(pair: list[Opened], at: At) -> list[Opened]:
     """An export has no "ema" to choose, while the checkpoint that it came from does."""
-    choices: list[dict[str, str]] = [dict(one._chosen) for one in pair]
-    for part, path in checkpoint.choices(at).items():
-        has = [lookup.by_dotted(one._opened, path) is not None for one in pair]
+    choices: list[dict[str, str]] = [dict(one.choices.at) for one in pair]
+    for part, path in places(at).items():
+        has = [lookup.by_dotted(one.names.root, path) is not None for one in pair]
         for chosen, has_path in zip(choices, has):
             if has_path or not any(has):
                 chosen[part] = path
-    return [checkpoint.open(one, at=chosen) for one, chosen in zip(pair, choices)]
+    return [replace(one, choices=Choices(chosen)) for one, chosen in zip(pair, choices)]
 
 
 def _arranged(sides: list[arrangement.Arranged]) -> list[dict]:

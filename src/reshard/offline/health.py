@@ -12,17 +12,17 @@ from reshard.core.lazy import LazyTensor
 from reshard.formats import dcp
 from reshard.formats.codecs import checksums
 from reshard.naming import optimizers
-from reshard.offline.checkpoint import Checkpoint
+from reshard.offline.opening import Opened
 
 _ABOUT_A_FILE = re.compile(r".*?: (this file is missing|the file is cut short)")
 
 
-def problems(checkpoint: Checkpoint) -> list[str]:
-    index, found = checkpoint._index, []
-    if checkpoint._place and (index.producer or "").startswith("reshard"):
-        found = checksums.file_problems(dcp.folder_of(checkpoint._place) or checkpoint._place)
+def problems(checkpoint: Opened) -> list[str]:
+    index, found = checkpoint.index, []
+    if checkpoint.place and (index.producer or "").startswith("reshard"):
+        found = checksums.file_problems(dcp.folder_of(checkpoint.place) or checkpoint.place)
     return list(
-        dict.fromkeys([*index.problems, *found, *_emptied(checkpoint._opened, index.where)])
+        dict.fromkeys([*index.problems, *found, *_emptied(checkpoint.names.root, index.where)])
     )
 
 

@@ -10,17 +10,17 @@ from reshard.core import dtypes, lazy, tree
 from reshard.core.errors import DamageError, ReshardError, StorageError
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred, Opaque, RankValues
-from reshard.naming import names, optimizers
+from reshard.naming import names, optimizers, stored_models
 from reshard.offline import health
-from reshard.offline.checkpoint import Checkpoint
+from reshard.offline.opening import Opened
 from reshard.offline.selection import Pattern
 
 _LONGEST_TEXT = 200
 
 
-def summarize(checkpoint: Checkpoint, patterns: Sequence[str] = ()) -> dict[str, Any]:
+def summarize(checkpoint: Opened, patterns: Sequence[str] = ()) -> dict[str, Any]:
     """`patterns` choose which tensors and values are listed. No tensor data is read."""
-    index = checkpoint._index
+    index = checkpoint.index
     facts = _Facts(checkpoint)
     model, found = facts.model(), facts.optimizers()
     tensors, values = facts.leaves()
@@ -61,10 +61,10 @@ def _matching(rows: list[dict], patterns: Sequence[str], model: dict | None) -> 
 
 
 class _Facts:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Opened) -> None:
         self._checkpoint = checkpoint
         self.problems = dict.fromkeys(health.problems(checkpoint))
-        self.notes = dict.fromkeys(checkpoint._index.notes)
+        self.notes = dict.fromkeys(checkpoint.index.notes)
         self._tops: list[Any] = []  # the top-level key of each tensor
 
     def _note(self, error: ReshardError) -> None:
@@ -77,20 +77,22 @@ class _Facts:
 
     def model(self) -> dict[str, Any] | None:
         try:
-            weights = self._checkpoint.model
+            names = self._checkpoint.names
+            found = stored_models.checked_weights(names.weights, names.index.where).items()
+            weights = {name: v for name, v in found if isinstance(v, LazyTensor)}
         except ReshardError as error:
-            if "model" in self._checkpoint._chosen and not isinstance(error, DamageError):
+            if "model" in self._checkpoint.choices.at and not isinstance(error, DamageError):
                 raise
             self._note(error)
             return None
         distinct = {_identity(tensor): tensor for tensor in weights.values()}.values()
         elements = sum(tensor.nbytes // tensor.dtype.itemsize for tensor in distinct)
-        path = self._checkpoint._stored_model.label
+        path = self._checkpoint.names.model.label
         return {"path": path, "tensors": len(weights), "elements": elements} if weights else None
 
     def optimizers(self) -> list[dict[str, Any]]:
         found = []
-        for path in self._checkpoint._optimizer_paths:
+        for path in self._checkpoint.names.optimizer_paths:
             row: dict[str, Any] = {
                 "path": tree.dotted(path),
                 "keys": None,
@@ -98,7 +100,7 @@ class _Facts:
                 "state": [],
             }
             try:
-                stored = self._checkpoint._named_optimizer(path)
+                stored = self._checkpoint.names.optimizer(path)
             except ReshardError as error:
                 self._note(error)
             else:
@@ -111,7 +113,7 @@ class _Facts:
     def leaves(self) -> tuple[list[dict], list[dict]]:
         tensors, values = [], []
         first: dict[Hashable, str] = {}
-        for path, leaf, in_optimizer in self._walk(self._checkpoint._opened, (), False):
+        for path, leaf, in_optimizer in self._walk(self._checkpoint.names.root, (), False):
             name = tree.dotted(path)
             if isinstance(leaf, LazyTensor):
                 earlier = name if in_optimizer else first.setdefault(_identity(leaf), name)
@@ -138,7 +140,7 @@ class _Facts:
 
     def entries(self, tensors: list[dict]) -> list[dict[str, Any]]:
         """The top-level entries. Weights that lie at the top count as one, whose name is ""."""
-        root = self._checkpoint._opened
+        root = self._checkpoint.names.root
         owner = {key: "" if isinstance(v, LazyTensor) else str(key) for key, v in root.items()}
         held: dict[str, list[dict]] = {name: [] for name in owner.values()}
         for top, row in zip(self._tops, tensors):

@@ -18,7 +18,7 @@ from reshard.core.progress import Meter, Progress, phase
 from reshard.formats.codecs import checksums
 from reshard.naming import stored_models
 from reshard.offline import checkpoint, health
-from reshard.offline.checkpoint import Checkpoint
+from reshard.offline.opening import Opened
 from reshard.storage.engine import FileBlock
 from reshard.storage.globs import expand
 from reshard.storage.places import Place
@@ -69,11 +69,11 @@ def verify(
     """
     hints = {"model": model, "units": units, "split_dims": split_dims}
     try:
-        opened = checkpoint.open(path, storage_options=storage_options, **hints)
+        opened = checkpoint.opened(path, storage_options=storage_options, **hints)
     except DamageError as error:
         return Verification([health.cause(error)], [])
     audit = _Audit(opened)
-    with phase(f"verify {opened._index.where}", progress) as meter:
+    with phase(f"verify {opened.index.where}", progress) as meter:
         audit.find_tensors()
         audit.find_other_checksums()
         audit.read(meter, finite)
@@ -81,10 +81,10 @@ def verify(
 
 
 class _Audit:
-    def __init__(self, opened: Checkpoint) -> None:
+    def __init__(self, opened: Opened) -> None:
         self._opened = opened
         self._problems = dict.fromkeys(health.problems(opened))
-        self._notes = dict.fromkeys(opened._index.notes)
+        self._notes = dict.fromkeys(opened.index.notes)
         #: The tensors that are all there, and the records to read, each with its label.
         self._tensors: dict[Hashable, tuple[LazyTensor, str]] = {}
         self._records: dict[Hashable, tuple[Record, str]] = {}
@@ -108,7 +108,7 @@ class _Audit:
 
     def find_tensors(self) -> None:
         found: dict[Hashable, tuple[LazyTensor, str]] = {}
-        for path, leaf in stored_models.contents(self._opened._index.tree, read=True):
+        for path, leaf in stored_models.contents(self._opened.index.tree, read=True):
             if isinstance(leaf, ReshardError):
                 self._note(leaf)
             elif isinstance(leaf, LazyTensor) and leaf.nbytes:
@@ -135,7 +135,7 @@ class _Audit:
             self._records.setdefault((source, record.start, record.length), (record, label))
 
     def find_other_checksums(self) -> None:
-        given, files = self._opened._place, dict(self._files)
+        given, files = self._opened.place, dict(self._files)
         if given is None:
             return
         folders = {file.parent.path: file.parent for file in files.values()}
@@ -148,7 +148,7 @@ class _Audit:
         else:
             matches = [given] if given.kind() else expand(given)
             files |= {file.path: file for file in matches if file.kind() == "file"}
-            folders = {self._opened._index.where: given.parent} if _is_dcp(given) else {}
+            folders = {self._opened.index.where: given.parent} if _is_dcp(given) else {}
         checks = [c for f in files.values() if not _is_dcp(f) for c in checksums.of_file(f)]
         for folder in folders.values():
             with self._noting():
@@ -167,7 +167,7 @@ class _Audit:
                     raise
                 return error
 
-        remote = bool(self._opened._place and self._opened._place.remote)
+        remote = bool(self._opened.place and self._opened.place.remote)
         results = run_all(attempt, jobs, thread_count(remote) if remote else local_threads)
         for result in results:
             if isinstance(result, ReshardError):
@@ -183,7 +183,7 @@ class _Audit:
         for tensor, label in scanned:
             try:
                 if bad := _count_not_finite(tensor, label, meter, finite):
-                    where = printable(f"{self._opened._index.where}: {label}")
+                    where = printable(f"{self._opened.index.where}: {label}")
                     self._problems[f"{where} holds {count(bad, 'NaN or infinite value')}."] = None
             except StorageError:
                 raise

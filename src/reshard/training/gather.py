@@ -34,10 +34,10 @@ def state_dict(
     team = team_for(group, collective)
     opened, agreed = agree(
         team,
-        lambda: sources.Opened(
+        lambda: sources.Given(
             captured=capture.capture(entries.describe(state, model, shards), team)
         ),
-        sources.Opened.summary,
+        sources.Given.summary,
         sources.compare,
     )
     source = sources.resolve(opened, agreed, lambda: None, (), team)

@@ -113,4 +113,4 @@ def test_a_split_tensor_that_is_left_out_or_a_wrong_dimension_is_an_error():
 
 def test_one_file_says_that_it_is_a_slice(tmp_path):
     _llama(tmp_path, 2, 0)
-    assert "slice" in reshard.open(tmp_path / "consolidated.00.pth")._index.notes[0]
+    assert "slice" in reshard.open(tmp_path / "consolidated.00.pth")._source.index.notes[0]

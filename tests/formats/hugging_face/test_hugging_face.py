@@ -83,7 +83,7 @@ def test_a_wrong_header_is_refused(tmp_path, header, cause):
 
 def test_a_cut_file_keeps_what_lies_before_the_cut(tmp_path):
     checkpoint = reshard.open(_by_hand(tmp_path / "a", {"a": _entry(), "b": _entry(8, 16)}))
-    assert "cut short by 8 bytes" in checkpoint._index.problems[0]
+    assert "cut short by 8 bytes" in checkpoint._source.index.problems[0]
     assert checkpoint["a"].numpy().tolist() == [0, 0]
     with pytest.raises(reshard.DamageError, match=r"cut short.* b lies"):
         checkpoint["b"].numpy()
@@ -164,7 +164,7 @@ def test_an_index_cannot_lead_out_of_its_folder(folder, tmp_path, path):
 
 
 def test_one_shard_says_that_it_is_one_of_several(folder):
-    assert "one file of" in reshard.open(_shards(folder)[0])._index.notes[0]
+    assert "one file of" in reshard.open(_shards(folder)[0])._source.index.notes[0]
 
 
 def test_two_versions_of_a_model_are_not_merged(tmp_path):

@@ -147,7 +147,7 @@ def test_files_of_different_steps_are_a_problem(tmp_path):
     saved = [_stage(0, named=True) | {"step": step} for step in (1, 2)]
     saved[1]["optimizer"]["state"][0]["step"] += 1
     checkpoint = _opened(tmp_path, saved)
-    assert len(checkpoint._index.problems) == 2
+    assert len(checkpoint._source.index.problems) == 2
     with pytest.raises(reshard.DamageError, match="different steps"):
         checkpoint.optimizer  # noqa: B018
 
@@ -177,7 +177,7 @@ def test_moments_of_slices_join_by_name_and_never_by_position(tmp_path):
             }
             for part, held in zip(whole.chunk(2, 1), moment.chunk(2, 1))
         ]
-        assert "split_dims=" in _opened(tmp_path, saved)._index.notes[-1]
+        assert "split_dims=" in _opened(tmp_path, saved)._source.index.notes[-1]
         checkpoint = reshard.open(tmp_path, split_dims={"*": 1})
         assert torch.equal(checkpoint.model["w"].torch(), whole)
         if key:

@@ -16,6 +16,7 @@ from reshard.core.progress import Progress, phase
 from reshard.core.revive import allowed_classes
 from reshard.core.team import Team
 from reshard.naming import names
+from reshard.offline.opening import Despite, Opened
 from reshard.training.layouts.tensors import local_of
 from reshard.training.live import capture, census, entries
 from reshard.training.live.census import Census
@@ -25,7 +26,7 @@ from reshard.training.loading import sources
 from reshard.training.loading.matcher import Choices, Matcher, paths_for
 from reshard.training.loading.plan import Plan
 from reshard.training.loading.report import LoadReport, judge
-from reshard.training.loading.sources import Opened, Source
+from reshard.training.loading.sources import Given, Source
 from reshard.training.saving import in_flight
 from reshard.training.transport import devices, exchange, transfer
 from reshard.training.transport.teams import Group, agree, attempt, team_for
@@ -46,6 +47,7 @@ def load(
     units: Sequence[str] | None = None,
     split_dims: Mapping[str, int | None] | None = None,
     allow: Iterable[Any] | None = None,
+    despite: Despite = None,
     group: Group = None,
     collective: bool = True,
     share_reads: bool | None = None,
@@ -60,22 +62,22 @@ def load(
     team = team_for(group, collective)
     in_flight.wait()
 
-    def describe() -> tuple[Entries, Opened]:
+    def describe() -> tuple[Entries, Given]:
         if hyperparameters not in ("load", "keep"):
             raise UnsupportedError(f'hyperparameters is "load" or "keep", not {hyperparameters!r}.')
-        return entries.describe(state, model, shards), sources.open_source(
-            source, storage_options, team
-        )
+        options = {"despite": despite, "storage_options": storage_options}
+        return entries.describe(state, model, shards), sources.open_source(source, team, **options)
 
     def hints() -> Hints | None:
-        given = Hints(
+        said = Hints(
             census.outline(target), [units] if isinstance(units, str) else units, split_dims
         )
-        return None if given == Hints() else given
+        return None if said == Hints() else said
 
     def match() -> Plan:
+        opened = given.opened or Opened(found.index)
         plan = Plan(found.index.where, opened.allow | allowed_classes(allow), device, strict)
-        places = _inherited(opened.at, target, everyone) | paths_for(at, target, everyone)
+        places = _inherited(opened.choices.at, target, everyone) | paths_for(at, target, everyone)
         renamer = None if rename is None else names.renamer(rename)
         choices = Choices(places, renamer, optimizer_names, hyperparameters == "keep")
         Matcher(plan, found.index, target, everyone, choices, team).run()
@@ -83,8 +85,8 @@ def load(
         return plan
 
     with phase("load: open"), collector_paused():
-        (target, opened), (everyone, agreed) = agree(team, describe, _summary, _merge)
-        found = sources.resolve(opened, agreed, hints, _memory_of(target), team)
+        (target, given), (everyone, agreed) = agree(team, describe, _summary, _merge)
+        found = sources.resolve(given, agreed, hints, _memory_of(target), team)
     with phase("load: check"):
         with collector_paused():
             plan = attempt(team, match)
@@ -103,7 +105,7 @@ def load(
     return verdict.report
 
 
-def _summary(described: tuple[Entries, Opened]) -> tuple[Census, Any]:
+def _summary(described: tuple[Entries, Given]) -> tuple[Census, Any]:
     return Census.of(described[0]), described[1].summary()
 
 

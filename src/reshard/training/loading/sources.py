@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
@@ -17,12 +17,11 @@ from reshard.core.errors import StorageError, UnsupportedError
 from reshard.core.index import Hints, Index
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import MemoryBlock
-from reshard.core.revive import Allowed
 from reshard.core.team import Team
-from reshard.formats import registry
 from reshard.formats.rank_files import flat, units
-from reshard.offline.checkpoint import At, Checkpoint
-from reshard.storage.locating import locate
+from reshard.offline import checkpoint
+from reshard.offline.checkpoint import Checkpoint
+from reshard.offline.opening import Opened
 from reshard.storage.places import Place
 from reshard.training.live import capture, entries
 from reshard.training.live.capture import Captured
@@ -37,17 +36,15 @@ _FLAT = (
 
 
 @dataclass(frozen=True)
-class Opened:
+class Given:
     """What one rank made of its argument. With neither field, it passed None."""
 
-    index: Index | None = None
+    opened: Opened | None = None
     captured: Captured | None = None
-    remote: bool = False
-    at: At = None
-    allow: Allowed = field(default_factory=dict)
 
     def summary(self) -> Any:
-        stamp = self.index and (self.index.where, self.index.fingerprint, self.remote)
+        one = self.opened
+        stamp = one and (one.index.where, one.index.fingerprint, one.remote)
         return stamp, self.captured and capture.summary(self.captured)
 
 
@@ -68,23 +65,18 @@ class Source:
     offered: list[LazyTensor] = field(default_factory=list)
 
 
-def open_source(
-    source: Any, storage_options: Mapping[str, Any] | None, team: Team, model: Any = None
-) -> Opened:
+def open_source(source: Any, team: Team, model: Any = None, **options: Any) -> Given:
+    """`options` are those of `reshard.open`."""
     if source is None:
-        return Opened()
-    if isinstance(source, Checkpoint):
-        remote = bool(source._place and source._place.remote)
-        return Opened(source._index, None, remote, source._at, source._allow)
-    if isinstance(source, str | bytes | os.PathLike | Place):
-        place = locate(source, storage_options)
-        return Opened(registry.read(place, storage_options), remote=place.remote)
+        return Given()
+    if isinstance(source, Checkpoint | str | bytes | os.PathLike | Place):
+        return Given(checkpoint.opened(source, **options))
     state = tree.plain(source)
     if not (isinstance(state, dict | list | tuple) or hasattr(state, "state_dict")):
         raise UnsupportedError(
             f"A source is a path, a URL, an opened checkpoint or a dict, not {source!r:.80}."
         )
-    return Opened(captured=capture.capture(entries.describe(state, model), team))
+    return Given(captured=capture.capture(entries.describe(state, model), team))
 
 
 def compare(summaries: list[Any]) -> Agreement:
@@ -109,7 +101,7 @@ def compare(summaries: list[Any]) -> Agreement:
 
 
 def resolve(
-    opened: Opened,
+    given: Given,
     agreed: Agreement,
     hints: Callable[[], Hints | None],
     targets: Iterable[torch.Tensor],
@@ -118,19 +110,21 @@ def resolve(
     """Collective. `targets` is the memory that the load will write, which the source may share."""
 
     def refined() -> Index | None:
-        index = opened.index
-        return index.refine(given) if index and index.refine and (given := hints()) else index
+        opened = given.opened
+        if opened and opened.index.refine and (said := hints()):
+            opened = opened.hinted(said)
+        return opened.admitted if opened else None
 
     index = attempt(team, refined)
     if index and not agreed.pooled and index.format != "memory":
         return Source(index)
 
     def own() -> Any:
-        if opened.captured is None:
+        if given.captured is None:
             return index and _apart_from(index.tree, targets)
         devices.synchronize()
-        root = capture.to_lazy(opened.captured.tree, skip_meta=True)
-        known = {path: agreed.groups[path] for path in opened.captured.groups}
+        root = capture.to_lazy(given.captured.tree, skip_meta=True)
+        known = {path: agreed.groups[path] for path in given.captured.groups}
         return _apart_from(capture.with_groups(root, known), targets)
 
     root, offered = pooling.pool(team, own)
