@@ -83,7 +83,7 @@ if TYPE_CHECKING:
     from reshard.training.checkpointer import Checkpointer
     from reshard.training.gather import state_dict
     from reshard.training.live.per_rank import RNG, PerRank
-    from reshard.training.load import load
+    from reshard.training.loading.load import load
     from reshard.training.loading.report import LoadReport
     from reshard.training.rekey import rekey_optimizer
     from reshard.training.saving.background import save_async

@@ -9,7 +9,7 @@ from reshard.core.errors import UnsupportedError
 from reshard.formats.dcp import commit
 from reshard.offline.checkpoint import open as open_checkpoint
 from reshard.storage.locating import locate
-from reshard.training.load import load
+from reshard.training.loading.load import load
 from reshard.training.saving.save import save
 
 try:

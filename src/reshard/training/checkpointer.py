@@ -20,7 +20,7 @@ from reshard.formats.dcp.foreign import RANK_METADATA
 from reshard.storage.locating import locate
 from reshard.storage.places import Place
 from reshard.training.live.models import Shards
-from reshard.training.load import load
+from reshard.training.loading.load import load
 from reshard.training.saving import background, in_flight
 from reshard.training.saving.save import Job, Replicas, prepare
 from reshard.training.transport.teams import Group, agree, attempt, team_for
