@@ -14,45 +14,57 @@ import safetensors.numpy
 import reshard
 
 REPOSITORY = Path(__file__).resolve().parents[1]
-_RANKS = "group collective storage_options"
+_RANKS = "group=None, collective=True, storage_options=None"
+_SAVE = f"model=None, shards=None, replicas='equal', {_RANKS}, progress=None"
+_HINTS = "model=None, units=None, split_dims=None"
 #: Programs are written against these, so a later release may only add to them.
 ARGUMENTS = {
-    "save": f"path state * model shards replicas {_RANKS} progress",
-    "save_async": f"path state * overlap model shards replicas {_RANKS} progress",
-    "load": "source state * strict at rename model optimizer_names hyperparameters device shards "
-    "units split_dims allow group collective share_reads storage_options progress",
-    "state_dict": "state * rank0_only model shards group collective",
-    "rekey_optimizer": "saved * to model optimizer optimizer_names",
-    "Checkpointer": f"root * keep_last keep_every overlap {_RANKS}",
-    "PerRank": "value group on_resize",
-    "RNG": "group on_resize",
-    "LoadReport": "sources missing unexpected renamed cast by_position",
-    "open": "path * at model units split_dims allow storage_options",
-    "convert": "source dest to * at only drop flat as_is rename dtype optimizer_keys model units "
-    "split_dims config_from max_shard_size max_memory force progress storage_options",
-    "diff": "a b * only drop atol at as_is model units split_dims progress storage_options",
-    "verify": "path * finite model units split_dims progress storage_options",
-    "drop": "path entries * storage_options",
-    "concat": "tensors dim",
-    "StorageReader": "source * at allow storage_options",
-    "LightningCheckpointIO": "* allow storage_options",
+    "save": f"path, state, *, {_SAVE}",
+    "save_async": f"path, state, *, overlap=False, {_SAVE}",
+    "load": "source, state, *, strict=True, at=None, rename=None, model=None, "
+    "optimizer_names=None, hyperparameters='load', device=None, shards=None, units=None, "
+    "split_dims=None, allow=None, group=None, collective=True, share_reads=None, "
+    "storage_options=None, progress=None",
+    "state_dict": "state, *, rank0_only=False, model=None, shards=None, group=None, "
+    "collective=True",
+    "rekey_optimizer": "saved, *, to, model, optimizer=None, optimizer_names=None",
+    "Checkpointer": f"root, *, keep_last=None, keep_every=None, overlap=False, {_RANKS}",
+    "PerRank": "value, group=None, on_resize='error'",
+    "RNG": "group=None, on_resize='fresh'",
+    "open": f"path, *, at=None, {_HINTS}, allow=None, storage_options=None",
+    "convert": "source, dest, to=None, *, at=None, only=None, drop=None, flat=False, as_is=False, "
+    f"rename=None, dtype=None, optimizer_keys=None, {_HINTS}, config_from=None, "
+    "max_shard_size='5GB', max_memory=128 << 20, force=False, progress=None, storage_options=None",
+    "diff": f"a, b, *, only=None, drop=None, atol=None, at=None, as_is=False, {_HINTS}, "
+    "progress=None, storage_options=None",
+    "verify": f"path, *, finite=False, {_HINTS}, progress=None, storage_options=None",
+    "drop": "path, *entries, storage_options=None",
+    "concat": "tensors, dim=0",
+    "StorageReader": "source=None, *, at=None, allow=None, storage_options=None",
+    "LightningCheckpointIO": "*, allow=None, storage_options=None",
 }
 ERRORS = ["ReshardError", "DamageError", "MismatchError", "StorageError", "UnsupportedError"]
 
 
 def test_the_public_names():
-    expected = sorted([*ARGUMENTS, *ERRORS, "LazyTensor", "Opaque"])
+    expected = sorted([*ARGUMENTS, *ERRORS, "LazyTensor", "LoadReport", "Opaque"])
     assert sorted(reshard.__all__) == [n for n in dir(reshard) if n[0] != "_"] == expected
     assert all(issubclass(getattr(reshard, name), reshard.ReshardError) for name in ERRORS)
 
 
 @pytest.mark.parametrize("name", ARGUMENTS)
-def test_the_public_arguments(name):
-    words = []
-    for parameter in inspect.signature(getattr(reshard, name)).parameters.values():
-        words += ["*"] * (parameter.kind is parameter.KEYWORD_ONLY and "*" not in words)
-        words.append(parameter.name)
-    assert " ".join(word for word in words if word[0] != "_") == ARGUMENTS[name]
+def test_the_released_arguments_stay_and_others_are_optional_keywords(name):
+    released = inspect.signature(eval(f"lambda {ARGUMENTS[name]}: None")).parameters
+    present = inspect.signature(getattr(reshard, name)).parameters
+    kept = [given.replace(annotation=given.empty) for given in present.values()]
+    assert [given for given in kept if given.name in released] == list(released.values())
+    for added in (given for given in kept if given.name not in released):
+        assert added.kind is added.KEYWORD_ONLY and added.default is not added.empty, added
+
+
+def test_the_released_fields_of_a_report_stay():
+    released = ["sources", "missing", "unexpected", "renamed", "cast", "by_position"]
+    assert list(inspect.signature(reshard.LoadReport).parameters)[: len(released)] == released
 
 
 def _run(*command, **options):
