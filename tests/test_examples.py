@@ -6,8 +6,6 @@ import sys
 
 import pytest
 from jobs import EXAMPLES, torchrun
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 SAME = "carries on with the same losses"
 
@@ -28,10 +26,17 @@ SAME = "carries on with the same losses"
 def test_an_example(tmp_path, name, words, times):
     script = EXAMPLES / f"{name}.py"
     sizes = re.findall(r"--nproc-per-node (\d+)", script.read_text())
-    assert "".join(torchrun(ranks, script, tmp_path) for ranks in sizes).count(words) == times
+    imports = re.findall(
+        r"^(?:from|import) (peft|transformers)\b", script.read_text(), re.MULTILINE
+    )
+    printed = [torchrun(ranks, script, tmp_path, imports=imports) for ranks in sizes]
+    assert "".join(printed).count(words) == times
 
 
 def test_the_demo_on_a_small_llama(tmp_path):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
     sizes = {"vocab_size": 256, "hidden_size": 36, "intermediate_size": 48, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
     model = LlamaForCausalLM(LlamaConfig(**sizes, **heads, tie_word_embeddings=True))

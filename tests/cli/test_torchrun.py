@@ -1,7 +1,6 @@
 """One conversion, shared by several ranks."""
 
 import os
-import socket
 import subprocess
 import sys
 
@@ -9,6 +8,7 @@ import pytest
 import torch
 from command import files, flip
 from corpus import Case, assert_same_bits
+from jobs import reserved_port
 
 import reshard
 
@@ -22,10 +22,13 @@ def _assert_weights(path):
         assert_same_bits(found[name].numpy(), expected, name)
 
 
-def test_two_agents_on_loopback_share_a_conversion(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+@pytest.fixture
+def port():
+    with reserved_port() as number:
+        yield number
+
+
+def test_two_agents_on_loopback_share_a_conversion(tmp_path, port):
     launch = f"-m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --master-port {port}"
     job = ["-m", "reshard", "convert", CASE.path, tmp_path / "out", "--to", "dcp"]
     agents = [

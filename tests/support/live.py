@@ -58,7 +58,7 @@ def settings(state):
 def assert_same(got, expected):
     assert got.keys() == expected.keys(), sorted(got.keys() ^ expected.keys(), key=str)
     for key, value in expected.items():
-        torch.testing.assert_close(got[key], value, rtol=0, atol=0, msg=f"{key} differs")
+        layouts.assert_equal(got[key], value, f"{key} differs")
 
 
 @contextmanager

@@ -18,9 +18,20 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "tinylm", "layouts"])
+_CONTEXT.set_forkserver_preload(["preloaded"])
 # Far more than any check takes, so that only a hang reaches it.
 _PATIENCE = 400
+
+
+def started(function, *args):
+    """A new process that has torch imported already, and calls `function`."""
+    # The fork server of Python 3.11 and older ignores `sys.path` while it preloads.
+    support = os.path.dirname(__file__)
+    paths = [support, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+    os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(paths))
+    process = _CONTEXT.Process(target=function, args=args)
+    process.start()
+    return process
 
 
 def _function(file, name):
@@ -57,15 +68,10 @@ class World:
 
     def _start(self):
         self._folder = tempfile.TemporaryDirectory()
-        # The fork server of Python 3.11 and older ignores `sys.path` while it preloads.
-        support = os.path.dirname(__file__)
-        paths = [support, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
-        os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(paths))
         for rank in range(self.size):
             mine, theirs = _CONTEXT.Pipe()
             args = rank, self.size, os.path.join(self._folder.name, "rendezvous"), theirs
-            self._processes.append(_CONTEXT.Process(target=_serve, args=args))
-            self._processes[-1].start()
+            self._processes.append(started(_serve, *args))
             self._pipes.append(mine)
             theirs.close()
 
