@@ -32,7 +32,11 @@ def root():
     if not unpacked.is_dir():
         with tempfile.TemporaryDirectory() as draft, tarfile.open(_ARCHIVE) as archive:
             archive.extractall(draft, filter="data")
-            Path(draft, "cases").rename(unpacked)
+            try:
+                Path(draft, "cases").rename(unpacked)
+            except OSError:
+                if not unpacked.is_dir():  # otherwise another process was first
+                    raise
     return unpacked
 
 
