@@ -1,8 +1,10 @@
-"""The two files that `torch.save` writes: a zip archive, and a row of pickles before storages."""
+"""The files that `torch.save` has written: a zip archive, a row of pickles, and a tar archive."""
 
 from __future__ import annotations
 
 import pickle
+import struct
+import tarfile
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -25,6 +27,7 @@ LEGACY_STARTS = tuple(pickle.dumps(_MAGIC, protocol) for protocol in range(6))
 # The older format does not say how long its pickles are, so reading starts with this much.
 _FIRST_READ_BYTES = 1 << 20
 _COUNT_BYTES = 8
+_TAR_MEMBERS = ("sys_info", "pickle", "tensors", "storages")
 
 
 def read_zip(archive: Archive) -> tuple[Any, int]:
@@ -46,7 +49,7 @@ def read_zip(archive: Archive) -> tuple[Any, int]:
         return storages[key].view(dtype, 0, (count,), (1,))
 
     data = archive.read(members[f"{folder}data.pkl"])
-    value, _ = pickle_reader.run(data, source, persistent, _BUILDERS)
+    value, _ = _run(data, source, persistent)
     return value, crc32(repr([member.crc for member in members.values()]).encode())
 
 
@@ -98,11 +101,12 @@ def read_legacy(source: Source, start: int, stop: int) -> tuple[Any, int]:
             return reference[1]
         _, cls, key, _, count, view = reference
         dtype = tensors.storage_dtype(cls)
-        if view is not None or type(key) is not str or type(count) is not int or count < 0:
-            raise ValueError("a storage is not described as torch 0.4 and later do")
+        if type(key) is not str or type(count) is not int or count < 0:
+            raise ValueError("a storage has no name, or no size")
         if key not in storages:
             storages[key] = Storage(source, count * dtype.itemsize, partial(find, key)), count
-        return storages[key][0].view(dtype, 0, (count,), (1,))
+        _, offset, count = view or (key, 0, count)
+        return storages[key][0].view(dtype, offset, (count,), (1,))
 
     _, _, system = pickles.next(), pickles.next(), pickles.next()
     _require_little_endian(source, system["little_endian"])
@@ -118,6 +122,66 @@ def read_legacy(source: Source, start: int, stop: int) -> tuple[Any, int]:
     return value, crc32(pickles.data)
 
 
+def is_tar(source: Source) -> bool:
+    """Whether a file starts as torch 0.1's tar archives do, with or without an extended header."""
+    first = source.head(3 * tarfile.BLOCKSIZE)
+    return b"ustar" in first and b"sys_info\0" in (first[:9], first[2 * tarfile.BLOCKSIZE :][:9])
+
+
+def read_tar(source: Source) -> tuple[Any, int]:
+    """As `read_zip`, for torch 0.1, whose pickle refers by number to tensors in a table."""
+    members = _tar_members(source)
+    _require_little_endian(source, Pickles(source, *members["sys_info"]).next()["little_endian"])
+    known = _tar_storages(source, *members["storages"])
+    table = Pickles(source, *members["tensors"])
+    for _ in range(table.next()):
+        key, storage, _ = table.next()
+        (ndim,) = table.integers("<i4x")
+        limits.check(source, "a tensor's number of dimensions", ndim, limits.DIMENSIONS)
+        *layout, offset = table.integers(f"<{2 * ndim + 1}q")
+        flat, sizes = known[storage], layout[:ndim] or [0]  # no dimensions meant no elements
+        known[key] = tensors.in_storage(source, flat, flat.dtype, offset, sizes, layout[ndim:])
+    pickles = Pickles(source, *members["pickle"])
+    value = pickles.next(lambda key: key[0] if type(key) is tuple else known[int(key)])
+    return value, crc32(table.data + pickles.data)
+
+
+def _tar_members(source: Source) -> dict[str, tuple[int, int]]:
+    members: dict[str, tuple[int, int]] = {}
+    at = 0
+    for _ in range(2 * len(_TAR_MEMBERS)):  # each may follow an extended header
+        if not all(name in members for name in _TAR_MEMBERS):
+            start = at + tarfile.BLOCKSIZE
+            source.require(at, start)
+            header = tarfile.TarInfo.frombuf(source.read(at, start), "utf-8", "replace")
+            members[header.name] = start, start + header.size
+            source.require(*members[header.name])
+            at = start + header.size + -header.size % tarfile.BLOCKSIZE
+    return members
+
+
+def _tar_storages(source: Source, at: int, stop: int) -> dict[int, LazyTensor]:
+    """Each is a pickle, its element count and its bytes. Parts of them follow, in one pickle."""
+    known = {}
+    pickles = Pickles(source, at, stop, tarfile.BLOCKSIZE)
+    for _ in range(pickles.next()):
+        key, _, cls = pickles.next()
+        (count,), dtype = pickles.integers("<Q"), tensors.storage_dtype(cls)
+        record = Record(source, pickles.at, count * dtype.itemsize)
+        if pickles.at + record.length >= stop:
+            raise damaged(source, "a storage reaches past the end of its table")
+        known[key] = _over(record).view(dtype, 0, (count,), (1,))
+        pickles = Pickles(source, pickles.at + record.length, stop, tarfile.BLOCKSIZE)
+    for key, whole, offset, count in pickles.next():
+        flat = known[whole]
+        known[key] = tensors.in_storage(source, flat, flat.dtype, offset, (count,), (1,))
+    return known
+
+
+def _over(record: Record) -> Storage:
+    return Storage(record.source, record.length, lambda: record)
+
+
 def read_pickle(source: Source) -> tuple[Any, int]:
     """As `read_zip`, for what `pickle.dump` wrote, which has its storages inside."""
     pickles = Pickles(source, 0, source.size())
@@ -126,28 +190,35 @@ def read_pickle(source: Source) -> tuple[Any, int]:
 
 def read_over(data: bytes, record: Record) -> Any:
     """A pickled tensor whose one storage was written elsewhere, as `record`."""
-    storage = Storage(record.source, record.length, lambda: record)
+    storage = _over(record)
 
     def persistent(reference: Any) -> LazyTensor:
         _, cls, _, _, count = reference
         return storage.view(tensors.storage_dtype(cls), 0, (count,), (1,))
 
-    return pickle_reader.run(data, record.source, persistent, _BUILDERS)[0]
+    return _run(data, record.source, persistent)[0]
 
 
 class Pickles:
     """Pickles that lie one after another, read without reading much of what follows them."""
 
-    def __init__(self, source: Source, start: int, stop: int) -> None:
+    def __init__(self, source: Source, start: int, stop: int, first: int = _FIRST_READ_BYTES):
         self._source, self._start, self._stop = source, start, stop
         self.at = start
-        self.data = source.read(start, min(start + _FIRST_READ_BYTES, stop))
+        self.data = source.read(start, min(start + first, stop))
+
+    def integers(self, layout: str) -> tuple[int, ...]:
+        """The numbers that come next, which are no pickle."""
+        start, self.at = self.at, self.at + struct.calcsize(layout)
+        data = self.data[start - self._start : self.at - self._start]
+        is_read = len(data) == self.at - start
+        return struct.unpack(layout, data if is_read else self._source.read(start, self.at))
 
     def next(self, persistent: Callable[[Any], Any] | None = None) -> Any:
         while True:
             rest = self.data[self.at - self._start :]
             try:
-                value, length = pickle_reader.run(rest, self._source, persistent, _BUILDERS)
+                value, length = _run(rest, self._source, persistent)
             except EOFError:
                 end = self._start + len(self.data)
                 if end == self._stop:
@@ -174,3 +245,4 @@ class _Embedded(Bytes):
 
 
 _BUILDERS = tensors.BUILDERS | {"torch.storage._load_from_bytes": _storage_from_bytes}
+_run = partial(pickle_reader.run, builders=_BUILDERS, finishers=tensors.FINISHERS)

@@ -104,20 +104,22 @@ def dtype_of(constant: Any, where: object) -> np.dtype:
     )
 
 
-def _in_storage(
-    objects: Objects, flat: LazyTensor, dtype: np.dtype, offset: Any, sizes: Any, strides: Any
+def in_storage(
+    where: object, flat: LazyTensor, dtype: np.dtype, offset: Any, sizes: Any, strides: Any
 ) -> LazyTensor:
     """While a pickle is read, a storage is the flat tensor of all its elements."""
     for piece in lazy.pieces_of(flat):
-        return piece.block.storage.view(dtype, offset, sizes, strides)  # type: ignore[attr-defined]
-    shape = lazy.checked_shape(sizes, dtype, objects.where)
+        block: Any = piece.block
+        # Up to torch 0.3, a storage could be a part of another.
+        return block.storage.view(dtype, block._offset // dtype.itemsize + offset, sizes, strides)
+    shape = lazy.checked_shape(sizes, dtype, where)
     return LazyTensor(shape, dtype, ())  # a freed storage keeps its tensor's shape
 
 
 def _tensor(objects: Objects, flat: Any, offset: Any, sizes: Any, strides: Any, *rest: Any) -> Any:
     if type(flat) is not LazyTensor or _has_flags(rest[2:]):
         return NotImplemented
-    return _in_storage(objects, flat, flat.dtype, offset, sizes, strides)
+    return in_storage(objects.where, flat, flat.dtype, offset, sizes, strides)
 
 
 def _tensor_v3(
@@ -125,7 +127,7 @@ def _tensor_v3(
 ) -> Any:
     if type(flat) is not LazyTensor or _has_flags(rest[3:]) or rest[2].name not in dtypes.BY_NAME:
         return NotImplemented
-    return _in_storage(objects, flat, dtypes.BY_NAME[rest[2].name], offset, sizes, strides)
+    return in_storage(objects.where, flat, dtypes.BY_NAME[rest[2].name], offset, sizes, strides)
 
 
 def _has_flags(metadata: tuple) -> bool:
@@ -145,8 +147,15 @@ def _device_tensor(objects: Objects, data: Any, dtype: Any, *_: Any) -> Any:
     return lazy.as_lazy(data).astype(dtype_of(dtype, objects.where))
 
 
-def _parameter(_: Objects, data: Any, *rest: Any) -> Any:
+def _parameter(_: Objects, data: object = NotImplemented, *rest: object) -> object:
     return data
+
+
+def _with_state(objects: Objects, args: tuple, *state: Any) -> object:
+    """Up to torch 0.3 a class was called on nothing, and then given a view or a variable's data."""
+    if len(state) == 4:
+        return _tensor(objects, *state)
+    return state[0] if len(state) == 5 and type(state[0]) is LazyTensor else NotImplemented
 
 
 def _typed(objects: Objects, function: Any, cls: Any, args: Any, state: Any) -> Any:
@@ -176,3 +185,11 @@ BUILDERS: dict[str, Builder] = {
     "torch._tensor._rebuild_from_type_v2": _typed,
     "torch.tensor._rebuild_from_type": _typed,
 }
+_OLD_CLASSES = [
+    f"{home}.{kind.removesuffix('Storage')}Tensor"
+    for home in ("torch", "torch.cuda")
+    for kind in _STORAGE_DTYPES
+]
+FINISHERS: dict[str, Builder] = dict.fromkeys(
+    [*_OLD_CLASSES, *_PLAIN_CLASSES, "torch.autograd.variable.Variable"], _with_state
+)

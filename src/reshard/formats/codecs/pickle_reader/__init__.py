@@ -30,12 +30,14 @@ def run(
     where: object,
     persistent: Callable[[Any], Any] | None = None,
     builders: Mapping[str, Builder] | None = None,
+    finishers: Mapping[str, Builder] | None = None,
 ) -> tuple[Any, int]:
     """The value of the pickle that `data` starts with, and its length. Call it under `parsing`.
 
     It raises `EOFError` if the pickle goes on past the end of `data`.
     """
-    objects = Objects(where, len(data), {**_BUILDERS, **(builders or {})}, arrays.FINISHERS)
+    tables = {**_BUILDERS, **(builders or {})}, {**arrays.FINISHERS, **(finishers or {})}
+    objects = Objects(where, len(data), *tables)
     with collector_paused():
         return Machine(data, objects, persistent).run()
 

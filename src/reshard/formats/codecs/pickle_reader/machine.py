@@ -32,6 +32,7 @@ class Machine:
         data, stack, memo, marks = self.data, self.stack, self.memo, self.marks
         push, pop, at = stack.append, stack.pop, 0
         call, set_items = self.objects.call, self.objects.set_items
+        finishers = self.objects.finishers
         try:
             while True:
                 code = data[at]
@@ -60,7 +61,9 @@ class Machine:
                     stack[-1] = (stack[-1],)
                 elif code == 0x81:  # NEWOBJ
                     args = pop()
-                    stack[-1] = call(stack[-1], args, False)
+                    made = stack[-1] = call(stack[-1], args, False)
+                    if type(made) is Opaque and made.name in finishers:
+                        self._unfinished[made] = len(memo)
                 elif code == 0x75:  # SETITEMS
                     items = self.marked()
                     set_items(stack[-1], items)

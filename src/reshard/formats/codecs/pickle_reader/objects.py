@@ -15,7 +15,9 @@ T = TypeVar("T")
 #: Takes the `Objects` and the call's arguments. It returns `NotImplemented` to leave a record.
 Builder = Callable[..., Any]
 
-_OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
+# Protocols 0 to 2 use Python 2's names, whichever Python wrote them.
+_OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg", "exceptions": "builtins"}
+_OLD_BUILTINS = {"long": "int", "unicode": "str", "xrange": "range", "unichr": "chr"}
 _TORCH_CONSTANTS = {
     *dtypes.BY_NAME,
     *("qint8", "quint8", "qint32", "quint4x2", "quint2x4"),
@@ -60,6 +62,8 @@ class Objects:
             return TorchConstant("attribute", name)
         if name.startswith("torch.") and name[6:] in _TORCH_CONSTANTS:  # memory formats
             return TorchConstant("attribute", name[6:])
+        if module == "__builtin__":
+            name = _OLD_BUILTINS.get(name, name)
         return Opaque(_OLD_MODULES.get(module, module), name)
 
     def call(self, cls: Any, args: Any, called: bool = True, keywords: Any = None) -> Any:

@@ -18,7 +18,6 @@ FACTORIES: dict[str, Any] = {
     f"builtins.{t.__name__}": t for t in (list, dict, set, tuple, int, float, str, bool)
 }
 FACTORIES |= {f"collections.{t.__name__}": t for t in (OrderedDict, Counter, deque)}
-FACTORIES["builtins.long"], FACTORIES["builtins.unicode"] = int, str
 _LAYOUTS = {"strided", "jagged", "_mkldnn"} | {
     f"sparse_{kind}" for kind in ("coo", "csr", "csc", "bsr", "bsc")
 }
@@ -140,7 +139,6 @@ BUILDERS: dict[str, Builder] = {
     "builtins.bytearray": _bytearray,
     "builtins.complex": _of(complex, float, int),
     "builtins.range": _of(range, int),
-    "builtins.xrange": _of(range, int),
     "builtins.slice": _of(slice, int, type(None)),
     "builtins.getattr": _getattr,
     "_codecs.encode": _encode,
