@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from reshard.core.boxes import Shape
@@ -61,6 +61,15 @@ class Index:
     problems: tuple[str, ...] = ()
     #: What a user should know that is not a fault, such as shapes that had to be inferred.
     notes: tuple[str, ...] = ()
+    #: The free text in the headers of safetensors files, less what describes their layout.
+    header: Mapping[str, str] = field(default_factory=dict)
+    #: Names that the files lack and declare to be tied: the dotted path of each, and of its twin.
+    ties: Mapping[str, str] = field(default_factory=dict)
     #: For files that do not describe themselves: the index that they have, given some hints.
     #: It raises, naming what to pass, if the hints do not settle the matter.
     refine: Callable[[Hints], Index] | None = None
+
+    def under(self, key: str) -> Index:
+        """This checkpoint as one entry of a larger one."""
+        ties = {f"{key}.{alias}": f"{key}.{name}" for alias, name in self.ties.items()}
+        return replace(self, tree={key: self.tree}, ties=ties)

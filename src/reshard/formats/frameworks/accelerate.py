@@ -11,6 +11,7 @@ from reshard.core.errors import damaged
 from reshard.core.index import Index
 from reshard.core.values import Deferred
 from reshard.formats import dcp, hugging_face, rank_files, torch_save
+from reshard.formats.codecs import json_reader
 from reshard.formats.frameworks import common, deepspeed
 from reshard.formats.frameworks.common import Entries
 from reshard.storage.places import Place
@@ -48,7 +49,7 @@ def read(folder: Place, entries: Entries) -> Index | None:
     for name in filter(re.compile(_SMALL).fullmatch, entries):
         parts[name.partition(".")[0]] = Index(common.deferred(folder / name), "torch", name)
     if trainer:
-        state = Deferred(partial(common.read_json, folder / "trainer_state.json"))
+        state = Deferred(partial(json_reader.read, folder / "trainer_state.json"))
         parts["trainer_state"] = Index(state, "json", str(folder))
     producer = "transformers Trainer" if trainer else "accelerate"
     if engine:
@@ -65,10 +66,8 @@ def read(folder: Place, entries: Entries) -> Index | None:
 def _plain_models(folder: Place, entries: Entries, trainer: bool) -> dict[str, Callable[[], Index]]:
     """The Trainer calls `save_pretrained`, which may shard the weights or save only an adapter."""
     single = _objects(folder, entries, "model", _MODEL, None)
-    if (trainer or not single) and (saved := hugging_face.read(folder)):
-        # Its note on the folder's other files would list those that are read here.
-        notes = tuple(note for note in saved.notes if not note.startswith("Also in the folder"))
-        return {"model": lambda: replace(saved, notes=notes)}
+    if (trainer or not single) and (saved := hugging_face.read(folder, alone=False)):
+        return {"model": lambda: saved}
     return single
 
 

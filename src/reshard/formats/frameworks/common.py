@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from reshard.core import dtypes, limits, tree
+from reshard.core import limits, tree
+from reshard.core.equality import all_same, same
 from reshard.core.errors import DamageError, ReshardError, damaged, listing, parsing
 from reshard.core.index import Hints, Index
-from reshard.core.lazy import LazyTensor
-from reshard.core.values import Deferred, Opaque, RankValues
+from reshard.core.values import Deferred, RankValues
 from reshard.formats import torch_save
 from reshard.storage.places import Place
-from reshard.storage.stream import slabs
 from reshard.storage.threads import run_all, thread_count
 
 Entries = Mapping[str, int | None]
@@ -78,12 +75,6 @@ def read_each(files: Sequence[Place]) -> list[Index]:
     return run_all(torch_save.read_index, files, thread_count(remote) if remote else 1)
 
 
-def read_json(file: Place) -> Any:
-    limits.check(file, "the size of a JSON file", file.size(), limits.JSON_BYTES)
-    with parsing(file, "JSON file"):
-        return json.loads(file.read())
-
-
 def read_tag(file: Place) -> str:
     """What a tracker file such as `latest` names."""
     with parsing(file, "tracker file"):
@@ -123,10 +114,12 @@ def combined(base: Index, parts: Mapping[str, Index]) -> Index:
                 refined[key] = load() if key.startswith("model") else optional(load, base.where)
         return combined(base.refine(hints) if base.refine else base, refined)
 
-    every = [base, *parts.values()]
+    every = [base, *(part.under(key) for key, part in parts.items())]
     return replace(
         base,
         tree=base.tree | {key: part.tree for key, part in parts.items() if key not in base.tree},
+        header={key: text for part in every[::-1] for key, text in part.header.items()},
+        ties={alias: name for part in every for alias, name in part.ties.items()},
         fingerprint=fingerprint(every),
         problems=tuple(problem for part in every for problem in part.problems),
         notes=tuple(dict.fromkeys(note for part in every for note in part.notes)),
@@ -134,29 +127,14 @@ def combined(base: Index, parts: Mapping[str, Index]) -> Index:
     )
 
 
-def alike(a: Any, b: Any) -> bool:
-    """Whether two stored values are equal. Tensors are read, and compared bit for bit."""
-    if a is b or type(a) is not type(b):
-        return a is b
-    if isinstance(a, LazyTensor):
-        return (a.shape, a.dtype) == (b.shape, b.dtype) and all(
-            np.array_equal(dtypes.as_bits(x), dtypes.as_bits(y)) for x, y in zip(slabs(a), slabs(b))
-        )
-    if isinstance(a, np.ndarray):
-        return (a.shape, a.dtype, a.tobytes()) == (b.shape, b.dtype, b.tobytes())
-    if isinstance(a, Opaque):
-        return all(alike(getattr(a, slot), getattr(b, slot)) for slot in Opaque.__slots__)
-    if tree.is_container(a):
-        first, second = dict(tree.children(a)), dict(tree.children(b))
-        return first.keys() == second.keys() and all(alike(first[k], second[k]) for k in first)
-    return bool(a == b) or (a != a and b != b)
-
-
 def agreed(values: Sequence[Any]) -> Any:
     """What every rank saved, if that is one value, and else what each did."""
-    return values[0] if all(alike(values[0], v) for v in values[1:]) else RankValues(values)
+    return values[0] if all_same(values, exact=True) else RankValues(values)
 
 
 def agreed_later(values: RankValues) -> Deferred:
     """As `agreed`, for values that are read only when they are asked for."""
     return Deferred(lambda: agreed(tree.fetched(values)), sum(value.nbytes for value in values))
+
+
+alike = partial(same, exact=True)

@@ -6,9 +6,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from reshard.core.equality import same
 from reshard.core.errors import parsing
 from reshard.core.index import Hints, Index
 from reshard.core.lazy import concat
+from reshard.formats.codecs import json_reader
 from reshard.formats.frameworks import common, slices
 from reshard.formats.frameworks.common import Entries
 from reshard.formats.frameworks.producers import CONSOLIDATED
@@ -28,7 +30,7 @@ def read(folder: Place, entries: Entries) -> Index | None:
     if any(re.match(r"model\.safetensors|pytorch_model\.bin", name) for name in entries):
         return None  # a Hugging Face folder that also carries the original files
     found = common.numbered(entries, CONSOLIDATED)
-    params = common.read_json(folder / "params.json") if "params.json" in entries else {}
+    params = json_reader.read(folder / "params.json") if "params.json" in entries else {}
     listed = {}
     if "checklist.chk" in entries:
         listed = common.numbered(common.read_tag(folder / "checklist.chk").split(), CONSOLIDATED)
@@ -97,7 +99,7 @@ def _published_dims(parts: Sequence[Mapping[str, Any]], params: Mapping[str, Any
         elif columns == dim and rows < vocabulary:  # Llama 3
             known[_EMBEDDING] = 0
     key = _QUERY.replace("wq", "wk")
-    if not params and len(parts) > 1 and key in first and common.alike(first[key], parts[1][key]):
+    if not params and len(parts) > 1 and key in first and same(first[key], parts[1][key]):
         # Ranks may be sharing heads, and only params.json would say how many there are.
         return {name: cut for name, cut in known.items() if not _is_key_or_value(name)}
     return known
@@ -113,7 +115,7 @@ def _shared_heads(
     copies, found = len(parts) // heads, {}
     for name in filter(_is_key_or_value, joined.dims):
         held = [part[name] for part in parts]
-        if all(common.alike(one, held[at - at % copies]) for at, one in enumerate(held)):
+        if all(same(one, held[at - at % copies]) for at, one in enumerate(held)):
             found[name] = concat(held[::copies])
     return found
 

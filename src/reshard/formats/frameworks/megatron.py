@@ -10,6 +10,7 @@ from math import prod
 from typing import Any
 
 from reshard.core import lazy, limits, tree
+from reshard.core.equality import all_same
 from reshard.core.errors import (
     MismatchError,
     ReshardError,
@@ -22,6 +23,7 @@ from reshard.core.index import Hints, Index, Outline
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred
 from reshard.formats import dcp, torch_save
+from reshard.formats.codecs import json_reader
 from reshard.formats.frameworks import common
 from reshard.formats.frameworks.common import Entries
 from reshard.naming import names, optimizers
@@ -55,7 +57,7 @@ def read(folder: Place, entries: Entries) -> Index | None:
     if b"sharded_backend" not in (folder / "metadata.json").head(1024):
         return None
     with parsing(folder, "Megatron checkpoint"):
-        backend = common.read_json(folder / "metadata.json")["sharded_backend"]
+        backend = json_reader.read(folder / "metadata.json")["sharded_backend"]
         if backend == "torch_dist":
             return _read(folder, entries)
     if ".metadata" in entries:
@@ -227,7 +229,7 @@ def _optimizer(
     groups = [optimizers.settings(group) for one in saved for group in one["param_groups"]]
     steps = [one.get("state", {}).get("common_step") for one in saved]
     steps = [step for step in steps + [group.get("step") for group in groups] if step is not None]
-    shared = steps and all(optimizers.same(steps[0], step) for step in steps)
+    shared = steps and all_same(steps)
     state: dict[str, dict[str, Any]] = {}
     for (key, kind), value in stacked.items():
         for name, part in _unstacked(key, value, stacking):

@@ -18,6 +18,7 @@ from reshard.core.index import Index
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred
 from reshard.formats import torch_save
+from reshard.formats.codecs import json_reader
 from reshard.formats.frameworks import common
 from reshard.formats.frameworks.common import Entries
 from reshard.storage.engine import FileBlock, Stored
@@ -45,7 +46,7 @@ def read(folder: Place, entries: Entries) -> Index:
             "Restore it with torchsnapshot 0.1.0 or later, and take the snapshot again.",
             file,
         )
-    saved = common.read_json(file)
+    saved = json_reader.read(file)
     with parsing(file, "TorchSnapshot manifest"):
         ranks, shared = _leaves(folder, saved["manifest"])
         size = int(saved["world_size"])

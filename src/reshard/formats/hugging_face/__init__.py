@@ -15,6 +15,8 @@ from reshard.core.errors import DamageError, UnsupportedError, count, damaged, l
 from reshard.core.index import Index
 from reshard.core.lazy import LazyTensor
 from reshard.formats import diagnosis, safetensors, torch_save
+from reshard.formats.codecs import json_reader
+from reshard.formats.hugging_face import ties
 from reshard.storage.globs import natural
 from reshard.storage.places import Place
 from reshard.storage.threads import run_all, thread_count
@@ -22,6 +24,7 @@ from reshard.storage.threads import run_all, thread_count
 _FORMAT = "Hugging Face"
 _INDEX = ".index.json"
 _SHARDING = "DCP_SHARDING_INFO"
+_LAYOUT = (_SHARDING, "DCP_VERSION")
 _FILE_NAME = re.compile(
     r"(?:shard-(?P<rank>[0-9]{1,6})-)?(?P<stem>.+?)(?:-(?P<part>[0-9]{1,6})-of-(?P<parts>[0-9]{1,6}))?"
     r"(?P<suffix>\.safetensors|\.bin)(?:\.index\.json)?"
@@ -52,8 +55,8 @@ class _Shard:
     problems: tuple[str, ...] = ()
 
 
-def read(folder: Place) -> Index | None:
-    """The model's weights in a folder, which may hold much else besides."""
+def read(folder: Place, alone: bool = True) -> Index | None:
+    """The model's weights in a folder. Unless they are read `alone`, the caller reads the rest."""
     files = [n for n, size in folder.entries().items() if size is not None and n[0] != "."]
     sets: dict[str, list[str]] = {}
     for name in sorted(files, key=natural):
@@ -71,7 +74,13 @@ def read(folder: Place) -> Index | None:
         return None
     others = [name for name in files if name.endswith(_OTHER_CHECKPOINTS) and name not in chosen]
     note = f"Also in the folder, and read only when opened by their own paths: {listing(others)}."
-    return replace(index, format=_FORMAT, notes=index.notes + ((note,) if others else ()))
+    notes = (note,) if others and alone else ()
+    return _configured(replace(index, notes=index.notes + notes), folder, "config.json" in files)
+
+
+def _configured(index: Index, folder: Place, has_config: bool) -> Index:
+    declared = ties.of_config(folder / "config.json", index.tree) if has_config else {}
+    return replace(index, format=_FORMAT, ties={**declared, **index.ties})
 
 
 def _read_set(folder: Place, whole: str, names: list[str]) -> Index:
@@ -86,17 +95,18 @@ def _read_set(folder: Place, whole: str, names: list[str]) -> Index:
 
 
 def read_index_file(place: Place) -> Index | None:
-    listed = _parse_index(place)
-    return _read_listed(place.parent, place.name, *listed) if listed else None
+    if (listed := _parse_index(place)) is None:
+        return None
+    index = _read_listed(place.parent, place.name, *listed)
+    return _configured(index, place.parent, (place.parent / "config.json").kind() == "file")
 
 
 def _parse_index(place: Place) -> tuple[dict[str, str], dict[str, Any]] | None:
-    limits.check(place, "the size of the index", place.size(), limits.JSON_BYTES)
-    text = place.read()
-    if error := diagnosis.placeholder(place, text[: diagnosis.HEAD_BYTES]):
-        raise error
+    try:
+        content = json_reader.read(place, "Hugging Face index", unique=True)
+    except DamageError as error:
+        raise diagnosis.placeholder(place, place.head(diagnosis.HEAD_BYTES)) or error from None
     with parsing(place, "Hugging Face index"):
-        content = safetensors.parse_json(text)
         if "weight_map" not in content:
             return None
         if not all(type(file) is str for file in content["weight_map"].values()):
@@ -117,7 +127,7 @@ def _read_listed(
     index = _index(list(shards.values()), tensors, str(folder), metadata)
     if absent := [f"{name} ({file})" for name, file in homes.items() if name not in index.tree]:
         raise damaged(folder / index_name, f"the files that it names lack {listing(absent)}")
-    return replace(index, format=_FORMAT)
+    return index
 
 
 def are_shards(places: Sequence[Place]) -> bool:
@@ -191,20 +201,17 @@ def _open(place: Place) -> _Shard:
 def _index(
     shards: Sequence[_Shard], tensors: dict[str, Any], where: str, metadata: Mapping[str, Any]
 ) -> Index:
-    """safetensors cannot share bytes, so its writers record `alias: name` in the metadata."""
     limits.check(where, "the number of tensors", len(tensors), limits.TENSORS)
-    aliases = {
-        alias: tensors[name]
-        for pairs in (metadata, *(shard.metadata for shard in shards))
-        for alias, name in pairs.items()
-        if type(name) is str and name in tensors and alias not in tensors and alias != "format"
-    }
+    header = {k: v for shard in shards for k, v in shard.metadata.items() if k not in _LAYOUT}
+    declared = ties.of_metadata({**metadata, **header}, tensors)
     return Index(
-        tensors | aliases,
+        tensors | {alias: tensors[name] for alias, name in declared.items()},
         "safetensors",
         where,
         fingerprint=crc32(repr([shard.fingerprint for shard in shards]).encode()),
         problems=tuple(problem for shard in shards for problem in shard.problems),
+        header=header,
+        ties=declared,
     )
 
 
@@ -237,7 +244,7 @@ def _joined(shards: Sequence[_Shard], where: str) -> Index:
 
 def saved_offsets(metadata: Mapping[str, str]) -> dict[str, Any]:
     """Where torch's distributed writers say that each tensor of a file lies in the full tensor."""
-    places = safetensors.parse_json(metadata.get(_SHARDING, "{}"))
+    places = json_reader.parse(metadata.get(_SHARDING, "{}"))
     return {name: place["saved_offsets"] for name, place in places.items()}
 
 

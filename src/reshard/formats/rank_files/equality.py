@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,10 +11,10 @@ import numpy as np
 from reshard.core import lazy, pieces
 from reshard.core.boxes import Box, split
 from reshard.core.dtypes import as_bits
+from reshard.core.equality import same
 from reshard.core.errors import MismatchError
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import Block, Medium, Piece, Read, Tick
-from reshard.core.values import Opaque
 from reshard.storage.engine import FileBlock
 from reshard.storage.stream import SLAB_BYTES, slabs
 
@@ -50,36 +49,7 @@ def agreed(copies: Sequence[LazyTensor]) -> LazyTensor | None:
 
 def equal(a: Any, b: Any) -> bool:
     """Whether two values from files are known to be the same, types and bits included."""
-    waiting, seen = [(a, b)], {}
-    while waiting:
-        a, b = pair = waiting.pop()
-        if a is b or (id(a), id(b)) in seen:
-            continue
-        seen[id(a), id(b)] = pair  # kept, so that neither id is used again
-        if type(a) is not type(b):
-            return False
-        if isinstance(a, Opaque):
-            inner = ("name", "args", "state", "_kwargs", "_items", "_elements")
-            waiting += [(getattr(a, name), getattr(b, name)) for name in inner]
-        elif isinstance(a, dict | list | tuple | deque):
-            if len(a) != len(b):
-                return False
-            waiting += zip(a.items(), b.items()) if isinstance(a, dict) else zip(a, b)
-        elif hasattr(a, "__dict__") and not callable(a) and vars(a):
-            waiting.append((vars(a), vars(b)))
-        elif not _same_leaf(a, b):
-            return False
-    return True
-
-
-def _same_leaf(a: Any, b: Any) -> bool:
-    if isinstance(a, LazyTensor):
-        return agreed([a, b]) is a
-    if isinstance(a, np.ndarray | np.generic):
-        if (a.dtype, a.shape) != (b.dtype, b.shape):
-            return False
-        return equal(a.tolist(), b.tolist()) if a.dtype.hasobject else a.tobytes() == b.tobytes()
-    return bool(a == b) or (a != a and b != b)
+    return same(a, b, exact=True, tensors=lambda x, y: agreed([x, y]) is x)
 
 
 def _stamp(tensor: LazyTensor) -> tuple[Hashable, Hashable] | None:

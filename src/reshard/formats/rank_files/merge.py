@@ -15,7 +15,7 @@ from reshard.formats.rank_files.equality import agreed, equal
 from reshard.formats.rank_files.files import is_value
 from reshard.formats.rank_files.numbering import grouped
 from reshard.formats.rank_files.shards import Local
-from reshard.naming import optimizers
+from reshard.naming import groups, optimizers
 
 #: What each rank has at one path, in the order of the ranks. A rank with nothing there is left out.
 Held = Mapping[int, Any]
@@ -200,9 +200,12 @@ class Merger:
                 )
             named[rank] = one.rekeyed(names) if names else one
         rest = {rank: {"state": one.state | one.loose, **one.extras} for rank, one in named.items()}
-        groups = joined_groups([one.groups for one in named.values()])
-        merged = self._by_key(rest, path)
-        return self._checked(merged | {"param_groups": groups}, where)
+        placed = (group for one in named.values() for group in enumerate(one.groups))
+        try:
+            joined = groups.joined(placed, where, "Load the model alone.")
+        except MismatchError as error:
+            return failing_optimizer(error)
+        return self._checked(self._by_key(rest, path) | {"param_groups": joined}, where)
 
     def _checked(self, node: dict, where: str) -> dict:
         """Ranks that disagree on a parameter's step were not saved at the same time."""
@@ -265,13 +268,4 @@ def _members(stored: optimizers.StoredOptimizer) -> list:
 
 def joined_groups(by_rank: Sequence[Sequence[dict]]) -> list[dict]:
     """The groups of all stages. Those with the same position and settings become one."""
-    joined: dict[int, list[dict]] = {}
-    for groups in by_rank:
-        for position, group in enumerate(groups):
-            settings = optimizers.settings(group)
-            rivals = joined.setdefault(position, [])
-            twin = next((g for g in rivals if equal(optimizers.settings(g), settings)), None)
-            if twin is None:
-                rivals.append(twin := settings | {"params": {}})
-            twin["params"].update(dict.fromkeys(group.get("params", ())))
-    return [g | {"params": list(g["params"])} for rivals in joined.values() for g in rivals]
+    return groups.joined((g for own in by_rank for g in enumerate(own)), "", "", first=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from math import prod
 from typing import Any
@@ -13,6 +12,7 @@ from reshard.core import dtypes, lazy, limits
 from reshard.core.boxes import row_major
 from reshard.core.errors import UnsupportedError, damaged, parsing
 from reshard.core.lazy import LazyTensor
+from reshard.formats.codecs import json_reader
 from reshard.storage.engine import FileBlock, Stored
 from reshard.storage.places import Source
 from reshard.storage.records import Record
@@ -53,7 +53,7 @@ def read_tensors(source: Source, start: int = 0) -> tuple[dict[str, LazyTensor],
     text = _header(source, start)
     body = start + _LENGTH_BYTES + len(text)
     with parsing(source, "safetensors file"):
-        header = parse_json(text)
+        header = json_reader.parse(text)
         metadata = header.pop("__metadata__", None) or {}
         if not all(type(value) is str for value in metadata.values()):
             raise ValueError("its metadata is not text")
@@ -65,17 +65,6 @@ def read_tensors(source: Source, start: int = 0) -> tuple[dict[str, LazyTensor],
                 raise damaged(source, f"the tensor {name!r} {fault}")
             end = high
     return tensors, metadata
-
-
-def parse_json(text: bytes | str) -> Any:
-    """Strictly: of two equal keys, a lenient parser would silently drop one."""
-
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(found := dict(pairs)) != len(pairs):
-            raise ValueError("a key occurs twice")
-        return found
-
-    return json.loads(text, object_pairs_hook=unique)
 
 
 def missing_bytes(source: Source, tensors: Mapping[str, LazyTensor]) -> int:

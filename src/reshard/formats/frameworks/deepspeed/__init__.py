@@ -41,7 +41,7 @@ def read(folder: Place, entries: Entries) -> Index | None:
         if exported is None:
             raise
         note = f"Only the exported weights are read. {common.sentence(error)}"
-        return replace(exported, tree={"model": exported.tree}, notes=(note, *exported.notes))
+        return replace(exported.under("model"), notes=(note, *exported.notes))
 
 
 def _read(folder: Place, entries: Entries) -> Index | None:

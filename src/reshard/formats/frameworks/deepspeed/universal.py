@@ -7,6 +7,7 @@ from math import prod
 from typing import Any
 
 from reshard.core import lazy
+from reshard.core.equality import same
 from reshard.core.errors import ReshardError, UnsupportedError, damaged, listing
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred, RankValues
@@ -80,7 +81,7 @@ def _scrambled(state: Mapping[str, Any], masters: Mapping[str, LazyTensor]) -> b
     if not zero_setting(state, "round_robin_gradients"):
         return False
     copies = {name: copy for name, copy in state["module"].items() if name in masters}
-    return not all(common.alike(masters[k].astype(v.dtype), v) for k, v in copies.items())
+    return not all(same(masters[k].astype(v.dtype), v) for k, v in copies.items())
 
 
 def _unmerged(name: str, states: Sequence[Mapping[str, Any]], where: object) -> Any:
@@ -117,7 +118,7 @@ def _optimizer(
             f"{ALONE}",
             root,
         )
-    members = [{k: v for one in same for k, v in one.items()} for same in zip(*shapes)]
+    members = [{k: v for one in group for k, v in one.items()} for group in zip(*shapes)]
     # From stage 3, each sub-group's step is left beside the settings.
     leftovers = saved.get("optimizer_state_dict", {}).get("state", {})
     for key, names in zip(ids, members):

@@ -1,0 +1,56 @@
+"""Ties that safetensors files declare, since they cannot store one tensor under two names."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from reshard.core.errors import DamageError
+from reshard.formats.codecs import json_reader
+from reshard.storage.places import Place
+
+EMBEDDING = re.compile(r"(^|\.)(\w*embed(?!_out)\w*|wte|shared)\.weight$")
+# transformers puts `lm_head` beside a base model of one of these names.
+_BASE_MODEL = re.compile(r"(^|.*?\.)(model|transformer|backbone)\.")
+_WITH_A_HEAD = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+
+
+def of_metadata(pairs: Mapping[str, Any], tensors: Mapping[str, Any]) -> dict[str, str]:
+    """Writers note `alias: name`, in metadata that is free text besides."""
+    return {
+        alias: name
+        for alias, name in pairs.items()
+        if type(name) is str and name in tensors and alias not in tensors and alias != "format"
+    }
+
+
+def of_config(file: Place, tensors: Mapping[str, Any]) -> dict[str, str]:
+    """The head that `tie_word_embeddings` stands for, where its name and its twin are clear."""
+    try:
+        config = json_reader.read(file)
+    except DamageError:  # the weights are whole without it
+        return {}
+    if type(config) is not dict or config.get("is_encoder_decoder") or "decoder_layers" in config:
+        return {}  # these have several embeddings, and heads of various names
+    text = config["text_config"] if type(config.get("text_config")) is dict else config
+    tied = [
+        scope["tie_word_embeddings"] for scope in (config, text) if "tie_word_embeddings" in scope
+    ]
+    classes = config.get("architectures")
+    headless = type(classes) is list and not any(str(c).endswith(_WITH_A_HEAD) for c in classes)
+    if not tied or not all(tied) or headless:
+        return {}
+    shapes = {name: getattr(tensor, "shape", ()) for name, tensor in tensors.items()}
+    found = [
+        name
+        for name, shape in shapes.items()
+        if len(shape) == 2 and EMBEDDING.search(name)
+        if shape == (text.get("vocab_size", shape[0]), text.get("hidden_size", shape[1]))
+    ]
+    if len(found) != 1 or not (base := _BASE_MODEL.match(found[0])):
+        return {}
+    # Whatever lies beside the base model is a head, or a part of one that has another name.
+    if any(name.startswith(base[1]) and not name.startswith(base[0]) for name in tensors):
+        return {}
+    return {f"{base[1]}lm_head.weight": found[0]}
