@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from reshard.core import limits, tree
+from reshard.core.arrays import Array
 from reshard.core.errors import ReshardError, UnsupportedError
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred, Opaque, Size, TorchConstant
@@ -57,7 +58,7 @@ class Reviver:
 
     def _revive(self, node: Any, where: str, inner: Callable[[Any], Any]) -> Any:
         if isinstance(node, LazyTensor):
-            return self._tensor(node)
+            return node.numpy() if isinstance(node, Array) else self._tensor(node)
         if isinstance(node, Deferred):
             return inner(node.value())
         if isinstance(node, Size | TorchConstant):

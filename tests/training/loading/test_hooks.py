@@ -109,3 +109,17 @@ def test_a_buffer_that_a_hook_resizes(tmp_path):
     reshard.save(tmp_path, nn.Sequential(saved))
     reshard.load(tmp_path, nn.Sequential(target))
     assert torch.equal(target.max_val, saved.max_val)
+
+
+def _old_weight_norm(name):
+    return nn.ModuleDict({name: nn.utils.weight_norm(nn.Linear(3, 2, bias=False))})
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_hooks_may_know_all_the_names_or_none():
+    old = _old_weight_norm("a")
+    new = nn.ModuleDict({"a": nn.utils.parametrizations.weight_norm(nn.Linear(3, 2, bias=False))})
+    with pytest.raises(reshard.MismatchError, match="took none"):
+        reshard.load(_old_weight_norm("b").state_dict(), new, strict=False)
+    reshard.load(old.state_dict(), new)
+    assert torch.equal(new.a.weight, old.a.weight)

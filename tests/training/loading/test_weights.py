@@ -38,7 +38,7 @@ def test_one_layer_more_or_fewer_lists_every_name():
 
 def test_all_faults_come_in_one_error():
     source = _weights(tied=False) | {"stray": torch.ones(1), "norm.bias": torch.ones(3)}
-    source["positions"] = source["positions"].long()
+    source["positions"] = (source["positions"] * 100).long()
     del source["logit_scale"]
     names = "stray", "norm.bias", "positions", "logit_scale", "tied"
     with live.refused(state := live.build(seed=1, tied=True), *names):

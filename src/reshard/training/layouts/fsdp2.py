@@ -13,12 +13,13 @@ def is_unit(module: nn.Module) -> bool:
     return is_a(module, "torch.distributed.fsdp", "FSDPModule")
 
 
-def is_hook(hook: Any) -> bool:
+def is_hook(hook: object) -> bool:
     """Whether a state-dict hook is FSDP's, of either generation, and not the module's own."""
-    return _home(hook).startswith("torch.distributed.")
+    return home(hook).startswith("torch.distributed.")
 
 
-def _home(hook: Any) -> str:
+def home(hook: object) -> str:
+    """The Python module that defines a hook."""
     function = getattr(hook, "hook", hook)  # torch wraps the hooks that run before a load
     return str(getattr(function, "__module__", ""))
 
@@ -28,7 +29,7 @@ def reshard(module: Any) -> None:
     if is_unit(module):
         module.reshard()
     for hook in module._state_dict_pre_hooks.values():  # the unit may lie above what we were given
-        if _home(hook).startswith("torch.distributed.fsdp._fully_shard."):  # FSDP1's would gather
+        if home(hook).startswith("torch.distributed.fsdp._fully_shard."):  # FSDP1's would gather
             hook(module, "", False)
 
 

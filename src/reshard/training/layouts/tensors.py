@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from reshard.training.layouts import dtensor, sharded_tensor
 from reshard.training.layouts.local import Local, dense, memory_key, whole
@@ -34,6 +35,6 @@ def tie_key(tensor: torch.Tensor, name: str) -> Hashable:
     """Equal for two tensors that are one, on every rank that has both."""
     if type(tensor) in _ORDINARY and tensor.layout is torch.strided:
         return memory_key(tensor), tensor.dtype
-    if sharded_tensor.is_sharded_tensor(tensor):
+    if is_lazy(tensor) or sharded_tensor.is_sharded_tensor(tensor):
         return id(tensor)
     return memory_key(memory_of(tensor, name)), tensor.dtype, tensor.shape

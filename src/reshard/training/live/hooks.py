@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from reshard.core.boxes import Shape
 from reshard.core.errors import UnsupportedError, listing
 from reshard.naming.names import join
 from reshard.training.layouts import fsdp1, fsdp2, wrappers
@@ -47,15 +48,19 @@ class Hooked:
                 "Use DTensors (fully_shard), or a hook that only renames.",
             )
 
-    def trial(self, values: dict[str, Any]) -> tuple[list[str], list[str], list[str]]:
-        """Load into throwaway tensors: the names that are missing, unexpected and written."""
+    def trial(self, values: dict[str, Any]) -> tuple[list[str], list[str], dict[str, Shape]]:
+        """Load into throwaway tensors: the missing and unexpected names, and the written shapes."""
         with ExitStack() as undo:
             stand_ins = undo.enter_context(_unwrapped(self, lambda slot: _whole_like(slot, "cpu")))
             for module in self.module.modules():
                 for table in (vars(module), module._parameters, module._buffers):
                     undo.callback(_restore, table, dict(table))
             missing, unexpected = self._load(values)
-            return missing, unexpected, [name for name, t in stand_ins.items() if t._version]
+            return (
+                missing,
+                unexpected,
+                {n: tuple(t.shape) for n, t in stand_ins.items() if t._version},
+            )
 
     def load(self, values: dict[str, Any], whole: bool) -> None:
         """With `whole`, the values are whole tensors, even where the parameters are sharded."""
@@ -112,6 +117,8 @@ def _describe(model: Model, prefix: str, module: nn.Module) -> Hooked:
 
 
 def _whole_like(slot: Slot, device: str) -> torch.Tensor:
+    if slot.shape is None:
+        return type(slot.tensor)(False, device, slot.tensor.dtype)
     tensor = torch.empty(slot.shape, dtype=slot.tensor.dtype, device=device)
     return nn.Parameter(tensor, requires_grad=False) if slot.is_parameter else tensor
 
@@ -146,11 +153,13 @@ def _unwrapped(
             if key not in made:
                 made[key] = stand_in(slot)
             if (tensor := made[key]) is not None:
+                stand_ins[name] = tensor
+            if tensor is not None or slot.offloaded:
                 path, _, attribute = name.rpartition(".")
                 owner = hooked.module.get_submodule(path)
                 swap(vars(owner), attribute, _ABSENT)  # FSDP1 leaves its views there
-                swap(owner._parameters if slot.is_parameter else owner._buffers, attribute, tensor)
-                stand_ins[name] = tensor
+                table = owner._parameters if slot.is_parameter else owner._buffers
+                swap(table, attribute, stand_ins.get(name, slot.tensor))
         yield stand_ins
 
 

@@ -38,7 +38,7 @@ class Parameter:
         if not isinstance(value, torch.Tensor) or key in SCALAR_STATE:
             return False
         same_kind = is_distributed(value) == is_distributed(self.tensor)
-        return same_kind and value.shape == self.tensor.shape
+        return same_kind and value.shape == self.tensor.size()
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,14 @@ class LiveOptimizer:
     @property
     def slots(self) -> dict[str, Slot]:
         return {name: slot for one in self.parameters for name, slot in one.slots.items()}
+
+    @property
+    def loose(self) -> dict[Any, Any]:
+        """What it keeps in its state under no parameter."""
+        if self.custom is None:
+            return {k: v for k, v in self.stepper.state.items() if not isinstance(k, torch.Tensor)}
+        ids = {key for group in self.custom["param_groups"] for key in group["params"]}
+        return {key: value for key, value in self.custom["state"].items() if key not in ids}
 
     def states(self) -> Iterator[tuple[Parameter, Mapping[Any, Any]]]:
         """The state that each parameter has now. Looking creates none."""

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from reshard.core.boxes import Shape
 from reshard.core.errors import UnsupportedError
 from reshard.naming.names import EXTRA_STATE, join
-from reshard.training.layouts import fsdp1, fsdp2, wrappers
+from reshard.training.layouts import fsdp1, fsdp2, offload, wrappers
 from reshard.training.layouts.local import Local
 from reshard.training.layouts.tensors import is_distributed, local_of, tie_key
 
@@ -24,8 +26,9 @@ HOOK_TABLES = (
     "_load_state_dict_pre_hooks",
     "_load_state_dict_post_hooks",
 )
-# These override loading only to accept files that predate `num_batches_tracked`.
-_NORMS = ("torch.nn.modules.batchnorm", "torch.nn.modules.instancenorm")
+# The hooks of these only accept files that predate `num_batches_tracked`, or give lazy tensors
+# their shapes, and a load does both itself.
+_HARMLESS = tuple(f"torch.nn.modules.{name}" for name in ("batchnorm", "instancenorm", "lazy"))
 
 
 class Declared:
@@ -53,16 +56,31 @@ class Slot:
     is_parameter: bool = False
     member: fsdp1.Original | None = None
     declared: tuple[Shape, Shape] | None = None
+    #: Where accelerate keeps the values. In "memory", `tensor` is the one that it keeps.
+    offloaded: Literal["memory", "disk"] | None = None
+
+    def require_values(self) -> None:
+        if self.offloaded == "disk":
+            raise UnsupportedError(
+                "accelerate has offloaded some of the model's weights to disk, where they cannot "
+                "be read or written in place.",
+                "Call accelerate.hooks.remove_hook_from_submodules(model) first, or make this "
+                "call before offloading it.",
+            )
 
     def carve(self, tensor: torch.Tensor) -> Local:
         """This rank's part of the whole, for the slot's tensor or one laid out like it."""
+        self.require_values()
         local = (self.member.carve if self.member else local_of)(tensor, self.name)
         return local.within(*self.declared, self.name) if self.declared else local
 
     @property
-    def shape(self) -> Shape:
+    def shape(self) -> Shape | None:
+        """Of the whole tensor. None if it belongs to a lazy module, and has none yet."""
         if self.declared:
             return self.declared[0]
+        if is_lazy(self.tensor):
+            return None
         return self.member.shape if self.member else tuple(self.tensor.shape)
 
     @property
@@ -120,11 +138,13 @@ class _Walk:
         self.model = model
         self._flattened: dict[nn.Module, dict[str, fsdp1.Original]] = {}
         self._units: set[nn.Module] = set()
+        self._offloaded: dict[tuple[nn.Module, str], torch.Tensor | None] = {}
 
     def visit(self, wrapped: nn.Module, prefix: str, hooked: bool, broadcast: bool) -> None:
         *outer, module = layers = wrappers.layers(wrapped)
         for layer in layers:
             fsdp2.reshard(layer)
+            self._offloaded |= {(owner, key): kept for owner, key, kept in offload.kept(layer)}
         for layer in outer:
             broadcast |= wrappers.broadcasts_buffers(layer)
             if fsdp1.is_unit(layer):
@@ -160,7 +180,7 @@ class _Walk:
                     "Pass the outermost FSDP module.",
                 )
             if key in own:
-                slots.append(Slot(join(prefix, key), value, True))
+                slots.append(self._slot(module, key, Slot(join(prefix, key), value, True)))
         return slots
 
     def _buffers(self, module: nn.Module, prefix: str, broadcast: bool) -> list[Slot]:
@@ -169,10 +189,18 @@ class _Walk:
             if buffer is not None and key in module._non_persistent_buffers_set:
                 self.model.transient[join(prefix, key)] = buffer
             elif buffer is not None:
-                slots.append(Slot(join(prefix, key), buffer))
+                slots.append(self._slot(module, key, Slot(join(prefix, key), buffer)))
         if broadcast:
             self.model.broadcast.update(slot.name for slot in slots)
         return slots
+
+    def _slot(self, module: nn.Module, key: str, own: Slot) -> Slot:
+        """What is written to an offloaded module's own tensor is gone at the next forward pass."""
+        if (module, key) not in self._offloaded:
+            return own
+        if (kept := self._offloaded[module, key]) is None:
+            return replace(own, offloaded="disk")
+        return replace(own, tensor=kept, offloaded="memory")
 
 
 def _has_own_hooks(module: nn.Module, is_root: bool) -> bool:
@@ -180,8 +208,9 @@ def _has_own_hooks(module: nn.Module, is_root: bool) -> bool:
     methods = ["state_dict", "_save_to_state_dict", "_load_from_state_dict"]
     for name in [*methods, "load_state_dict"] if is_root else methods:
         method = getattr(type(module), name)
-        if method is not getattr(nn.Module, name) and method.__module__ not in _NORMS:
+        if method is not getattr(nn.Module, name) and method.__module__ not in _HARMLESS:
             return True
         if name in vars(module):
             return True
-    return any(not fsdp2.is_hook(h) for t in HOOK_TABLES for h in getattr(module, t).values())
+    hooks = (hook for table in HOOK_TABLES for hook in getattr(module, table).values())
+    return any(not fsdp2.is_hook(h) and fsdp2.home(h) not in _HARMLESS for h in hooks)

@@ -2,35 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
-from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
-from reshard.core import dtypes, lazy, pieces, torch_bridge
-from reshard.core.boxes import Box, split
-from reshard.core.errors import MismatchError, ReshardError, UnsupportedError, printable
+from reshard.core import dtypes, lazy, pieces, torch_bridge, tree
+from reshard.core.boxes import Box, Shape, split
+from reshard.core.errors import MismatchError, ReshardError, UnsupportedError, listing, printable
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import Read
 from reshard.core.revive import Allowed, Reviver
-from reshard.core.values import Opaque, RankValues
-from reshard.naming import lookup
+from reshard.core.values import Opaque, RankValues, class_name
+from reshard.naming import lookup, scales
 from reshard.training.layouts.local import Local, memory_key, whole
+from reshard.training.live.models import Slot
+from reshard.training.loading.own_tensors import OwnTensors
 from reshard.training.loading.report import Findings
 from reshard.training.transport import transfer
 from reshard.training.transport.transfer import Want
 
-_COMPARE_BYTES = 8 << 20
+Device = torch.device | str | int
+
+_CHECK_BYTES = 8 << 20
+_UNINITIALISED = ("UninitializedParameter", "UninitializedBuffer")
 
 
 class Stage(IntEnum):
     """The order of what happens once the tensors are in."""
 
-    ALLOCATE = 0  # meta tensors take their new memory
+    ALLOCATE = 0  # meta and lazy tensors take their new memory
     ADOPT = 1  # FSDP takes note of that
     MODEL = 2
     OPTIMIZER = 3
@@ -39,19 +44,26 @@ class Stage(IntEnum):
 
 
 class Plan:
-    def __init__(self, where: str, allow: Allowed, device: Any = None, strict: bool = True) -> None:
+    def __init__(
+        self, where: str, allow: Allowed, device: Device | None = None, strict: bool = True
+    ) -> None:
         self.where, self.device, self.strict = printable(where), device, strict
         self.revive = Reviver(allow, LazyTensor.torch, strict=True)
-        self.findings = Findings()
+        self.findings, self.own = Findings(), OwnTensors()
         self.wants: list[Want] = []
         #: Wants for memory of our own that the checks need, and so are read before them.
         self.early: list[Want] = []
         self.checks: list[Callable[[], None]] = []
-        self.steps: list[tuple[Stage, Callable[[], Any]]] = []
+        self.steps: list[tuple[Stage, Callable[[], object]]] = []
         self._written: dict[Hashable, Want] = {}
         self._ties: list[tuple[Want, Want]] = []
+        #: Wants of another kind of dtype, whose values must all survive, with the live name.
+        self._conversions: list[tuple[Want, np.dtype, str]] = []
+        #: The stored tensors that reach the target.
+        self.reached: set[LazyTensor] = set()
         self._allocated: dict[int, torch.Tensor] = {}
         self._readable = True
+        self._source: object = None
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
@@ -61,14 +73,14 @@ class Plan:
         except ReshardError as error:
             self.findings.refuse(error)
 
-    def then(self, stage: Stage, step: Callable[[], Any]) -> None:
+    def then(self, stage: Stage, step: Callable[[], object]) -> None:
         self.steps.append((stage, step))
 
     def fill(
         self,
         target: Local,
         name: str,
-        stored: Any,
+        stored: object,
         label: str,
         common: bool = True,
         early: bool = False,
@@ -76,6 +88,9 @@ class Plan:
         """Have live tensor `name` get the values of the stored one, which is called `label`."""
         try:
             source = self.tensor(stored, label)
+            self.reached.add(source)
+            if (source.shape, target.shape) == ((1,), ()):  # torch 0.3 had no scalars
+                source = source[0]
             if not self._fits(source, target, name):
                 return
             for part in target.parts:
@@ -87,11 +102,23 @@ class Plan:
                     (self.early if early else self.wants).append(want)
                 elif first.found != want.found:
                     self._ties.append((first, want))
+                if _is_conversion(source.dtype, torch_bridge.numpy_dtype(target.dtype)):
+                    self._conversions.append((want, source.dtype, name))
         except ReshardError as error:
             self.findings.refuse(error)
 
+    def fill_slot(self, slot: Slot, name: str, stored: object, label: str) -> None:
+        """As `fill`, for a tensor that may have no memory yet. A lazy one takes its shape."""
+        with self.collecting():
+            slot.require_values()
+            if not is_lazy(slot.tensor):
+                self.fill(slot.carve(self.memory_for(slot.tensor)), name, stored, label)
+            elif class_name(lookup.read(stored)) not in _UNINITIALISED:
+                memory = self.memory_for(slot.tensor, self.tensor(stored, label).shape)
+                self.fill(slot.carve(memory), name, stored, label)
+
     def fresh(
-        self, source: LazyTensor, label: str, device: Any = "cpu", early: bool = False
+        self, source: LazyTensor, label: str, device: Device = "cpu", early: bool = False
     ) -> torch.Tensor:
         """A new whole tensor, which will hold the stored one."""
         dtype = torch_bridge.torch_dtype(source.dtype)
@@ -99,7 +126,7 @@ class Plan:
         self.fill(whole(tensor, label), label, source, label, common=False, early=early)
         return tensor
 
-    def tensor(self, stored: Any, label: str) -> LazyTensor:
+    def tensor(self, stored: object, label: str) -> LazyTensor:
         stored = lookup.read(stored)
         if isinstance(stored, LazyTensor):
             return stored
@@ -121,31 +148,38 @@ class Plan:
             self.where,
         )
 
-    def memory_for(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The tensor to write into: itself or, for a meta tensor, the one that will replace it."""
-        if not tensor.is_meta:
-            return tensor
-        if id(tensor) not in self._allocated:
-            new = self._allocated[id(tensor)] = torch.empty_like(
-                tensor, device=self.device_of(tensor)
+    def memory_for(self, tensor: torch.Tensor, shape: Shape = ()) -> torch.Tensor:
+        """The tensor to write into: itself, or the one that will replace a meta or lazy tensor."""
+        if id(tensor) not in self._allocated and (tensor.is_meta or is_lazy(tensor)):
+            like = (
+                torch.empty(shape, dtype=tensor.dtype, device="meta") if is_lazy(tensor) else tensor
             )
+            new = torch.empty_like(like, device=self.device_of(tensor))
+            self._allocated[id(tensor)] = new
             self.then(Stage.ALLOCATE, lambda: _take_over(tensor, new))
-        return self._allocated[id(tensor)]
+        return self.planned(tensor)
 
-    def device_of(self, tensor: torch.Tensor) -> Any:
-        if tensor.is_meta and self.device is None:
+    def planned(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A live tensor as it will be once the load has given it memory, if it does."""
+        return self._allocated.get(id(tensor), tensor)
+
+    def device_of(self, tensor: torch.Tensor) -> Device:
+        if not tensor.is_meta:
+            return tensor.device
+        if self.device is None:
             raise MismatchError(
                 "the target is on the meta device, and so has no memory to load into.",
                 'Pass device= ("cpu", "cuda"), or call to_empty on it first.',
                 self.where,
             )
-        return self.device if tensor.is_meta else tensor.device
-
-    def is_allocated(self, tensor: torch.Tensor) -> bool:
-        return not tensor.is_meta or id(tensor) in self._allocated
+        return self.device
 
     def check_files(self) -> None:
-        """Note files that are missing or too short for what is wanted of them."""
+        self.check_source(None)
+
+    def check_source(self, root: object) -> None:
+        """Note files that are missing or too short. `root` is the whole tree, as it is stored."""
+        self._source = root
         wants = [*self.wants, *self.early, *(second for _, second in self._ties)]
         try:
             pieces.check((piece, want.label) for want in wants for piece in want.found)
@@ -157,10 +191,15 @@ class Plan:
         """The reads that the checks need, and then the checks."""
         if not self._readable:
             return
-        yield from transfer.batches(self.early)
+        lossy = set()  # any other read of these would raise
+        for want, stored, name in self._conversions:
+            if not (yield from self._try_conversion(want, stored, name)):
+                lossy.add(want.label)
+        yield from transfer.batches([want for want in self.early if want.label not in lossy])
         for first, second in self._ties:
-            yield from self._compare(first, second)
-        for check in self.checks:
+            if lossy.isdisjoint((first.label, second.label)):
+                yield from self._compare(first, second)
+        for check in [*self.checks, self._check_scales]:
             with self.collecting():
                 check()
 
@@ -169,10 +208,52 @@ class Plan:
             for _, step in sorted(self.steps, key=lambda pair: pair[0]):
                 step()
 
+    def _check_scales(self) -> None:
+        if not any(dtypes.is_float8(tensor.dtype) for tensor in self.reached):
+            return
+        stored = {tree.dotted(path): tensor for path, tensor in tree.tensors(self._source)}
+        lost = [
+            scale
+            for name, found in scales.scaled(stored).items()
+            if stored[name] in self.reached and dtypes.is_float8(stored[name].dtype)
+            for scale in found
+            if stored[scale] not in self.reached
+        ]
+        if lost:
+            raise MismatchError(
+                "it holds float8 codes that mean nothing without their scales, and the target "
+                f"does not take {listing(lost)}.",
+                "Load it into a float8 model that has these scales, or multiply the codes by them "
+                "and load the result.",
+                self.where,
+            )
+
+    def _try_conversion(
+        self, want: Want, stored: np.dtype, name: str
+    ) -> Generator[list[Read], None, bool]:
+        """Whether every value survives. A matrix of integers goes into floats only as a mask."""
+        dtype = torch_bridge.numpy_dtype(want.part.view.dtype)
+        is_matrix = dtypes.is_float(dtype) and want.part.view.ndim > 1
+        for box in split(want.part.box, _CHECK_BYTES // stored.itemsize):
+            values = np.empty(box.sizes, stored)
+            yield list(want.reads(box, values))
+            try:
+                dtypes.cast(values, np.dtype(bool) if is_matrix else dtype, name)
+            except MismatchError:
+                cause = "may be quantisation codes" if is_matrix else "would change"
+                self._mistyped(name, dtype, stored, f", with values that {cause}")
+                return False
+        return True
+
+    def _mistyped(self, name: str, dtype: np.dtype, stored: np.dtype, cause: str = "") -> None:
+        self.findings.mistyped.append(
+            f"{name} is {dtypes.name_of(dtype)} here, and stored as {dtypes.name_of(stored)}{cause}"
+        )
+
     def _compare(self, first: Want, second: Want) -> Iterator[list[Read]]:
         """One tensor has two stored copies. Loading both would let the later one win."""
         dtype = torch_bridge.numpy_dtype(first.part.view.dtype)
-        for box in split(Box.whole(first.part.box.sizes), _COMPARE_BYTES // dtype.itemsize):
+        for box in split(Box.whole(first.part.box.sizes), _CHECK_BYTES // dtype.itemsize):
             a, b = np.empty(box.sizes, dtype), np.empty(box.sizes, dtype)
             sides = (first, a), (second, b)
             yield [r for w, out in sides for r in w.reads(box.shifted(w.part.box.offsets), out)]
@@ -193,14 +274,17 @@ class Plan:
             found.misshapen.append(f"{name} is {target.shape} here, and stored as {source.shape}")
             return False
         if source.dtype != dtype:
-            old, new = dtypes.name_of(source.dtype), dtypes.name_of(dtype)
-            if not (dtypes.is_float(source.dtype) and dtypes.is_float(dtype)):
-                found.mistyped.append(f"{name} is {new} here, and stored as {old}")
+            if any(one.names or one.kind == "c" for one in (source.dtype, dtype)):
+                self._mistyped(name, dtype, source.dtype)
                 return False
-            found.cast[name] = old, new
-            if dtypes.narrows(source.dtype, dtype):
+            found.cast[name] = dtypes.name_of(source.dtype), dtypes.name_of(dtype)
+            if not _is_conversion(source.dtype, dtype) and dtypes.narrows(source.dtype, dtype):
                 found.narrowed.append(name)
         return True
+
+
+def _is_conversion(stored: np.dtype, live: np.dtype) -> bool:
+    return stored != live and not (dtypes.is_float(stored) and dtypes.is_float(live))
 
 
 def _writable(view: torch.Tensor, name: str) -> Hashable:
@@ -212,11 +296,16 @@ def _writable(view: torch.Tensor, name: str) -> Hashable:
     return memory_key(view)
 
 
-def _take_over(meta: torch.Tensor, new: torch.Tensor) -> None:
-    """Give a meta tensor real memory. It stays the object that ties and optimizers refer to."""
-    cls, attributes = type(meta), dict(vars(meta))
-    if isinstance(meta, nn.Parameter):
-        new = nn.Parameter(new, meta.requires_grad)
-    torch.utils.swap_tensors(meta, new)
-    meta.__class__ = cls
-    vars(meta).update(attributes | vars(meta))
+def _take_over(tensor: torch.Tensor, new: torch.Tensor) -> None:
+    """Give a tensor real memory. It stays the object that ties and optimizers refer to."""
+    if is_lazy(tensor):
+        tensor.materialize((0,))
+    if not tensor.is_meta:
+        tensor.data = new
+        return
+    cls, attributes = type(tensor), dict(vars(tensor))
+    if isinstance(tensor, nn.Parameter):
+        new = nn.Parameter(new, tensor.requires_grad)
+    torch.utils.swap_tensors(tensor, new)
+    tensor.__class__ = cls
+    vars(tensor).update(attributes | vars(tensor))

@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from reshard.core import dtypes, torch_bridge
+from reshard.core.boxes import Shape, put
+from reshard.core.equality import same
 from reshard.core.errors import MismatchError, UnsupportedError, listing
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import RankValues
-from reshard.naming import optimizer_matching, optimizers
+from reshard.naming import optimizer_matching
 from reshard.naming.names import join
 from reshard.naming.optimizer_matching import Named
 from reshard.naming.optimizers import SCALAR_STATE
 from reshard.training.layouts.tensors import is_distributed, local_of, memory_of
 from reshard.training.live.live_optimizers import LiveOptimizer, Parameter, is_flat
-from reshard.training.loading.plan import Plan, Stage
+from reshard.training.live.models import Slot
+from reshard.training.loading.plan import Device, Plan, Stage
 from reshard.training.loading.restore_values import Rebuilder
 from reshard.training.transport import devices
+
+Key = Hashable  # of a parameter's state, such as "exp_avg"
+ByName = dict[str, object]
 
 _ADAM = ("betas", "step", "exp_avg", "exp_avg_sq")
 # For each step function of torch.optim: a setting that tells its groups, and the state it needs.
@@ -71,14 +79,9 @@ class Restorer:
                 with self._plan.collecting():
                     states[parameter] = self._state(parameter, before[parameter], group | new)
         rebuild = Rebuilder(self._plan)
-        loose = rebuild(self._stored.loose, join(self._label, "state"))
-        if self._live.custom is None:
-            self._plan.then(Stage.OPTIMIZER, partial(self._set, states, loose, settings))
-        else:
-            extras = rebuild(self._stored.extras, self._label, self._live.custom)
-            self._plan.then(
-                Stage.OPTIMIZER, partial(self._hand_over, states, loose, settings, extras)
-            )
+        loose = rebuild(self._stored.loose, join(self._label, "state"), self._live.loose)
+        extras = self._live.custom and rebuild(self._stored.extras, self._label, self._live.custom)
+        self._plan.then(Stage.OPTIMIZER, partial(self._finish, states, loose, settings, extras))
 
     def _settings(self, keep: bool, has_scheduler: bool) -> list[dict[str, Any]]:
         stored, groups = self._stored, self._live.optimizer.param_groups
@@ -119,28 +122,56 @@ class Restorer:
             self._stored.where,
         )
 
-    def _state(self, parameter: Parameter, before: Mapping, group: Mapping) -> dict[Any, Any]:
+    def _state(self, parameter: Parameter, before: Mapping, group: Mapping) -> dict[Key, object]:
         stored = {name: self._stored.state.get(name, {}) for name in parameter.slots}
         first = next(iter(stored.values()))
         if any(values.keys() != first.keys() for values in stored.values()):
             raise self._torn(parameter, "kinds of state")
-        if first and self._kind in _NEEDS:
-            needed = [*_NEEDS[self._kind][1:], *(k for on, k in _NEEDS_IF.items() if group.get(on))]
-            if lacking := [key for key in needed if key not in first]:
-                raise self._other_kind(f"it has no {listing(lacking)}")
+        if first and (lacking := [key for key in self._needed(group) if key not in first]):
+            raise self._other_kind(f"it has no {listing(lacking)}")
         if not parameter.has_state_here:
             return {}
-        state = {}
-        for key in first:
-            values = {name: found[key] for name, found in stored.items()}
-            if key not in SCALAR_STATE and all(
-                getattr(value, "shape", None) == parameter.slots[name].shape
-                for name, value in values.items()
-            ):
-                state[key] = self._elementwise(parameter, key, values, before.get(key))
-            else:
-                state[key] = self._other(parameter, key, values, before.get(key), group)
-        return state
+        if self._kind == "Adafactor":
+            self._require_factors(parameter)
+        by_key = {key: {name: found[key] for name, found in stored.items()} for key in first}
+        return {k: self._piece(parameter, k, v, before.get(k), group) for k, v in by_key.items()}
+
+    def _piece(
+        self, parameter: Parameter, key: Key, values: ByName, before: object, group: Mapping
+    ) -> object:
+        """One key of a parameter's state, from the value that each of its names has."""
+        (name, value), *others = values.items()
+        slot, label = parameter.slots[name], self._stored_name(name, key)
+        if isinstance(value, RankValues):
+            raise self._plan.differs_by_rank(label)
+        shapes = {name: self._shape(slot) for name, slot in parameter.slots.items()}
+        is_tensor = isinstance(value, LazyTensor | np.ndarray | np.generic)
+        if is_tensor and key not in SCALAR_STATE and shapes[name] is not None:
+            alike = all(getattr(values[n], "shape", None) == shape for n, shape in shapes.items())
+            if alike or key in self._needed(group):
+                return self._elementwise(parameter, key, values, before)
+        if isinstance(value, LazyTensor) and value.shape and key not in SCALAR_STATE:
+            if isinstance(before, torch.Tensor) and _can_hold(before, value, slot):
+                live = join(self._entry, "state", name, str(key))
+                self._plan.fill(local_of(before, live), live, value, label)
+                return before
+            self._require_whole(slot, key)
+        if not all(same(value, other) for _, other in others):
+            raise self._torn(parameter, f"values of {key}")
+        device = self._plan.device_of(parameter.tensor)
+        if key in SCALAR_STATE and self._kind not in (None, "SparseAdam"):
+            near = group.get("fused") or group.get("capturable") or self._kind == "ASGD"
+            return self._counter(value, label, before, device if near else "cpu")
+        return self._as_stored(key, value, label, before, device)
+
+    def _shape(self, slot: Slot) -> Shape | None:
+        """A lazy parameter has the shape that this load gives it, if any."""
+        return replace(slot, tensor=self._plan.planned(slot.tensor)).shape
+
+    def _needed(self, group: Mapping) -> list[str]:
+        if self._kind not in _NEEDS:
+            return []
+        return [*_NEEDS[self._kind][1:], *(k for on, k in _NEEDS_IF.items() if group.get(on))]
 
     def _torn(self, parameter: Parameter, what: str) -> MismatchError:
         return MismatchError(
@@ -151,7 +182,7 @@ class Restorer:
         )
 
     def _elementwise(
-        self, parameter: Parameter, key: Any, values: dict, before: Any
+        self, parameter: Parameter, key: Key, values: ByName, before: Any
     ) -> torch.Tensor:
         """State with one element for each of the parameter's, and so sharded as that is."""
         plan, tensor = self._plan, before
@@ -161,11 +192,10 @@ class Restorer:
                 self._kind and dtypes.is_float(stored) and parameter.tensor.is_floating_point()
             )
             dtype = parameter.tensor.dtype if follows else torch_bridge.torch_dtype(stored)
+            # The padding of a flat parameter stays zero.
+            make = torch.zeros_like if is_flat(parameter) else torch.empty_like
             device = plan.device_of(parameter.tensor)
-            make = (
-                torch.zeros_like if is_flat(parameter) else torch.empty_like
-            )  # padding stays zero
-            tensor = make(parameter.tensor, dtype=dtype, device=device)
+            tensor = make(plan.planned(parameter.tensor), dtype=dtype, device=device)
             devices.prefer_large_pages(memory_of(tensor, self._entry))
         for name, value in values.items():
             live = join(self._entry, "state", name, str(key))
@@ -174,92 +204,78 @@ class Restorer:
             )
         return tensor
 
-    def _other(
-        self, parameter: Parameter, key: Any, values: dict, before: Any, group: Mapping
-    ) -> Any:
-        (name, value), slot = next(iter(values.items())), next(iter(parameter.slots.values()))
-        label, live = self._stored_name(name, key), join(self._entry, "state", name, str(key))
-        if isinstance(value, RankValues):
-            raise self._plan.differs_by_rank(label)
-        is_sized = isinstance(value, LazyTensor) and value.shape and key not in SCALAR_STATE
-        if is_sized and self._kind in _NEEDS and self._is_misfit(key, value, values, parameter):
-            wrong = {n: v for n, v in values.items() if v.shape != parameter.slots[n].shape}
-            self._plan.findings.misshapen += [
-                f"{join(self._entry, 'state', n, str(key))} is stored as {v.shape}, for a "
-                f"parameter of shape {parameter.slots[n].shape}"
-                for n, v in wrong.items()
-            ]
-            return None
-        if (
-            is_sized
-            and isinstance(before, torch.Tensor)
-            and (is_distributed(before) or not slot.is_split)
-        ):
-            self._plan.fill(local_of(before, live), live, value, label)
-            return before
-        if is_sized and slot.is_split:
+    def _require_whole(self, slot: Slot, key: Key) -> None:
+        if slot.is_split:
             raise UnsupportedError(
                 f"the state {key!r} is not shaped like its parameters, so nothing says how to "
                 "shard it with them.",
                 "Load it into an unsharded model, or load the weights alone.",
                 self._stored.where,
             )
-        if not all(optimizers.same(value, other) for other in values.values()):
-            raise self._torn(parameter, f"values of {key}")
-        device = self._plan.device_of(parameter.tensor)
-        if key in SCALAR_STATE and self._kind not in (None, "SparseAdam"):
-            near = group.get("fused") or group.get("capturable") or self._kind == "ASGD"
-            return self._scalar(value, label, before, device if near else "cpu")
-        if key in SCALAR_STATE and isinstance(value, LazyTensor) and type(before) in (int, float):
-            return type(before)(value.numpy().item())
-        if isinstance(before, torch.Tensor) and isinstance(value, int | float):
-            return torch.full_like(before, value)
-        like = before if before is not None or key == "step" else torch.empty(0, device=device)
-        return Rebuilder(self._plan)(value, label, like)
 
-    def _is_misfit(self, key: Any, value: LazyTensor, values: dict, parameter: Parameter) -> bool:
-        if self._kind != "Adafactor":
-            return key in (*_NEEDS[str(self._kind)], *_NEEDS_IF.values())
-        name = next(iter(values))
-        return (
-            optimizers.misfit_of(self._stored.state[name], parameter.slots[name].shape) is not None
-        )
+    def _require_factors(self, parameter: Parameter) -> None:
+        """Adafactor keeps a vector's variance whole, and a matrix's by row and by column."""
+        for name, slot in parameter.slots.items():
+            shape, stored = self._shape(slot), self._stored.state.get(name, {})
+            for key, dim in (("variance", None), ("row_var", -1), ("col_var", -2)):
+                if shape is None or not isinstance(value := stored.get(key), LazyTensor):
+                    continue
+                if value.shape != (put(shape, len(shape) + dim, 1) if dim else shape):
+                    self._plan.findings.misshapen.append(
+                        f"{join(self._entry, 'state', name, key)} is stored as {value.shape}, for "
+                        f"a parameter of shape {shape}"
+                    )
 
-    def _scalar(self, value: Any, label: str, before: Any, device: Any) -> torch.Tensor:
+    def _counter(self, value: object, label: str, before: object, device: Device) -> torch.Tensor:
         """torch.optim counts in float tensors. Older releases and other frameworks use integers."""
         source = self._plan.tensor(value, label)
         if isinstance(before, torch.Tensor) and before.is_floating_point():
             source = source.astype(before.dtype)
         elif not isinstance(value, LazyTensor) or source.dtype.name not in ("float32", "float64"):
             source = source.astype("float32")
-        return self._plan.fresh(source, label, device)
+        return self._plan.fresh(source[0] if source.shape == (1,) else source, label, device)
 
-    def _stored_name(self, name: str, key: Any) -> str:
+    def _as_stored(
+        self, key: Key, value: object, label: str, before: object, device: Device
+    ) -> object:
+        """State of the optimizer's own design. New tensors go to their parameter's device."""
+        if key in SCALAR_STATE and isinstance(value, LazyTensor) and type(before) in (int, float):
+            return type(before)(value.numpy().item())  # type: ignore[call-arg]
+        like = before if before is not None or key == "step" else torch.empty(0, device=device)
+        return Rebuilder(self._plan)(value, label, like)
+
+    def _stored_name(self, name: str, key: Key) -> str:
         return join(self._label, "state", str(self._named.labels.get(name, name)), str(key))
 
-    def _set(self, states: dict[Parameter, Any], loose: dict, settings: list[dict]) -> None:
+    def _finish(self, states: dict, loose: dict, settings: list[dict], extras: dict | None) -> None:
+        live, own = self._live, self._plan.own
+        states = {one: own.refilled(before, states[one]) for one, before in live.states()}
+        loose = own.refilled(live.loose, loose)
+        if live.custom is None:
+            self._set(states, loose, settings)
+        else:
+            self._hand_over(live.custom, states, loose, settings, own.refilled(live.custom, extras))
+
+    def _set(self, states: dict[Parameter, dict], loose: dict, settings: list[dict]) -> None:
         optimizer, stepper = self._live.optimizer, self._live.stepper
-        for parameter, state in states.items():
-            if state:
-                stepper.state[parameter.tensor] = state
-            else:
-                stepper.state.pop(parameter.tensor, None)
-        stepper.state.update(loose)
         for groups in {id(one): one.param_groups for one in (optimizer, stepper)}.values():
-            for group, new in zip(groups, settings):
-                _update(group, new)
+            self._plan.own.update(groups, settings)
+        for key in [*self._live.loose, *(parameter.tensor for parameter in states)]:
+            stepper.state.pop(key, None)
+        stepper.state.update({one.tensor: state for one, state in states.items() if state} | loose)
         # As after load_state_dict, the optimizer gets to bring old state up to date.
         stepper.__setstate__({"state": stepper.state, "param_groups": stepper.param_groups})
 
-    def _hand_over(self, states: dict, loose: dict, settings: list[dict], extras: dict) -> None:
+    def _hand_over(
+        self, custom: dict, states: dict, loose: dict, settings: list[dict], extras: dict
+    ) -> None:
         """For an optimizer with a `load_state_dict`, or hooks, of its own."""
-        optimizer, own = self._live.optimizer, self._live.custom or {}
-        ids = [key for group in own["param_groups"] for key in group["params"]]
-        state = {
-            key: dict(states[one]) for key, one in zip(ids, self._live.parameters) if states[one]
-        }
-        groups = [_update(dict(group), new) for group, new in zip(own["param_groups"], settings)]
-        optimizer.load_state_dict(own | extras | {"state": state | loose, "param_groups": groups})
+        optimizer = self._live.optimizer
+        groups = [dict(group) | new for group, new in zip(custom["param_groups"], settings)]
+        ids = [key for group in groups for key in group["params"]]
+        state = {key: dict(values) for key, values in zip(ids, states.values()) if values}
+        saved = custom | extras | {"state": state | loose, "param_groups": groups}
+        self._plan.own.hand_over(optimizer, saved)
         for parameter, built in states.items():  # torch casts all state to its parameter's dtype
             now = optimizer.state.get(parameter.tensor, {})
             for key, tensor in built.items():
@@ -268,10 +284,6 @@ class Restorer:
                     now[key] = tensor
 
 
-def _update(group: dict[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
-    for key, value in settings.items():
-        old = group.get(key)
-        # A compiled or captured step needs a learning rate that is a tensor to stay one.
-        is_number = isinstance(old, torch.Tensor) and isinstance(value, int | float)
-        group[key] = torch.full_like(old, value) if is_number else value  # type: ignore[arg-type]
-    return group
+def _can_hold(before: torch.Tensor, value: LazyTensor, slot: Slot) -> bool:
+    """State that has grown or shrunk since, as a history does, is replaced."""
+    return is_distributed(before) or (not slot.is_split and before.shape == value.shape)

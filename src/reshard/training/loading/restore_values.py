@@ -6,9 +6,12 @@ import copy
 from collections.abc import MutableMapping, MutableSequence
 from typing import Any
 
+import numpy as np
 import torch
+from torch.optim import Optimizer
 
-from reshard.core import lazy, torch_bridge, tree
+from reshard.core import dtypes, torch_bridge, tree
+from reshard.core.arrays import Array
 from reshard.core.errors import MismatchError, UnsupportedError, count, printable
 from reshard.core.index import Index
 from reshard.core.lazy import LazyTensor
@@ -22,7 +25,6 @@ from reshard.training.live.entries import Entries
 from reshard.training.live.models import Declared, Slot
 from reshard.training.live.per_rank import RNG, PerRank, is_stateful, resume_without_drawing
 from reshard.training.loading.plan import Plan, Stage
-from reshard.training.transport.pooling import Array
 from reshard.training.transport.teams import position_in
 
 
@@ -61,7 +63,7 @@ class Rebuilder:
         slot = Slot(dotted(path), like, declared=place)
         if self._entry is None and not slot.is_split:
             return False
-        self._plan.fill(slot.carve(self._plan.memory_for(like)), slot.name, stored, label)
+        self._plan.fill_slot(slot, slot.name, stored, label)
         return True
 
     def _container(self, stored: Any, label: str, like: Any, path: Path) -> Any:
@@ -129,11 +131,14 @@ def stateful(plan: Plan, entries: Entries, path: Path, found: Found) -> None:
     # Asking a data loader for its state would start it.
     like = None if isinstance(target, torch.utils.data.DataLoader) else target.state_dict()
     built = Rebuilder(plan, entries.declared)(found.node, found.label, like, path)
-    plan.then(Stage.OBJECTS, lambda: _hand_over(target, built))
+    plan.then(Stage.OBJECTS, lambda: _hand_over(plan, target, like, built))
 
 
-def _hand_over(target: Any, state: Any) -> None:
-    target.load_state_dict(state)
+def _hand_over(plan: Plan, target: Any, like: object, state: object) -> None:
+    if isinstance(target, Optimizer):
+        plan.own.hand_over(target, plan.own.refilled(like, state))
+    else:  # a scheduler that holds its optimizer's `lr` tensor goes on holding it
+        target.load_state_dict(plan.own.refilled(like, state, write=False))
     resume_without_drawing(target)
 
 
@@ -150,7 +155,8 @@ def per_rank(
 
     def restore(state: Any) -> None:
         if is_stateful(marked.value):
-            _hand_over(marked.value, state)
+            own = marked.value.state_dict() if isinstance(marked.value, Optimizer) else None
+            _hand_over(plan, marked.value, own, state)
         else:
             marked.value = state
 
@@ -199,9 +205,8 @@ def _of_rank(node: Any, rank: int) -> Any:
 
 def tensor(plan: Plan, slot: Slot, found: Found) -> None:
     stored = found.node
-    if isinstance(stored, int | float):
-        exact = torch_bridge.numpy_dtype(slot.tensor.dtype)
-        number = plan.tensor(stored, found.label)
-        named = LazyTensor((), number.dtype, lazy.pieces_of(number), f"{plan.where}: {found.label}")
-        stored = named.astype(exact).numpy()  # fails now if it must, with the target untouched
-    plan.fill(slot.carve(plan.memory_for(slot.tensor)), slot.name, stored, found.label)
+    if isinstance(stored, float) and slot.tensor.is_floating_point():
+        # A number has no dtype to lose, and an overflow shows while the target is untouched.
+        dtype = torch_bridge.numpy_dtype(slot.tensor.dtype)
+        stored = dtypes.cast(np.asarray(stored), dtype, f"{plan.where}: {found.label}")
+    plan.fill_slot(slot, slot.name, stored, found.label)

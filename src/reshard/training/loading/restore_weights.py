@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from reshard.core import tree
+from reshard.core import dtypes, tree
 from reshard.core.errors import MismatchError, count, listing
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import RankValues
@@ -33,18 +33,18 @@ def restore(
     plan: Plan, weights: Weights, entry: str, match: Match, ties: dict[str, Hashable]
 ) -> None:
     """`ties` has the names of all ranks. Names with the same value are one tensor."""
-    stored = {ties[name]: leaf for name, leaf in match.pairs.items()}
+    by_tie = {ties[name]: leaf for name, leaf in match.pairs.items()}
+    leaves = {name: by_tie[tie] for name, tie in ties.items() if tie in by_tie} | match.pairs
     missing = plan.findings.missing.setdefault(entry, [])
     plan.findings.unexpected[entry] = list(match.rest)
     for model in weights.models:
         for name, slot in model.direct.items():
-            if leaf := match.pairs.get(name) or stored.get(ties[name]):
+            if leaf := leaves.get(name):
+                # In a bare state dict, nothing but its shape tells a weight from a buffer.
+                is_weight = weights.mapping is not None and len(slot.shape or ()) > 1
                 with plan.collecting():
-                    target = slot.carve(plan.memory_for(slot.tensor))
-                    # In a bare state dict, nothing but its shape tells a weight from a buffer.
-                    is_weight = weights.mapping is not None and len(slot.shape) > 1
                     value = leaf.value if is_weight else _one(plan, leaf, slot)
-                    plan.fill(target, join(entry, name), value, leaf.stored)
+                    plan.fill_slot(slot, join(entry, name), value, leaf.stored)
             elif not _is_optional(model, name, slot):
                 missing.append(name)
     for name, holder in weights.items():
@@ -54,9 +54,12 @@ def restore(
             _extra_state(plan, holder, weights.mapping, name, leaf)
         else:
             missing.append(name)
-    for hooked in weights.hooked:
+    offers = [_Offer(plan, hooked, entry, match, leaves) for hooked in weights.hooked]
+    for offer in offers:
         with plan.collecting():
-            _through_hooks(plan, hooked, entry, match, {n: stored.get(t) for n, t in ties.items()})
+            offer.restore()
+    if offers and ties and not match.pairs:
+        plan.checks.append(partial(_require_taken, plan, offers, entry))
     for model in weights.models:
         plan.checks.append(partial(_check_meta, plan, model, entry, missing))
 
@@ -71,11 +74,16 @@ def _is_under(name: str, prefix: str) -> bool:
     return not prefix or name.startswith(f"{prefix}.")
 
 
-def _one(plan: Plan, leaf: Leaf, slot: Slot) -> Any:
+def _inside(name: str, prefix: str) -> str:
+    return name[len(prefix) :].removeprefix(".")
+
+
+def _one(plan: Plan, leaf: Leaf, slot: Slot) -> object:
     """Buffers such as BatchNorm's differ between the files of ranks. DDP keeps the first rank's."""
     if not isinstance(leaf.value, RankValues) or slot.is_parameter or slot.is_split:
         return leaf.value
-    if {getattr(lookup.read(item), "shape", None) for item in leaf.value} != {slot.shape}:
+    shapes = {getattr(lookup.read(item), "shape", "none") for item in leaf.value}
+    if len(shapes) > 1 or slot.shape not in (None, *shapes):
         return leaf.value
     plan.findings.warnings.append(
         f"{plan.where}: the ranks saved different values for some buffers; rank 0's were loaded."
@@ -83,23 +91,25 @@ def _one(plan: Plan, leaf: Leaf, slot: Slot) -> Any:
     return leaf.value[0]
 
 
-def _extra_state(plan: Plan, holder: Any, mapping: Any, name: str, leaf: Leaf) -> None:
+def _extra_state(plan: Plan, holder: object, mapping: Any, name: str, leaf: Leaf) -> None:
     with plan.collecting():
-        is_module = isinstance(holder, nn.Module)
-        like = holder.get_extra_state() if is_module else holder
+        like, put = (
+            (holder.get_extra_state(), holder.set_extra_state)
+            if isinstance(holder, nn.Module)
+            else (holder, partial(mapping.__setitem__, name))
+        )
         built = Rebuilder(plan)(leaf.value, leaf.stored, like, (name,))
-        put = holder.set_extra_state if is_module else partial(mapping.__setitem__, name)
         plan.then(Stage.MODEL, partial(put, built))
 
 
 def _check_meta(plan: Plan, model: Model, entry: str, missing: Collection[str]) -> None:
     """Memory that nothing fills would hold junk, so such tensors stay on the meta device."""
-    tensors = {name: slot.tensor for name, slot in model.slots.items()} | model.transient
+    tensors = {n: s.tensor for n, s in model.slots.items() if not s.offloaded} | model.transient
     if plan.device is None or not any(tensor.is_meta for tensor in tensors.values()):
         return
     if model.root is not None:
         plan.then(Stage.ADOPT, partial(fsdp2.adopt_new_storage, model.root))
-    empty = [n for n, t in tensors.items() if not plan.is_allocated(t) and n not in missing]
+    empty = [n for n, t in tensors.items() if plan.planned(t).is_meta and n not in missing]
     if empty and plan.strict:
         raise MismatchError(
             f"no checkpoint holds {count(len(empty), 'tensor')} that "
@@ -111,89 +121,120 @@ def _check_meta(plan: Plan, model: Model, entry: str, missing: Collection[str]) 
     plan.findings.missing[entry] += empty
 
 
-def _through_hooks(
-    plan: Plan, hooked: Hooked, entry: str, match: Match, stored: dict[str, Leaf | None]
-) -> None:
-    """Hooks get copies. If the names are not their own, a trial shows what they make of them."""
-    known = {n: match.pairs.get(join(hooked.prefix, n)) for n in hooked.saved}
-    leaves = {n: leaf or stored[join(hooked.prefix, n)] for n, leaf in known.items()}
-    offered = {name: leaf for name, leaf in leaves.items() if leaf}
-    spare = {
-        names.plain(name)[len(join(hooked.prefix, "x")) - 1 :]: name
-        for name in match.rest
-        if _is_under(names.plain(name), hooked.prefix)
-    }
-    offered = {name: match.rest[full] for name, full in spare.items()} | offered
-    slots = hooked.slots.values()
-    is_exact = offered.keys() == hooked.saved.keys() and all(
-        getattr(lookup.read(offered[name].value), "shape", None) == slot.shape
-        for name, slot in hooked.saved.items()
-        if isinstance(slot, Slot)
-    )
-    needs_trial = not is_exact or any(slot.tensor.is_meta for slot in slots)
-    as_whole = needs_trial or any(slot.member or slot.declared for slot in slots)
-    values = _staged(plan, hooked, entry, offered, as_whole, early=needs_trial)
-    versions = {
-        name[len(join(hooked.prefix, "x")) - 1 :]: facts
-        for name, facts in match.versions.items()
-        if _is_under(f"{name}.", hooked.prefix)
-    }
-    # With no stored versions, names that are not today's must be left to the hooks' migrations.
-    hooked = replace(hooked, metadata=(hooked.metadata if is_exact else {}) | versions)
-    if needs_trial:
-        plan.checks.append(partial(_try, plan, hooked, entry, values, spare))
-    else:
-        plan.findings.unexpected[entry] = [
-            n for n in plan.findings.unexpected[entry] if n not in spare.values()
-        ]
-    plan.then(Stage.MODEL, partial(hooked.load, values, as_whole))
-
-
-def _staged(
-    plan: Plan, hooked: Hooked, entry: str, offered: dict[str, Leaf], as_whole: bool, early: bool
-) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    made: dict[Hashable, torch.Tensor] = {}
-    for name, leaf in offered.items():
-        slot = hooked.saved.get(name)
-        stored = lookup.read(_one(plan, leaf, slot) if isinstance(slot, Slot) else leaf.value)
-        if not (
-            isinstance(slot, Slot) and isinstance(stored, LazyTensor) and stored.shape == slot.shape
-        ):
-            values[name] = Rebuilder(plan, early=early)(stored, leaf.stored)
-            continue
-        if slot.key not in made and as_whole:
-            made[slot.key] = torch.empty(slot.shape, dtype=slot.tensor.dtype, device="cpu")
-        elif slot.key not in made:
-            made[slot.key] = torch.empty_like(slot.tensor)
-        values[name] = made[slot.key]
-        target = whole(values[name], name) if as_whole else slot.carve(values[name])
-        plan.fill(target, join(entry, hooked.prefix, name), stored, leaf.stored, early=early)
-    return values
-
-
-def _try(
-    plan: Plan, hooked: Hooked, entry: str, values: dict[str, Any], spare: dict[str, str]
-) -> None:
-    copies = tree.map_leaves(values, lambda v: v.clone() if isinstance(v, torch.Tensor) else v)
-    try:
-        missing, unexpected, written = hooked.trial(copies)
-    except Exception as error:
-        module = join(entry, hooked.prefix)
+def _require_taken(plan: Plan, offers: list[_Offer], entry: str) -> None:
+    if not any(offer.is_taken for offer in offers):
+        own = [join(offer.hooked.prefix, name) for offer in offers for name in offer.hooked.saved]
         raise MismatchError(
-            f"the module {module!r} refused the stored tensors: {error}".splitlines(),
-            "Check that this is the right model.",
-            plan.where,
-        ) from error
-    taken = {full for name, full in spare.items() if name not in unexpected}
-    found = plan.findings
-    found.missing[entry] += [join(hooked.prefix, name) for name in missing]
-    found.unexpected[entry] = [name for name in found.unexpected[entry] if name not in taken]
-    for name in written:
-        plan.memory_for(hooked.slots[name].tensor)
-    if values and len(unexpected) == len(values) and not written and not hooked.prefix:
-        raise MismatchError(
-            "none of the model's names is there.",
+            f"nothing in the checkpoint matches {repr(entry) if entry else 'the model'}, and its "
+            f"load hooks took none of the stored names. It needs names such as {listing(own[:3])}.",
             "Check that this is the right model, or pass at= or rename=.",
             plan.where,
         )
+
+
+class _Offer:
+    """What a module with hooks is given: copies of its own names and of spare ones under it."""
+
+    def __init__(
+        self, plan: Plan, hooked: Hooked, entry: str, match: Match, leaves: Mapping[str, Leaf]
+    ) -> None:
+        self._plan, self.hooked, self._entry, prefix = plan, hooked, entry, hooked.prefix
+        plain = {names.plain(name): name for name in match.rest}
+        #: Names that only the hooks may know, each with its spelling in the report.
+        self._spare = {
+            _inside(n, prefix): full for n, full in plain.items() if _is_under(n, prefix)
+        }
+        self._leaves = {name: match.rest[full] for name, full in self._spare.items()}
+        self._leaves |= {n: leaf for n in hooked.saved if (leaf := leaves.get(join(prefix, n)))}
+        self._versions = {
+            _inside(name, prefix): facts
+            for name, facts in match.versions.items()
+            if _is_under(f"{name}.", prefix)
+        }
+        self.is_taken = False
+
+    def restore(self) -> None:
+        slots = self.hooked.slots.values()
+        for slot in slots if self._leaves else ():
+            slot.require_values()
+        is_current = self._leaves.keys() == self.hooked.saved.keys() and all(
+            self._slot_for(name) for name, own in self.hooked.saved.items() if isinstance(own, Slot)
+        )
+        # With no stored versions, names that are not today's must be left to the hooks' migrations.
+        versions = (self.hooked.metadata if is_current else {}) | self._versions
+        self.hooked = replace(self.hooked, metadata=versions)
+        if is_current and not any(slot.tensor.is_meta for slot in slots):
+            self._as_saved()
+        else:
+            self._after_a_trial()
+
+    def _as_saved(self) -> None:
+        """The hooks get what they would save themselves, in shards where those are DTensors."""
+        as_whole = any(slot.member or slot.declared for slot in self.hooked.slots.values())
+        values = self._copies(as_whole, early=False)
+        self._note_taken(self._leaves)
+        self._plan.then(Stage.MODEL, partial(self.hooked.load, values, as_whole))
+
+    def _after_a_trial(self) -> None:
+        """Only running the hooks shows what they make of other names, and what they write."""
+        values = self._copies(as_whole=True, early=True)
+        self._plan.checks.append(partial(self._try, values))
+        self._plan.then(Stage.MODEL, partial(self.hooked.load, values, True))
+
+    def _slot_for(self, name: str) -> Slot | None:
+        """The slot that is saved under this name, if the stored tensor has its shape."""
+        slot, stored = self.hooked.saved.get(name), lookup.read(self._leaves[name].value)
+        fits = isinstance(slot, Slot) and getattr(stored, "shape", "none") == slot.shape
+        return slot if fits else None
+
+    def _copies(self, as_whole: bool, early: bool) -> dict[str, object]:
+        plan, values = self._plan, {}
+        made: dict[Hashable, torch.Tensor] = {}
+        for name, leaf in self._leaves.items():
+            slot = self.hooked.saved.get(name)
+            stored = lookup.read(_one(plan, leaf, slot) if isinstance(slot, Slot) else leaf.value)
+            if not (
+                isinstance(slot, Slot)
+                and isinstance(stored, LazyTensor)
+                and stored.shape == slot.shape
+                and not (self._spare and dtypes.is_float8(stored.dtype))  # a hook may scale it
+            ):
+                like = torch.empty(0, device="cpu")  # so that a numpy weight comes as a tensor
+                hint = like if isinstance(slot, Slot) or name in self._spare else None
+                values[name] = Rebuilder(plan, early=early)(stored, leaf.stored, hint)
+                continue
+            if slot.key not in made and as_whole:
+                made[slot.key] = torch.empty(stored.shape, dtype=slot.tensor.dtype, device="cpu")
+            elif slot.key not in made:
+                made[slot.key] = torch.empty_like(slot.tensor)
+            values[name] = copy = made[slot.key]
+            live = join(self._entry, self.hooked.prefix, name)
+            target = whole(copy, name) if as_whole else slot.carve(copy)
+            plan.fill(target, live, stored, leaf.stored, early=early)
+        return values
+
+    def _try(self, values: dict[str, object]) -> None:
+        plan, hooked = self._plan, self.hooked
+        copies = tree.map_leaves(values, lambda v: v.clone() if isinstance(v, torch.Tensor) else v)
+        try:
+            missing, unexpected, written = hooked.trial(copies)
+        except Exception as error:
+            module = join(self._entry, hooked.prefix)
+            raise MismatchError(
+                f"the module {module!r} refused the stored tensors: {error}".splitlines(),
+                "Check that this is the right model.",
+                plan.where,
+            ) from error
+        plan.findings.missing[self._entry] += [join(hooked.prefix, name) for name in missing]
+        self._note_taken(self._leaves.keys() - unexpected)
+        self.is_taken |= bool(written)
+        for name, shape in written.items():
+            plan.memory_for(hooked.slots[name].tensor, shape)
+
+    def _note_taken(self, taken: Collection[str]) -> None:
+        known = {self._spare[name] for name in taken if name in self._spare}
+        unexpected = self._plan.findings.unexpected
+        unexpected[self._entry] = [name for name in unexpected[self._entry] if name not in known]
+        left = (lookup.read(leaf.value) for n, leaf in self._leaves.items() if n not in taken)
+        self._plan.reached -= {value for value in left if isinstance(value, LazyTensor)}
+        self.is_taken = bool(taken)

@@ -1,0 +1,65 @@
+"""Keeping an optimizer's own tensors through a load: a captured graph holds their addresses."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any, TypeGuard
+
+import torch
+from torch.optim import Optimizer
+
+from reshard.core import torch_bridge, tree
+from reshard.naming.optimizers import settings
+from reshard.training.layouts.local import memory_key
+
+
+class OwnTensors:
+    """One tensor may stand in several places, as a default `lr` does in each group.
+
+    The first place gives it its value. A place that needs another value gets a new tensor.
+    """
+
+    def __init__(self) -> None:
+        self._settled: dict[Hashable, torch.Tensor] = {}
+
+    def refilled(self, old: Any, new: Any, write: bool = True) -> Any:
+        """`new`, with each tensor or number moved into the tensor at the same place in `old`.
+
+        Without `write`, only tensors that were refilled before are taken.
+        """
+        if tree.is_container(new) and tree.is_container(old):
+            olds = dict(tree.children(old))
+            pairs = [(k, self.refilled(olds.get(k), v, write)) for k, v in tree.children(new)]
+            return tree.rebuilt(new, pairs)
+        if not _is_writable(old):
+            return new
+        if write and isinstance(new, int | float):
+            new = torch.full_like(old, new)
+        if not _is_writable(new) or (new.shape, new.dtype) != (old.shape, old.dtype):
+            return new
+        if write and memory_key(old) not in self._settled:
+            self._settled[memory_key(old)] = old
+            return old if new is old else old.copy_(new)
+        is_settled = memory_key(old) in self._settled
+        return old if is_settled and (new is old or torch.equal(old, new.to(old.device))) else new
+
+    def update(self, groups: list[dict[str, Any]], new: list[dict[str, Any]]) -> None:
+        """Give groups new settings. Those that get none keep their values."""
+        for group, changed in zip(groups, new):
+            kept = {key: value for key, value in settings(group).items() if key not in changed}
+            self.refilled(kept, kept)
+        for group, changed in zip(groups, new):
+            group.update(self.refilled(group, changed))
+
+    def hand_over(self, optimizer: Optimizer, saved: Any) -> None:
+        """`load_state_dict`, which copies the groups, and then the groups' own tensors back."""
+        before = [settings(group) for group in optimizer.param_groups]
+        optimizer.load_state_dict(saved)
+        for old, group in zip(before, optimizer.param_groups):
+            group.update(self.refilled(old, settings(group)))
+
+
+def _is_writable(value: object) -> TypeGuard[torch.Tensor]:
+    if not (isinstance(value, torch.Tensor) and torch_bridge.is_plain(value)):
+        return False
+    return not value.is_meta and 0 not in value.stride()
