@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Hashable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,8 +34,8 @@ class Hooked:
     module: nn.Module
     slots: dict[str, Slot]
     #: Its `state_dict()`, with a `Slot` in the place of each tensor.
-    saved: dict[str, Any]
-    metadata: dict[str, Any]
+    saved: dict[str, object]
+    metadata: dict[str, dict[str, object]]
     #: Tensors that its hooks compute from parameters of which they were given only a part.
     partial: list[str] = field(default_factory=list)
 
@@ -48,7 +48,7 @@ class Hooked:
                 "Use DTensors (fully_shard), or a hook that only renames.",
             )
 
-    def trial(self, values: dict[str, Any]) -> tuple[list[str], list[str], dict[str, Shape]]:
+    def trial(self, values: dict[str, object]) -> tuple[list[str], list[str], dict[str, Shape]]:
         """Load into throwaway tensors: the missing and unexpected names, and the written shapes."""
         with ExitStack() as undo:
             stand_ins = undo.enter_context(_unwrapped(self, lambda slot: _whole_like(slot, "cpu")))
@@ -62,7 +62,7 @@ class Hooked:
                 {n: tuple(t.shape) for n, t in stand_ins.items() if t._version},
             )
 
-    def load(self, values: dict[str, Any], whole: bool) -> None:
+    def load(self, values: dict[str, object], whole: bool) -> None:
         """With `whole`, the values are whole tensors, even where the parameters are sharded."""
 
         def stand_in(slot: Slot) -> torch.Tensor | None:
@@ -79,7 +79,7 @@ class Hooked:
             for box, view in self.slots[name].carve(self.slots[name].tensor).parts:
                 view.copy_(tensor.detach()[box.slices()])
 
-    def _load(self, values: dict[str, Any]) -> tuple[list[str], list[str]]:
+    def _load(self, values: dict[str, object]) -> tuple[list[str], list[str]]:
         state: Any = OrderedDict(values)
         state._metadata = self.metadata
         load: Any = nn.Module.load_state_dict if self.prefix else type(self.module).load_state_dict
@@ -130,7 +130,7 @@ def _unwrapped(
     """Present the module bare, and put everything back afterwards. Yields the stand-ins."""
     with ExitStack() as undo:
 
-        def swap(table: Any, key: str, value: Any) -> None:
+        def swap(table: MutableMapping, key: str, value: object) -> None:
             undo.callback(_put, table, key, table.get(key, _ABSENT))
             _put(table, key, value)
 
@@ -146,7 +146,7 @@ def _unwrapped(
                     strip(inner)
 
         strip(hooked.module)
-        made: dict[Any, torch.Tensor | None] = {}
+        made: dict[Hashable, torch.Tensor | None] = {}
         stand_ins = {}
         for name, slot in hooked.slots.items():
             key = slot.member or id(slot.tensor)
@@ -163,7 +163,7 @@ def _unwrapped(
         yield stand_ins
 
 
-def _put(table: MutableMapping, key: str, value: Any) -> None:
+def _put(table: MutableMapping, key: str, value: object) -> None:
     if value is _ABSENT:
         table.pop(key, None)
     else:

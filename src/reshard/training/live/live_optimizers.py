@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,7 +33,7 @@ class Parameter:
     #: False where another rank keeps the state: ZeRO's partition, or an empty slice under FSDP1.
     has_state_here: bool
 
-    def is_laid_out_alike(self, key: Any, value: Any) -> bool:
+    def is_laid_out_alike(self, key: Hashable, value: object) -> bool:
         """Whether a piece of state has one element for each element of the parameter."""
         if not isinstance(value, torch.Tensor) or key in SCALAR_STATE:
             return False
@@ -60,7 +60,7 @@ class LiveOptimizer:
         return {name: slot for one in self.parameters for name, slot in one.slots.items()}
 
     @property
-    def loose(self) -> dict[Any, Any]:
+    def loose(self) -> dict[Any, object]:
         """What it keeps in its state under no parameter."""
         if self.custom is None:
             return {k: v for k, v in self.stepper.state.items() if not isinstance(k, torch.Tensor)}
@@ -102,7 +102,7 @@ def _custom_state(optimizer: Optimizer) -> Any:
     return optimizer.state_dict()
 
 
-def _is_standard(saved: Any, optimizer: Optimizer) -> bool:
+def _is_standard(saved: object, optimizer: Optimizer) -> bool:
     if not (isinstance(saved, dict) and "state" in saved and "param_groups" in saved):
         return False
     keys = [group.get("params", ()) for group in saved["param_groups"]]
@@ -137,7 +137,7 @@ def _describe(optimizer: Optimizer, named: list[tuple[str, Slot]], custom: Any) 
     stepper = zero.stepper(optimizer)
     mine = {id(tensor) for group in stepper.param_groups for tensor in group["params"]}
     slots: dict[int, dict[str, Slot]] = {}
-    first: dict[Any, str] = {}
+    first: dict[Hashable, str] = {}
     aliases = {}
     for name, slot in named:
         if first.setdefault(slot.member or id(slot.tensor), name) == name:

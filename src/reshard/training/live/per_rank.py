@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, TypeGuard
 
 import numpy as np
 import torch
@@ -18,6 +18,12 @@ OnResize = Literal["error", "fresh"] | Callable[[list[Any]], Any]
 
 # How far to look for data loaders inside a stateful object, which may also hold a whole data set.
 _LOADER_DEPTH, _LOADER_BREADTH = 3, 100
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: Any, /) -> object: ...
 
 
 class PerRank:
@@ -74,12 +80,12 @@ class _Generators:
         return "the global generators"
 
 
-def is_stateful(value: object) -> bool:
+def is_stateful(value: object) -> TypeGuard[Stateful]:
     methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
     return not isinstance(value, type) and all(map(callable, methods))
 
 
-def resume_without_drawing(value: Any) -> None:
+def resume_without_drawing(value: object) -> None:
     """Keep a restored data loader from drawing a seed that the saved run had already drawn.
 
     A loader draws from torch's generator whenever it makes an iterator. The saved run had its
@@ -97,7 +103,7 @@ def _first_iterator(loader: Any) -> Any:
         return loader._get_iterator()
 
 
-def _loaders_in(value: Any, depth: int) -> Iterator[Any]:
+def _loaders_in(value: object, depth: int) -> Iterator[Any]:
     if isinstance(value, torch.utils.data.DataLoader):
         yield value
     elif depth:

@@ -241,8 +241,9 @@ class Restorer:
         """State of the optimizer's own design. New tensors go to their parameter's device."""
         if key in SCALAR_STATE and isinstance(value, LazyTensor) and type(before) in (int, float):
             return type(before)(value.numpy().item())  # type: ignore[call-arg]
-        like = before if before is not None or key == "step" else torch.empty(0, device=device)
-        return Rebuilder(self._plan)(value, label, like)
+        return Rebuilder(self._plan, device="cpu" if key == "step" else device)(
+            value, label, before
+        )
 
     def _stored_name(self, name: str, key: Key) -> str:
         return join(self._label, "state", str(self._named.labels.get(name, name)), str(key))

@@ -6,7 +6,6 @@ import copy
 from collections.abc import MutableMapping, MutableSequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch.optim import Optimizer
 
@@ -23,8 +22,14 @@ from reshard.naming.lookup import Found
 from reshard.naming.names import join
 from reshard.training.live.entries import Entries
 from reshard.training.live.models import Declared, Slot
-from reshard.training.live.per_rank import RNG, PerRank, is_stateful, resume_without_drawing
-from reshard.training.loading.plan import Plan, Stage
+from reshard.training.live.per_rank import (
+    RNG,
+    PerRank,
+    Stateful,
+    is_stateful,
+    resume_without_drawing,
+)
+from reshard.training.loading.plan import Device, Plan, Stage
 from reshard.training.transport.teams import position_in
 
 
@@ -37,28 +42,31 @@ class Rebuilder:
         declared: Declared | None = None,
         entry: str | None = None,
         early: bool = False,
+        device: Device = "cpu",
     ) -> None:
         """With `entry`, the tensors in `like` are the program's own, and are filled in place."""
         self._plan, self._declared = plan, declared or Declared(None)
-        self._entry, self._early = entry, early
+        self._entry, self._early, self._device = entry, early, device
 
-    def __call__(self, stored: Any, label: str, like: Any = None, path: Path = ()) -> Any:
+    def __call__(self, stored: object, label: str, like: object = None, path: Path = ()) -> Any:
         stored = lookup.read(stored)
         if isinstance(stored, RankValues):
             raise self._plan.differs_by_rank(label)
         if isinstance(like, torch.Tensor) and self._fill_in_place(stored, label, like, path):
             return like
         if isinstance(stored, LazyTensor):
-            on = like.device if isinstance(like, torch.Tensor) and not like.is_meta else "cpu"
-            tensor = self._plan.fresh(stored, label, on, self._early)
+            on = (
+                like.device if isinstance(like, torch.Tensor) and not like.is_meta else self._device
+            )
             as_array = isinstance(stored, Array) and not isinstance(like, torch.Tensor)
+            tensor = self._plan.fresh(stored, label, "cpu" if as_array else on, self._early)
             return torch_bridge.to_numpy(tensor) if as_array else tensor
         if tree.is_container(stored):
             return self._container(stored, label, like, path)
         value = self._plan.revive(stored, f"{self._plan.where}: {label}")
         return copy.copy(value) if value is stored else value  # the source may be loaded again
 
-    def _fill_in_place(self, stored: Any, label: str, like: torch.Tensor, path: Path) -> bool:
+    def _fill_in_place(self, stored: object, label: str, like: torch.Tensor, path: Path) -> bool:
         place = self._declared.find(dotted(path[:-1]), str(path[-1])) if path else None
         slot = Slot(dotted(path), like, declared=place)
         if self._entry is None and not slot.is_split:
@@ -66,7 +74,7 @@ class Rebuilder:
         self._plan.fill_slot(slot, slot.name, stored, label)
         return True
 
-    def _container(self, stored: Any, label: str, like: Any, path: Path) -> Any:
+    def _container(self, stored: Any, label: str, like: object, path: Path) -> object:
         likes = dict(tree.children(like))
         if optimizers.is_optimizer(stored):
             stored = _with_integer_ids(stored)
@@ -134,7 +142,7 @@ def stateful(plan: Plan, entries: Entries, path: Path, found: Found) -> None:
     plan.then(Stage.OBJECTS, lambda: _hand_over(plan, target, like, built))
 
 
-def _hand_over(plan: Plan, target: Any, like: object, state: object) -> None:
+def _hand_over(plan: Plan, target: Stateful, like: object, state: object) -> None:
     if isinstance(target, Optimizer):
         plan.own.hand_over(target, plan.own.refilled(like, state))
     else:  # a scheduler that holds its optimizer's `lr` tensor goes on holding it
@@ -153,7 +161,7 @@ def per_rank(
     stage = Stage.RANDOM if isinstance(marked, RNG) else Stage.OBJECTS
     like = marked.value if isinstance(marked.value, torch.Tensor) else None
 
-    def restore(state: Any) -> None:
+    def restore(state: object) -> None:
         if is_stateful(marked.value):
             own = marked.value.state_dict() if isinstance(marked.value, Optimizer) else None
             _hand_over(plan, marked.value, own, state)
@@ -188,14 +196,14 @@ def per_rank(
     plan.checks.append(choose)
 
 
-def _rank_values(node: Any) -> list[RankValues]:
+def _rank_values(node: object) -> list[RankValues]:
     """Per-rank files keep apart only the leaves that differ, so these may lie at any depth."""
     if isinstance(node, RankValues):
         return [node]
     return [found for _, child in tree.children(node) for found in _rank_values(child)]
 
 
-def _of_rank(node: Any, rank: int) -> Any:
+def _of_rank(node: object, rank: int) -> object:
     if isinstance(node, RankValues):
         return node[rank]
     if not tree.is_container(node):
@@ -205,8 +213,10 @@ def _of_rank(node: Any, rank: int) -> Any:
 
 def tensor(plan: Plan, slot: Slot, found: Found) -> None:
     stored = found.node
-    if isinstance(stored, float) and slot.tensor.is_floating_point():
-        # A number has no dtype to lose, and an overflow shows while the target is untouched.
-        dtype = torch_bridge.numpy_dtype(slot.tensor.dtype)
-        stored = dtypes.cast(np.asarray(stored), dtype, f"{plan.where}: {found.label}")
+    if isinstance(stored, int | float):  # fails now if it must, with the target untouched
+        number, dtype = (
+            plan.tensor(stored, found.label),
+            torch_bridge.numpy_dtype(slot.tensor.dtype),
+        )
+        stored = dtypes.cast(number.numpy(), dtype, f"{plan.where}: {found.label}")
     plan.fill_slot(slot, slot.name, stored, found.label)

@@ -158,7 +158,9 @@ class _Offer:
         for slot in slots if self._leaves else ():
             slot.require_values()
         is_current = self._leaves.keys() == self.hooked.saved.keys() and all(
-            self._slot_for(name) for name, own in self.hooked.saved.items() if isinstance(own, Slot)
+            getattr(lookup.read(self._leaves[name].value), "shape", "none") == slot.shape
+            for name, slot in self.hooked.saved.items()
+            if isinstance(slot, Slot)
         )
         # With no stored versions, names that are not today's must be left to the hooks' migrations.
         versions = (self.hooked.metadata if is_current else {}) | self._versions
@@ -180,12 +182,6 @@ class _Offer:
         values = self._copies(as_whole=True, early=True)
         self._plan.checks.append(partial(self._try, values))
         self._plan.then(Stage.MODEL, partial(self.hooked.load, values, True))
-
-    def _slot_for(self, name: str) -> Slot | None:
-        """The slot that is saved under this name, if the stored tensor has its shape."""
-        slot, stored = self.hooked.saved.get(name), lookup.read(self._leaves[name].value)
-        fits = isinstance(slot, Slot) and getattr(stored, "shape", "none") == slot.shape
-        return slot if fits else None
 
     def _copies(self, as_whole: bool, early: bool) -> dict[str, object]:
         plan, values = self._plan, {}
