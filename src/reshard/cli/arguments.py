@@ -6,8 +6,7 @@ import os
 import re
 import sys
 from contextlib import redirect_stdout
-from functools import reduce
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any
 
 from reshard.core.errors import UnsupportedError
@@ -17,9 +16,12 @@ def _bad(flag: str, text: str, remedy: str) -> UnsupportedError:
     return UnsupportedError(f"{flag} cannot be {text!r}.", remedy)
 
 
-def hints(factory: str | None, units: list[str] | None, split: list[str] | None) -> dict[str, Any]:
+def hints(
+    factory: str | None, units: list[str] | None, split: list[str] | None, despite: list[str] | None
+) -> dict[str, Any]:
     split_dims = dict(map(_split_dim, split)) if split else None
-    return {"model": factory and _built(factory), "units": units or None, "split_dims": split_dims}
+    model = factory and _built(factory)
+    return {"model": model, "units": units or None, "split_dims": split_dims, "despite": despite}
 
 
 def _split_dim(text: str) -> tuple[str, int | None]:
@@ -35,7 +37,7 @@ def _built(factory: str) -> Any:
     sys.path.insert(0, os.getcwd())  # as `python -m` does
     try:
         with redirect_stdout(sys.stderr):
-            built = reduce(getattr, name.split("."), import_module(module))()  # type: ignore[operator]
+            built = resolve_name(factory)()
         if built is None:
             raise TypeError("it returned None")
     except (Exception, SystemExit) as error:

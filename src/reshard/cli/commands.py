@@ -32,6 +32,7 @@ _AT = "Where the model lies, as in state.ema; or optimizer=PATH."
 _MODEL = "A function that returns the model, or (model, optimizer), for files that lack names."
 _UNIT = "A module that FSDP1 wrapped: a name, a glob or a class name. Repeatable."
 _SPLIT = "How an unmarked tensor-parallel slice was cut. NAME may be a glob. Repeatable."
+_DESPITE = "Pass an inferred problem that you know to be a false alarm. Repeatable."
 Source = Annotated[str, Argument(metavar="SRC", help=_SOURCE)]
 Many = list[str] | None
 At = Annotated[Many, _option("--at", "PATH", _AT)]
@@ -41,6 +42,7 @@ AsIs = Annotated[bool, _option("--as-is", None, "Take the tree and its names as 
 Model = Annotated[str | None, _option("--model", "PKG.MOD:FACTORY", _MODEL)]
 Units = Annotated[Many, _option("--unit", "MODULE", _UNIT)]
 SplitDims = Annotated[Many, _option("--split-dim", "NAME=DIM", _SPLIT)]
+Despite = Annotated[Many, _option("--despite", "NAME", _DESPITE)]
 Json = Annotated[bool, _option("--json", None, "Print the result as JSON.")]
 
 
@@ -89,12 +91,13 @@ def inspect(
     model: Model = None,
     units: Units = None,
     split_dims: SplitDims = None,
+    despite: Despite = None,
 ) -> None:
     """Show what a checkpoint holds, and what is wrong with it."""
     from reshard.cli import overview
     from reshard.offline import checkpoint, summary
 
-    hints = arguments.hints(model, units, split_dims)
+    hints = arguments.hints(model, units, split_dims, despite)
     try:
         facts = summary.summarize(
             checkpoint.opened(source, at=arguments.at(at), **hints), patterns or ()
@@ -142,6 +145,7 @@ def convert(
     model: Model = None,
     units: Units = None,
     split_dims: SplitDims = None,
+    despite: Despite = None,
     config_from: Annotated[
         str | None, _option("--config-from", "FOLDER", "For hf: take config and tokenizer here.")
     ] = None,
@@ -160,7 +164,10 @@ def convert(
     limits = {"max_shard_size": max_shard_size, "max_memory": max_memory}
     options: dict[str, Any] = {key: size for key, size in limits.items() if size is not None}
     options |= {"to": to, "at": arguments.at(at), "rename": arguments.rename(rename)}
-    options |= {"optimizer_keys": optimizer_keys, **arguments.hints(model, units, split_dims)}
+    options |= {
+        "optimizer_keys": optimizer_keys,
+        **arguments.hints(model, units, split_dims, despite),
+    }
     with launch.team() as team, terminal.progress("converting", team.rank == 0) as progress:
         done = reshard.convert(
             source,
@@ -199,12 +206,13 @@ def diff(
     model: Model = None,
     units: Units = None,
     split_dims: SplitDims = None,
+    despite: Despite = None,
     as_json: Json = False,
 ) -> None:
     """Compare two checkpoints by plain name, whatever their formats."""
     from reshard.cli import reports
 
-    options = {"at": arguments.at(at), **arguments.hints(model, units, split_dims)}
+    options = {"at": arguments.at(at), **arguments.hints(model, units, split_dims, despite)}
     with terminal.progress("comparing") as progress:
         found = reshard.diff(
             a, b, only=only or None, drop=drop, atol=atol, as_is=as_is, progress=progress, **options
@@ -222,12 +230,13 @@ def verify(
     model: Model = None,
     units: Units = None,
     split_dims: SplitDims = None,
+    despite: Despite = None,
     as_json: Json = False,
 ) -> None:
     """Check that every tensor is all there, and every checksum holds."""
     from reshard.cli import reports
 
-    hints = arguments.hints(model, units, split_dims)
+    hints = arguments.hints(model, units, split_dims, despite)
     with terminal.progress("verifying") as progress:
         found = reshard.verify(source, finite=finite, progress=progress, **hints)
     facts = {"ok": found.ok, **asdict(found)}
@@ -238,12 +247,13 @@ def verify(
 def drop(
     source: Annotated[str, Argument(metavar="SRC", help="A path or a URL.")],
     entries: Annotated[list[str], Argument(metavar="ENTRY", help="As `inspect` names them.")],
+    despite: Despite = None,
     as_json: Json = False,
 ) -> None:
     """Remove entries in place, atomically, and free their space."""
     from reshard.core import sizes
 
-    freed = reshard.drop(source, *entries)
+    freed = reshard.drop(source, *entries, despite=despite)
     line = f"{source}: dropped {', '.join(entries)}, which freed {sizes.shown(freed)}."
     _report(as_json, {"freed_bytes": freed}, [line])
 

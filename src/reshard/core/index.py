@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from reshard.core.boxes import Shape
+from reshard.core.findings import Finding
 
 
 @dataclass(frozen=True)
@@ -57,19 +58,15 @@ class Index:
     world_size: int | None = None
     #: Changes when the checkpoint does, so that ranks can tell that they opened the same one.
     fingerprint: int = 0
-    #: What is wrong with the files, as whole sentences. The readable parts are still offered.
-    problems: tuple[str, ...] = ()
+    #: What is wrong with the files. The readable parts are still offered.
+    problems: tuple[Finding, ...] = ()
     #: What a user should know that is not a fault, such as shapes that had to be inferred.
     notes: tuple[str, ...] = ()
-    #: The free text in the headers of safetensors files, less what describes their layout.
-    header: Mapping[str, str] = field(default_factory=dict)
-    #: Names that the files lack and declare to be tied: the dotted path of each, and of its twin.
-    ties: Mapping[str, str] = field(default_factory=dict)
     #: For files that do not describe themselves: the index that they have, given some hints.
     #: It raises, naming what to pass, if the hints do not settle the matter.
     refine: Callable[[Hints], Index] | None = None
 
     def under(self, key: str) -> Index:
-        """This checkpoint as one entry of a larger one."""
-        ties = {f"{key}.{alias}": f"{key}.{name}" for alias, name in self.ties.items()}
-        return replace(self, tree={key: self.tree}, ties=ties)
+        """This checkpoint as one entry of a larger one. What concerns all of it spreads to all."""
+        moved = (replace(f, paths=tuple(p and (key, *p) for p in f.paths)) for f in self.problems)
+        return replace(self, tree={key: self.tree}, problems=tuple(moved))

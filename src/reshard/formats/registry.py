@@ -53,6 +53,8 @@ def _read_file(place: Place) -> Index:
         return torch_save.read_pickle_index(place)
     if place.name.endswith(".json") and (index := hugging_face.read_index_file(place)):
         return index
+    if index := torch_save.read_tar_index(place):
+        return index
     raise diagnosis.unknown_file(place)
 
 

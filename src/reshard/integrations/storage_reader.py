@@ -19,6 +19,7 @@ from torch.futures import Future
 
 from reshard.core import torch_bridge, tree
 from reshard.core.errors import UnsupportedError, listing
+from reshard.core.findings import Finding
 from reshard.core.lazy import LazyTensor
 from reshard.core.revive import allowed_classes
 from reshard.core.team import Alone
@@ -193,7 +194,7 @@ def _hand_over(planner: Any, item: dcp.ReadItem, value: Any) -> None:
         planner.load_bytes(item, buffer)
 
 
-def _carry_out(work: Plan, damage: Iterable[str]) -> None:
+def _carry_out(work: Plan, damage: Iterable[Finding]) -> None:
     """Each rank acts alone: `dcp.load` knows the group, and spreads any error over it."""
     work.check_files()
     exchange.run(Alone(), work.check_batches(), ())

@@ -10,23 +10,31 @@ from reshard.core.errors import MismatchError, UnsupportedError, listing
 from reshard.core.index import Index
 from reshard.core.progress import phase
 from reshard.core.team import as_reshard_error
-from reshard.formats import dcp, registry, torch_save
+from reshard.formats import dcp, torch_save
 from reshard.formats.dcp import commit
 from reshard.formats.dcp import dropping as dcp_dropping
 from reshard.formats.torch_save import dropping as torch_save_dropping
 from reshard.naming import optimizers
+from reshard.offline import opening
+from reshard.offline.opening import Despite
 from reshard.storage.locating import locate
 
 _Keys = tuple[str, ...]
 _CONVERT = "Write a copy without it: reshard convert SRC DST --drop NAME."
 
 
-def drop(path: Any, *entries: str, storage_options: Mapping[str, Any] | None = None) -> int:
+def drop(
+    path: Any,
+    *entries: str,
+    despite: Despite = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> int:
     """Remove entries from a DCP folder or a torch.save file, atomically. Returns the bytes freed.
 
     Args:
         path: The checkpoint, as a path or an fsspec URL.
         entries: Top-level keys such as "optimizer", or dotted paths such as "state.ema".
+        despite: As for `reshard.open`. What stays must be free of problems.
         storage_options: Passed to fsspec for a URL.
     """
     place = locate(path, storage_options)
@@ -38,7 +46,8 @@ def drop(path: Any, *entries: str, storage_options: Mapping[str, Any] | None = N
         )
     if place.kind() == "file":
         place = dcp.folder_of(place) or place
-    index, kind = registry.read(place), place.kind()
+    opened = opening.read(place, None).passing(despite)
+    index, kind = opened.admitted, place.kind()
     remove: Callable[..., int]
     if kind == "folder" and index.format == "dcp" and commit.is_committed(place):
         remove = dcp_dropping.drop
@@ -58,8 +67,15 @@ def drop(path: Any, *entries: str, storage_options: Mapping[str, Any] | None = N
             "To be rid of the whole checkpoint, delete it.",
             place,
         )
+    opened.require(list(_staying(index.tree, paths)))
     with phase(f"drop from {place}") as meter, as_reshard_error():
         return remove(place.afresh(), paths, meter)
+
+
+def _staying(node: Any, paths: set[_Keys], above: _Keys = ()) -> Iterator[Any]:
+    for key, child in tree.children(node):
+        if (keys := (*above, str(key))) not in paths:
+            yield from _staying(child, paths, keys) if tree.is_container(child) else [child]
 
 
 def _paths(index: Index, entry: str) -> list[_Keys]:

@@ -1,4 +1,4 @@
-"""`Opened`: a source as every verb has it, with what the user has said about it."""
+"""`Opened`: a source as every verb has it, and the gate between its problems and its readers."""
 
 from __future__ import annotations
 
@@ -7,10 +7,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from reshard.core import findings
+from reshard.core.errors import UnsupportedError, listing
+from reshard.core.findings import Finding
 from reshard.core.index import Hints, Index, Outline
 from reshard.core.revive import Allowed
 from reshard.naming.choices import Choices
 from reshard.naming.resolution import Resolution
+from reshard.offline import placeholders
 from reshard.storage.locating import locate
 from reshard.storage.places import Place
 
@@ -19,22 +23,53 @@ Despite = str | Iterable[str] | None
 
 @dataclass(frozen=True)
 class Opened:
-    #: As the reader gave it. Only `inspect` and `verify` look at its tree; others use `admitted`.
+    #: As the reader gave it. Tensors are read from `admitted`.
     index: Index
     place: Place | None = None
     choices: Choices = field(default_factory=Choices)
     outline: Outline | None = None  # of `model=`
     allow: Allowed = field(default_factory=dict)
     despite: frozenset[str] = frozenset()
+    gated: bool = True  # False for `inspect`, which reads no tensor and shows how each is stored
 
     @property
     def remote(self) -> bool:
         return bool(self.place and self.place.remote)
 
     @cached_property
+    def _found(self) -> tuple[Finding, ...]:
+        index = self.index
+        return (*index.problems, *placeholders.never_gathered(index.tree, index.where))
+
+    @cached_property
     def admitted(self) -> Index:
-        """The index that a verb may read tensors from."""
-        return self.index
+        """The index that a verb may read from: its problems have become parts that raise."""
+        standing = [one for one in self._found if self.gated and one.name not in self.despite]
+        passed = [
+            f"Passed on request: {f.error.summary}" for f in self._found if f.name in self.despite
+        ]
+        root = findings.guarded(self.index.tree, standing)
+        notes = (*self.index.notes, *passed)
+        return replace(self.index, tree=root, problems=tuple(standing), notes=notes)
+
+    @cached_property
+    def problems(self) -> tuple[Finding, ...]:
+        """All that shows without reading tensors. This may list files, which a load need not."""
+        from reshard.formats import dcp
+
+        own = self.index.format == "dcp" and (self.index.producer or "").startswith("reshard")
+        lengths = dcp.wrong_lengths(self.place) if own and self.place else ()
+        return tuple(one for one in (*self._found, *lengths) if one.name not in self.despite)
+
+    def require(self, node: Any) -> None:
+        """Raise unless all of `node`, which is made of the admitted tree's leaves, can be read."""
+        for finding in findings.damage_in(node) if self.problems else ():
+            raise finding.error
+
+    def for_others(self) -> Any:
+        """The admitted tree for ranks that cannot check its files: a damaged tensor says so."""
+        root = self.admitted.tree
+        return findings.guarded(root, findings.damage_in(root) if self.problems else ())
 
     @cached_property
     def names(self) -> Resolution:
@@ -44,7 +79,13 @@ class Opened:
         return replace(self, index=self.index.refine(hints)) if self.index.refine else self
 
     def passing(self, despite: Despite) -> Opened:
-        named = [despite] if isinstance(despite, str) else despite or ()
+        is_list = isinstance(despite, Iterable | None) and not isinstance(despite, str)
+        named: list[Any] = list(despite or ()) if is_list else [despite]
+        if unknown := [name for name in named if name not in findings.INFERENCES]:
+            raise UnsupportedError(
+                f"despite (--despite) cannot pass {listing(map(repr, unknown))}.",
+                f"It takes the names of inferred problems: {listing(findings.INFERENCES)}.",
+            )
         return replace(self, despite=self.despite.union(named))
 
 

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from reshard.core import dtypes, lazy, tree
-from reshard.core.errors import DamageError, ReshardError, StorageError
+from reshard.core.errors import DamageError, ReshardError
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred, Opaque, RankValues
 from reshard.naming import names, optimizers, stored_models
-from reshard.offline import health
 from reshard.offline.opening import Opened
+from reshard.offline.remarks import Remarks
 from reshard.offline.selection import Pattern
 
 _LONGEST_TEXT = 200
@@ -21,7 +22,7 @@ _LONGEST_TEXT = 200
 def summarize(checkpoint: Opened, patterns: Sequence[str] = ()) -> dict[str, Any]:
     """`patterns` choose which tensors and values are listed. No tensor data is read."""
     index = checkpoint.index
-    facts = _Facts(checkpoint)
+    facts = _Facts(replace(checkpoint, gated=False))
     model, found = facts.model(), facts.optimizers()
     tensors, values = facts.leaves()
     return {
@@ -35,8 +36,8 @@ def summarize(checkpoint: Opened, patterns: Sequence[str] = ()) -> dict[str, Any
         "entries": facts.entries(tensors),
         "tensors": _matching(tensors, patterns, model),
         "values": _matching(values, patterns, model),
-        "problems": list(facts.problems),
-        "notes": list(facts.notes),
+        "problems": list(facts.remarks.problems.values()),
+        "notes": list(facts.remarks.notes),
     }
 
 
@@ -63,17 +64,8 @@ def _matching(rows: list[dict], patterns: Sequence[str], model: dict | None) -> 
 class _Facts:
     def __init__(self, checkpoint: Opened) -> None:
         self._checkpoint = checkpoint
-        self.problems = dict.fromkeys(health.problems(checkpoint))
-        self.notes = dict.fromkeys(checkpoint.index.notes)
+        self.remarks = Remarks(checkpoint)
         self._tops: list[Any] = []  # the top-level key of each tensor
-
-    def _note(self, error: ReshardError) -> None:
-        if isinstance(error, StorageError):
-            raise error
-        if not isinstance(error, DamageError):
-            self.notes[str(error)] = None
-        elif not health.is_known(error, self.problems):
-            self.problems[health.cause(error)] = None
 
     def model(self) -> dict[str, Any] | None:
         try:
@@ -83,7 +75,7 @@ class _Facts:
         except ReshardError as error:
             if "model" in self._checkpoint.choices.at and not isinstance(error, DamageError):
                 raise
-            self._note(error)
+            self.remarks.meet(error)
             return None
         distinct = {_identity(tensor): tensor for tensor in weights.values()}.values()
         elements = sum(tensor.nbytes // tensor.dtype.itemsize for tensor in distinct)
@@ -102,7 +94,7 @@ class _Facts:
             try:
                 stored = self._checkpoint.names.optimizer(path)
             except ReshardError as error:
-                self._note(error)
+                self.remarks.meet(error)
             else:
                 kinds = dict.fromkeys(str(key) for held in stored.state.values() for key in held)
                 row["keys"] = "names" if stored.by_name else "ids"
@@ -130,7 +122,7 @@ class _Facts:
             try:
                 node = node.value()
             except ReshardError as error:
-                self._note(error)
+                self.remarks.meet(error)
         if (isinstance(node, dict) and node) or (tree.is_container(node) and _holds_more(node)):
             inside = inside or optimizers.is_optimizer(node)
             for key, child in tree.children(node):

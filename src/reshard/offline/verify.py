@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,13 +11,14 @@ import numpy as np
 
 from reshard.core import dtypes, lazy, pieces, sizes, tree
 from reshard.core.boxes import Box
-from reshard.core.errors import DamageError, ReshardError, StorageError, count, printable
+from reshard.core.errors import DamageError, ReshardError, StorageError, count
+from reshard.core.findings import Finding
 from reshard.core.lazy import LazyTensor
 from reshard.core.progress import Meter, Progress, phase
-from reshard.formats.codecs import checksums
 from reshard.naming import stored_models
-from reshard.offline import checkpoint, health
-from reshard.offline.opening import Opened
+from reshard.offline import checkpoint, checksums
+from reshard.offline.opening import Despite, Opened
+from reshard.offline.remarks import Remarks
 from reshard.storage.engine import FileBlock
 from reshard.storage.globs import expand
 from reshard.storage.places import Place
@@ -55,6 +55,7 @@ def verify(
     model: Any = None,
     units: Sequence[str] | None = None,
     split_dims: Mapping[str, int | None] | None = None,
+    despite: Despite = None,
     progress: Progress | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Verification:
@@ -63,15 +64,15 @@ def verify(
     Args:
         path: A path, a URL or an opened checkpoint.
         finite: Also look for NaN and infinity in every floating-point tensor.
-        model, units, split_dims: As for `reshard.open`.
+        model, units, split_dims, despite: As for `reshard.open`.
         progress: Called with the bytes done and the bytes in all.
         storage_options: Passed to fsspec for a URL.
     """
-    hints = {"model": model, "units": units, "split_dims": split_dims}
+    hints = {"model": model, "units": units, "split_dims": split_dims, "despite": despite}
     try:
         opened = checkpoint.opened(path, storage_options=storage_options, **hints)
     except DamageError as error:
-        return Verification([health.cause(error)], [])
+        return Verification([str(Finding(error))], [])
     audit = _Audit(opened)
     with phase(f"verify {opened.index.where}", progress) as meter:
         audit.find_tensors()
@@ -83,32 +84,19 @@ def verify(
 class _Audit:
     def __init__(self, opened: Opened) -> None:
         self._opened = opened
-        self._problems = dict.fromkeys(health.problems(opened))
-        self._notes = dict.fromkeys(opened.index.notes)
+        self._remarks = Remarks(opened)
         #: The tensors that are all there, and the records to read, each with its label.
         self._tensors: dict[Hashable, tuple[LazyTensor, str]] = {}
         self._records: dict[Hashable, tuple[Record, str]] = {}
         self._files: dict[str, Place] = {}
         self._unchecked = 0
 
-    @contextmanager
-    def _noting(self) -> Iterator[None]:
-        try:
-            yield
-        except ReshardError as error:
-            self._note(error)
-
     def _note(self, error: ReshardError) -> None:
-        if isinstance(error, StorageError):
-            raise error  # it says nothing about the checkpoint
-        if not isinstance(error, DamageError):
-            self._notes[f"This was not checked as tensors. {error}"] = None
-        elif not health.is_known(error, self._problems):
-            self._problems[health.cause(error)] = None
+        self._remarks.meet(error, "This was not checked as tensors. ")
 
     def find_tensors(self) -> None:
         found: dict[Hashable, tuple[LazyTensor, str]] = {}
-        for path, leaf in stored_models.contents(self._opened.index.tree, read=True):
+        for path, leaf in stored_models.contents(self._opened.admitted.tree, read=True):
             if isinstance(leaf, ReshardError):
                 self._note(leaf)
             elif isinstance(leaf, LazyTensor) and leaf.nbytes:
@@ -151,8 +139,10 @@ class _Audit:
             folders = {self._opened.index.where: given.parent} if _is_dcp(given) else {}
         checks = [c for f in files.values() if not _is_dcp(f) for c in checksums.of_file(f)]
         for folder in folders.values():
-            with self._noting():
+            try:
                 checks += checksums.of_dcp(folder)
+            except ReshardError as error:
+                self._note(error)
         for records in self._each(lambda check: check(), checks):
             self._add(records or ())
 
@@ -183,21 +173,22 @@ class _Audit:
         for tensor, label in scanned:
             try:
                 if bad := _count_not_finite(tensor, label, meter, finite):
-                    where = printable(f"{self._opened.index.where}: {label}")
-                    self._problems[f"{where} holds {count(bad, 'NaN or infinite value')}."] = None
+                    cause = f"{label} holds {count(bad, 'NaN or infinite value')}."
+                    raise DamageError(cause, where=self._opened.index.where)
             except StorageError:
                 raise
             except ReshardError as error:  # replicas that differ are damage too
-                self._problems[health.cause(error)] = None
+                self._remarks.blame(error)
 
     def result(self) -> Verification:
         checked = sum(record.length for record, _ in self._records.values() if record.has_checksum)
         if self._unchecked:
-            self._notes[
+            self._remarks.notes[
                 f"The files keep no checksums for {sizes.shown(self._unchecked)} of tensor data. "
                 "All of it is there, but a changed byte in it would not show."
             ] = None
-        return Verification(list(self._problems), list(self._notes), checked, self._unchecked)
+        problems, notes = list(self._remarks.problems.values()), list(self._remarks.notes)
+        return Verification(problems, notes, checked, self._unchecked)
 
 
 def _is_dcp(file: Place) -> bool:

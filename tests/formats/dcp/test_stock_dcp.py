@@ -73,7 +73,7 @@ def test_a_bad_data_file_is_named(folder, content, cause):
     (file := folder / "__1_0.distcp").unlink()
     if content:
         file.write_bytes(content)
-    assert file.name in reshard.open(folder)._source.index.problems[0]
+    assert file.name in str(reshard.open(folder)._source.index.problems[0])
     assert _head(folder)[:13].numpy().shape == (13, 16)
     with pytest.raises(reshard.DamageError, match=rf"{file.name}.*{cause}"):
         _head(folder).numpy()
@@ -88,7 +88,7 @@ def test_cut_metadata(folder, length):
 
 def test_a_hole_in_coverage(folder):
     _edit(folder, lambda m: m.state_dict_metadata["model.head.weight"].chunks.pop(1))
-    assert "model.head.weight" in reshard.open(folder)._source.index.problems[0]
+    assert "model.head.weight" in str(reshard.open(folder)._source.index.problems[0])
     with pytest.raises(reshard.DamageError, match=r"head\.weight.*hole at \[13:26, 0:16\]"):
         _head(folder).numpy()
 

@@ -86,7 +86,7 @@ def test_a_damaged_optimizer_or_a_missing_generator_leaves_the_weights(tmp_path)
     (path / "random_states_0.pkl").unlink()
     checkpoint = reshard.open(path)
     assert_weights(checkpoint, {name: torch.tensor(v) for name, v in case.weights().items()})
-    optimizer, generator = index_of(path).problems
+    optimizer, generator = map(str, index_of(path).problems)
     assert "optimizer_0" in optimizer and "random_states_0.pkl" in generator
     with pytest.raises(reshard.DamageError, match="optimizer_0"):
         _ = checkpoint.optimizer

@@ -79,7 +79,7 @@ def test_blockwise_state_is_refused_and_the_weights_are_not(tmp_path, values):
 def test_a_placeholder_with_no_data_is_not_an_empty_weight(tmp_path, values):
     file = _stage3(tmp_path, 1, values) / "zero_pp_rank_0_mp_rank_00_model_states.pt"
     edit(file, lambda saved: saved["module"].update(lost=torch.empty(0)))
-    assert "placeholders for lost" in index_of(tmp_path).problems[0]
+    assert "placeholders for lost" in str(index_of(tmp_path).problems[0])
     with pytest.raises(reshard.DamageError, match="lost"):
         _ = reshard.open(tmp_path).model
 

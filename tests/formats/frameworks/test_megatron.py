@@ -112,4 +112,4 @@ def test_other_backends_are_refused_by_name(tmp_path):
 def test_a_missing_common_file_is_a_problem(tmp_path):
     path = CASE.copy(tmp_path)
     (path / "common.pt").unlink()
-    assert "common.pt is missing" in index_of(path).problems[0]
+    assert "common.pt is missing" in str(index_of(path).problems[0])

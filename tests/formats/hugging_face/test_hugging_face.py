@@ -83,7 +83,7 @@ def test_a_wrong_header_is_refused(tmp_path, header, cause):
 
 def test_a_cut_file_keeps_what_lies_before_the_cut(tmp_path):
     checkpoint = reshard.open(_by_hand(tmp_path / "a", {"a": _entry(), "b": _entry(8, 16)}))
-    assert "cut short by 8 bytes" in checkpoint._source.index.problems[0]
+    assert "cut short by 8 bytes" in str(checkpoint._source.index.problems[0])
     assert checkpoint["a"].numpy().tolist() == [0, 0]
     with pytest.raises(reshard.DamageError, match=r"cut short.* b lies"):
         checkpoint["b"].numpy()

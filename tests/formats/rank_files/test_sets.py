@@ -170,7 +170,7 @@ def test_missing_optimizer_file_leaves_the_weights(case, tmp_path):
     assert_weights(checkpoint, case.truth())
     with pytest.raises(reshard.DamageError, match="rank 1 is missing"):
         checkpoint.optimizer  # noqa: B018
-    assert "rank 1 is missing" in registry.read(folder).problems[0]
+    assert "rank 1 is missing" in str(registry.read(folder).problems[0])
 
 
 def test_two_saves_in_one_folder_are_listed(tmp_path):

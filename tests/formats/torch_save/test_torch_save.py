@@ -126,7 +126,7 @@ def test_a_tensor_that_is_not_its_stored_values_is_refused(opened, kind):
 def test_a_meta_tensor_has_a_shape_and_no_values(opened):
     checkpoint = opened({"w": torch.empty(2, 3, device="meta")})
     assert checkpoint["w"].shape == (2, 3)
-    assert "no data" in checkpoint._source.index.problems[0]
+    assert "no data" in str(checkpoint._source.index.problems[0])
     with pytest.raises(reshard.DamageError, match="w: "):
         checkpoint["w"].numpy()
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from reshard.core.errors import DamageError
+from reshard.core.findings import Finding
 from reshard.core.index import Index
+from reshard.formats import lengths
 from reshard.formats.dcp import foreign, own
 from reshard.storage.places import Place
 
@@ -14,6 +16,13 @@ _FOLDERS_SEARCHED = 8
 
 def read(folder: Place) -> Index | None:
     return own.read(folder) or foreign.read(folder)
+
+
+def wrong_lengths(place: Place) -> tuple[Finding, ...]:
+    """For a checkpoint of reshard's, which is opened without listing its data files."""
+    items = own.open_items(folder_of(place) or place)
+    ends = [(items.folder / name, size) for name, size in items.contents.files] if items else []
+    return lengths.findings(ends, exact=True)
 
 
 def folder_of(file: Place) -> Place | None:

@@ -13,12 +13,14 @@ from zlib_ng.zlib_ng import crc32
 from reshard.core import limits, tree
 from reshard.core.boxes import Box
 from reshard.core.collector import collector_paused
-from reshard.core.errors import ReshardError, count, damaged, listing, printable
+from reshard.core.errors import ReshardError, count, damaged, listing
+from reshard.core.findings import Finding
 from reshard.core.index import Index
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import Piece
 from reshard.core.tree import Path
 from reshard.core.values import Deferred, RankValues
+from reshard.formats import clocks, lengths
 from reshard.formats.dcp.foreign_chunks import Items
 from reshard.formats.dcp.foreign_metadata import Location, Metadata, TensorItem, read_metadata
 from reshard.storage.places import Place
@@ -69,7 +71,11 @@ def index_of(folder: Place, parts: Sequence[Metadata], items: Items | None = Non
             str(folder),
             world_size=_world_size(idle + [file for part in parts for file in part.files]),
             fingerprint=crc32(repr([part.fingerprint for part in parts]).encode()),
-            problems=problems(folder, parts, flat),
+            problems=(
+                *lengths.findings(_ends(folder, parts)),
+                *_uncovered(folder, flat),
+                *_mixed_saves(folder, flat, paths, len(parts)),
+            ),
         )
 
 
@@ -177,35 +183,33 @@ def _world_size(files: Sequence[str]) -> int | None:
     return max(ranks) + 1 if ranks else None
 
 
-def problems(folder: Place, parts: Sequence[Metadata], flat: Mapping[str, Any]) -> tuple[str, ...]:
-    """What shows without reading any data file."""
-    return (*_file_problems(folder, parts), *_coverage_problems(folder, flat))
-
-
-def _file_problems(folder: Place, parts: Sequence[Metadata]) -> Iterator[str]:
+def _ends(folder: Place, parts: Sequence[Metadata]) -> list[tuple[Place, int]]:
     ends: dict[str, int] = {}
     for item in (item for part in parts for item in part.items.values()):
         for at in item.chunks.values() if isinstance(item, TensorItem) else [item]:
             if at and at.offset + at.length >= ends.get(at.file, 0):
                 ends[at.file] = at.offset + at.length
-    listed: dict[str, dict[str, int | None]] = {}
-    for name, end in sorted(ends.items()):
-        file, inside = folder / name, name.rpartition("/")[0]
-        if inside not in listed:
-            listed[inside] = file.parent.entries() if file.parent.kind() == "folder" else {}
-        size = listed[inside].get(file.name)
-        if size is None:
-            yield f"{file}: this file is missing."
-        elif size < end:
-            yield f"{file}: the file is cut short by {count(end - size, 'byte')} or more."
+    return [(folder / name, end) for name, end in ends.items()]
 
 
-def _coverage_problems(folder: Place, flat: Mapping[str, Any]) -> Iterator[str]:
+def _uncovered(folder: Place, flat: Mapping[str, Any]) -> Iterator[Finding]:
     for key, tensor in flat.items():
         if isinstance(tensor, LazyTensor):
             held = sum([piece.box.volume for piece in tensor._pieces])
             if held != prod(tensor.shape):
-                yield (
-                    f"{folder}: the chunks of {printable(key)} hold {count(held, 'element')}, and "
-                    f"its shape {tensor.shape} has {prod(tensor.shape):,}."
+                cause = (
+                    f"the chunks of {key} hold {count(held, 'element')}, and its shape "
+                    f"{tensor.shape} has {prod(tensor.shape):,}"
                 )
+                yield Finding(damaged(folder, cause))
+
+
+def _mixed_saves(
+    folder: Place, flat: Mapping[str, Any], paths: Mapping[str, Path], size: int
+) -> tuple[Finding, ...]:
+    """Ranks that did not coordinate each commit for themselves, so one may be a save behind."""
+    apart = {key: value for key, value in flat.items() if isinstance(value, RankValues)}
+    if not any(clocks.is_clock(key.rpartition(".")[2]) for key in apart):
+        return ()
+    views = ({**flat, **{key: held[rank] for key, held in apart.items()}} for rank in range(size))
+    return clocks.mixed_saves([_nested(view, paths) for view in views], str(folder))

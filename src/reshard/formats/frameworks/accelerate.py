@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
-from reshard.core.errors import damaged
+from reshard.core.errors import DamageError, damaged
 from reshard.core.index import Index
 from reshard.core.values import Deferred
 from reshard.formats import dcp, hugging_face, rank_files, torch_save
@@ -57,10 +57,10 @@ def read(folder: Place, entries: Entries) -> Index | None:
             replace(engine, producer=f"{producer} with {engine.producer or 'DeepSpeed'}"), parts
         )
     size = max(filter(None, [size, *(part.world_size for part in parts.values())]), default=None)
-    problems = () if models else (f"{folder}: the model's file is missing.",)
-    return common.combined(
-        Index({}, "accelerate", str(folder), producer, size, problems=problems), parts
-    )
+    if not models:
+        remedy = "Copy the checkpoint again or, if a hook saved the model elsewhere, open that."
+        parts["model"] = common.lost(DamageError("the model's file is missing.", remedy, folder))
+    return common.combined(Index({}, "accelerate", str(folder), producer, size), parts)
 
 
 def _plain_models(folder: Place, entries: Entries, trainer: bool) -> dict[str, Callable[[], Index]]:

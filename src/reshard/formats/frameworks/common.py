@@ -13,6 +13,7 @@ from zlib_ng.zlib_ng import crc32
 from reshard.core import limits, tree
 from reshard.core.equality import all_same, same
 from reshard.core.errors import DamageError, ReshardError, damaged, listing, parsing
+from reshard.core.findings import Finding
 from reshard.core.index import Hints, Index
 from reshard.core.values import Deferred, RankValues
 from reshard.formats import torch_save
@@ -61,7 +62,7 @@ def rank_values(
         Deferred.failing(error) if error and rank not in found else deferred(folder / found[rank])
         for rank in range(size or max(found) + 1)
     )
-    problems = (sentence(error),) if error else ()
+    problems = (Finding(error),) if error else ()
     return Index(values, "torch", str(folder), world_size=len(values), problems=problems)
 
 
@@ -85,14 +86,14 @@ def fingerprint(parts: Iterable[Index]) -> int:
     return crc32(repr([part.fingerprint for part in parts]).encode())
 
 
-def sentence(error: ReshardError) -> str:
-    """An error's cause without its remedy, for an index's problems and notes."""
-    return str(error).partition("\n")[0]
-
-
 def unavailable(error: ReshardError) -> dict[str, Deferred]:
     """Stands for an optimizer that cannot be read, so that the weights still can."""
     return {"state": Deferred.failing(error), "param_groups": Deferred.failing(error)}
+
+
+def lost(error: ReshardError) -> Index:
+    """Stands for an entry whose file is gone, so that no copy of the rest passes for the whole."""
+    return Index(Deferred.failing(error), "", error.where, problems=(Finding(error),))
 
 
 def optional(load: Callable[[], Index], where: object) -> Index:
@@ -100,7 +101,7 @@ def optional(load: Callable[[], Index], where: object) -> Index:
     try:
         return load()
     except ReshardError as error:
-        return Index(unavailable(error), "", str(where), problems=(sentence(error),))
+        return Index(unavailable(error), "", str(where), problems=(Finding(error),))
 
 
 def combined(base: Index, parts: Mapping[str, Index]) -> Index:
@@ -118,8 +119,6 @@ def combined(base: Index, parts: Mapping[str, Index]) -> Index:
     return replace(
         base,
         tree=base.tree | {key: part.tree for key, part in parts.items() if key not in base.tree},
-        header={key: text for part in every[::-1] for key, text in part.header.items()},
-        ties={alias: name for part in every for alias, name in part.ties.items()},
         fingerprint=fingerprint(every),
         problems=tuple(problem for part in every for problem in part.problems),
         notes=tuple(dict.fromkeys(note for part in every for note in part.notes)),

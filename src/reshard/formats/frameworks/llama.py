@@ -14,8 +14,10 @@ from reshard.formats.codecs import json_reader
 from reshard.formats.frameworks import common, slices
 from reshard.formats.frameworks.common import Entries
 from reshard.formats.frameworks.producers import CONSOLIDATED
+from reshard.naming import evidence
 from reshard.storage.places import Place
 
+_EXPORTED = r"(model\.safetensors|pytorch_model\.bin)(\.index\.json)?"
 _QUERY = "layers.0.attention.wq.weight"
 _EMBEDDING = "tok_embeddings.weight"
 # How Meta's reference model cuts its weights. The embedding differs between releases.
@@ -27,7 +29,7 @@ _PUBLISHED = {
 
 
 def read(folder: Place, entries: Entries) -> Index | None:
-    if any(re.match(r"model\.safetensors|pytorch_model\.bin", name) for name in entries):
+    if any(re.fullmatch(_EXPORTED, name) for name in entries):
         return None  # a Hugging Face folder that also carries the original files
     found = common.numbered(entries, CONSOLIDATED)
     params = json_reader.read(folder / "params.json") if "params.json" in entries else {}
@@ -55,8 +57,9 @@ def read(folder: Place, entries: Entries) -> Index | None:
         notes = [] if known or listed else [inferred]
         if joined.error:
             notes.append("The files do not say how they are split: pass split_dims= (--split-dim).")
+        weights = joined.weights | (_shared_heads(parts, params, joined) if known else {})
         return Index(
-            joined.weights | _shared_heads(parts, params, joined) if known else joined.weights,
+            evidence.of(files[0].tree).on(weights),
             "llama",
             str(folder),
             producer="Llama-style (FairScale)",

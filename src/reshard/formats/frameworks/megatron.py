@@ -75,12 +75,15 @@ def _read(folder: Place, entries: Entries) -> Index:
         raise damaged(folder, "the file .metadata is missing, so the save never finished")
     items = dict(stored.tree)
     rest: dict[str, Any] = {}
+    lost = None
     if "common.pt" in entries:
         rest = dict(torch_save.read_tree(folder / "common.pt"))
     elif shards := [key for key in items if key.startswith("common_state/")]:
         (rest,) = tree.fetched(items.pop(shards[0]))
     else:
-        stored = replace(stored, problems=(*stored.problems, f"{folder}: common.pt is missing."))
+        lost = damaged(folder, "common.pt is missing")
+        stored = common.combined(stored, {"common": common.lost(lost)})
+        rest["common"] = stored.tree["common"]
     weights, state, flat = {}, {}, []
     for key, value in items.items():
         if match := _OPTIMIZER.fullmatch(key):
@@ -100,7 +103,7 @@ def _read(folder: Place, entries: Entries) -> Index:
         notes.append("The weights are the optimizer's fp32 masters.")
     settings, refusal = rest.pop("optimizer", None), _flat_buckets(folder, flat)
     if refusal:
-        notes.append(common.sentence(refusal))
+        notes.append(refusal.summary)
     base = replace(stored, format="megatron", producer="Megatron Core")
 
     def index(model: Outline | None) -> Index:
@@ -114,12 +117,12 @@ def _read(folder: Place, entries: Entries) -> Index:
             else:
                 found["model"].update(_unstacked(key, value, stacking))
         if state or refusal:
-            failure = refusal or error
+            failure = refusal or error or lost
             found["optimizer"] = (
                 common.unavailable(failure) if failure else _optimizer(state, settings, stacking)
             )
         more = ["Layers are stacked: pass model= (--model) to name them."] if error else []
-        if state and not (refusal or error) and len(found["optimizer"]["param_groups"]) > 1:
+        if state and not (refusal or error or lost) and len(found["optimizer"]["param_groups"]) > 1:
             more.append(
                 "Megatron does not record which group each parameter was in. "
                 'Load this optimizer with hyperparameters="keep".'

@@ -11,6 +11,7 @@ from reshard.core.errors import ReshardError, parsing
 from reshard.core.index import Index
 from reshard.core.values import Deferred
 from reshard.formats import torch_save
+from reshard.formats.frameworks import common
 from reshard.storage.places import Place
 
 CONSOLIDATED = r"consolidated\.(\d+)\.pth?"
@@ -63,8 +64,7 @@ def _with_meta(index: Index, file: Place) -> Index:
         with parsing(file, "Lightning meta.pt"):
             rest = dict(torch_save.read_tree(file))
     except ReshardError as error:
-        problem = str(error).partition("\n")[0]
-        return replace(index, producer="Lightning", problems=(*index.problems, problem))
+        return common.combined(replace(index, producer="Lightning"), {"meta": common.lost(error)})
     return replace(
         index,
         tree=index.tree | {key: value for key, value in rest.items() if key not in index.tree},

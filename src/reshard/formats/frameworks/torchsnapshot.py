@@ -13,11 +13,11 @@ from zlib_ng.zlib_ng import crc32
 
 from reshard.core import dtypes, lazy, limits, tree
 from reshard.core.boxes import row_major
-from reshard.core.errors import UnsupportedError, count, damaged, parsing, printable
+from reshard.core.errors import UnsupportedError, damaged, parsing, printable
 from reshard.core.index import Index
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred
-from reshard.formats import torch_save
+from reshard.formats import lengths, torch_save
 from reshard.formats.codecs import json_reader
 from reshard.formats.frameworks import common
 from reshard.formats.frameworks.common import Entries
@@ -60,28 +60,16 @@ def read(folder: Place, entries: Entries) -> Index:
             producer=f"TorchSnapshot {saved['version']}",
             world_size=size,
             fingerprint=crc32(repr(saved).encode()),
-            problems=tuple(_file_problems(root)),
+            problems=lengths.findings(_ends(root)),
         )
 
 
-def _file_problems(root: Any) -> Iterator[str]:
-    """The files of raw bytes that are missing or too short, from one listing of each folder."""
-    needed: dict[str, tuple[Place, int]] = {}
+def _ends(root: Any) -> Iterator[tuple[Place, int]]:
     for _, tensor in tree.tensors(root):
         for block in (piece.block for piece in lazy.pieces_of(tensor)):
-            if isinstance(block, FileBlock) and isinstance(file := block.source, Place):
+            if isinstance(block, FileBlock) and isinstance(block.source, Place):
                 record = block.locate(lazy.label_of(tensor)).record
-                end = max(record.start + record.length, needed.get(file.path, (file, 0))[1])
-                needed[file.path] = file, end
-    listed: dict[str, Entries] = {}
-    for file, end in needed.values():
-        if file.parent.path not in listed:
-            listed[file.parent.path] = file.parent.entries() if file.parent.kind() else {}
-        size = listed[file.parent.path].get(file.name)
-        if size is None:
-            yield f"{file}: this file is missing."
-        elif size < end:
-            yield f"{file}: the file is cut short by {count(end - size, 'byte')} or more."
+                yield block.source, record.start + record.length
 
 
 class _Container:

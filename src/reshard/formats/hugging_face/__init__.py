@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from zlib_ng.zlib_ng import crc32
@@ -12,11 +13,13 @@ from zlib_ng.zlib_ng import crc32
 from reshard.core import lazy, limits
 from reshard.core.boxes import Box, tiling_fault
 from reshard.core.errors import DamageError, UnsupportedError, count, damaged, listing, parsing
+from reshard.core.findings import Finding
 from reshard.core.index import Index
 from reshard.core.lazy import LazyTensor
-from reshard.formats import diagnosis, safetensors, torch_save
+from reshard.formats import diagnosis, lengths, safetensors, torch_save
 from reshard.formats.codecs import json_reader
 from reshard.formats.hugging_face import ties
+from reshard.naming import evidence
 from reshard.storage.globs import natural
 from reshard.storage.places import Place
 from reshard.storage.threads import run_all, thread_count
@@ -24,7 +27,8 @@ from reshard.storage.threads import run_all, thread_count
 _FORMAT = "Hugging Face"
 _INDEX = ".index.json"
 _SHARDING = "DCP_SHARDING_INFO"
-_LAYOUT = (_SHARDING, "DCP_VERSION")
+_VERSIONS = "torch_metadata"
+_NO_FREE_TEXT = (_SHARDING, _VERSIONS, "DCP_VERSION", "format")
 _FILE_NAME = re.compile(
     r"(?:shard-(?P<rank>[0-9]{1,6})-)?(?P<stem>.+?)(?:-(?P<part>[0-9]{1,6})-of-(?P<parts>[0-9]{1,6}))?"
     r"(?P<suffix>\.safetensors|\.bin)(?:\.index\.json)?"
@@ -51,8 +55,8 @@ class _Shard:
     place: Place
     tensors: dict[str, Any]
     fingerprint: int
-    metadata: Mapping[str, str] = field(default_factory=dict)
-    problems: tuple[str, ...] = ()
+    header: Mapping[str, str] | None = None  # None for a torch.save file
+    problems: tuple[Finding, ...] = ()
 
 
 def read(folder: Place, alone: bool = True) -> Index | None:
@@ -79,8 +83,10 @@ def read(folder: Place, alone: bool = True) -> Index | None:
 
 
 def _configured(index: Index, folder: Place, has_config: bool) -> Index:
-    declared = ties.of_config(folder / "config.json", index.tree) if has_config else {}
-    return replace(index, format=_FORMAT, ties={**declared, **index.ties})
+    root, said = index.tree, evidence.of(index.tree)
+    if has_config and (declared := ties.of_config(folder / "config.json", root)):
+        root = replace(said, ties={**declared, **said.ties}).on(root)
+    return replace(index, tree=root, format=_FORMAT)
 
 
 def _read_set(folder: Place, whole: str, names: list[str]) -> Index:
@@ -144,7 +150,7 @@ def read_files(places: Sequence[Place], where: str) -> Index:
     if len(places) > 1 or where != str(places[0]):
         _require_all_parts(places, where)
     shards = _open_all(places)
-    if all(_SHARDING in shard.metadata for shard in shards):
+    if all(_SHARDING in (shard.header or ()) for shard in shards):
         return _joined(shards, where)
     tensors = {name: tensor for shard in shards for name, tensor in shard.tensors.items()}
     if len(tensors) != sum(len(shard.tensors) for shard in shards):
@@ -188,7 +194,8 @@ def _open(place: Place) -> _Shard:
             raise
     else:
         short = safetensors.missing_bytes(place, tensors)
-        problems = (f"{place}: the file is cut short by {count(short, 'byte')}.",) if short else ()
+        cause = f"the file is cut short by {count(short, 'byte')}"
+        problems = (lengths.of_file(place, cause),) if short else ()
         return _Shard(place, tensors, safetensors.fingerprint(tensors), metadata, problems)
     if not torch_save.is_torch_save(place):
         raise diagnosis.unknown_file(place)
@@ -202,17 +209,30 @@ def _index(
     shards: Sequence[_Shard], tensors: dict[str, Any], where: str, metadata: Mapping[str, Any]
 ) -> Index:
     limits.check(where, "the number of tensors", len(tensors), limits.TENSORS)
-    header = {k: v for shard in shards for k, v in shard.metadata.items() if k not in _LAYOUT}
+    header = {k: v for shard in shards for k, v in (shard.header or {}).items()}
+    versions = _versions(header.get(_VERSIONS, "{}"))
+    versions |= {k: v for shard in shards for k, v in evidence.of(shard.tensors).metadata.items()}
+    header = {key: text for key, text in header.items() if key not in _NO_FREE_TEXT}
     declared = ties.of_metadata({**metadata, **header}, tensors)
+    shown = {alias: tensors[declared[alias]] for alias in ties.spelt_as_weights(declared, tensors)}
+    header = {key: text for key, text in (header | declared).items() if key not in shown}
+    tensors = tensors | shown
+    if any(shard.header is not None for shard in shards):  # their order is not the model's
+        tensors = {name: tensors[name] for name in sorted(tensors)}
     return Index(
-        tensors | {alias: tensors[name] for alias, name in declared.items()},
+        evidence.Evidence(versions, header, declared).on(tensors),
         "safetensors",
         where,
         fingerprint=crc32(repr([shard.fingerprint for shard in shards]).encode()),
         problems=tuple(problem for shard in shards for problem in shard.problems),
-        header=header,
-        ties=declared,
     )
+
+
+def _versions(text: str) -> dict[str, Any]:
+    """A state dict's `_metadata`, which `convert` keeps in the header."""
+    with suppress(ValueError, TypeError, RecursionError):
+        return dict(json_reader.parse(text))
+    return {}
 
 
 def _joined(shards: Sequence[_Shard], where: str) -> Index:
@@ -220,7 +240,7 @@ def _joined(shards: Sequence[_Shard], where: str) -> Index:
     parts: dict[str, list[tuple[Box, LazyTensor]]] = {}
     for shard in shards:
         with parsing(shard.place, _SHARDING):
-            for name, offsets in saved_offsets(shard.metadata).items():
+            for name, offsets in saved_offsets(shard.header or {}).items():
                 part = shard.tensors[name]
                 corner = lazy.checked_shape(offsets or [0] * part.ndim, part.dtype, shard.place)
                 parts.setdefault(name, []).append((Box(corner, part.shape), part))

@@ -25,6 +25,12 @@ def of_metadata(pairs: Mapping[str, Any], tensors: Mapping[str, Any]) -> dict[st
     }
 
 
+def spelt_as_weights(declared: Mapping[str, str], tensors: Mapping[str, Any]) -> list[str]:
+    """The aliases that are no free text, such as `head.weight` and unlike `pruned`."""
+    ends = {str(name).rpartition(".")[2] for name in tensors} if declared else ()
+    return [alias for alias in declared if "." in alias or alias in ends]
+
+
 def of_config(file: Place, tensors: Mapping[str, Any]) -> dict[str, str]:
     """The head that `tie_word_embeddings` stands for, where its name and its twin are clear."""
     try:
@@ -41,7 +47,7 @@ def of_config(file: Place, tensors: Mapping[str, Any]) -> dict[str, str]:
     headless = type(classes) is list and not any(str(c).endswith(_WITH_A_HEAD) for c in classes)
     if not tied or not all(tied) or headless:
         return {}
-    shapes = {name: getattr(tensor, "shape", ()) for name, tensor in tensors.items()}
+    shapes: dict[str, Any] = {str(name): getattr(one, "shape", ()) for name, one in tensors.items()}
     found = [
         name
         for name, shape in shapes.items()
@@ -51,6 +57,6 @@ def of_config(file: Place, tensors: Mapping[str, Any]) -> dict[str, str]:
     if len(found) != 1 or not (base := _BASE_MODEL.match(found[0])):
         return {}
     # Whatever lies beside the base model is a head, or a part of one that has another name.
-    if any(name.startswith(base[1]) and not name.startswith(base[0]) for name in tensors):
+    if any(name.startswith(base[1]) and not name.startswith(base[0]) for name in shapes):
         return {}
     return {f"{base[1]}lm_head.weight": found[0]}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +19,7 @@ from reshard.storage.places import Place
 from reshard.storage.threads import run_all, thread_count
 
 # A subfolder with one of these is a checkpoint of another format, or an export.
-_OTHER_FORMATS = (".metadata", "config.json", ".index.json")
+_OTHER_FORMAT = re.compile(r".*\.metadata|(adapter_)?config\.json|.*\.index\.json")
 # Drafts, and DCP's data files, which start as a torch.save file does.
 _NEVER = (".tmp", ".lock", "~", ".distcp")
 
@@ -74,7 +75,7 @@ def in_subfolders(folder: Place, entries: Mapping[str, int | None]) -> dict[str,
     return {
         f"{name}/{inner}": place
         for name, found in zip(names, listed)
-        if not any(inner.endswith(_OTHER_FORMATS) for inner in found)
+        if not any(map(_OTHER_FORMAT.fullmatch, found))
         for inner, place in in_folder(folder / name, found).items()
     }
 

@@ -13,7 +13,7 @@ from reshard.core.index import Hints, Index, Outline
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred, RankValues
 from reshard.formats.rank_files import flat_optimizer, flat_weights, units
-from reshard.formats.rank_files.merge import Slices, failing_optimizer, label, sentence
+from reshard.formats.rank_files.merge import Slices, failing_optimizer, label
 from reshard.formats.rank_files.units import Model
 from reshard.naming import names, optimizers
 
@@ -95,7 +95,7 @@ def _refined(index: Index, hints: Hints) -> Index:
             failures.append(error)
     if failures and len(failures) == len(flat):
         raise failures[0]
-    notes = [sentence(error) for error in unsettled + failures]
+    notes = [str(error) for error in unsettled + failures]
     again = partial(_refined, index) if notes else None
     return replace(index, tree=root, notes=(*index.notes, *notes), refine=again)
 

@@ -16,9 +16,9 @@ from reshard.core.errors import MismatchError, count, damaged, printable
 from reshard.core.index import Weight
 from reshard.core.lazy import LazyTensor
 from reshard.formats.rank_files import flat_weights, units
-from reshard.formats.rank_files.equality import agreed, equal
 from reshard.formats.rank_files.merge import Slices
 from reshard.formats.rank_files.units import Model, Units
+from reshard.formats.replicas import agreed, equal
 from reshard.naming import names, optimizers
 from reshard.naming.optimizers import StoredOptimizer
 

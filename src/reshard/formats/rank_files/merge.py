@@ -8,21 +8,22 @@ from typing import Any
 
 from reshard.core import lazy, tree
 from reshard.core.errors import MismatchError, ReshardError, UnsupportedError, damaged, printable
+from reshard.core.findings import Finding
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred, RankValues
 from reshard.formats.frameworks import slices
-from reshard.formats.rank_files.equality import agreed, equal
 from reshard.formats.rank_files.files import is_value
 from reshard.formats.rank_files.numbering import grouped
 from reshard.formats.rank_files.shards import Local
-from reshard.naming import groups, optimizers
+from reshard.formats.replicas import agreed, equal
+from reshard.naming import evidence, groups, optimizers
 
 #: What each rank has at one path, in the order of the ranks. A rank with nothing there is left out.
 Held = Mapping[int, Any]
 
 
 @dataclass(frozen=True)
-class Job:
+class Parallelism:
     """What the weights, in whichever set of files, show about the job that saved them."""
 
     staged: bool = False  # the ranks hold different layers
@@ -38,16 +39,12 @@ class Slices:
 
     nodes: list[dict]  # by rank
     where: str
-    job: Job
+    job: Parallelism
     doubt: str | None
 
 
 def label(where: str, path: tree.Path) -> str:
     return f"{where}: {tree.dotted(path)}" if path else where
-
-
-def sentence(error: ReshardError) -> str:
-    return str(error).replace("\n", " ")
 
 
 def failing_optimizer(error: ReshardError) -> dict[str, Deferred]:
@@ -58,12 +55,12 @@ def failing_optimizer(error: ReshardError) -> dict[str, Deferred]:
 class Merger:
     where: str
     world: int
-    job: Job
+    job: Parallelism
     entry: tree.Path = ()  # where the merged tree will lie
     doubt: str | None = None
     #: What `split_dims=` says of plain tensors that the ranks cut by hand.
     dims: slices.Dims = field(default_factory=dict)
-    problems: list[str] = field(default_factory=list)
+    problems: list[Finding] = field(default_factory=list)
 
     def merge(self, held: Held, path: tree.Path = ()) -> Any:
         values = list(held.values())
@@ -101,12 +98,16 @@ class Merger:
         return label(self.where, (*self.entry, *path))
 
     def _fail(self, error: ReshardError) -> Deferred:
-        self.problems.append(sentence(error))
+        self.problems.append(Finding(error))
         return Deferred.failing(error)
 
     def _by_key(self, held: Held, path: tree.Path) -> Any:
         merged = [(key, self.merge(found, (*path, key))) for key, found in _by_key(held).items()]
-        return tree.rebuilt(next(iter(held.values())), merged)
+        node = tree.rebuilt(next(iter(held.values())), merged)
+        if any(len(one) < len(node) for one in held.values()):  # stages, each with its own modules
+            versions = {k: v for one in held.values() for k, v in evidence.of(one).metadata.items()}
+            return evidence.Evidence(versions).on(node) if versions else node
+        return node
 
     def _whole(self, held: Held, path: tree.Path) -> Any:
         first, *others = held.values()
@@ -120,7 +121,7 @@ class Merger:
     def _sharded(self, held: Mapping[int, Local], path: tree.Path) -> Any:
         where = self._label(path)
         if fault := next((share.fault for share in held.values() if share.fault), None):
-            return self._fail(UnsupportedError(f"{fault}.".split("\n"), where=where))
+            return self._fail(UnsupportedError(*fault, where))
         members = [rank for rank, share in held.items() if share.slot is not None]
         wholes: dict[int, LazyTensor] = {}
         copies = []

@@ -17,23 +17,24 @@ from reshard.core.errors import (
     UnsupportedError,
     listing,
     parsing,
-    printable,
 )
+from reshard.core.findings import Finding
 from reshard.core.index import Hints, Index
 from reshard.core.values import Deferred, RankValues
+from reshard.formats import clocks
 from reshard.formats.frameworks.slices import Dims
 from reshard.formats.rank_files import files, flat, numbering, sets, shards, units
 from reshard.formats.rank_files.files import RankFile
-from reshard.formats.rank_files.merge import Job, Merger, failing_optimizer, sentence
-from reshard.formats.rank_files.sets import Group, RankSet, Sorting
+from reshard.formats.rank_files.merge import Merger, Parallelism, failing_optimizer
+from reshard.formats.rank_files.sets import Namesakes, RankSet, Sorting
 from reshard.formats.rank_files.shards import Local
 from reshard.naming import optimizers
 from reshard.storage.places import Place
 
 FORMAT = "per-rank torch.save"
 _SLICED = "The ranks saved different weights. If these are slices, pass split_dims= (--split-dim)."
-# Ranks that saved together agree on these.
-_CLOCKS = frozenset({"step", "global_step", "iteration"})
+# A model's file with such a word in its name is not of the last step, as the optimizer's is.
+_CHOSEN = re.compile(r"(model|net|ckpt|checkpoint)?(best|ema)(model|net|ckpt|checkpoint|weights)?")
 
 
 def read(place: Place) -> Index | None:
@@ -62,7 +63,7 @@ def _are_parts(held: Sequence[RankFile]) -> bool:
         return False
     # `model_10.pt` does not go with `optimizer_20.pt`, nor `best.pt` with the last optimizer.
     numbers = {tuple(re.findall("[0-9]+", file.name)) for file in models + stepped}
-    return len(numbers) == 1 and not re.search("best|ema", models[0].name.lower())
+    return len(numbers) == 1 and not any(map(_CHOSEN.fullmatch, clocks.words(models[0].name)))
 
 
 def read_files(places: Sequence[Place], where: str) -> Index:
@@ -88,7 +89,7 @@ def complete(index: Index) -> Index:
     if not sharded and not any(units.saved_units(node) for _, node in flat.dicts(index.tree)):
         return index
     file = files.describe(index.where.rpartition("/")[2], index.tree, index.where)
-    group = Group([file], "", numbering.Numbering([(0,)], "", None))
+    group = Namesakes([file], "", numbering.Numbering([(0,)], "", None))
     ranked = sets.arrange(group, [], index.where)
     root, problems = _merged(ranked, _job([ranked]), index.where, ())
     return flat.offer(
@@ -128,22 +129,22 @@ def _index(sorting: Sorting, where: str, dims: Dims | None = None) -> Index:
         raise next(one for one in arranged if isinstance(one, ReshardError))
     job = _job(whole)
     entries: dict[str, Any] = {}
-    problems: list[str] = []
+    problems: list[Finding] = []
     for group, one in zip(sorting.sets, arranged):
         name = _unused(group.stem or _kind(group.files), entries)
         if isinstance(one, RankSet):
-            at = (name,) if len(arranged) > 1 else ()
+            at = (name,) if len(arranged) > 1 or (shared and not group.has_weights) else ()
             entries[name], found = _merged(one, job, where, at, dims)
             problems += found
         else:
             entries[name] = _unreadable(one, group.files)
-            problems.append(sentence(one))
+            problems.append(Finding(one))
     if len(whole) == len(entries) == 1 and (not shared or _has_entries(whole[0].files[0])):
         (entries,) = entries.values()
     for file in shared:
         name = _unused(numbering.stem([file.name]) or _kind([file]), entries)
         entries[name] = _unreadable(file.error, [file]) if file.error else file.tree
-        problems += [sentence(file.error)] if file.error else []
+        problems += [Finding(file.error)] if file.error else []
     notes = [note for one in whole for note in one.notes][:1]
     notes += (
         [f"These files are no part of the ranks' checkpoint: {listing(apart)}."] if apart else []
@@ -179,13 +180,13 @@ def _has_unequal_matrices(root: Any) -> bool:
     )
 
 
-def _is_whole_model(file: RankFile, groups: Sequence[Group]) -> bool:
+def _is_whole_model(file: RankFile, groups: Sequence[Namesakes]) -> bool:
     """Whether a shared file's weights have names that the ranks saved too."""
     saved = {path[-1:] for group in groups for one in group.files for path in one.weights}
     return any(path[-1:] in saved for path in file.weights)
 
 
-def _arranged(group: Group, groups: Sequence[Group], where: str) -> RankSet | ReshardError:
+def _arranged(group: Namesakes, groups: Sequence[Namesakes], where: str) -> RankSet | ReshardError:
     """A fault in a set without weights is kept for whoever asks for that set."""
     try:
         return sets.arrange(group, [other for other in groups if other is not group], where)
@@ -216,12 +217,12 @@ def _has_entries(file: RankFile) -> bool:
     return isinstance(file.tree, dict) and bool(file.weights) and not bare
 
 
-def _job(whole: Sequence[RankSet]) -> Job:
+def _job(whole: Sequence[RankSet]) -> Parallelism:
     firsts = [one.files[0] for one in whole]
     shares = [w for file in firsts for w in file.weights.values() if isinstance(w, Local)]
     slots = {share.slots for share in shares}
     every = (w for one in whole for file in one.files for w in file.weights.values())
-    return Job(
+    return Parallelism(
         staged=any(sets.are_stages(one.files) for one in whole),
         sharded=bool(shares),
         fsdp1=any(units.saved_units(node) for file in firsts for _, node in flat.dicts(file.tree)),
@@ -231,16 +232,11 @@ def _job(whole: Sequence[RankSet]) -> Job:
 
 
 def _merged(
-    ranked: RankSet, job: Job, where: str, path: tree.Path, dims: Dims | None = None
-) -> tuple[Any, list[str]]:
+    ranked: RankSet, job: Parallelism, where: str, path: tree.Path, dims: Dims | None = None
+) -> tuple[Any, list[Finding]]:
     merger = Merger(where, len(ranked.files), job, path, ranked.doubt, dims or {})
     with parsing(where, "set of per-rank files"):
         root = merger.merge(dict(enumerate(file.tree for file in ranked.files)))
-    for at, node in flat.dicts(root):
-        for key in _CLOCKS.intersection(node):
-            if isinstance(node[key], RankValues):
-                merger.problems.append(
-                    f"{printable(tree.dotted((*path, *at, key)))} differs by rank, so the files "
-                    "may not all be from one save."
-                )
-    return root, merger.problems
+    entry = () if any(file.weights for file in ranked.files) else path
+    mixed = clocks.mixed_saves([file.tree for file in ranked.files], where, entry)
+    return root, [*merger.problems, *mixed]

@@ -11,16 +11,16 @@ from reshard.core import tree
 from reshard.core.errors import DamageError, ReshardError, count, listing, printable
 from reshard.core.lazy import LazyTensor
 from reshard.formats.rank_files import numbering
-from reshard.formats.rank_files.equality import agreed
 from reshard.formats.rank_files.files import RankFile
 from reshard.formats.rank_files.numbering import Numbering, grouped
+from reshard.formats.replicas import agreed
 from reshard.naming import optimizers
 
 _NAMED_RANKS = 64
 
 
 @dataclass(frozen=True)
-class Group:
+class Namesakes:
     """Files that seem to belong together, in no order."""
 
     files: list[RankFile]
@@ -43,9 +43,9 @@ class Group:
 
 @dataclass
 class Sorting:
-    sets: list[Group] = field(default_factory=list)
+    sets: list[Namesakes] = field(default_factory=list)
     shared: list[RankFile] = field(default_factory=list)  # written once, by any rank
-    separate: list[Group] = field(default_factory=list)  # checkpoints of different times
+    separate: list[Namesakes] = field(default_factory=list)  # checkpoints of different times
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,9 @@ class RankSet:
 
 def sort_out(files: Mapping[str, RankFile]) -> Sorting:
     groups = [
-        Group([files[name] for name in names], numbering.stem(names), numbering.numbering(names))
+        Namesakes(
+            [files[name] for name in names], numbering.stem(names), numbering.numbering(names)
+        )
         for alike in grouped(files, numbering.pattern)
         for names in numbering.divide(alike)
     ]
@@ -85,7 +87,7 @@ def sort_out(files: Mapping[str, RankFile]) -> Sorting:
     return sorting
 
 
-def _spans_time(group: Group) -> bool:
+def _spans_time(group: Namesakes) -> bool:
     if len(group.files) > 1 and all(file.world == 1 for file in group.files):
         return not group.named.word or numbering.counts_steps(group.names)
     if not numbering.counts_steps(group.names):
@@ -94,11 +96,11 @@ def _spans_time(group: Group) -> bool:
     return bool(group.named.word) or [(file.rank,) for file in group.files] != group.named.numbers
 
 
-def _is_rank_zero_alone(group: Group) -> bool:
+def _is_rank_zero_alone(group: Namesakes) -> bool:
     return group.named.numbers == [(0,)] and not group.named.total and not group.is_placed
 
 
-def _is_one_job(group: Group) -> bool:
+def _is_one_job(group: Namesakes) -> bool:
     """Whether files with bare numbers hold pipeline stages or replicas, and not a history."""
     first = min(group.named.numbers)
     if are_stages(group.files):
@@ -120,7 +122,7 @@ def are_stages(files: Sequence[RankFile]) -> bool:
     return all(len(file.weights) < len(everything) for file in files)
 
 
-def _pooled(groups: list[Group]) -> list[Group]:
+def _pooled(groups: list[Namesakes]) -> list[Namesakes]:
     """Join groups that state their ranks and lack some, since their names follow no pattern."""
     partial = [group for group in groups if _lacks_ranks(group)]
     result = [group for group in groups if not _lacks_ranks(group)]
@@ -130,22 +132,22 @@ def _pooled(groups: list[Group]) -> list[Group]:
             result.remove(twins[0])
             alike = [*twins, *alike]
         files = [file for group in alike for file in group.files]
-        unnamed = Group(files, "", Numbering([()] * len(files), "", None))
+        unnamed = Namesakes(files, "", Numbering([()] * len(files), "", None))
         result.append(alike[0] if len(alike) == 1 else unnamed)
     return result
 
 
-def _lacks_ranks(group: Group) -> bool:
+def _lacks_ranks(group: Namesakes) -> bool:
     return len(group.files) < max(file.world for file in group.files)
 
 
-def _outline(group: Group) -> Hashable:
+def _outline(group: Namesakes) -> Hashable:
     root = next(file.tree for file in group.files if file.shares)
     nested = frozenset(key for key, child in tree.children(root) if tree.is_container(child))
     return nested, optimizers.is_optimizer(root)
 
 
-def arrange(group: Group, siblings: Sequence[Group], where: str) -> RankSet:
+def arrange(group: Namesakes, siblings: Sequence[Namesakes], where: str) -> RankSet:
     """Put a group's files in the order of their ranks. Raises unless each rank has exactly one."""
     for file in group.files:
         if file.error:
@@ -176,7 +178,7 @@ def arrange(group: Group, siblings: Sequence[Group], where: str) -> RankSet:
     return RankSet(files, world, (note,), doubt)
 
 
-def _by_content(group: Group, where: str) -> RankSet:
+def _by_content(group: Namesakes, where: str) -> RankSet:
     stated = [file.rank for file in group.files]
     ranks = [rank for rank in stated if rank is not None]
     if len(ranks) < len(stated):
@@ -208,7 +210,7 @@ def _lacks_only_replicas(files: Sequence[RankFile], world: int) -> bool:
     )
 
 
-def _by_name(group: Group, where: str) -> tuple[list[int], int]:
+def _by_name(group: Namesakes, where: str) -> tuple[list[int], int]:
     """The rank of each file according to its name, and the number of ranks that implies."""
     numbers, word, total = group.named
     if len(numbers[0]) == 1:
@@ -228,7 +230,7 @@ def _by_name(group: Group, where: str) -> tuple[list[int], int]:
     return [position[number] for number in numbers], len(present)
 
 
-def _ordered(group: Group, ranks: Sequence[int], world: int, where: str) -> list[RankFile]:
+def _ordered(group: Namesakes, ranks: Sequence[int], world: int, where: str) -> list[RankFile]:
     by_rank: dict[int, list[RankFile]] = {}
     for rank, file in zip(ranks, group.files):
         by_rank.setdefault(rank, []).append(file)

@@ -11,7 +11,7 @@ import numpy as np
 
 from reshard.core import dtypes, lazy, tree
 from reshard.core.boxes import Shape, row_major
-from reshard.core.errors import damaged, parsing, printable
+from reshard.core.errors import damaged, parsing
 from reshard.core.lazy import LazyTensor
 from reshard.core.placements import Split, local_cuts
 from reshard.core.values import Opaque, class_name, fields
@@ -33,7 +33,7 @@ class Local:
     peers: int = 1
     #: Whether it lies as FSDP alone leaves it, with no tensor parallelism inside.
     by_rows: bool = True
-    fault: str | None = None  # why its values cannot be read
+    fault: tuple[str, str] | None = None  # why its values cannot be read, and the remedy
 
 
 class _Mesh(NamedTuple):
@@ -113,16 +113,20 @@ def _dtensor(
         elif class_name(placement) != "Replicate":
             return replace(
                 share,
-                fault=f"it has the placement {printable(class_name(placement))}, so the ranks "
-                "hold terms of it and not parts.\nRedistribute it to Shard or Replicate before "
-                "saving",
+                fault=(
+                    f"it has the placement {class_name(placement)}, so the ranks hold terms of "
+                    "it and not parts.",
+                    "Redistribute it to Shard or Replicate before saving.",
+                ),
             )
     if splits and not mesh.in_order:
         return replace(
             share,
-            fault="the ranks of its device mesh are out of order, and torch then places shards "
-            "either by the mesh or by the process group.\nLoad it with the job that saved it, and "
-            "save it again with reshard.save",
+            fault=(
+                "the ranks of its device mesh are out of order, and torch then places shards "
+                "either by the mesh or by the process group.",
+                "Load it with the job that saved it, and save it again with reshard.save.",
+            ),
         )
     real = [split for split in splits.values() if split.parts > 1]
     share = replace(
@@ -140,9 +144,11 @@ def _dtensor(
     if cuts is None:
         return replace(
             share,
-            fault=f"rank {mesh.rank} holds {held!r}, which its placements do not make of a tensor "
-            f"of shape {shape}.\nGive DTensor.from_local the true shape, and split as torch.chunk "
-            "does",
+            fault=(
+                f"rank {mesh.rank} holds {held!r}, which its placements do not make of a tensor "
+                f"of shape {shape}.",
+                "Give DTensor.from_local the true shape, and split as torch.chunk does.",
+            ),
         )
     return replace(share, parts=tuple((c.box.offsets, held[c.local.slices()]) for c in cuts))
 
@@ -150,8 +156,10 @@ def _dtensor(
 def _wrapped(share: Local, held: object) -> Local:
     return replace(
         share,
-        fault=f"its shards are {printable(class_name(held))} objects, and not plain tensors.\n"
-        "Turn them into plain tensors before saving",
+        fault=(
+            f"its shards are {class_name(held)} objects, and not plain tensors.",
+            "Turn them into plain tensors before saving.",
+        ),
     )
 
 

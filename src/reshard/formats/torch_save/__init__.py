@@ -6,10 +6,11 @@ from typing import Any
 
 from reshard.core import lazy, tree
 from reshard.core.collector import collector_paused
-from reshard.core.errors import count, damaged, listing, parsing
+from reshard.core.errors import DamageError, count, damaged, listing, parsing
+from reshard.core.findings import Finding
 from reshard.core.index import Index
 from reshard.formats.codecs import zip_reader
-from reshard.formats.torch_save import containers
+from reshard.formats.torch_save import containers, numpy_weights
 from reshard.formats.torch_save.state_dicts import simplified
 from reshard.storage.places import Place, Source
 
@@ -38,6 +39,15 @@ def read_pickle_index(place: Place) -> Index:
         return _index(place, _settled(value, place), fingerprint, "pickle")
 
 
+def read_tar_index(place: Place) -> Index | None:
+    """For the tar archives of torch 0.1, in which torchvision's first weights were published."""
+    if not containers.is_tar(place):
+        return None
+    with parsing(place, "torch.save file"):
+        value, fingerprint = containers.read_tar(place)
+        return _index(place, _settled(value, place), fingerprint, "torch.save")
+
+
 def _read(source: Source, start: int, stop: int) -> tuple[Any, int]:
     source.require(start, stop)
     first = source.read(start, min(start + _START_BYTES, stop))
@@ -60,14 +70,17 @@ def _settled(value: Any, source: Source) -> Any:
 
 
 def _index(place: Place, value: Any, fingerprint: int, format: str) -> Index:
+    numpy_weights.mark(value)
     hollow = []
     for path, tensor in tree.tensors(value):
         tensor._label = tensor._label or tree.dotted(path)
         if tensor.nbytes and not lazy.pieces_of(tensor):
-            hollow.append(tree.dotted(path))
-    problem = (
-        f"{place}: {count(len(hollow), 'tensor')} saved with no data, from the meta device or a "
-        f"freed storage: {listing(hollow)}."
+            hollow.append(path)
+    error = DamageError(
+        f"{count(len(hollow), 'tensor')} saved with no data, from the meta device or a freed "
+        f"storage: {listing(map(tree.dotted, hollow))}.",
+        "Save again with the values in memory, or leave these out.",
+        place,
     )
-    problems = (problem,) if hollow else ()
+    problems = (Finding(error, tuple(hollow)),) if hollow else ()
     return Index(value, format, str(place), fingerprint=fingerprint, problems=problems)

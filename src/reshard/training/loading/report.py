@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from reshard.core import errors
 from reshard.core.errors import MismatchError, ReshardError, count, listing, printable
+from reshard.core.findings import Finding
 from reshard.naming.names import join
 
 # A list of faults longer than this is a wrong checkpoint, and reads better with a count.
@@ -62,7 +63,7 @@ class Verdict:
             warnings.warn(text, stacklevel=1)
 
 
-def judge(ranks: list[Findings], where: str, strict: bool, damage: Iterable[str]) -> Verdict:
+def judge(ranks: list[Findings], where: str, strict: bool, damage: Iterable[Finding]) -> Verdict:
     """Raise one error for all that any rank found, or else say what the load will do.
 
     `damage` is what the reader noticed, which may explain why something is not there.
@@ -79,7 +80,7 @@ def judge(ranks: list[Findings], where: str, strict: bool, damage: Iterable[str]
         shown = list(map(str, problems[:_LISTED_FAULTS]))
         if len(problems) > len(shown):
             shown.append(f"There are {len(problems) - len(shown)} more such problems.")
-        shown += [printable(fault) for fault in damage if not any(fault in one for one in shown)]
+        shown += [str(one) for one in damage if not any(map(one.is_told_by, problems))]
         raise errors.extended(problems[0], *shown[1:])
     report = LoadReport(
         sources,

@@ -14,6 +14,7 @@ import torch
 
 from reshard.core import lazy, torch_bridge, tree
 from reshard.core.errors import StorageError, UnsupportedError
+from reshard.core.findings import Finding
 from reshard.core.index import Hints, Index
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import MemoryBlock
@@ -130,7 +131,7 @@ def resolve(
     root, offered = pooling.pool(team, own)
     base = index or Index(None, "memory", agreed.where, world_size=team.size)
     if not index and any(units.is_flat(key) for _, node in flat.dicts(root) for key in node):
-        base = replace(base, problems=(_FLAT,))
+        base = replace(base, problems=(Finding(UnsupportedError(_FLAT)),))
     return Source(replace(base, tree=root), offered)
 
 

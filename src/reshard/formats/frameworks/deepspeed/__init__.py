@@ -10,13 +10,15 @@ from reshard.core.errors import DamageError, ReshardError, UnsupportedError, par
 from reshard.core.index import Hints, Index
 from reshard.core.lazy import LazyTensor, concat
 from reshard.core.values import Deferred, RankValues
-from reshard.formats import hugging_face
+from reshard.formats import clocks, hugging_face
 from reshard.formats.frameworks import common, slices
 from reshard.formats.frameworks.common import Entries
 from reshard.formats.frameworks.deepspeed import universal, variants, zero
 from reshard.formats.frameworks.deepspeed.files import OWN, Files, Part, tag_folder
+from reshard.naming import evidence
 from reshard.storage.places import Place
 
+_CLOCK = "global_steps"
 # What the engine saves in order to put the tensors together again. The rest is training state.
 _LAYOUT = frozenset(
     {
@@ -40,7 +42,7 @@ def read(folder: Place, entries: Entries) -> Index | None:
         exported = None if any(map(OWN.fullmatch, entries)) else hugging_face.read(folder)
         if exported is None:
             raise
-        note = f"Only the exported weights are read. {common.sentence(error)}"
+        note = f"Only the exported weights are read. {error.summary}"
         return replace(exported.under("model"), notes=(note, *exported.notes))
 
 
@@ -56,8 +58,9 @@ def _read(folder: Place, entries: Entries) -> Index | None:
         else:
             parts = [zero.read(files, rank) for rank in files.model_parallel_ranks()]
         base = _described(files, parts)
+        said = evidence.of(files.model_states(0)[0].get("module"))
     if len(parts) == 1:
-        return _holding(base, parts[0].weights, parts[0].optimizer)
+        return _holding(base, said.on(parts[0].weights), parts[0].optimizer)
 
     def index(hints: Hints, strict: bool = True) -> Index:
         joined = slices.join([part.weights for part in parts], base.where, hints, {})
@@ -67,7 +70,7 @@ def _read(folder: Place, entries: Entries) -> Index | None:
             optimizer = _joined_optimizer(parts, joined, base.where)
         more = ["Tensor-parallel slices: pass split_dims= (--split-dim)."] if joined.error else []
         refined = replace(base, notes=(*base.notes, *more), refine=index)
-        return _holding(refined, joined.weights, optimizer)
+        return _holding(refined, said.on(joined.weights), optimizer)
 
     return index(Hints(), strict=False)
 
@@ -85,7 +88,10 @@ def _described(files: Files, parts: Sequence[Part]) -> Index:
         producer = f"Lightning {lightning} with {producer}"
     notes = [note for part in parts for note in part.notes]
     if isinstance(first.optimizer, ReshardError):
-        notes.append(common.sentence(first.optimizer))
+        notes.append(first.optimizer.summary)
+    engines = (one.tree for one in files.opened if isinstance(one.tree, dict))
+    steps = [{_CLOCK: state[_CLOCK]} for state in engines if _CLOCK in state]
+    mixed = clocks.mixed_saves(steps, str(files.folder))
     return Index(
         dict(first.extras) | rest,
         "deepspeed",
@@ -93,7 +99,7 @@ def _described(files: Files, parts: Sequence[Part]) -> Index:
         producer=producer,
         world_size=states[0].get("dp_world_size", 1) * len(files.model_parallel_ranks()),
         fingerprint=common.fingerprint(files.opened),
-        problems=tuple(dict.fromkeys(problem for part in parts for problem in part.problems)),
+        problems=(*mixed, *(problem for part in parts for problem in part.problems)),
         notes=tuple(dict.fromkeys(notes)),
     )
 

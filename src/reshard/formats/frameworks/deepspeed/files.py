@@ -16,6 +16,7 @@ from reshard.core.errors import (
     listing,
     printable,
 )
+from reshard.core.findings import Finding
 from reshard.core.index import Index
 from reshard.formats.frameworks import common
 from reshard.formats.frameworks.common import Entries
@@ -35,7 +36,7 @@ class Part:
     optimizer: dict[str, Any] | ReshardError | None = None
     extras: Mapping[str, Any] = field(default_factory=dict)
     notes: Sequence[str] = ()
-    problems: Sequence[str] = ()
+    problems: Sequence[Finding] = ()
 
 
 def tag_folder(folder: Place, entries: Entries) -> tuple[Place, Entries] | None:

@@ -9,6 +9,7 @@ from typing import Any
 from reshard.core import lazy
 from reshard.core.equality import same
 from reshard.core.errors import ReshardError, UnsupportedError, damaged, listing
+from reshard.core.findings import Finding
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred, RankValues
 from reshard.formats.frameworks import common
@@ -42,7 +43,7 @@ def read(files: Files) -> Part:
             "Open the checkpoint that it was converted from, which reshard reads exactly.",
             where,
         )
-        return Part(_KIND, dict(first["module"]), refusal, problems=[common.sentence(refusal)])
+        return Part(_KIND, dict(first["module"]), refusal, problems=[Finding(refusal)])
     weights, problems = state_dict(every[0], masters, stage3, where)
     if len(every) > 1:
         merged = set(map(id, masters.values()))
@@ -115,7 +116,7 @@ def _optimizer(
         return UnsupportedError(
             "the pipeline stages had different optimizer groups, and the settings of only one were "
             "kept.",
-            f"{ALONE}",
+            ALONE,
             root,
         )
     members = [{k: v for one in group for k, v in one.items()} for group in zip(*shapes)]

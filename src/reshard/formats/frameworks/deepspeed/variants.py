@@ -54,7 +54,7 @@ def read(files: Files, variant: str) -> list[Part]:
             "Load it with DeepSpeed and save the whole model, as with save_16bit_model.",
         )
     refusal = UnsupportedError(
-        f"{lead}, whose optimizer state and fp32 masters are not supported.", f"{ALONE}"
+        f"{lead}, whose optimizer state and fp32 masters are not supported.", ALONE
     )
     return [Part(variant, weights, refusal) for weights in found]
 

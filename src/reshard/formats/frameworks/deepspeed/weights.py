@@ -9,9 +9,9 @@ import numpy as np
 
 from reshard.core import lazy
 from reshard.core.errors import UnsupportedError, damaged, listing
+from reshard.core.findings import Finding
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred
-from reshard.formats.frameworks import common
 from reshard.formats.frameworks.deepspeed import flat
 from reshard.naming import names
 
@@ -33,7 +33,7 @@ def parameter_shapes(state: Mapping[str, Any]) -> list[flat.Shapes]:
 
 def state_dict(
     states: Sequence[Mapping[str, Any]], masters: Mapping[str, Any], stage3: bool, where: object
-) -> tuple[dict[str, Any], list[str]]:
+) -> tuple[dict[str, Any], list[Finding]]:
     """The weights in the module's own order, and what is wrong with them."""
     first = states[0]
     module = dict(first["module"] or {})
@@ -69,7 +69,7 @@ def state_dict(
     if not hollow:
         return module | whole, []
     error = damaged(where, f"ZeRO stage 3 saved only empty placeholders for {listing(hollow)}")
-    return module | whole | dict.fromkeys(hollow, Deferred.failing(error)), [common.sentence(error)]
+    return module | whole | dict.fromkeys(hollow, Deferred.failing(error)), [Finding(error)]
 
 
 def _state_dict_keys(module: Mapping[str, Any]) -> Callable[[str], str]:

@@ -94,7 +94,7 @@ def _fused(kind: str, state: Mapping[str, Any], where: object) -> Part:
             refusal = UnsupportedError(
                 "the state of DeepSpeed's fused FP16_Optimizer is flat, and these files do not say "
                 "where each parameter lies.",
-                f"{ALONE}",
+                ALONE,
                 where,
             )
             return Part(kind, module, refusal)
@@ -196,6 +196,6 @@ def _not_elementwise(where: object, kind: str) -> ReshardError:
     return UnsupportedError(
         f"{kind} of this optimizer is not one value for each element of a ZeRO partition (8-bit, "
         "Muon or factored), so it cannot be cut into parameters.",
-        f"{ALONE}",
+        ALONE,
         where,
     )

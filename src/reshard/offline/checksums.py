@@ -12,10 +12,9 @@ from functools import partial
 from zlib_ng.zlib_ng import crc32
 
 from reshard.core import limits
-from reshard.core.errors import ReshardError, count, damaged
+from reshard.core.errors import ReshardError, damaged
 from reshard.formats.codecs import zip_reader
 from reshard.formats.dcp import foreign, own
-from reshard.formats.dcp.contents import METADATA, Contents
 from reshard.formats.dcp.foreign_chunks import Items
 from reshard.formats.dcp.foreign_metadata import Location, TensorItem
 from reshard.storage.places import Place, Source
@@ -51,26 +50,6 @@ def of_dcp(folder: Place) -> Iterator[Check]:
             for at in item.chunks.values() if isinstance(item, TensorItem) else [item]:
                 if at:
                     yield partial(_item, stock_items, key, at, is_tensor)
-
-
-def file_problems(folder: Place) -> list[str]:
-    """The data files of a checkpoint of reshard's that do not have the size that it recorded."""
-    items = own.open_items(folder) if (folder / METADATA).kind() == "file" else None
-    return list(_wrong_sizes(folder, items.contents)) if items else []
-
-
-def _wrong_sizes(folder: Place, contents: Contents) -> Iterator[str]:
-    listed: dict[str, dict[str, int | None]] = {}
-    for name, expected in contents.files:
-        file = folder / name
-        if file.parent.path not in listed:
-            listed[file.parent.path] = file.parent.entries()
-        size = listed[file.parent.path].get(file.name)
-        if size is None:
-            yield f"{file}: this file is missing."
-        elif size != expected:
-            fault = "is cut short" if size < expected else "has grown"
-            yield f"{file}: the file {fault} by {count(abs(expected - size), 'byte')}."
 
 
 def _frames(items: own.Items, number: int) -> list[tuple[Record, str]]:

@@ -1,0 +1,119 @@
+"""What a reader finds wrong with a checkpoint, and tensors that refuse to be read because of it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from reshard.core import lazy, pieces, tree
+from reshard.core.boxes import Box, Shape
+from reshard.core.errors import DamageError, ReshardError, extended
+from reshard.core.lazy import LazyTensor
+from reshard.core.pieces import Piece
+from reshard.core.values import Deferred, Opaque
+
+#: The names of the findings that are only inferred, which `despite=` can pass.
+INFERENCES = MIXED_SAVES, EMPTY_WEIGHTS = "mixed-saves", "empty-weights"
+
+
+@dataclass(frozen=True)
+class Finding:
+    error: ReshardError
+    #: Where in the tree nothing may be read; `()` is all of it. A finding needs no path if what it
+    #: concerns fails by itself, as the part of a tensor in a missing file does.
+    paths: tuple[tree.Path, ...] = ()
+    name: str | None = None  # one of `INFERENCES`
+    #: Whether `error.where` is a file, each of whose tensors would only repeat this.
+    of_file: bool = False
+    #: Whether a live tensor that is empty too shows that the stored one is meant to be.
+    refutable: bool = False
+
+    def __str__(self) -> str:
+        text = f"{self.error.summary} {self.error.remedy}" if self.name else self.error.summary
+        return " ".join(line.strip() for line in text.splitlines())
+
+    def is_told_by(self, error: ReshardError) -> bool:
+        return error.where == self.error.where and (self.of_file or error.cause == self.error.cause)
+
+
+def inferred(
+    name: str, cause: str, remedy: str, where: str, paths: Iterable[tree.Path], **more: bool
+) -> Finding:
+    passing = f'If nothing is wrong, pass despite=["{name}"] (--despite {name}).'
+    return Finding(DamageError(cause, [remedy, passing], where), tuple(paths), name, **more)
+
+
+class _Refused(Collection[Piece]):
+    """In the place of a tensor's pieces. The tensor keeps its shape and dtype, and that is all."""
+
+    def __init__(self, finding: Finding) -> None:
+        self.finding = finding
+
+    def overlapping(self, box: Box | None = None) -> NoReturn:
+        raise extended(self.finding.error)
+
+    def __iter__(self) -> Iterator[Piece]:
+        self.overlapping()
+
+    def __len__(self) -> int:
+        return 0
+
+    def __contains__(self, piece: object) -> bool:
+        return False
+
+
+def guarded(root: Any, found: Iterable[Finding]) -> Any:
+    """The tree, in which every tensor and record under a finding's paths refuses to be read."""
+    concerned: dict[tree.Path, Finding] = {}
+    for finding in found:
+        concerned = dict.fromkeys(finding.paths, finding) | concerned
+    above = {path[:depth] for path in concerned for depth in range(len(path))}
+
+    def visit(node: Any, path: tree.Path) -> Any:
+        if path in concerned:
+            return _refusing(node, concerned[path])
+        if path not in above or not tree.is_container(node):
+            return node
+        return tree.rebuilt(node, [(k, visit(v, (*path, k))) for k, v in tree.children(node)])
+
+    return visit(root, ())
+
+
+def _refusing(node: Any, finding: Finding) -> Any:
+    def refuse(leaf: Any) -> Any:
+        if isinstance(leaf, LazyTensor) and not is_refused(leaf):
+            return LazyTensor(leaf.shape, leaf.dtype, _Refused(finding), lazy.label_of(leaf))
+        if isinstance(leaf, Deferred):
+            return Deferred(lambda: _refusing(leaf.value(), finding), leaf.nbytes)
+        return Deferred.failing(finding.error) if isinstance(leaf, Opaque) else leaf
+
+    return tree.map_leaves(node, refuse)
+
+
+def is_refused(tensor: LazyTensor) -> bool:
+    return isinstance(lazy.pieces_of(tensor), _Refused)
+
+
+def admit(tensor: LazyTensor, live: Shape | None = None) -> LazyTensor:
+    """The tensor, unless it is refused. Nothing reads an empty one, so its user has to ask here."""
+    if not isinstance(parts := lazy.pieces_of(tensor), _Refused):
+        return tensor
+    if not (parts.finding.refutable and live == tensor.shape):
+        parts.overlapping()
+    return LazyTensor(tensor.shape, tensor.dtype, (), lazy.label_of(tensor))
+
+
+def damage_in(node: Any, path: tree.Path = ()) -> Iterator[Finding]:
+    """Each leaf that cannot be read whole, as far as that shows without reading a tensor's data."""
+    for at, leaf in tree.leaves(node, path):
+        try:
+            if isinstance(leaf, Deferred):
+                yield from damage_in(leaf.value(), at)
+            elif isinstance(leaf, LazyTensor):
+                found = lazy.cover(leaf, Box.whole(leaf.shape))
+                pieces.check((piece, lazy.label_of(leaf)) for piece in found)
+        except DamageError as error:
+            yield Finding(error, (at,))
+        except ReshardError:  # no damage, and for whoever reads the leaf to report
+            continue

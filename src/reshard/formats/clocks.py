@@ -1,0 +1,115 @@
+"""Whether ranks that each wrote a file of their own did so at the same step."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from numbers import Real
+from typing import Any
+
+from reshard.core import findings, tree
+from reshard.core.errors import ReshardError, listing
+from reshard.core.findings import Finding
+from reshard.core.lazy import LazyTensor
+from reshard.formats import replicas
+from reshard.naming import lookup, optimizers
+
+# A clock's name has one of the first words, and else only the second: `global_step`, `iter_num`.
+_UNITS = frozenset(
+    {"step", "steps", "iter", "iters", "iteration", "iterations", "epoch", "epochs", "updates"}
+)
+_QUALIFIERS = frozenset(
+    {"global", "train", "training", "total", "completed", "current", "cur", "last", "num", "n"}
+)
+# The words of entries that describe the whole job. Any other, such as a loader, is a rank's own.
+_OF_THE_JOB = _QUALIFIERS | frozenset(
+    {
+        "trainer",
+        "state",
+        "dict",
+        "meta",
+        "metadata",
+        "progress",
+        "extra",
+        "lr",
+        "scheduler",
+        "schedulers",
+    }
+)
+_STEPS_SHOWN = 4
+
+
+def words(name: object) -> list[str]:
+    """The words of a key or a file's name, in snake case or camel case."""
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", str(name))]
+
+
+def is_clock(key: object) -> bool:
+    return (
+        isinstance(key, str) and len(rest := set(words(key)) - _QUALIFIERS) == 1 and rest < _UNITS
+    )
+
+
+def mixed_saves(trees: Sequence[Any], where: str, entry: tree.Path = ()) -> tuple[Finding, ...]:
+    """A finding about the whole checkpoint, if a clock differs between the ranks' `trees`."""
+    for path in _clocks(trees[0], (), _is_of_the_job(entry)) if len(trees) > 1 else ():
+        held = [_at(one, path) for one in trees]
+        if len(stated := _readings(held)) > 1:
+            label = tree.dotted((*entry, *path))
+            label = f"the step of {label or 'the optimizer'}" if _steps(held[0]) else label
+            shown = listing(sorted(stated)[:_STEPS_SHOWN]) + ", ..." * (len(stated) > _STEPS_SHOWN)
+            cause = f"{label} differs by rank ({shown}), so the files seem to be of several saves."
+            remedy = "Use a checkpoint that every rank finished."
+            return (findings.inferred(findings.MIXED_SAVES, cause, remedy, where, [()]),)
+    return ()
+
+
+def _clocks(node: Any, path: tree.Path, trusted: bool) -> Iterator[tree.Path]:
+    """The paths of optimizers, and of counters beside a network or in an entry about the job."""
+    if optimizers.is_optimizer(node):
+        yield path
+        return
+    keys = [key for key, child in tree.children(node) if not tree.is_container(child)]
+    if (found := list(filter(is_clock, keys))) and (trusted or _holds_a_network(node)):
+        yield from ((*path, key) for key in found)
+    for key, child in tree.children(node):
+        if tree.is_container(child):
+            yield from _clocks(child, (*path, key), trusted and _is_of_the_job([key]))
+
+
+def _is_of_the_job(keys: Sequence[Any]) -> bool:
+    return all(_OF_THE_JOB.issuperset(words(key)) for key in keys)
+
+
+def _holds_a_network(node: Any) -> bool:
+    tensors = (path for path, leaf in tree.leaves(node) if getattr(leaf, "shape", None))
+    has_weights = any(str(path[-1]).rpartition(".")[2] == "weight" for path in tensors)
+    return has_weights or bool(list(optimizers.find(node)))
+
+
+def _at(node: Any, path: tree.Path) -> Any:
+    with suppress(LookupError, TypeError):
+        return tree.get(node, path)
+
+
+def _steps(node: Any) -> list[Any]:
+    state = node.get("state") if isinstance(node, dict) else None
+    return [one["step"] for _, one in tree.children(state) if type(one) is dict and "step" in one]
+
+
+def _readings(held: Sequence[Any]) -> set[Real]:
+    """What the ranks' clocks say. An optimizer's is its highest step: a parameter may lie idle."""
+    steps = [_steps(one) or [one] for one in held]
+    if all(replicas.equal(steps[0][0], one[0]) for one in steps):  # which reads no tensor
+        return set()
+    numbers = ([n for n in map(_number, one) if n is not None] for one in steps)
+    return {max(one) for one in numbers if one}
+
+
+def _number(value: Any) -> Any:
+    with suppress(ReshardError):  # what cannot be read says nothing of the step
+        value = lookup.read(value)
+        if isinstance(value, LazyTensor) and value.shape in ((), (1,)):
+            value = value.numpy().item()
+    return value if isinstance(value, Real) and value == value else None

@@ -1,0 +1,79 @@
+"""Weights that were saved as empty placeholders, which a file of any format can hold."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from reshard.core import dtypes, findings, tree
+from reshard.core.errors import count, listing
+from reshard.core.findings import Finding
+from reshard.core.lazy import LazyTensor
+from reshard.naming import optimizers
+
+_NAMES_SHOWN = 4
+_Tensors = dict[Any, LazyTensor]
+
+
+def never_gathered(root: Any, where: str) -> Iterator[Finding]:
+    """ZeRO-3 and FSDP leave an empty vector in the place of a parameter that they have sharded."""
+    groups = list(_groups(root, ()))
+    for path, tensors in groups:
+        if not (empty := [key for key, tensor in tensors.items() if tensor.shape == (0,)]):
+            continue
+        named = {str(key): tensor for key, tensor in tensors.items()}
+        weights = [name for name in map(str, empty) if name.rpartition(".")[2] == "weight"]
+        stems = [name.removesuffix("weight") for name in weights]
+        # A layer with a bias has outputs, and so its weight has elements.
+        proved = any((bias := named.get(f"{stem}bias")) and bias.nbytes for stem in stems)
+        if not proved and (
+            _is_pruned(named) or not (weights or _is_hollow(empty, tensors, groups))
+        ):
+            continue
+        lone = len(weights) == 1 and _has_a_matrix(tensors)
+        if lone:  # the others are then buffers, as a model may well have
+            empty = [key for key in empty if str(key).startswith(stems[0])]
+        inside = f' in "{tree.dotted(path)}"' if path else ""
+        yield findings.inferred(
+            findings.EMPTY_WEIGHTS,
+            f"{len(empty)} of {count(len(tensors), 'tensor')}{inside} hold no elements: "
+            f"{listing(empty[:_NAMES_SHOWN])}{' and more' * (len(empty) > _NAMES_SHOWN)}.",
+            "A ZeRO-3 or FSDP model that was saved without being gathered looks like this. Its "
+            "weights are in the ranks' own checkpoint files: open their folder.",
+            where,
+            [(*path, key) for key in empty],
+            refutable=lone and not proved,
+        )
+
+
+def _groups(node: Any, path: tree.Path) -> Iterator[tuple[tree.Path, _Tensors]]:
+    """The tensors of each dict outside the optimizers."""
+    if optimizers.is_optimizer(node):
+        return
+    tensors = {}
+    for key, child in tree.children(node):
+        if isinstance(child, LazyTensor):
+            tensors[key] = child
+        elif tree.is_container(child):
+            yield from _groups(child, (*path, key))
+    if tensors:
+        yield path, tensors
+
+
+def _is_pruned(tensors: dict[str, LazyTensor]) -> bool:
+    """Sharding empties no buffer and leaves no matrix, so this model has layers of no width."""
+    return any(
+        not tensor.nbytes and (tensor.ndim > 1 or name.endswith("running_mean"))
+        for name, tensor in tensors.items()
+    )
+
+
+def _is_hollow(empty: list, tensors: _Tensors, groups: list[tuple[tree.Path, _Tensors]]) -> bool:
+    """Parameters of other names than "weight" cannot be told from buffers, unless none is left."""
+    floats = [str(key) for key in empty if dtypes.is_float(tensors[key].dtype)]
+    most = len(floats) > 1 and 2 * len(floats) > len(tensors) and "." in "".join(floats)
+    return most and not any(_has_a_matrix(others) for _, others in groups)
+
+
+def _has_a_matrix(tensors: _Tensors) -> bool:
+    return any(tensor.ndim > 1 for tensor in tensors.values())
