@@ -19,11 +19,11 @@ _HOMES = {
     "LazyTensor": "core.lazy",
     "concat": "core.lazy",
     "Opaque": "core.values",
-    "open": "offline.checkpoint",
-    "convert": "offline.convert",
-    "diff": "offline.diff",
+    "open": "verbs",
+    "convert": "verbs",
+    "diff": "verbs",
     "drop": "offline.drop",
-    "verify": "offline.verify",
+    "verify": "verbs",
     "Checkpointer": "training.checkpointer",
     "load": "training.loading.load",
     "LoadReport": "training.loading.report",
@@ -75,11 +75,7 @@ if TYPE_CHECKING:
     from reshard.core.values import Opaque
     from reshard.integrations.lightning import LightningCheckpointIO
     from reshard.integrations.storage_reader import StorageReader
-    from reshard.offline.checkpoint import open
-    from reshard.offline.convert import convert
-    from reshard.offline.diff import diff
     from reshard.offline.drop import drop
-    from reshard.offline.verify import verify
     from reshard.training.checkpointer import Checkpointer
     from reshard.training.gather import state_dict
     from reshard.training.live.per_rank import RNG, PerRank
@@ -88,6 +84,7 @@ if TYPE_CHECKING:
     from reshard.training.rekey import rekey_optimizer
     from reshard.training.saving.background import save_async
     from reshard.training.saving.save import save
+    from reshard.verbs import convert, diff, open, verify
 else:
 
     def __getattr__(name: str) -> Any:

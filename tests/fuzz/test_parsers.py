@@ -19,7 +19,7 @@ import torch
 
 import reshard
 from reshard.core.index import Hints
-from reshard.naming.outlines import outline_of
+from reshard.training.live.census import outline_of
 
 ROUNDS = int(os.environ.get("RESHARD_FUZZ_ROUNDS", "40"))
 # The corpus cases that each parser's inputs are made from, by the starts of their names.
@@ -55,7 +55,7 @@ def _hints(facts):
         return None
     model = tinylm.build(**facts["model"])
     optimizer = tinylm.adamw(model, 1 if facts["optimizer"] == "adamw1" else 2)
-    return Hints(outline_of(model, optimizer), split_dims=facts.get("split_dims"))
+    return Hints(outline_of((model, optimizer)), split_dims=facts.get("split_dims"))
 
 
 @pytest.mark.parametrize("parser", CASES)

@@ -46,7 +46,9 @@ def _built(factory: str) -> Any:
             "It must be importable from this folder, take no arguments, and return a model or "
             "(model, optimizer).",
         ) from error
-    return built
+    from reshard.verbs import outline
+
+    return outline(built)
 
 
 def at(texts: list[str] | None) -> dict[str, str] | None:

@@ -3,176 +3,105 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from reshard.core import tree
 from reshard.core.boxes import Shape
-from reshard.core.errors import MismatchError, count, listing, printable
-from reshard.core.index import Index
+from reshard.core.equality import same
+from reshard.core.errors import MismatchError
 from reshard.core.lazy import LazyTensor
 from reshard.core.tree import Path, dotted
-from reshard.naming import lookup, names, optimizer_matching, optimizers
-from reshard.naming.choices import At
+from reshard.naming import group_settings, lookup, names, optimizers
+from reshard.naming.choices import Choices
 from reshard.naming.lookup import Found
-from reshard.naming.matching import Search
 from reshard.naming.names import join
-from reshard.naming.optimizer_matching import Named, Outlook
+from reshard.naming.optimizer_ids import Named
 from reshard.naming.optimizers import StoredOptimizer
+from reshard.naming.placement import Absent, Placement
+from reshard.naming.resolution import Resolution
+from reshard.naming.targets import Target, WantedModel, WantedOptimizer
 from reshard.training.layouts.tensors import tie_key
 
+_GET_STATE_DICT = "Take it with get_state_dict, or load with reshard.load."
 
-class Resolver:
-    def __init__(self, index: Index, at: Mapping[str, str], opened_at: At) -> None:
-        self._root, self._where, self._at = index.tree, printable(index.where), at
-        self._defaults = {"model": opened_at} if isinstance(opened_at, str) else opened_at or {}
-        self._answers: dict[Path, Found] = {}
-        #: Leaves that rightly keep the program's value: a group's members, and how it steps.
-        self.kept: set[Path] = set()
-        self._taken: set[str] = set()
-        self._prefixes: list[str] = []
-        self._shapes: dict[str, Shape] = {}
-        #: For each model, what holds it on either side. Its neighbours are looked for there.
-        self._homes: list[tuple[Path, str]] = []
+_Tensors = dict[str, torch.Tensor]
 
-    def resolve(self, wanted: dict, leaves: Collection[Path]) -> dict[Path, Found]:
-        """The stored value for each of the `leaves` of `wanted` that has one.
 
-        A leaf may be a whole container: DCP asks so for what torch 2.3 and older stored so.
-        """
-        stepping = {path: tree.get(wanted, path) for path in optimizers.find(wanted)}
-        models = list(_tensor_dicts(wanted, ()))
-        self._shapes = {names.plain(n): tuple(t.shape) for _, ts in models for n, t in ts.items()}
-        # Those that are there by name come first, so that no search takes their tensors.
-        for path, tensors in [pair for pair in models if not self._by_name(*pair)]:
-            self._search(path, tensors)
-        for path in sorted(stepping, key=lambda path: not self._look_up(path)):
-            self._optimizer(path, stepping[path])
-        for path in [
-            path for path in leaves if path not in self._answers and path not in self.kept
-        ]:
-            if not any(path[: len(p)] == p or p[: len(path)] == path for p in stepping):
-                found = self._beside_a_model(path)
-            else:
-                found = self._assembled(path, tree.get(wanted, path))
-            if found:
-                self._answers[path] = found
-        return self._answers
+@dataclass
+class Answers:
+    found: dict[Path, Found] = field(default_factory=dict)
+    #: Leaves that rightly keep the program's value: a group's members, and how it steps.
+    kept: set[Path] = field(default_factory=set)
 
-    def _assembled(self, path: Path, node: Any) -> Found | None:
+    def assembled(self, path: Path, node: Any) -> Found | None:
         """A container in an optimizer, from the answers for its parts."""
-        if path in self._answers or path in self.kept:
-            return self._answers.get(path) or Found(dotted(path), node)
+        if path in self.found or path in self.kept:
+            return self.found.get(path) or Found(dotted(path), node)
         if not tree.is_container(node):
             return None
-        parts = {key: self._assembled((*path, key), child) for key, child in tree.children(node)}
+        parts = {key: self.assembled((*path, key), child) for key, child in tree.children(node)}
         found = [(key, part.node) for key, part in parts.items() if part]
         return Found(dotted(path), tree.rebuilt(node, found)) if len(found) == len(parts) else None
 
-    def lacking(self, keys: list[str]) -> MismatchError:
-        return MismatchError(
-            f"nothing in the checkpoint matches {count(len(keys), 'key')}: {listing(keys)}.",
-            f"{lookup.contents(self._root)} Say where an entry is with at=, or pass "
-            "planner=DefaultLoadPlanner(allow_partial_load=True) to leave these as they are.",
-            self._where,
-        )
 
-    def _look_up(self, path: Path, kind: str = "") -> Found | None:
-        for length in range(len(path), -1, -1):
-            if (place := self._at.get(dotted(path[:length]))) is not None:
-                return lookup.by_dotted(self._root, join(place, dotted(path[length:])))
-        if kind in self._defaults:
-            return lookup.by_dotted(self._root, self._defaults[kind])
-        return lookup.by_key(self._root, path)
+def answer(source: Resolution, choices: Choices, wanted: dict, leaves: Collection[Path]) -> Answers:
+    """The stored value for each of the `leaves` of `wanted` that has one.
 
-    def _is_placed(self, path: Path) -> bool:
-        return any(dotted(path[:length]) in self._at for length in range(len(path) + 1))
+    A leaf may be a whole container: DCP asks so for what torch 2.3 and older stored so.
+    """
+    asked = dict(_tensor_dicts(wanted, (), choices.at))
+    plain = {path: names.plain_names(own, dotted(path)) for path, own in asked.items()}
+    models = {path: {plain[path][n]: t for n, t in own.items()} for path, own in asked.items()}
+    stepping = {path: _Asked.of(wanted, path, models) for path in optimizers.find(wanted)}
+    inside = [p for p in leaves if any(p[: len(q)] == q or q[: len(p)] == p for q in stepping)]
+    weights = {(*path, name) for path, own in asked.items() for name in own}.union(inside)
+    target = Target(
+        [*models, *stepping, *(path for path in leaves if path not in weights)],
+        {p: WantedModel({n: tie_key(t, n) for n, t in own.items()}) for p, own in models.items()},
+        {path: one.live for path, one in stepping.items()},
+    )
+    placed = source.onto(target, choices)
+    for error in placed.faults.values():
+        if not isinstance(error, Absent):
+            raise error
+    answers = Answers(dict(placed.others))
+    for path, match in placed.models.items():
+        ties = target.models[path].ties
+        tied = {ties[name]: leaf for name, leaf in match.pairs.items()}
+        for key, name in plain[path].items():
+            if leaf := match.pairs.get(name) or tied.get(ties[name]):
+                answers.found[(*path, key)] = Found(leaf.stored, leaf.value)
+    for path, ((label, named),) in placed.optimizers.items():
+        offered = dict(stepping[path].offered(named, label))
+        for at, _ in flattened(tree.get(wanted, path)):
+            if dotted(at) in offered:
+                answers.found[(*path, *at)] = offered[dotted(at)]
+            elif dotted(at).startswith("param_groups."):
+                answers.kept.add((*path, *at))
+    taken = {one.label for one in answers.found.values()}
+    for path in set(leaves) - answers.found.keys() - answers.kept:
+        if path in inside:
+            found = answers.assembled(path, tree.get(wanted, path))
+        else:
+            found = _beside_a_model(source.index.tree, placed, path, taken, choices.at)
+        answers.found |= {path: found} if found else {}
+    return answers
 
-    def _by_name(self, path: Path, tensors: dict[str, torch.Tensor]) -> bool:
-        scope = self._look_up(path, "model" if len(tensors) > 1 else "")
-        stored = {str(key): value for key, value in tree.children(scope.node)} if scope else {}
-        if not scope or not all(name in stored for name in tensors):
-            return False
-        if names.pair(stored, tensors, self._where) != {name: name for name in tensors}:
-            return False  # a wrapper has shifted the names
-        found = {name: Found(join(scope.label, name), stored[name]) for name in tensors}
-        self._settle(path, scope.label, scope.prefix, found)
-        return True
 
-    def _search(self, path: Path, tensors: dict[str, torch.Tensor]) -> None:
-        where = f'{self._where}: "{dotted(path)}"'
-        plain = names.plain_names(tensors, where)
-        ties = {plain[name]: tie_key(tensor, name) for name, tensor in tensors.items()}
-        search = Search(where, ties, taken=() if self._is_placed(path) else self._taken)
-        scope = self._look_up(path, "model" if len(tensors) > 1 else "")
-        match = scope and search.within(scope)
-        if not match and path and not self._is_placed(path):
-            match = search.within(Found("", self._root), anywhere=True)
-        if match:
-            by_tie = {ties[name]: leaf for name, leaf in match.pairs.items()}
-            leaves = {n: match.pairs.get(p) or by_tie.get(ties[p]) for n, p in plain.items()}
-            found = {n: Found(leaf.stored, leaf.value) for n, leaf in leaves.items() if leaf}
-            self._settle(path, match.label, match.prefix, found)
-
-    def _settle(self, path: Path, label: str, prefix: str, found: dict[str, Found]) -> None:
-        self._answers |= {(*path, name): one for name, one in found.items()}
-        self._taken |= {one.label for one in found.values()}
-        self._prefixes.append(prefix)
-        self._homes += [(path, label), (path[:-1], label.rpartition(".")[0])]
-
-    def _beside_a_model(self, path: Path) -> Found | None:
-        if (found := self._look_up(path)) or self._is_placed(path):
-            return None if found and found.label in self._taken else found
-        for home, label in self._homes:
-            if path[: len(home)] == home:
-                found = lookup.by_dotted(self._root, join(label, dotted(path[len(home) :])))
-                if found and found.label not in self._taken:
+def _beside_a_model(
+    root: Any, placed: Placement, path: Path, taken: Collection[str], at: Collection[str]
+) -> Found | None:
+    """A step count or the like lies in a model's dict, or next to it, on both sides."""
+    for home, match in () if dotted(path) in at else placed.models.items():
+        for holder, label in ((home, match.label), (home[:-1], names.owner(match.label))):
+            if path[: len(holder)] == holder:
+                found = lookup.by_dotted(root, join(label, dotted(path[len(holder) :])))
+                if found and found.label not in taken:
                     return found
-        return None
-
-    def _optimizer(self, path: Path, node: dict) -> None:
-        wanted = _as_asked(optimizers.read(node, dotted(path)))
-        candidates = optimizer_matching.candidates(
-            self._root, self._look_up(path, "optimizer"), self._is_placed(path), self._taken
-        )
-        if not candidates:
-            return
-        live = _outlook(wanted, self._shapes)
-        label, named = optimizer_matching.choose(
-            candidates,
-            lambda label, stored: self._name(wanted, live, label, stored),
-            live,
-            f'{self._where}: "{printable(dotted(path))}"',
-        )
-        self._taken.add(label)
-        answers = dict(_offered(named, wanted, label))
-        for at, _ in flattened(node):
-            key = dotted(at)
-            if key in answers:
-                self._answers[(*path, *at)] = answers[key]
-            elif key.startswith("param_groups."):
-                self.kept.add((*path, *at))
-
-    def _name(self, wanted: StoredOptimizer, live: Outlook, label: str, node: dict) -> Named:
-        stored = optimizers.read(node, join(self._where, label))
-        if stored.state and not wanted.state:
-            raise MismatchError(
-                "the optimizer's state dict is empty, so it has no room for the stored state.",
-                "Take it with get_state_dict, or load with reshard.load.",
-                self._where,
-            )
-        if wanted.by_name:
-            return optimizer_matching.name(stored, live, prefixes=self._prefixes)
-        if stored.by_name:
-            raise MismatchError(
-                "the stored optimizer is keyed by name, and the state dict by position.",
-                "Take it with get_state_dict, or load with reshard.load.",
-                self._where,
-            )
-        keys = optimizers.names_by_position(stored, live.groups or (), live.shapes.__getitem__)
-        return Named(stored.rekeyed(keys), {new: old for old, new in keys.items()}, [], True)
+    return None
 
 
 def flattened(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -185,51 +114,96 @@ def flattened(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield path, node
 
 
-def _tensor_dicts(node: Any, path: Path) -> Iterator[tuple[Path, dict[str, torch.Tensor]]]:
-    """The tensors that each dict outside an optimizer holds itself."""
+def _tensor_dicts(node: Any, path: Path, at: Collection[str]) -> Iterator[tuple[Path, _Tensors]]:
+    """The tensors that each dict outside an optimizer holds itself, and `at` does not name."""
     if not isinstance(node, dict) or optimizers.is_optimizer(node):
         return
-    if own := {k: v for k, v in node.items() if isinstance(k, str) and torch.is_tensor(v)}:
+    own = {k: v for k, v in node.items() if isinstance(k, str) and torch.is_tensor(v)}
+    if own := {key: v for key, v in own.items() if dotted((*path, key)) not in at}:
         yield path, own
     for key, child in node.items():
-        yield from _tensor_dicts(child, (*path, key))
+        yield from _tensor_dicts(child, (*path, key), at)
 
 
-def _as_asked(wanted: StoredOptimizer) -> StoredOptimizer:
-    """With the flat form's settings for each parameter, since that is how it asks for them."""
-    if wanted.grouped:
-        return wanted
-    return replace(wanted, groups=[{"params": [name]} for name in wanted.members])
+@dataclass(frozen=True)
+class _Asked:
+    """An optimizer's state dict, as the program asks for it."""
+
+    state: StoredOptimizer
+    live: WantedOptimizer
+    keys: dict[str, Any]  # the key that it has for each name of `live`
+
+    @staticmethod
+    def of(wanted: dict, path: Path, models: Mapping[Path, _Tensors]) -> _Asked:
+        state = optimizers.read(tree.get(wanted, path), dotted(path))
+        weights = {n: tuple(t.shape) for own in models.values() for n, t in own.items()}
+        shapes = {key: _shape(state.state.get(key, {}), weights.get(key)) for key in state.members}
+        listed = [name for group in state.groups for name in group.get("param_names", ())]
+        stated = optimizers.stated_names(state) if len(set(listed)) == len(listed) else None
+        called = stated or _by_shape(shapes, weights)
+        plain = names.plain_names(called.values(), state.where)
+        called = {key: plain[name] for key, name in called.items()}
+        groups = tuple(tuple(called[key] for key in g.get("params", ())) for g in state.groups)
+        live = WantedOptimizer(
+            groups if state.grouped else None,
+            {called[key]: shape for key, shape in shapes.items()},
+            frozenset(called[key] for key in shapes if key not in state.state),
+            homes=_homes(called.values(), models),
+            has_names=stated is not None,
+        )
+        return _Asked(state, live, {name: key for key, name in called.items()})
+
+    def offered(self, named: Named, label: str) -> Iterator[tuple[str, Found]]:
+        """The stored values, under the dotted keys by which the program asks for them."""
+        stored = named.stored
+        if stored.state and not self.state.state:
+            cause = "the optimizer's state dict is empty, so it has no room for the stored state."
+            raise MismatchError(cause, _GET_STATE_DICT, stored.where)
+        for name, values in stored.state.items():
+            for at, value in flattened(values):
+                found = Found(join(label, "state", str(named.labels[name]), dotted(at)), value)
+                yield dotted(("state", self.keys[name], *at)), found
+        owners: Any = range(len(self.state.groups))
+        groups, members = self.state.groups, self.live.groups
+        if members is None:  # the flat form asks for the settings of each parameter
+            owners, members = self.keys.values(), tuple((name,) for name in self.keys)
+            groups = [next(g for g in groups if key in g["params"]) for key in owners]
+        if (sources := group_settings.group_sources(stored, members)) is None:
+            raise group_settings.ungrouped(stored)
+        for number, (owner, own, saved) in enumerate(zip(owners, groups, sources)):
+            settings = group_settings.settings_of(stored, saved, number)
+            # No other stage can be asked, so only this one's own settings can show them alike.
+            is_stage = named.has_lost_stages and named.unexpected
+            if is_stage and settings and not same(_as_built(settings), _as_built(own, settings)):
+                raise group_settings.lost_stages(stored)
+            for key, value in settings.items():
+                yield f"param_groups.{owner}.{key}", Found(join(label, "param_groups", key), value)
+        for at, value in flattened(stored.extras | {"state": stored.loose}):
+            yield dotted(at), Found(join(label, dotted(at)), value)
 
 
-def _outlook(wanted: StoredOptimizer, weights: Mapping[str, Shape]) -> Outlook:
+def _shape(state: Mapping[Any, Any], weight: Shape | None) -> Shape | None:
     """A parameter has the shape of its largest piece of state, or else of its weight."""
-    shapes = {}
-    for name in wanted.members:
-        held = filter(torch.is_tensor, wanted.state.get(name, {}).values())
-        sizes = [tuple(tensor.shape) for tensor in held] or [weights.get(name, ())]
-        shapes[name] = max(sizes, key=lambda shape: (len(shape), shape))
-    groups = tuple(tuple(group.get("params", ())) for group in wanted.groups)
-    idle = frozenset(name for name in shapes if name not in wanted.state)
-    return Outlook(groups if wanted.grouped else None, shapes, idle, {})
+    sizes = [tuple(value.shape) for value in state.values() if torch.is_tensor(value)]
+    return max(sizes, key=lambda shape: (len(shape), shape), default=weight)
 
 
-def _offered(named: Named, wanted: StoredOptimizer, label: str) -> Iterator[tuple[str, Found]]:
-    """The stored optimizer's values, under the dotted keys by which the program asks for them."""
-    stored = named.stored
-    for name, values in stored.state.items():
-        for at, value in flattened(values):
-            yield (
-                dotted(("state", name, *at)),
-                Found(join(label, "state", str(named.labels[name]), dotted(at)), value),
-            )
-    members = [group.get("params", []) for group in wanted.groups]
-    sources = optimizer_matching.group_sources(stored, members)
-    if sources is None:
-        raise optimizer_matching.ungrouped(stored)
-    for number, found in enumerate(sources):
-        owner = number if wanted.grouped else members[number][0]
-        for key, value in optimizer_matching.settings_of(stored, found, number).items():
-            yield f"param_groups.{owner}.{key}", Found(join(label, "param_groups", key), value)
-    for at, value in flattened(stored.extras | {"state": stored.loose}):
-        yield dotted(at), Found(join(label, dotted(at)), value)
+def _by_shape(shapes: Mapping[Any, Shape | None], weights: Mapping[str, Shape]) -> dict[Any, str]:
+    """For ids: the weights that they would be in the model's order, to tell if that has changed."""
+    free: dict[Shape | None, list[str]] = {}
+    for name, shape in reversed(list(weights.items())):
+        free.setdefault(shape, []).append(name)
+    return {key: (free.get(shape) or [f"#{key}"]).pop() for key, shape in shapes.items()}
+
+
+def _homes(members: Collection[str], models: Mapping[Path, _Tensors]) -> dict[Path, dict[str, str]]:
+    """Of twins, such as a model and its average, the state dict does not say which is trained."""
+    found = {path: {name: name for name in members if name in own} for path, own in models.items()}
+    most = max(map(len, found.values()), default=0)
+    return {path: own for path, own in found.items() if own and len(own) == most}
+
+
+def _as_built(group: Mapping[str, Any], like: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """A group's settings before any scheduler changed its rate."""
+    kept = {key: v for key, v in group.items() if key in (like or group) and key != "initial_lr"}
+    return kept | {"lr": group.get("initial_lr", group.get("lr"))}

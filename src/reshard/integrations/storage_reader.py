@@ -18,13 +18,17 @@ from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.futures import Future
 
 from reshard.core import torch_bridge, tree
-from reshard.core.errors import UnsupportedError, listing
+from reshard.core.errors import MismatchError, UnsupportedError, count, listing
 from reshard.core.findings import Finding
+from reshard.core.index import Index
 from reshard.core.lazy import LazyTensor
 from reshard.core.revive import allowed_classes
 from reshard.core.team import Alone
 from reshard.core.tree import Path, dotted
-from reshard.integrations.requests import Resolver, flattened
+from reshard.integrations.requests import answer, flattened
+from reshard.naming import lookup
+from reshard.naming.choices import At, Choices
+from reshard.naming.targets import MODEL
 from reshard.offline.opening import Despite
 from reshard.training.layouts.tensors import local_of
 from reshard.training.loading import report, sources
@@ -55,14 +59,16 @@ class StorageReader(dcp.StorageReader):
         self,
         source: Any = None,
         *,
-        at: Mapping[str, str] | None = None,
+        at: At = None,
+        optimizer_names: Any = None,
         allow: Iterable[Any] | None = None,
         despite: Despite = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self._source = source
         self._options = {"despite": despite, "storage_options": storage_options}
-        self._at, self._allow = dict(at or {}), allowed_classes(allow)
+        self._choices = Choices({MODEL: at} if isinstance(at, str) else at or {}, optimizer_names)
+        self._allow = allowed_classes(allow)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         self._source = self._source if checkpoint_id is None else checkpoint_id
@@ -80,8 +86,9 @@ class StorageReader(dcp.StorageReader):
                 "Pass one to it, or to dcp.load as checkpoint_id=.",
             )
         self._index, self._opened = opened.admitted, opened
+        at = {**opened.choices.at, **self._choices.at}
         # DCP compares shapes with what is listed, so a key that `at` leads elsewhere is left out.
-        moved = tuple(f"{key}." for key, place in self._at.items() if key != place)
+        moved = tuple(f"{key}." for key, place in at.items() if key != place)
         stored = flattened(self._index.tree)
         found = {path: leaf for path, leaf in stored if not f"{dotted(path)}.".startswith(moved)}
         items = _Accepting({dotted(path): _described(leaf) for path, leaf in found.items()})
@@ -99,15 +106,20 @@ class StorageReader(dcp.StorageReader):
     def read_data(self, plan: dcp.LoadPlan, planner: Any) -> Future[None]:
         paths = _paths(planner)
         asked = [(path, planner.state_dict[key]) for key, path in paths.items()]
-        wanted = tree.nest([*asked, *_held_elsewhere(planner)])
+        # The order of a model's names is evidence, so those of other ranks go in their places.
+        order = {
+            dotted(at): n for n, (at, _) in enumerate(tree.leaves(planner.original_state_dict))
+        }
+        every = [*asked, *_held_elsewhere(planner)]
+        wanted = tree.nest(sorted(every, key=lambda pair: order.get(dotted(pair[0]), len(order))))
         work = Plan(self._index.where, self._opened.allow | self._allow)
-        resolver = Resolver(self._index, self._at, self._opened.choices.at)
-        answers = resolver.resolve(wanted, paths.values())
+        answered = answer(self._opened.names, self._choices, wanted, paths.values())
+        answers = answered.found
         values, missing = {}, []
         for key, path in paths.items():
             target = planner.state_dict[key]
             if path not in answers:
-                missing += [] if path in resolver.kept else [key]
+                missing += [] if path in answered.kept else [key]
             elif isinstance(target, torch.Tensor):
                 label, stored = answers[path][:2]
                 if isinstance(stored, int | float):  # a step count, in older files
@@ -117,7 +129,8 @@ class StorageReader(dcp.StorageReader):
                 with work.collecting():
                     values[key] = Rebuilder(work)(answers[path].node, answers[path].label)
         if missing and not (planner.allow_partial_load and answers):
-            work.findings.refuse(resolver.lacking(missing))
+            work.findings.refuse(_lacking(self._index, missing))
+        work.check_source(self._index.tree)
         _carry_out(work, self._index.problems)
         for item in plan.items:
             if item.dest_index.fqn in values:
@@ -137,8 +150,18 @@ class _Accepting(dict):
         return dcp.BytesStorageMetadata()
 
 
+def _lacking(index: Index, keys: list[str]) -> MismatchError:
+    return MismatchError(
+        f"nothing in the checkpoint matches {count(len(keys), 'key')}: {listing(keys)}.",
+        f"{lookup.contents(index.tree)} Say where an entry is with at=, or pass "
+        "planner=DefaultLoadPlanner(allow_partial_load=True) to leave these as they are.",
+        index.where,
+    )
+
+
 def _described(leaf: Any) -> Any:
-    if not isinstance(leaf, LazyTensor):
+    # DCP would compare the shapes itself, and one element may go into a scalar.
+    if not isinstance(leaf, LazyTensor) or leaf.shape == (1,):
         return dcp.BytesStorageMetadata()
     size = torch.Size(leaf.shape)
     chunk = dcp.ChunkStorageMetadata(torch.Size([0] * leaf.ndim), size)
@@ -196,7 +219,6 @@ def _hand_over(planner: Any, item: dcp.ReadItem, value: Any) -> None:
 
 def _carry_out(work: Plan, damage: Iterable[Finding]) -> None:
     """Each rank acts alone: `dcp.load` knows the group, and spreads any error over it."""
-    work.check_files()
     exchange.run(Alone(), work.check_batches(), ())
     report.judge([work.findings], work.where, True, damage).warn()
     devices.synchronize()

@@ -4,16 +4,45 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from reshard.core.errors import UnsupportedError
+from reshard.naming.renaming import Rename
 
 At = str | Mapping[str, str] | None
+#: For `optimizer_names`: the model's parameters still come in the order that they did.
+POSITION = "position"
 
 
 @dataclass(frozen=True)
 class Choices:
     #: Where each entry is stored, as a dotted path.
     at: Mapping[str, str] = field(default_factory=dict)
+    optimizer_names: Any = None
+    rename: Rename | None = None
+
+    def __post_init__(self) -> None:
+        given = self.optimizer_names
+        for names in given.values() if _is_by_entry(given) else [given]:
+            if isinstance(names, str) and names != POSITION:
+                raise UnsupportedError(
+                    f"optimizer_names cannot be {names!r}.",
+                    'Pass the name of each saved parameter in a list, or "position".',
+                )
+
+    def names_for(self, *keys: str) -> Any:
+        """`optimizer_names` for the optimizer that goes by any of these keys."""
+        given = self.optimizer_names
+        return next((given[k] for k in keys if k in given), None) if _is_by_entry(given) else given
+
+
+def is_position(given: Any) -> bool:
+    return isinstance(given, str) and given == POSITION
+
+
+def _is_by_entry(given: Any) -> bool:
+    """A dict has a list for each optimizer, or else a name for each id."""
+    return isinstance(given, Mapping) and all(isinstance(key, str) for key in given)
 
 
 def places(at: At) -> dict[str, str]:

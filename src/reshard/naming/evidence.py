@@ -8,8 +8,10 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+from reshard.naming.names import WRAPPERS, join, owner
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,54 @@ class Evidence:
         for attribute, value in said.items():
             setattr(made, attribute, value)
         return made
+
+    def implied(self, node: Mapping[str, Any]) -> dict[str, Any]:
+        """The tied names that a dict lacks, with their tensors. Free text in a header is none."""
+        lacking = (alias for alias in self.ties if alias not in node and alias not in self.header)
+        return {alias: node[self.ties[alias]] for alias in lacking if self.ties[alias] in node}
+
+    def stamped(self, versions: Mapping[str, dict]) -> Evidence:
+        """With the versions of further modules. Equal ones are one object, and so pickled once."""
+        kinds: dict[str, dict] = {}
+        found = {**versions, **self.metadata}
+        order = (*self.metadata, *versions)
+        return replace(
+            self, metadata={n: kinds.setdefault(repr(found[n]), found[n]) for n in order}
+        )
+
+    def renamed(self, new: Mapping[str, str]) -> Evidence:
+        """For the same tensors under `new` names. What concerns none of them is left out."""
+        ties = {new.get(alias, alias): new[one] for alias, one in self.ties.items() if one in new}
+        return replace(self, metadata=_moved(self.metadata, new), ties=ties)
+
+
+def _moved(metadata: Mapping[str, dict], new: Mapping[str, str]) -> dict[str, dict]:
+    """A module goes where its tensors go, and one that has none stays with the one around it."""
+    if not metadata:
+        return {}
+    pairs = {owner(old): owner(name) for old, name in new.items()}
+    # A wrapper that is not in the tensors' names may be in the modules'. What it wraps comes later.
+    hidden = WRAPPERS.difference(part for old in pairs for part in old.split("."))
+    saved = {
+        join(*(p for p in key.split(".") if p not in hidden)): v for key, v in metadata.items()
+    }
+    moves: dict[str, str] = {}
+    taken: set[str] = set()
+    while pairs:
+        above: dict[str, str] = {}
+        for old, name in pairs.items():
+            if old not in moves and name not in taken:
+                moves[old] = name
+                taken.add(name)
+                while old.rpartition(".")[2] in WRAPPERS - {name.rpartition(".")[2]}:
+                    old = owner(old)
+                above |= {owner(old): owner(name)} if old and name else {}
+        pairs = above
+    for old in saved:
+        if old and old not in moves and owner(old) in moves:
+            name = join(moves[owner(old)], old.rpartition(".")[2])
+            moves |= {} if name in taken else {old: name}
+    return {moves[old]: facts for old, facts in saved.items() if old in moves}
 
 
 def of(node: Any) -> Evidence:

@@ -8,7 +8,7 @@ from reshard.core import tree
 from reshard.core.errors import listing
 from reshard.core.tree import Path
 from reshard.core.values import Deferred, RankValues
-from reshard.naming import names
+from reshard.naming import evidence, names
 
 
 class Found(NamedTuple):
@@ -50,7 +50,8 @@ def _descend(node: Any, rest: str) -> Found | None:
         spelt = [(spelling(text), key) for text, key in keys.items()]
         inside = [(text[len(rest) + 1 :], k) for text, k in spelt if text.startswith(f"{rest}.")]
         if inside and len(stored := dict(inside)) == len(inside):
-            return Found("", {name: node[key] for name, key in inside}, rest, (), stored)
+            said = evidence.of(node).renamed({str(key): name for name, key in inside})
+            return Found("", said.on({name: node[key] for name, key in inside}), rest, (), stored)
     return None
 
 

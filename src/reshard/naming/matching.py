@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from reshard.core import tree
 from reshard.core.errors import MismatchError, listing
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import RankValues
-from reshard.naming import names, optimizers
+from reshard.naming import evidence, names, optimizers, renaming
 from reshard.naming.lookup import Found
-from reshard.naming.names import EXTRA_STATE, WRAPPERS, Renamer, join
+from reshard.naming.names import EXTRA_STATE, WRAPPERS, join
+from reshard.naming.renaming import Renamer
 
 Segments = tuple[str, ...]
 
@@ -25,6 +26,9 @@ class Leaf(NamedTuple):
     #: Whether it belongs to a model, and is not a step count or the like that lies beside one.
     is_weight: bool
     renamed: bool = False
+    dropped: bool = False
+    #: For a name that the file only declares to be another's: the path of that other.
+    tied_to: str | None = None
 
     @property
     def segments(self) -> Segments:
@@ -37,19 +41,20 @@ class Match:
     prefix: str  # the part of that which is in the flat keys themselves
     pairs: dict[str, Leaf]  # by live name
     rest: dict[str, Leaf]  # the other weights there, by their name
-    renamed: dict[str, str]  # stored name to live name, where they differ
-    #: The `_metadata` of the stored state dict: each module's version, by its plain name.
-    versions: dict[str, Any]
+    #: Each weight there, in the stored order and by its stored name. It has those renamed to None.
+    stored: dict[str, Leaf] = field(default_factory=dict)
+    #: The `_metadata` of the stored state dict, in its order, under the live modules' names.
+    modules: Mapping[str, dict] = field(default_factory=dict)
 
-    def module_order(self) -> dict[str, int]:
-        """For each live name, where its module came in the saved model, if that was recorded."""
-        order = {module: at for at, module in enumerate(self.versions)}
-        found = {}
-        for name, leaf in self.pairs.items():
-            owner = names.plain(leaf.stored.removeprefix(f"{self.label}.")).rpartition(".")[0]
-            if owner in order and names.plain(name) == name:
-                found[name] = order[owner]
-        return found
+    @property
+    def versions(self) -> dict[str, dict]:
+        """A pickled module shows the order of its submodules, and not their versions."""
+        return {name: facts for name, facts in self.modules.items() if facts}
+
+    @property
+    def sources(self) -> dict[str, str]:
+        """The stored name of each live name."""
+        return {live: _inside(leaf.stored, self.label) for live, leaf in self.pairs.items()}
 
 
 @dataclass(frozen=True)
@@ -75,19 +80,23 @@ class Search:
         return self._match(scope, list(self._leaves(scope.node, (), scope.label)), ())
 
     def _leaves(self, node: Any, owners: Segments, above: str) -> Iterator[Leaf]:
-        for key, child in tree.children(node) if not isinstance(node, RankValues) else ():
+        held = dict(tree.children(node)) if not isinstance(node, RankValues) else {}
+        ties = {alias: name for alias, name in evidence.of(node).ties.items() if name in held}
+        held |= {alias: held[name] for alias, name in ties.items() if alias not in held}
+        for key, child in held.items():
             key, stored = str(key), f"{above}.{key}" if above else str(key)
-            if stored in self.taken:
+            tied_to = join(above, ties[key]) if key in ties else None
+            if stored in self.taken or tied_to in self.taken:
                 continue
             is_branch = tree.is_container(child) and not isinstance(child, RankValues)
             if is_branch and not key.endswith(EXTRA_STATE) and not self._is_value(key, child):
                 if not optimizers.is_optimizer(child):
                     yield from self._leaves(child, (*owners, key), stored)
                 continue
-            leaf = Leaf(owners, key, stored, child, self.all_weights or _is_weight(key, child))
-            new = self.rename(key) if self.rename and leaf.is_weight else key
-            if new is not None:
-                yield leaf if new == key else leaf._replace(key=new, renamed=True)
+            is_weight = self.all_weights or _is_weight(key, child)
+            new = self.rename(key) if self.rename and is_weight else key
+            changes = new != key, new is None
+            yield Leaf(owners, new or key, stored, child, is_weight, *changes, tied_to)
 
     def _is_value(self, key: str, node: Any) -> bool:
         """A module's hooks may save a container under one of its names."""
@@ -97,6 +106,7 @@ class Search:
 
     def _prefix(self, leaves: list[Leaf], label: str, anywhere: bool) -> Segments | None:
         everything = len(set(self.wanted.values()))
+        leaves = [leaf for leaf in leaves if not leaf.dropped]
         top = {
             self.wanted[leaf.key] for leaf in leaves if not leaf.owners and leaf.key in self.wanted
         }
@@ -134,7 +144,7 @@ class Search:
                     continue  # a dict's key, as in DeepSpeed's "module", is no wrapper
                 name: str | None = ".".join(segments[start:])
                 if self.rename and start > depth and leaf.is_weight and not leaf.renamed:
-                    name = _tentatively(self.rename, str(name))
+                    name = renaming.tentatively(self.rename, str(name))
                 if name is not None and (ties := by_plain.get(names.plain(name))):
                     end = start
                     while end > depth and segments[end - 1] in WRAPPERS:
@@ -143,45 +153,59 @@ class Search:
         return votes
 
     def _match(self, scope: Found, leaves: list[Leaf], prefix: Segments) -> Match:
-        label, named = join(scope.label, *prefix), self._under(leaves, prefix)
+        label, under = join(scope.label, *prefix), self._under(leaves, prefix)
+        gone = {leaf.stored for _, leaf in under if leaf.dropped}
+        named: dict[str, Leaf] = {}
+        # A declared tie goes with its tensor, and gives way to any other of the same name.
+        for name, leaf in sorted(under, key=lambda pair: pair[1].tied_to is not None):
+            if leaf.dropped or leaf.tied_to in gone:
+                continue
+            if named.setdefault(name, leaf) is not leaf and leaf.tied_to is None:
+                raise MismatchError(
+                    f"{listing([named[name].stored, leaf.stored])} would both be {name}.",
+                    "Rename one of them to None, with rename=.",
+                    self.where,
+                )
         paired = names.pair(named, self.wanted, self.where)
         pairs = {live: named[name] for live, name in paired.items()}
         depth = max((len(leaf.owners) for leaf in pairs.values()), default=len(prefix))
+        used = {leaf.stored: live for live, leaf in pairs.items()}
         # Beside flat names, a nested dict is another entry. Among nested ones, it is a layer.
-        is_nested = depth > len(prefix)
-        used = set(paired.values())
-        rest = {
-            name: leaf
-            for name, leaf in named.items()
-            if name not in used
-            and leaf.is_weight
-            and (is_nested or len(leaf.owners) <= len(prefix))
-        }
-        renamed = {}
-        for live, leaf in pairs.items():
-            if (old := leaf.stored.removeprefix(f"{label}.")) != live:
-                renamed[old] = live
-        flat = join(scope.prefix, *prefix[depth:])
-        return Match(label, flat, pairs, rest, renamed, _versions(scope, prefix, depth))
+        own = [
+            (name, leaf)
+            for name, leaf in under
+            if leaf.stored in used
+            or (leaf.is_weight and (depth > len(prefix) or len(leaf.owners) <= len(prefix)))
+        ]
+        rest = {n: v for n, v in own if not (v.stored in used or v.dropped or v.tied_to)}
+        holder, node = join(scope.label, *prefix[:depth]), scope.node
+        for key in prefix[:depth]:
+            node = {str(k): child for k, child in tree.children(node)}.get(key)
+        new = {_inside(v.stored, holder): used.get(v.stored, n) for n, v in own if not v.dropped}
+        return Match(
+            label,
+            join(scope.prefix, *prefix[depth:]),
+            pairs,
+            rest,
+            {_inside(leaf.stored, label): leaf for _, leaf in own},
+            evidence.of(node).renamed(new).metadata,
+        )
 
-    def _under(self, leaves: list[Leaf], prefix: Segments) -> dict[str, Leaf]:
-        named: dict[str, Leaf] = {}
+    def _under(self, leaves: list[Leaf], prefix: Segments) -> list[tuple[str, Leaf]]:
+        """The leaves below a prefix, each with its name there."""
+        found = []
         for leaf in leaves:
-            name: str | None = leaf.key
+            name = leaf.key
             if prefix or leaf.owners:
                 segments = leaf.segments
                 if segments[: len(prefix)] != prefix or len(segments) == len(prefix):
                     continue
                 name = ".".join(segments[len(prefix) :])
             if self.rename and name != leaf.key and leaf.is_weight and not leaf.renamed:
-                name = _tentatively(self.rename, str(name))
-            if name is not None and named.setdefault(name, leaf) is not leaf:
-                raise MismatchError(
-                    f"{listing([named[name].stored, leaf.stored])} would both be {name}.",
-                    "Rename one of them to None, with rename=.",
-                    self.where,
-                )
-        return named
+                new = renaming.tentatively(self.rename, name)
+                name, leaf = new or name, leaf._replace(dropped=new is None)
+            found.append((name, leaf))
+        return found
 
 
 def _is_weight(key: str, value: Any) -> bool:
@@ -189,24 +213,5 @@ def _is_weight(key: str, value: Any) -> bool:
     return isinstance(value, LazyTensor) or "." in key or key == EXTRA_STATE
 
 
-def _tentatively(rename: Renamer, name: str) -> str | None:
-    """A function that looks names up in a table need not know the ends of names as well."""
-    try:
-        return rename(name)
-    except LookupError:
-        return name
-
-
-def _versions(scope: Found, prefix: Segments, depth: int) -> dict[str, Any]:
-    node = scope.node
-    for key in prefix[:depth]:
-        node = {str(k): child for k, child in tree.children(node)}.get(key)
-    start = names.plain(join(*prefix[depth:], "x")).removesuffix("x")
-    stored = getattr(node, "_metadata", None) if isinstance(node, dict) else None
-    found = {}
-    for name, facts in stored.items() if isinstance(stored, dict) else ():
-        if (owner := names.plain(join(str(name), "x"))).startswith(start):
-            found[owner[len(start) : -1].rstrip(".")] = (
-                facts  # a wrapper's comes before its module's
-            )
-    return found
+def _inside(path: str, label: str) -> str:
+    return "" if path == label else path.removeprefix(f"{label}.") if label else path

@@ -1,9 +1,8 @@
-"""Tensor names: seeing through wrappers, renaming, and pairing stored names with live ones."""
+"""Tensor names: seeing through wrappers, and pairing stored names with live ones."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 
 from reshard.core.errors import MismatchError, listing
 
@@ -11,9 +10,6 @@ WRAPPERS = frozenset(
     {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_fpw_module"}
 )
 EXTRA_STATE = "_extra_state"
-
-Rename = Mapping[str, str | None] | Mapping[re.Pattern, str | None] | Callable[[str], str | None]
-Renamer = Callable[[str], str | None]
 
 
 def join(*parts: str) -> str:
@@ -28,55 +24,53 @@ def plain(name: str) -> str:
     return ".".join([*(part for part in owners if part not in WRAPPERS), last])
 
 
+def owner(name: str) -> str:
+    """The module that holds a tensor, or another module."""
+    return name.rpartition(".")[0]
+
+
+def is_within(name: str, holder: str) -> bool:
+    return not holder or f"{name}.".startswith(f"{holder}.")
+
+
 def plain_names(names: Iterable[str], where: str) -> dict[str, str]:
-    """Each stored name's plain name, when there is no model to say which segments are real."""
+    """Each name's plain name, when there is no model to say which segments are real.
+
+    A wrapper holds nothing but what it wraps. So a `module` beside another submodule is real, and
+    so is one that repeats the name of a tensor beside it.
+    """
+    split = {name: name.split(".") for name in names}
+    wrapped = [parts for name, parts in split.items() if "mod" in name]
+    holders = {(*parts[:at],) for parts in wrapped for at in _wrappers_in(parts, {"module"})}
+    real = {
+        (*parts[:at], "module")
+        for parts in (split.values() if holders else ())
+        for at, part in enumerate(parts)
+        if (*parts[:at],) in holders and part not in WRAPPERS
+        if at + 1 < len(parts) or join(*parts[:at], "module", part) in split
+    }
     found: dict[str, str] = {}
-    for name in names:
-        if found.setdefault(plain(name), name) != name:
+    for name, parts in split.items():
+        hidden = [at for at in _wrappers_in(parts, WRAPPERS) if (*parts[: at + 1],) not in real]
+        bare = ".".join(p for at, p in enumerate(parts) if at not in hidden) if hidden else name
+        if found.setdefault(bare, name) != name:
             raise MismatchError(
-                f"{listing([found[plain(name)], name])} are the same name without their wrapper "
-                "segments.",
+                f"{listing([found[bare], name])} are the same name without their wrapper segments.",
                 "Read the tree as stored (--as-is), or choose one of them with at=.",
                 where,
             )
     return {name: bare for bare, name in found.items()}
 
 
-def renamer(rename: Rename | None) -> Renamer:
-    """A `rename=` argument as a function. Its result is None for a name that is to be ignored.
-
-    A key of a mapping is a whole name, its leading segments, or a compiled pattern. A rule is
-    tried on the name as stored and then, if that changes nothing, on the plain name.
-    """
-    if rename is None:
-        return lambda name: name
-    rule = rename if callable(rename) else _by_table(rename)
-
-    def apply(name: str) -> str | None:
-        for form in dict.fromkeys([name, plain(name)]):
-            if (new := rule(form)) != form:
-                return new
-        return name
-
-    return apply
+def _wrappers_in(parts: list[str], kinds: Collection[str]) -> list[int]:
+    return [at for at, part in enumerate(parts[:-1]) if part in kinds]
 
 
-def _by_table(table: Mapping) -> Renamer:
-    prefixes = {old.rstrip("."): new for old, new in table.items() if isinstance(old, str)}
-    patterns = [(old, new) for old, new in table.items() if not isinstance(old, str)]
-
-    def rule(name: str) -> str | None:
-        parts = name.split(".")
-        for length in range(len(parts), -1, -1):
-            if (old := ".".join(parts[:length])) in prefixes:
-                new = prefixes[old]
-                return None if new is None else join(new.rstrip("."), *parts[length:])
-        for pattern, new in patterns:
-            if pattern.search(name):
-                return None if new is None else pattern.sub(new, name)
-        return name
-
-    return rule
+def heads(ends: Collection[str], names: Collection[str]) -> list[str]:
+    """The prefixes that make each of `ends` one of `names`."""
+    first = next(iter(ends), "")
+    found = [name.removesuffix(first) for name in names if f".{name}".endswith(f".{first}")]
+    return [head.rstrip(".") for head in found if all(head + end in names for end in ends)]
 
 
 def pair(stored: Collection[str], live: Collection[str], where: str) -> dict[str, str]:
@@ -84,8 +78,8 @@ def pair(stored: Collection[str], live: Collection[str], where: str) -> dict[str
     if not all(name in stored for name in live):
         # A wrapper around a model that has a real `module` shifts every name, so that an exact
         # match can be the wrong one. If all names fit without that wrapper, that is what it was.
-        heads = {name.partition(".")[0] for name in stored if "." in name}
-        if len(heads) == 1 and heads <= WRAPPERS and all("." in name for name in stored):
+        firsts = {name.partition(".")[0] for name in stored if "." in name}
+        if len(firsts) == 1 and firsts <= WRAPPERS and all("." in name for name in stored):
             inner = {name.partition(".")[2]: name for name in stored}
             if all(name in inner for name in live) or not any(name in stored for name in live):
                 return {name: inner[one] for name, one in pair(inner, live, where).items()}
@@ -94,8 +88,12 @@ def pair(stored: Collection[str], live: Collection[str], where: str) -> dict[str
     for name in live:
         if name not in pairs:
             waiting.setdefault(plain(name), []).append(name)
+    # A conversion takes off a real `module` where it looks like a wrapper's.
+    converted = plain_names(live, where) if waiting else {}
     for name in [name for name in stored if pairs.get(name) != name]:
-        fitting = [one for one in waiting.get(plain(name), ()) if _drops_to(name, one)]
+        near = waiting.get(plain(name), ())
+        fitting = [one for one in near if _drops_to(name, one)]
+        fitting = fitting or [one for one in near if _drops_to(name, converted[one])]
         for one in fitting:
             if len(fitting) > 1 or pairs.setdefault(one, name) != name:
                 rivals = [name, *fitting] if len(fitting) > 1 else [pairs[one], name]

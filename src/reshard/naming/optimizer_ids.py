@@ -1,110 +1,167 @@
-"""Giving a stored optimizer's parameters their plain names, or ids, where that can be proved."""
+"""The one place that says which live parameter each key of a stored optimizer stands for.
+
+A key is a name, or an id. An id has a name if the user or the file gives one, and else it has only
+its position.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from reshard.core.errors import MismatchError, count, listing
-from reshard.core.index import Outline
-from reshard.naming import names, optimizers
+from reshard.core.errors import MismatchError, listing
+from reshard.naming import names, optimizers, positions, renaming
+from reshard.naming.choices import is_position
+from reshard.naming.lookup import Found
+from reshard.naming.matching import Match, Search
+from reshard.naming.names import is_within, join, plain
 from reshard.naming.optimizers import StoredOptimizer
-
-_FACTORY = (
-    "Pass model=(model, optimizer), built as they were when saving "
-    "(--model pkg.mod:factory on the command line)."
-)
+from reshard.naming.positions import Home, Keys
+from reshard.naming.renaming import Renamer, tentatively
+from reshard.naming.targets import WantedOptimizer
 
 
-def with_names(
-    stored: StoredOptimizer, outline: Outline | None, weights: Collection[str], prefix: str
-) -> StoredOptimizer:
-    """Keyed by plain names if the file or the outline gives them, and else as it is.
+@dataclass(frozen=True)
+class Named:
+    """A stored optimizer under the live names."""
 
-    `weights` are the stored model's plain names, and `prefix` is what `at=` took off them.
-    """
-    keys = {key: key for key in stored.members} if stored.by_name else None
-    keys = keys if keys is not None else optimizers.stated_names(stored)
-    if keys is not None:
-        plain = names.plain_names(keys.values(), stored.where)
-        start = names.plain(f"{prefix}.")
-        cut = len(start) if all(name.startswith(start) for name in plain.values()) else 0
-        return stored.rekeyed({key: plain[name][cut:] for key, name in keys.items()})
-    if outline is None or (outline.groups is None and len(stored.groups) != 1):
-        return stored
-    shapes = {weight.name: weight.shape for weight in outline.weights}
-    frozen = {weight.name for weight in outline.weights if not weight.trainable}
-    found = optimizers.names_by_position(stored, _groups(outline), shapes.__getitem__, frozen)
-    as_stored = _stored_names(found.values(), weights, stored.where)
-    return stored.rekeyed({key: as_stored[name] for key, name in found.items()})
+    stored: StoredOptimizer
+    labels: dict[str, Any]  # each name's key as stored
+    unexpected: list[str]
+    by_position: bool = False
+    #: What the stored names had before the live ones.
+    prefix: str = ""
+    #: The names as stored, with and without that.
+    spelt: Collection[str] = ()
+    has_lost_stages: bool = False
 
 
-def require_names(stored: StoredOptimizer) -> StoredOptimizer:
-    if not stored.by_name:
+@dataclass(frozen=True)
+class _Key:
+    key: Any
+
+
+def name(
+    stored: StoredOptimizer,
+    live: WantedOptimizer,
+    homes: Sequence[Home] = (),
+    given: Any = None,
+    rename: Renamer | None = None,
+) -> Named:
+    """`given` is `optimizer_names=`. `homes` are the optimizer's models, where they are loaded."""
+    vouched = is_position(given)
+    given = None if vouched else given
+    if not live.has_names and stored.by_name and stored.members:
         raise MismatchError(
-            f"the optimizer state is keyed by position, in {count(len(stored.groups), 'group')}, "
-            "and the file does not name the parameters.",
-            _FACTORY,
+            "the stored optimizer is keyed by name, and the state dict by position.",
+            "Take it with get_state_dict, or load with reshard.load.",
             stored.where,
         )
-    return stored
-
-
-def with_ids(
-    stored: StoredOptimizer, outline: Outline | None, weights: Collection[str]
-) -> StoredOptimizer:
-    """Keyed as `optimizer.load_state_dict` wants it: by position in the optimizer's own groups.
-
-    A name-keyed file does not prove that order, since savers sort and merge their groups.
-    """
-
-    def refuse(cause: str) -> MismatchError:
-        return MismatchError(f"{cause}.", _FACTORY, stored.where)
-
-    if outline is None or (outline.groups is None and len(stored.groups) != 1):
-        raise refuse("the optimizer state is keyed by name, and ids need the optimizer's own order")
-    wanted = _groups(outline)
-    as_stored = _stored_names([name for group in wanted for name in group], weights, stored.where)
-    groups = [[as_stored[name] for name in group] for group in wanted]
-    if outline.groups is None and "params" in stored.groups[0]:
-        listed = set(stored.members)
-        groups = [[name for name in groups[0] if name in listed]]
-    ids = {name: number for number, name in enumerate(n for group in groups for n in group)}
-    if strays := [name for name in stored.members if name not in ids]:
-        raise refuse(f"the optimizer that was given lacks {listing(strays)}")
-    owners = {name: n for n, group in enumerate(stored.groups) for name in group.get("params", ())}
-    regrouped = []
-    for number, members in enumerate(groups):
-        sources = {owners[name] for name in members if name in owners}
-        if not sources and stored.grouped and len(groups) == len(stored.groups):
-            sources = {number}
-        values = [optimizers.settings(stored.groups[source]) for source in sorted(sources)]
-        if not values or not all(optimizers.same(values[0], other) for other in values[1:]):
-            raise refuse(f"group {number} of the optimizer that was given is not a saved group")
-        regrouped.append(values[0] | {"params": members})
-    return replace(stored, groups=regrouped).rekeyed(ids)
-
-
-def _groups(outline: Outline) -> tuple[tuple[str, ...], ...]:
-    """The optimizer's groups, or else the one group that `model.parameters()` makes."""
-    own = (weight.name for weight in outline.weights if weight.is_parameter and not weight.tied_to)
-    return (tuple(own),) if outline.groups is None else outline.groups
-
-
-def _stored_names(live: Collection[str], weights: Collection[str], where: str) -> Mapping[str, str]:
-    """What the file calls each live name: the model may have been an attribute of another."""
-    plain = names.plain_names(live, where)
-    if not weights or not plain:
-        return plain
-    first = next(iter(plain.values()))
-    heads = [name.removesuffix(first) for name in weights if f".{name}".endswith(f".{first}")]
-    fitting = [head for head in heads if all(head + name in weights for name in plain.values())]
-    if "" not in fitting and len(fitting) != 1:
-        missing = [name for name in plain.values() if name not in weights]
+    are_ends = given is None and not stored.by_name and _are_ends(stored, live, homes)
+    if are_ends or not live.has_names or (spelt := optimizers.stated_names(stored, given)) is None:
+        keys = positions.named(stored, live, homes, vouched)
+        return Named(stored.rekeyed(keys), {n: key for key, n in keys.items()}, [], True)
+    dropped: set[Any] = set()
+    texts = dict(spelt)
+    weights = {plain(old) for home in homes for old in home.match.stored}
+    if any(one != own for home in homes for one, own in home.names.items()):
+        (texts, dropped), rename, weights = _by_entry(spelt, homes), None, set()
+    wanted = {one: one for one in live.shapes} | dict(live.aliases)
+    if rename is None and weights.union(wanted).isdisjoint(map(plain, texts.values())):
+        texts = _completed(texts, wanted) or texts
+    places = [place for home in homes for place in (home.match.prefix, home.match.label) if place]
+    if rename:
+        rename = renaming.reaching(rename, wanted, renaming.holders(wanted, ()))
+    search = Search(stored.where, wanted, rename, expected=(*places, ""), all_weights=True)
+    match = search.within(Found("", {text: _Key(key) for key, text in texts.items()}))
+    if match is None and spelt and live.shapes:
         raise MismatchError(
-            "the model that was given has parameters that the stored one lacks: "
-            f"{listing(missing)}.",
-            "Pass the model that was saved, or choose one with at=.",
-            where,
+            f"none of the optimizer's parameters is there; it has {listing(spelt.values())}.",
+            "Check that this is the right optimizer, or pass rename=.",
+            stored.where,
         )
-    return {name: min(fitting, key=len) + bare for name, bare in plain.items()}
+    if match is None:
+        return Named(stored.rekeyed({}), {}, [spelt[k] for k in spelt if stored.state.get(k)])
+    labels = _once_for_each_tie(stored, match, wanted)
+    keys = {key: one for one, key in labels.items()}
+    dropped |= {leaf.value.key for leaf in match.stored.values() if leaf.dropped}
+    dropped |= {k for k, text in texts.items() if rename and tentatively(rename, text) is None}
+    unexpected = [
+        text
+        for key, text in spelt.items()
+        if key not in keys and key not in dropped and stored.state.get(key)
+    ]
+    forms = [*texts.values(), *match.stored]
+    return Named(
+        stored.rekeyed(keys), labels, unexpected, False, match.label, forms, stored.has_lost_stages
+    )
+
+
+def _completed(texts: Keys, whole: Collection[str]) -> Keys | None:
+    """The names that `model.head.named_parameters()` gives, if just one module has them all."""
+    ends = {key: plain(text) for key, text in texts.items()}
+    heads = names.heads(set(ends.values()), whole) if ends else []
+    return {key: join(heads[0], end) for key, end in ends.items()} if len(heads) == 1 else None
+
+
+def _are_ends(stored: StoredOptimizer, live: WantedOptimizer, homes: Sequence[Home]) -> bool:
+    """Whether `param_names` only bear out the positions, since some of them are cut short."""
+    stated = [group.get("param_names", ()) for group in stored.groups]
+    if live.groups is None or list(map(len, stated)) != list(map(len, live.groups)):
+        return False
+    old: dict[str, str] = {}
+    for home in homes:
+        sources = home.match.sources
+        old |= {one: sources[own] for one, own in home.names.items() if own in sources}
+    short = [plain(one) for group in stated for one in group]
+    whole = [plain(old.get(one, one)) for group in live.groups for one in group]
+    # Whole names of other parameters would be the ones that are meant.
+    are_whole = len(set(short)) == len(short) and set(short) <= set(whole)
+    return not are_whole and all(f".{b}".endswith(f".{a}") for a, b in zip(short, whole))
+
+
+def _by_entry(spelt: Keys, homes: Sequence[Home]) -> tuple[Keys, set[Any]]:
+    """The live names, and the keys that are renamed to None, for an optimizer of several entries.
+
+    Its names begin with their entry's key, so each follows the weight that it names.
+    """
+    places: dict[str, Home] = {}
+    for home in sorted(homes, key=lambda home: -len(home.match.label)):
+        parts = home.match.label.split(".")
+        places = {".".join(parts[at:]): home for at in range(len(parts))} | places
+    places |= {home.match.label: home for home in homes}
+    tables = {
+        home.entry: {plain(old): None for old, leaf in home.match.stored.items() if leaf.dropped}
+        | {plain(old): one for one, old in home.match.sources.items()}
+        for home in homes
+    }
+    texts, dropped = {}, set()
+    for key, text in spelt.items():
+        place = max((one for one in places if one and is_within(text, one)), key=len, default="")
+        if place:
+            entry, inner = places[place].entry, text[len(place) + 1 :]
+            if (new := tables[entry].get(plain(inner), inner)) is None:
+                dropped.add(key)
+            else:
+                texts[key] = join(entry, new)
+        elif not any(home.match.label and is_within(text, home.entry) for home in homes):
+            texts[key] = text
+    return texts, dropped
+
+
+def _once_for_each_tie(
+    stored: StoredOptimizer, match: Match, wanted: Mapping[str, str]
+) -> dict[str, Any]:
+    """The stored key of each live parameter. Of tied names, the one that has state counts."""
+    labels: dict[str, Any] = {}
+    keys = {one: leaf.value.key for one, leaf in match.pairs.items()}
+    for one, key in sorted(keys.items(), key=lambda pair: not stored.state.get(pair[1])):
+        if labels.setdefault(wanted[one], key) != key and stored.state.get(key):
+            raise MismatchError(
+                f"{listing([wanted[one], one])} each have optimizer state, but they are tied in "
+                "the target.",
+                "Untie them in the model, or rename one of them to None with rename=.",
+                stored.where,
+            )
+    return labels

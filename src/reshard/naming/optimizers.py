@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from math import prod
 from typing import Any
-
-import numpy as np
 
 from reshard.core import tree
 from reshard.core.boxes import Shape
-from reshard.core.errors import MismatchError, count, listing, parsing, printable
+from reshard.core.equality import same
+from reshard.core.errors import MismatchError, count, parsing
 from reshard.core.lazy import LazyTensor
-from reshard.core.values import Deferred, RankValues
-from reshard.naming.names import plain
+from reshard.core.values import Deferred, Opaque, RankValues
 
 #: Per-parameter state that is one number whatever the parameter's shape.
 SCALAR_STATE = frozenset({"step", "mu_product", "eta", "mu"})
@@ -39,6 +38,12 @@ class StoredOptimizer:
     @property
     def by_name(self) -> bool:
         return all(isinstance(key, str) for key in self.members)
+
+    @property
+    def has_lost_stages(self) -> bool:
+        """Stock DCP keeps the state of all pipeline stages, and each group setting of only one."""
+        listed = {key for group in self.groups for key in group.get("params", self.state)}
+        return any(values and key not in listed for key, values in self.state.items())
 
     def rekeyed(self, keys: Mapping[Any, Any]) -> StoredOptimizer:
         """With each parameter under its new key. Those that `keys` lacks are dropped."""
@@ -108,9 +113,26 @@ def read(node: dict, where: str) -> StoredOptimizer:
         ids = {str(key): key for group in groups for key in group.get("params", ())}
         state = {ids.get(key, key): values for key, values in node.get("state", {}).items()}
         extras = {key: value for key, value in node.items() if key not in ("state", "param_groups")}
-        loose = {key: value for key, value in state.items() if not isinstance(value, dict)}
+        loose = _loose(state, set(ids.values()))
         state = {key: dict(values) for key, values in state.items() if key not in loose}
         return StoredOptimizer(where, state, groups, extras=extras, loose=loose)
+
+
+def _loose(state: dict, listed: Collection[Any]) -> dict:
+    """What belongs to no parameter. Stock DCP leaves other stages' names out of the groups."""
+    kinds = [
+        values.keys() for key, values in state.items() if key in listed and isinstance(values, dict)
+    ]
+    by_name = all(isinstance(key, str) for key in listed)
+
+    def is_parameters(key: Any, values: Any) -> bool:
+        if not isinstance(values, dict) or key in listed or not listed:
+            return isinstance(values, dict)
+        if not by_name:
+            return not isinstance(key, str | tuple)
+        return isinstance(key, str) and ("." in key or values.keys() in kinds)
+
+    return {key: values for key, values in state.items() if not is_parameters(key, values)}
 
 
 def _from_flat(node: dict[str, Any], where: str) -> StoredOptimizer:
@@ -136,25 +158,14 @@ def _from_flat(node: dict[str, Any], where: str) -> StoredOptimizer:
     return StoredOptimizer(where, tree.nest(entries), groups, grouped=False)
 
 
-def same(a: Any, b: Any) -> bool:
-    """Whether two small values, such as group settings or steps, are equal."""
-    if a is b:
-        return True
-    if isinstance(a, LazyTensor | np.ndarray) or isinstance(b, LazyTensor | np.ndarray):
-        left, right = (v.numpy() if isinstance(v, LazyTensor) else v for v in (a, b))
-        return bool(np.array_equal(left, right))
-    if tree.is_container(a) and tree.is_container(b):
-        first, second = dict(tree.children(a)), dict(tree.children(b))
-        return first.keys() == second.keys() and all(same(first[k], second[k]) for k in first)
-    return bool(a == b) or (a != a and b != b)
-
-
 def stated_names(stored: StoredOptimizer, given: Any = None) -> dict[Any, str] | None:
-    """The name of each id according to `optimizer_names=`, or else the file, if either says.
+    """The name of each key according to itself, `optimizer_names=` or the file, if any says.
 
     `given` maps ids to names, or lists the names in the order of the ids, flat or by group.
     """
     ids = stored.members
+    if stored.by_name:
+        return {key: key for key in ids}
     if given is None:
         if not all(
             len(g.get("param_names", ())) == len(g.get("params", ())) for g in stored.groups
@@ -175,75 +186,29 @@ def stated_names(stored: StoredOptimizer, given: Any = None) -> dict[Any, str] |
     return dict(zip(ids, names))
 
 
-def ends_of_names(stored: StoredOptimizer, groups: Sequence[Sequence[str]]) -> bool:
-    """Whether `param_names` are those of `groups`, in order, with some of them cut short.
-
-    That is what `model.head.named_parameters()` leaves in an optimizer.
-    """
-    stated = [group.get("param_names", ()) for group in stored.groups]
-    if list(map(len, stated)) != list(map(len, groups)):
-        return False
-    pairs = [(plain(str(a)), plain(b)) for both in zip(stated, groups) for a, b in zip(*both)]
-    return any(a != b for a, b in pairs) and all(f".{b}".endswith(f".{a}") for a, b in pairs)
-
-
-def names_by_position(
-    stored: StoredOptimizer,
-    groups: Sequence[Sequence[str]],
-    shape_of: Callable[[str], Shape],
-    frozen: Collection[str] = (),
-) -> dict[Any, str]:
-    """Name the ids by torch's own contract: the same groups, with members in the same order."""
-
-    def refuse(cause: str) -> MismatchError:
-        return MismatchError(
-            f"the optimizer state is keyed by position, and {cause}.",
-            "Use an optimizer built as it was when saving, or pass optimizer_names= with the name "
-            "of each saved parameter, in the order of the saved groups.",
-            stored.where,
-        )
-
-    if len(groups) != len(stored.groups):
-        raise refuse(f"it has {count(len(stored.groups), 'group')} against {len(groups)} here")
-    names: dict[Any, str] = {}
-    for number, (saved, members) in enumerate(zip(stored.groups, groups)):
-        ids = saved.get("params", [])
-        trainable = [name for name in members if name not in frozen]
-        if len(ids) not in (len(members), len(trainable)):
-            raise refuse(
-                f"its group {number} has {count(len(ids), 'parameter')} against {len(members)} here"
-            )
-        names.update(zip(ids, members if len(ids) == len(members) else trainable))
-    if strays := [key for key in stored.state if key not in names]:
-        raise refuse(f"it holds state for ids that are in no group: {listing(strays)}")
-    for key, values in stored.state.items():
-        shape = shape_of(names[key])
-        if (misfit := misfit_of(values, shape)) is not None:
-            raise refuse(
-                f"id {key} would be {printable(names[key])}, of shape {shape}, but its "
-                f"{printable(misfit)} has shape {values[misfit].shape}"
-            )
-    return names
-
-
-def misfit_of(values: Mapping[Any, Any], shape: Shape) -> Any | None:
+def misfit_of(values: Mapping[Any, Any], shape: Shape | None) -> Any | None:
     """A key of one parameter's state that shows it to belong to a parameter of another shape.
 
-    Factors of the parameter's shape (Adafactor's rows and columns) are no such sign, and neither
-    is anything (quantisation maps, preconditioners) beside a tensor of the right shape.
+    What can be made of the parameter's shape is no such sign, and neither is anything beside a
+    tensor of the right shape (a quantisation map) or beside an object (a low-rank projector).
     """
-    if "func_evals" in values:  # LBFGS keeps the state of all parameters under the first
-        return None
     sized = {
         key: value.shape
         for key, value in values.items()
         if isinstance(value, LazyTensor) and value.shape and key not in SCALAR_STATE
     }
-    if shape in sized.values():
+    # LBFGS keeps the state of all parameters under the first.
+    is_nested = any(tree.is_container(v) or isinstance(v, Opaque) for v in values.values())
+    if shape is None or shape in sized.values() or is_nested or "func_evals" in values:
         return None
-    factors = []
-    if len(shape) >= 2:
-        *batch, rows, columns = shape
-        factors = [(*batch, rows, 1), (*batch, 1, columns), (*batch, rows), (*batch, columns)]
     factored = len(set(sized.values())) > 1 or any("row" in str(key) for key in sized)
-    return next((key for key, got in sized.items() if not (factored and got in factors)), None)
+    factors = [shape[:-1], shape[:-2] + shape[-1:]] if factored and len(shape) > 1 else []
+
+    def fits(got: Shape) -> bool:
+        is_reduced = len(got) == len(shape) and all(a in (1, b) for a, b in zip(got, shape))
+        is_square = (
+            len(got) == 2 and got[0] == got[1] and got[0] in shape and len(sized) == len(shape)
+        )
+        return is_reduced or is_square or got in factors or got == (prod(shape),)
+
+    return next((key for key, got in sized.items() if not fits(got)), None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -16,7 +16,6 @@ from reshard.core.errors import (
     ReshardError,
     UnsupportedError,
     listing,
-    printable,
 )
 from reshard.core.lazy import LazyTensor
 from reshard.core.tree import Path
@@ -26,6 +25,14 @@ from reshard.naming.lookup import Found
 
 # Keys under which people keep weights.
 _MODEL_KEYS = frozenset({"model", "state_dict", "model_state_dict", "params", "weights"})
+
+
+class SeveralModels(MismatchError):
+    """No one entry is the model."""
+
+
+class SeveralNetworks(SeveralModels):
+    """One is larger than the others, as in a GAN, and nothing else says that it is the model."""
 
 
 @dataclass(frozen=True)
@@ -73,17 +80,23 @@ def find_model(root: dict, at: str | None, where: str, needs_hints: bool) -> Sto
         return StoredModel((), {})
     best = found[sizes.index(max(sizes))]
     outside = [m for m in found if m is not best and not _is_named(best) and _is_named(m)]
-    rivals = [m for m in found if m is best or _is_copy(m, best)] + outside
+    rivals = [m for m in found if m is best or _is_copy(m, best.tensors.values())] + outside
     if len(rivals) > 1 or 2 * max(sizes) <= sum(sizes):
-        labels = list(dict.fromkeys(f'"{m.label}"' for m in (rivals if rivals[1:] else found)))
-        raise MismatchError(
-            f"several entries could be the model: {listing(labels)}.",
-            f"Choose one with at={labels[0]} (--at on the command line), or take the tree as "
-            "stored (--as-is).",
-            where,
-        )
+        raise SeveralModels(*_choice(rivals if rivals[1:] else found), where)
     _require_whole(best, found, where)
+    networks = [model for model in found if model is best or _is_network(model)]
+    if best.path and (rivals := [m for m in networks if _is_named(m) == _is_named(best)])[1:]:
+        raise SeveralNetworks(*_choice(rivals), where)
     return best
+
+
+def _choice(rivals: list[StoredModel]) -> tuple[str, str]:
+    labels = list(dict.fromkeys(f'"{model.label}"' for model in rivals))
+    return (
+        f"several entries could be the model: {listing(labels)}.",
+        f"Choose one with at={labels[0]} (--at on the command line), or take the tree as stored "
+        "(--as-is).",
+    )
 
 
 def _require_whole(best: StoredModel, found: list[StoredModel], where: str) -> None:
@@ -100,20 +113,10 @@ def _require_whole(best: StoredModel, found: list[StoredModel], where: str) -> N
         )
 
 
-def doubt(root: dict, model: StoredModel) -> list[str]:
-    """A note, if nothing but its size made this the model, as with a GAN's two networks."""
-    if _is_named(model) or not model.path:
-        return []
-    others = [
-        f'"{other.label}"'
-        for other in _mappings(root, ())
-        if other.path != model.path and any(t.ndim > 1 for t in other.tensors.values())
-    ]
-    note = (
-        f'The model is taken to be "{printable(model.label)}", which is larger than '
-        f"{listing(others)}. Choose another with at= (--at)."
-    )
-    return [note] if others else []
+def copies_of(root: Any, tensors: Iterable[Any]) -> list[str]:
+    """The labels of the mappings that have a twin for most of these tensors, their own included."""
+    own = [tensor for tensor in tensors if isinstance(tensor, LazyTensor)]
+    return [model.label for model in _mappings(root, ()) if _is_copy(model, own)]
 
 
 def find_optimizers(root: dict, at: str | None, where: str) -> list[Path]:
@@ -157,16 +160,22 @@ def _is_named(model: StoredModel) -> bool:
     return not _MODEL_KEYS.isdisjoint(model.path)
 
 
+def _is_network(model: StoredModel) -> bool:
+    """A table of results, or a batch of noise, is none."""
+    tensors = model.tensors.items()
+    return any(t.ndim > 1 and ("." in name or name.endswith("weight")) for name, t in tensors)
+
+
 def _weight(tensor: LazyTensor) -> int:
     """A vector of bytes is a random generator's state, which can outweigh a small model."""
     return 1 if tensor.ndim == 1 and tensor.dtype == dtypes.UINT8 else max(tensor.nbytes, 2)
 
 
-def _is_copy(other: StoredModel, best: StoredModel) -> bool:
+def _is_copy(other: StoredModel, best: Iterable[LazyTensor]) -> bool:
     """Whether `other` has a twin for most of `best`, whatever its dtypes and its prefix."""
     twins = Counter(tensor.shape for tensor in other.tensors.values())
     shared = total = 0
-    for tensor in best.tensors.values():
+    for tensor in best:
         total += _weight(tensor)
         if twins[tensor.shape] > 0:
             twins[tensor.shape] -= 1

@@ -6,24 +6,23 @@ That is `{"model": plain names, "optimizer": ..., the other entries}`.
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from reshard.core import lazy, tree
-from reshard.core.errors import MismatchError, listing
+from reshard.core.errors import listing
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred
-from reshard.naming import lookup, names, optimizer_ids, optimizers, stored_models
+from reshard.naming import evidence, lookup, names, optimizers, stored_models
+from reshard.naming.evidence import Evidence
 from reshard.naming.optimizers import StoredOptimizer
-from reshard.offline.opening import Opened
+from reshard.naming.resolution import Resolution
+from reshard.naming.stored_models import SeveralModels
+from reshard.naming.targets import MODEL, OPTIMIZER
 from reshard.offline.selection import Selection
 
-MODEL, OPTIMIZER = "model", "optimizer"
-# Each costs a pass over all names, and a longer table was made by a program.
-_MOST_RULES_CHECKED = 16
 
-
-@dataclass
+@dataclass(frozen=True)
 class Arranged:
     where: str
     #: None where the checkpoint has none, or it was not selected.
@@ -33,6 +32,8 @@ class Arranged:
     rest: dict[Any, Any]
     #: The weights that the selection took out of a model that is otherwise kept.
     removed: Collection[str] = ()
+    #: The weights that no file holds, since a config ties them to others.
+    implied: Collection[str] = ()
     notes: list[str] = field(default_factory=list)
 
     def stored_optimizer(self) -> StoredOptimizer | None:
@@ -44,75 +45,83 @@ class Arranged:
         return stored.rekeyed({key: key for key in stored.members if key not in self.removed})
 
 
-def arrange(opened: Opened, selection: Selection, keys: str | None = None) -> Arranged:
+def has_model(source: Resolution, tolerated: type[SeveralModels]) -> bool:
+    try:
+        return bool(source.model)
+    except tolerated:
+        return False
+
+
+def as_stored(source: Resolution, selection: Selection) -> Arranged:
+    """For a checkpoint of several networks, of which none is the model."""
+    note = "No one entry is the model, so all keep their keys. Choose one with at= (--at)."
+    return Arranged(source.index.where, None, None, selection.apply(source.root, {}), notes=[note])
+
+
+def arrange(source: Resolution, selection: Selection, keys: str | None = None) -> Arranged:
     """`keys` is "names" or "ids" to have the optimizer so, or None for names where known."""
-    where, model, notes = opened.index.where, opened.names.model, []
+    model, notes = source.model, []
     taken = [path for path, _ in model.members.values()]
-    root: dict[Any, Any] = {MODEL: opened.names.weights} if taken else {}
+    said = evidence.of(source.weights)
+    implied = said.implied(source.weights)
+    weights = said.on(source.weights | implied)
+    root: dict[Any, Any] = {MODEL: weights} if taken else {}
     aliases = {MODEL: ["", model.label]} if taken else {}
-    paths = opened.names.optimizer_paths
+    paths = source.optimizer_paths
     if len(paths) > 1 and keys is None:
         labels = listing(map(tree.dotted, paths))
         notes.append(f"There are several optimizers, which stay as they are stored: {labels}.")
-    elif (path := opened.names.optimizer_path) is not None:
-        root[OPTIMIZER] = Deferred(lambda: _keyed(opened, path, keys).as_tree())
+    elif (path := source.optimizer_path) is not None:
+        root[OPTIMIZER] = Deferred(lambda: _keyed(source, path, keys))
         aliases[OPTIMIZER] = [tree.dotted(path)] if path else []
         taken.append(path)
-    if MODEL in root and "model" not in opened.choices.at:
-        notes += stored_models.doubt(opened.names.root, model)
-    ours, others = list(root), stored_models.without(opened.names.root, taken)
-    for key, value in others.items():
-        if key in ours:
-            spare = (f"{key}_{number}" for number in range(2, len(others) + 3))
-            old, key = key, next(name for name in spare if name not in others)
-            notes.append(f'The other entry called "{old}" is now "{key}".')
-        root[key] = value
+        if keys == "ids" and MODEL in root and source.outline:
+            root[MODEL] = _in_order(weights, source.given_order)
+    ours, moved = list(root), {}
+    others = stored_models.without(source.root, taken)
+    for key in [key for key in others if key in ours]:
+        spare = (f"{key}_{number}" for number in range(2, len(others) + 3))
+        moved[key] = next(name for name in spare if name not in others)
+        notes.append(f'The other entry called "{key}" is now "{moved[key]}".')
+    if len(source.twins.labels) > 1:
+        others = stored_models.without(_with_owners(source, moved), taken)
+    root |= {moved[key] if key in ours else key: value for key, value in others.items()}
     rest = dict(selection.apply(root, aliases))
-    weights = rest.pop(MODEL, None) if MODEL in ours else None
+    kept = rest.pop(MODEL, None) if MODEL in ours else None
     optimizer = rest.pop(OPTIMIZER, None) if OPTIMIZER in ours else None
-    removed = set(opened.names.weights) - set(weights) if weights else ()
-    return Arranged(where, weights, optimizer, rest, removed, notes)
+    removed = weights.keys() - kept.keys() if kept else ()
+    return Arranged(source.index.where, kept, optimizer, rest, removed, implied, notes)
 
 
-def _keyed(opened: Opened, path: tree.Path, keys: str | None) -> StoredOptimizer:
-    if keys == "ids" and not (stored := opened.names.stored_optimizer(path)).by_name:
-        return stored
-    named = opened.names.optimizer(path)
+def _keyed(source: Resolution, path: tree.Path, keys: str | None) -> dict:
+    stored = source.stored_optimizer(path)
     if keys == "ids":
-        return optimizer_ids.with_ids(named, opened.outline, opened.names.weights)
-    return optimizer_ids.require_names(named) if keys == "names" else named
+        stored = source.with_ids(source.optimizer(path)) if stored.by_name else stored
+    else:
+        stored = source.with_names(path) if keys == "names" else source.optimizer(path)
+    is_models = source.twins.is_mine(source.owner(path))
+    return Evidence(model=MODEL * is_models).on(stored.as_tree())
 
 
-def new_names(old: Collection[str], rename: names.Rename | None, where: str) -> dict[str, str]:
-    """What each name becomes. One that `rename` maps to None is left out."""
-    rule = names.renamer(rename)
-    found: dict[str, str] = {}
-    for name in old:
-        if (new := rule(name)) is not None and not (new and isinstance(new, str)) and new != name:
-            raise MismatchError(
-                f"renaming gives {name} the name {new!r}.",
-                "Give it a name, or leave it out with drop= (--drop).",
-                where,
+def _in_order(weights: dict[str, Any], order: list[str]) -> dict[str, Any]:
+    """Ids go by the order of `model=`, so that is the order which the output must show."""
+    said = evidence.of(weights)
+    modules = {name: said.metadata.get(name, {}) for name in ("", *map(names.owner, order))}
+    ordered = {name: weights[name] for name in order if name in weights} | weights
+    return replace(said, metadata={**modules, **said.metadata}).on(ordered)
+
+
+def _with_owners(source: Resolution, moved: Mapping[str, str]) -> Any:
+    """The tree in which each optimizer names its model, by the key that this is about to get."""
+    root = source.root
+    for path in optimizers.find(source.root):
+        if (owner := source.owner(path)) is not None:
+            first, _, below = owner.partition(".")
+            label = (
+                MODEL if source.twins.is_mine(owner) else names.join(moved.get(first, first), below)
             )
-        if new is not None and found.setdefault(new, name) != name:
-            raise MismatchError(
-                f"renaming gives both {listing([found[new], name])} the name {new}.",
-                "Change the rule, or drop one of them.",
-                where,
-            )
-    return {name: new for new, name in found.items()}
-
-
-def idle_rules(old: Collection[str], rename: names.Rename | None) -> list[str]:
-    """The rules that change no name: they match none, or only those that another rule takes."""
-    if not isinstance(rename, Mapping) or not 1 < len(rename) <= _MOST_RULES_CHECKED:
-        return []
-    new, idle = list(map(names.renamer(rename), old)), []
-    for key, target in rename.items():
-        others: Any = {other: value for other, value in rename.items() if other != key}
-        if target != key and list(map(names.renamer(others), old)) == new:
-            idle.append(key if isinstance(key, str) else f"re:{key.pattern}")
-    return idle
+            root = tree.replaced(root, path, Evidence(model=label).on(tree.get(root, path)))
+    return root
 
 
 def with_own_state(optimizer: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,12 +12,11 @@ import numpy as np
 
 from reshard.core import dtypes, lazy, torch_bridge, tree
 from reshard.core.errors import UnsupportedError, listing, printable
-from reshard.core.index import Hints, Index
+from reshard.core.index import Hints, Index, Outline
 from reshard.core.lazy import LazyTensor
 from reshard.core.revive import Reviver, allowed_classes
 from reshard.naming import stored_models
-from reshard.naming.choices import At, Choices, places
-from reshard.naming.outlines import outline_of
+from reshard.naming.choices import At, places
 from reshard.offline import opening
 from reshard.offline.opening import Despite, Opened
 
@@ -68,6 +67,7 @@ def open(
     *,
     at: At = None,
     model: Any = None,
+    optimizer_names: Any = None,
     units: Sequence[str] | None = None,
     split_dims: Mapping[str, int | None] | None = None,
     allow: Iterable[Any] | None = None,
@@ -80,6 +80,7 @@ def open(
         path: A file, a folder, a glob of per-rank files, or an fsspec URL.
         at: Where the model lies, as a dotted path, or `{"model": ..., "optimizer": ...}`.
         model: A module or a `(module, optimizer)` pair, for files that lack names or shapes.
+        optimizer_names: The stored name of each optimizer id, or "position", as for `load`.
         units: The modules that FSDP1 wrapped, where the sizes of flat parameters leave it open.
         split_dims: The dimension along which each unmarked tensor-parallel slice was cut.
         allow: Classes that may be rebuilt from the file's pickles. Others become `Opaque`.
@@ -87,6 +88,7 @@ def open(
         storage_options: Passed to fsspec for a URL.
     """
     hints = {"at": at, "model": model, "units": units, "split_dims": split_dims}
+    hints["optimizer_names"] = optimizer_names
     return Checkpoint(
         opened(path, allow=allow, despite=despite, storage_options=storage_options, **hints)
     )
@@ -96,7 +98,8 @@ def opened(
     source: Any,
     *,
     at: At = None,
-    model: Any = None,
+    model: Outline | None = None,
+    optimizer_names: Any = None,
     units: Sequence[str] | None = None,
     split_dims: Mapping[str, int | None] | None = None,
     allow: Iterable[Any] | None = None,
@@ -106,16 +109,17 @@ def opened(
     """Any verb's source. One that is open already keeps the arguments that are not given anew."""
     if isinstance(source, Checkpoint):
         found = source._source
-    elif isinstance(source, Mapping) or hasattr(source, "state_dict"):
+    elif isinstance(source, Mapping):
         found = Opened(Index(_in_memory(source, {}), "memory", "the given tree"))
     else:
         found = opening.read(source, storage_options)
     found = replace(found, allow=found.allow | allowed_classes(allow)).passing(despite)
-    if at is not None:
-        found = replace(found, choices=Choices(places(at)))
-    if model is not None:
-        is_pair = isinstance(model, tuple | list) and model
-        found = replace(found, outline=outline_of(*model[:2]) if is_pair else outline_of(model))
+    chosen: dict[str, Any] = {
+        "at": None if at is None else places(at),
+        "optimizer_names": optimizer_names,
+    }
+    choices = replace(found.choices, **{key: v for key, v in chosen.items() if v is not None})
+    found = replace(found, choices=choices, outline=model or found.outline)
     if not isinstance(split_dims, Mapping | None):
         raise UnsupportedError(
             f"split_dims cannot be {split_dims!r:.80}.",
@@ -129,8 +133,6 @@ def opened(
 
 def _in_memory(node: Any, made: dict[Hashable, tuple[Any, LazyTensor]]) -> Any:
     """A user's tree with lazy tensors over its memory. Two views of the same bytes stay a tie."""
-    if hasattr(type(node), "state_dict"):
-        node = node.state_dict()
     if isinstance(node, Mapping) and not isinstance(node, dict):
         node = dict(node)
     if torch_bridge.is_tensor(node) and torch_bridge.is_plain(node) and node.numel():

@@ -25,11 +25,15 @@ from reshard.formats.dcp import commit, foreign, writer
 from reshard.formats.hugging_face import writer as hugging_face_writer
 from reshard.formats.safetensors import writer as safetensors_writer
 from reshard.formats.torch_save import writer as torch_save_writer
-from reshard.naming import lookup, names, optimizers, stored_models
+from reshard.naming import evidence, lookup, names, optimizers, scales, stored_models
 from reshard.naming.choices import At
+from reshard.naming.renaming import Rename
+from reshard.naming.stored_models import SeveralNetworks
+from reshard.naming.targets import MODEL, OPTIMIZER
 from reshard.offline import arrangement, checkpoint, destination, health
-from reshard.offline.arrangement import MODEL, OPTIMIZER, Arranged
+from reshard.offline.arrangement import Arranged
 from reshard.offline.opening import Despite, Opened
+from reshard.offline.renamed import renamed
 from reshard.offline.selection import Patterns, Selection
 from reshard.storage import ahead, drafts
 from reshard.storage.locating import locate
@@ -73,10 +77,11 @@ def convert(
     drop: Patterns = None,
     flat: bool = False,
     as_is: bool = False,
-    rename: names.Rename | None = None,
+    rename: Rename | None = None,
     dtype: Any = None,
     optimizer_keys: Literal["names", "ids"] | None = None,
     model: Any = None,
+    optimizer_names: Any = None,
     units: Sequence[str] | None = None,
     split_dims: Mapping[str, int | None] | None = None,
     despite: Despite = None,
@@ -94,11 +99,11 @@ def convert(
         source: A path, a URL, an opened checkpoint, or a tree of lazy, numpy or torch tensors.
         dest: A path or a URL.
         to: The format. By default the suffix of `dest` decides, and without one it is "dcp".
-        at, model, units, split_dims, despite: As for `reshard.open`.
+        at, model, optimizer_names, units, split_dims, despite: As for `reshard.open`.
         only, drop: Entries, weights or globs to keep, and to leave out.
         flat: Write the model alone, with no nesting. safetensors and "hf" always do.
         as_is: Keep the tree and its names as they are stored.
-        rename: New names for weights, as for `reshard.load`. Optimizer state follows.
+        rename: New names for weights, as for `reshard.load`. Optimizers and averages follow.
         dtype: Cast the floating-point weights. Integers and optimizer state are never cast.
         optimizer_keys: Insist on names or on ids. By default, names where they are known.
         config_from: For "hf": the folder with the config and tokenizer, if not the source's.
@@ -120,16 +125,23 @@ def convert(
 
     def prepare() -> int:
         hints = {"at": at, "model": model, "units": units, "split_dims": split_dims}
-        opened = checkpoint.opened(
-            source, despite=despite, storage_options=storage_options, **hints
-        )
-        selection = Selection(only, drop)
+        hints |= {"optimizer_names": optimizer_names, "despite": despite}
+        opened = checkpoint.opened(source, storage_options=storage_options, **hints)
+        found, selection, alone = opened.names, Selection(only, drop), flat or tensors_only
+        casting = _Cast(cast, found.root)
+        needs_model = alone or rename or optimizer_keys or found.choices.at or cast is not None
         if as_is:
-            content = _as_stored(opened, selection, cast, kind)
+            content = _as_stored(opened, selection, casting, kind)
         else:
-            arranged = arrangement.arrange(opened, selection, optimizer_keys)
+            if needs_model or arrangement.has_model(found, SeveralNetworks):
+                arranged = arrangement.arrange(found, selection, optimizer_keys)
+                arranged = renamed(found, arranged, rename, whole=not alone)
+            else:
+                arranged = arrangement.as_stored(found, selection)
             selection.require_used(arranged.where)
-            content = _arranged(arranged, rename, cast, flat or tensors_only, kind)
+            # Another config may not tie what the source's does.
+            content = _arranged(arranged, casting, alone, kind, config_from is not None)
+        content.notes += casting.notes()
         content.problems = health.problems(opened)
         content.notes += [*opened.index.notes, *content.problems]
         if team.rank == 0:
@@ -184,66 +196,36 @@ def _check_options(kind: str, as_is: bool, reshaping: dict[str, Any], config_fro
         )
 
 
-def _arranged(
-    arranged: Arranged, rename: names.Rename | None, cast: np.dtype | None, flat: bool, kind: str
-) -> _Content:
+def _arranged(arranged: Arranged, cast: _Cast, flat: bool, kind: str, keep_ties: bool) -> _Content:
     where, content = arranged.where, _Content({}, notes=arranged.notes)
     tensors_only = kind in ("safetensors", "hf")
-    weights = stored_models.checked_weights(arranged.weights or {}, where, records=not tensors_only)
-    new = arrangement.new_names(weights, rename, where)
-    if rename and weights and all(new.get(name) == name for name in weights):
-        raise MismatchError(
-            "rename (--rename) changes no name.",
-            f"A rule matches the leading segments of names such as {listing(list(weights)[:3])}.",
-            where,
-        )
-    if weights and (idle := arrangement.idle_rules(weights, rename)):
-        content.notes.append(
-            f"These renaming rules changed nothing: {listing(idle)}. Only one applies to a name."
-        )
-    weights = {
-        new[name]: _cast(name, value, cast) for name, value in weights.items() if name in new
-    }
+    checked = stored_models.checked_weights(arranged.weights or {}, where, not tensors_only)
+    weights = {name: cast(name, value) for name, value in checked.items()}
     optimizer = {} if arranged.optimizer is None else {OPTIMIZER: arranged.optimizer}
+    if tensors_only:
+        others = [name for name, value in weights.items() if not isinstance(value, LazyTensor)]
+        content.left_out = [f"{MODEL}.{name}" for name in others]
+        omitted = {*others, *(() if keep_ties else arranged.implied)}
+        weights = {name: value for name, value in weights.items() if name not in omitted}
+    weights = evidence.of(arranged.weights).on(weights)
     if flat:
-        content.root = {
-            name: v for name, v in weights.items() if isinstance(v, LazyTensor) or not tensors_only
-        }
-        others = [f"{MODEL}.{name}" for name in weights if name not in content.root]
-        content.left_out = [*others, *optimizer, *map(str, arranged.rest)]
+        content.root = weights
+        content.left_out += [*optimizer, *map(str, arranged.rest)]
     else:
-        if stored := arranged.stored_optimizer():
-            stored = _followed(stored, arranged, rename, kind, content.notes)
-            optimizer[OPTIMIZER] = arrangement.with_own_state(stored.as_tree())
         content.root = ({MODEL: weights} if weights else {}) | optimizer | arranged.rest
+        if kind == "dcp" and (stored := arranged.stored_optimizer()) and not stored.by_name:
+            content.notes.append(
+                "The optimizer is keyed by position, which stock DCP cannot load into FSDP. To key "
+                "it by name, pass --model pkg.mod:factory and --optimizer-keys names."
+            )
     if not content.root:
         raise _nothing(where, flat)
     return content
 
 
-def _followed(
-    stored: optimizers.StoredOptimizer,
-    arranged: Arranged,
-    rename: names.Rename | None,
-    kind: str,
-    notes: list[str],
-) -> optimizers.StoredOptimizer:
-    """The optimizer with its parameters renamed as the weights are."""
-    if stored.by_name:
-        return stored.rekeyed(arrangement.new_names(stored.members, rename, stored.where))
-    if kind == "dcp" or arranged.removed:
-        lacking = "still has the dropped weights" if arranged.removed else "stock DCP cannot load"
-        notes.append(
-            "The optimizer is keyed by position, "
-            + (f"and so {lacking}." if arranged.removed else f"which {lacking} into FSDP.")
-            + " To key it by name, pass --model pkg.mod:factory and --optimizer-keys names."
-        )
-    return stored
-
-
-def _as_stored(opened: Opened, selection: Selection, cast: np.dtype | None, kind: str) -> _Content:
+def _as_stored(opened: Opened, selection: Selection, cast: _Cast, kind: str) -> _Content:
     where = opened.index.where
-    root = _cast_outside_optimizers(selection.apply(opened.names.root, {}), cast)
+    root = cast.outside_optimizers(selection.apply(opened.names.root, {}))
     selection.require_used(where)
     if not root:
         raise _nothing(where, False)
@@ -252,7 +234,7 @@ def _as_stored(opened: Opened, selection: Selection, cast: np.dtype | None, kind
         root = tree.rebuilt(stored, root.items()) if tree.is_container(stored) else root["value"]
     if kind not in ("safetensors", "hf"):
         return _Content(root)
-    content = _Content({})
+    content = _Content(evidence.of(root).on({}))
     for path, leaf in tree.leaves(tree.fetched(root)):
         if not isinstance(leaf, LazyTensor):
             content.left_out.append(tree.dotted(path))
@@ -279,19 +261,37 @@ def _nothing(where: str, flat: bool) -> MismatchError:
     )
 
 
-def _cast(key: Any, value: Any, dtype: np.dtype | None) -> Any:
-    is_weight = isinstance(value, LazyTensor) and not str(key).endswith(names.EXTRA_STATE)
-    wanted = dtype is not None and is_weight and dtypes.is_float(value.dtype)
-    return value.astype(dtype) if wanted else value
+class _Cast:
+    """`dtype=`. Quantisation codes mean nothing without their scales, so both stay as they are."""
 
+    def __init__(self, dtype: np.dtype | None, root: dict) -> None:
+        found = {tree.dotted(at): t for at, t in tree.tensors(root if dtype is not None else {})}
+        pairs = scales.scaled(found)
+        self.dtype = dtype
+        self._spared: list[str] = []
+        self._kept = {id(found[n]) for codes, own in pairs.items() for n in (codes, *own)}
 
-def _cast_outside_optimizers(node: Any, dtype: np.dtype | None, key: Any = "") -> Any:
-    if optimizers.is_optimizer(node):
-        return arrangement.with_own_state(tree.fetched(node))
-    if not tree.is_container(node) or str(key).endswith(names.EXTRA_STATE):
-        return _cast(key, node, dtype)
-    pairs = tree.children(node)
-    return tree.rebuilt(node, [(k, _cast_outside_optimizers(v, dtype, k)) for k, v in pairs])
+    def __call__(self, key: Any, value: Any) -> Any:
+        is_weight = isinstance(value, LazyTensor) and not str(key).endswith(names.EXTRA_STATE)
+        if self.dtype is None or not is_weight or not dtypes.is_float(value.dtype):
+            return value
+        if id(value) not in self._kept:
+            return value.astype(self.dtype)
+        self._spared.append(str(key))
+        return value
+
+    def outside_optimizers(self, node: Any, key: Any = "") -> Any:
+        if optimizers.is_optimizer(node):
+            return arrangement.with_own_state(tree.fetched(node))
+        if not tree.is_container(node) or str(key).endswith(names.EXTRA_STATE):
+            return self(key, node)
+        return tree.rebuilt(
+            node, [(k, self.outside_optimizers(v, k)) for k, v in tree.children(node)]
+        )
+
+    def notes(self) -> list[str]:
+        spared = listing(self._spared)
+        return [f"Quantised weights and their scales were not cast: {spared}."] * bool(spared)
 
 
 def _side_files(
@@ -341,7 +341,7 @@ def _file(place: Place, kind: str, root: Any, meter: Meter, memory: int) -> Repl
     with drafts.whole_file(place) as write:
         if kind == "safetensors":
             meter.expect(sum(tensor.nbytes for tensor in root.values()))
-            safetensors_writer.write(write, root, meter.tick, memory)
+            safetensors_writer.write(write, root, meter.tick, memory, safetensors_writer.text(root))
             return []
         replaced = torch_save_writer.write(
             write, root, meter=meter, where=str(place), memory=memory

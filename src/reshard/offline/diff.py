@@ -13,6 +13,7 @@ from typing import Any, Literal
 import numpy as np
 
 from reshard.core import dtypes, tree
+from reshard.core.equality import same
 from reshard.core.errors import MismatchError, UnsupportedError, count, printable
 from reshard.core.lazy import LazyTensor
 from reshard.core.progress import Meter, Progress, phase
@@ -20,10 +21,11 @@ from reshard.core.revive import Reviver
 from reshard.core.values import TorchConstant
 from reshard.formats.codecs import plain_records
 from reshard.naming import lookup, optimizers, stored_models
-from reshard.naming.choices import At, Choices, places
+from reshard.naming.choices import At, places
 from reshard.naming.optimizers import StoredOptimizer
+from reshard.naming.stored_models import SeveralModels
+from reshard.naming.targets import MODEL, OPTIMIZER
 from reshard.offline import arrangement, checkpoint
-from reshard.offline.arrangement import MODEL, OPTIMIZER
 from reshard.offline.opening import Despite, Opened
 from reshard.offline.selection import Patterns, Selection
 from reshard.storage import ahead
@@ -70,6 +72,7 @@ def diff(
     at: At = None,
     as_is: bool = False,
     model: Any = None,
+    optimizer_names: Any = None,
     units: Sequence[str] | None = None,
     split_dims: Mapping[str, int | None] | None = None,
     despite: Despite = None,
@@ -84,22 +87,23 @@ def diff(
         atol: Accept numbers that are this close, whatever their dtypes. By default, bits count.
         at: As for `reshard.open`, in each checkpoint that has this path.
         as_is: Compare the trees as they are stored.
-        model, units, split_dims, despite: As for `reshard.open`, for both.
+        model, optimizer_names, units, split_dims, despite: As for `reshard.open`, for both.
         progress: Called with the bytes done and the bytes in all.
         storage_options: Passed to fsspec for each URL.
     """
     if atol is not None and not (isinstance(atol, Real) and atol >= 0):
         raise UnsupportedError(f"atol (--atol) cannot be {atol!r}.", "Give a number of at least 0.")
-    hints = {"model": model, "units": units, "split_dims": split_dims}
-    pair = [
-        checkpoint.opened(one, despite=despite, storage_options=storage_options, **hints)
-        for one in (a, b)
-    ]
+    hints = {"model": model, "units": units, "split_dims": split_dims, "despite": despite}
+    hints["optimizer_names"] = optimizer_names
+    pair = [checkpoint.opened(one, storage_options=storage_options, **hints) for one in (a, b)]
     pair, selection = _chosen(pair, at), Selection(only, drop)
     if as_is:
         roots = [selection.apply(one.names.root, {}) for one in pair]
     else:
-        roots = _arranged([arrangement.arrange(one, selection) for one in pair])
+        # Where neither has one model, each entry is compared with the other's of its key.
+        is_one = any(arrangement.has_model(one.names, SeveralModels) for one in pair)
+        form = arrangement.arrange if is_one else arrangement.as_stored
+        roots = _arranged([form(one.names, selection) for one in pair])
     where = [one.index.where for one in pair]
     selection.require_used(" and ".join(where))
     found: list[Difference | _Pair] = []
@@ -120,7 +124,9 @@ def _chosen(pair: list[Opened], at: At) -> list[Opened]:
         for chosen, has_path in zip(choices, has):
             if has_path or not any(has):
                 chosen[part] = path
-    return [replace(one, choices=Choices(chosen)) for one, chosen in zip(pair, choices)]
+    return [
+        replace(one, choices=replace(one.choices, at=chosen)) for one, chosen in zip(pair, choices)
+    ]
 
 
 def _arranged(sides: list[arrangement.Arranged]) -> list[dict]:
@@ -137,7 +143,12 @@ def _arranged(sides: list[arrangement.Arranged]) -> list[dict]:
         )
     for root, side, optimizer in zip(roots, sides, stored):
         if side.weights:
-            root[MODEL] = stored_models.checked_weights(side.weights, side.where, records=True)
+            # A tie that a config declares stands in for a name that the other side has.
+            spare = set(side.implied).difference(
+                *(other.weights or () for other in sides if other is not side)
+            )
+            weights = {name: value for name, value in side.weights.items() if name not in spare}
+            root[MODEL] = stored_models.checked_weights(weights, side.where, records=True)
         if side.optimizer is not None:  # one that has no counterpart need not be readable
             unpaired = side.optimizer if both else _UNPAIRED
             root[OPTIMIZER] = _comparable(optimizer) if optimizer else unpaired
@@ -201,7 +212,7 @@ def _shown(value: Any) -> str:
 
 def _setting(name: str, a: dict, b: dict, atol: float | None) -> list[Difference]:
     absent = "not set"
-    unlike = [key for key in a | b if not optimizers.same(a.get(key, absent), b.get(key, absent))]
+    unlike = [key for key in a | b if not same(a.get(key, absent), b.get(key, absent))]
     if atol is not None:
         unlike = [key for key in unlike if not _is_close(a.get(key), b.get(key), atol)]
     if not unlike:
@@ -225,7 +236,7 @@ def _leaves(name: str, a: Any, b: Any, atol: float | None) -> list[Difference | 
         return [_Pair(name, a, b) if a.shape == b.shape else Difference(name, "shape", against)]
     # An optimizer's step is a number in some releases and a tensor in others.
     a, b = (_as_value(value) for value in (a, b))
-    if not any(isinstance(value, LazyTensor) for value in (a, b)) and optimizers.same(a, b):
+    if not any(isinstance(value, LazyTensor) for value in (a, b)) and same(a, b):
         return []
     largest = None
     if all(type(value) in (int, float) for value in (a, b)):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from reshard.core import torch_bridge, tree
+from reshard.core.arrays import Array
 from reshard.core.lazy import LazyTensor, label_of
 from reshard.training.live import capture, entries
 from reshard.training.live.models import Shards
@@ -14,7 +15,6 @@ from reshard.training.loading import sources
 from reshard.training.loading.plan import Plan
 from reshard.training.loading.report import judge
 from reshard.training.transport import exchange, transfer
-from reshard.training.transport.pooling import Array
 from reshard.training.transport.teams import Group, agree, team_for
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -11,11 +10,16 @@ import torch
 
 from reshard.core import tree
 from reshard.core.errors import MismatchError, UnsupportedError, count, extended, listing
+from reshard.core.index import Index
 from reshard.core.lazy import LazyTensor
 from reshard.core.revive import Reviver
-from reshard.naming import optimizer_matching, optimizers
-from reshard.naming.optimizer_matching import TARGET_SETTINGS, Outlook
+from reshard.naming import group_settings, positions, targets
+from reshard.naming.choices import Choices
 from reshard.naming.optimizers import StoredOptimizer
+from reshard.naming.placement import Absent
+from reshard.naming.resolution import Resolution
+from reshard.naming.targets import MODEL, OPTIMIZER, Target
+from reshard.offline import checkpoint
 from reshard.training.live import census, entries
 
 _WHERE = "rekey_optimizer"
@@ -53,94 +57,71 @@ def rekey_optimizer(
 
     Only keys change: the tensors are those of `saved`. With more than one group it needs
     `optimizer`, built as it was when saving, since the model alone does not give the order.
+    `saved` may be a whole checkpoint, whose weights then show whether that order has changed.
     """
     if to not in ("names", "ids"):
         raise UnsupportedError(f'to is "names" or "ids", not {to!r}.')
-    node = tree.map_leaves(tree.plain(saved), lambda v: _Carried(v) if torch.is_tensor(v) else v)
-    if not optimizers.is_optimizer(node):
-        raise UnsupportedError(
-            f'{_WHERE} takes a dict with "state" and "param_groups".',
-            "Pass the optimizer's own entry of the checkpoint.",
-        )
-    stored = optimizers.read(node, _WHERE)
-    live, groups = _target(model, optimizer)
-    has_names = stored.by_name or optimizers.stated_names(stored, optimizer_names) is not None
-    if optimizer is None and len(stored.groups) > 1 and (to == "ids" or not has_names):
-        raise MismatchError(
-            f"the state has {count(len(stored.groups), 'group')}, and ids run group by group, in "
-            "an order that the model does not show.",
-            "Pass optimizer=, built as it was when saving.",
-            _WHERE,
-        )
+    described = entries.describe({MODEL: model} | ({OPTIMIZER: optimizer} if optimizer else {}))
+    if optimizer is None:
+        target, own = targets.of_outline(census.outline_of([model])), None
+    elif stepping := described.optimizers.get((OPTIMIZER,)):
+        target, own = census.target_of(described), stepping[0].optimizer.param_groups
+    else:
+        raise UnsupportedError("optimizer= is not an optimizer of torch's kind.", where=_WHERE)
     try:
-        named = optimizer_matching.name(stored, live, optimizer_names)
+        stored = _named(_resolution(saved), target, optimizer_names, own is None, to)
     except MismatchError as error:
-        models = entries.describe({"model": model}).weights.get(("model",))
-        if models and any(slot.member for one in models.models for slot in one.slots.values()):
+        slots = (s for w in described.weights.values() for m in w.models for s in m.slots.values())
+        if any(slot.member for slot in slots):
             raise extended(error, _SLICES) from None
         raise
-    if named.unexpected:
-        raise MismatchError(
-            f"there is state for parameters that the target lacks: {listing(named.unexpected)}.",
-            "Pass the model and optimizer that it was saved from.",
-            _WHERE,
+    if to == "ids":
+        if (live := target.optimizers[OPTIMIZER,]).groups is None:
+            raise UnsupportedError(
+                "ids belong to one optimizer.", "Rekey for each in turn.", _WHERE
+            )
+        stored = group_settings.with_ids(stored, live, own)
+    return Reviver({}, lambda tensor: tensor.torch())(stored.as_tree(), _WHERE)
+
+
+def _resolution(saved: Any) -> Resolution:
+    if isinstance(saved, checkpoint.Checkpoint):
+        return checkpoint.opened(saved).names
+    root = tree.map_leaves(tree.plain(saved), lambda v: _Carried(v) if torch.is_tensor(v) else v)
+    return Resolution(Index(root, "memory", _WHERE), None, Choices())
+
+
+def _named(
+    source: Resolution, target: Target, given: Any, model_alone: bool, to: str
+) -> StoredOptimizer:
+    if not source.optimizer_paths:
+        raise UnsupportedError(
+            f'{_WHERE} takes a dict with "state" and "param_groups", or a checkpoint that has one.',
+            "Pass what optimizer.state_dict() returned.",
         )
-    for name, values in named.stored.state.items():
-        if (key := optimizers.misfit_of(values, live.shapes[name])) is not None:
+    for stored in map(source.stored_optimizer, source.optimizer_paths if model_alone else ()):
+        has_names = stored.by_name or given or any("param_names" in g for g in stored.groups)
+        if len(stored.groups) > 1 and (to == "ids" or not has_names):
             raise MismatchError(
-                f"the {key} of {name} has the shape {values[key].shape}, and the parameter "
-                f"{live.shapes[name]}.",
-                "Pass the model that it was saved from, or take the state whole with "
-                "reshard.state_dict.",
+                f"the state has {count(len(stored.groups), 'group')}, and ids run group by group, "
+                "in an order that the model does not show.",
+                "Pass optimizer=, built as it was when saving.",
                 _WHERE,
             )
-    result = named.stored if to == "names" else _with_ids(named.stored, live, groups)
-    return Reviver({}, lambda tensor: tensor.torch())(result.as_tree(), _WHERE)
-
-
-def _target(model: Any, optimizer: Any) -> tuple[Outlook, list[dict[str, Any]] | None]:
-    if optimizer is not None:
-        described = entries.describe({"optimizer": optimizer}, model).optimizers
-        if not described:
-            raise UnsupportedError("optimizer= is not an optimizer of torch's kind.", where=_WHERE)
-        live = described["optimizer",]
-        return census.outlook(live), live[0].optimizer.param_groups
-    outline = census.outline(entries.describe({"model": model}))
-    if outline is None:
-        raise UnsupportedError("model= is not a module.", where=_WHERE)
-    own = [weight for weight in outline.weights if weight.is_parameter and not weight.tied_to]
-    return Outlook(
-        (tuple(weight.name for weight in own),),
-        {weight.name: weight.shape for weight in own},
-        frozenset(weight.name for weight in own if not weight.trainable),
-        {w.name: w.tied_to for w in outline.weights if w.is_parameter and w.tied_to},
-    ), None
-
-
-def _with_ids(
-    stored: StoredOptimizer, live: Outlook, own: list[dict[str, Any]] | None
-) -> StoredOptimizer:
-    if live.groups is None:
-        raise UnsupportedError("ids belong to one optimizer. Rekey for each in turn.", where=_WHERE)
-    known = set(stored.members)
-    groups = [
-        [n for n in g if own is not None or n in known or n not in live.frozen] for g in live.groups
-    ]
-    sources = optimizer_matching.group_sources(stored, groups)
-    absent = [name for group in groups for name in group if name not in known | live.frozen]
-    if absent or sources is None:
-        cause = f"it has nothing for {listing(absent)}" if absent else "its groups list no members"
+    placed = source.onto(target, Choices(optimizer_names=given))
+    for path, error in placed.faults.items():
+        if path == (OPTIMIZER,) or not isinstance(error, Absent):
+            raise error
+    _, named = placed.optimizers[OPTIMIZER,][0]
+    stored, shapes = named.stored, target.optimizers[OPTIMIZER,].shapes
+    cause = positions.misfit(stored, {name: name for name in stored.state}, shapes)
+    if named.unexpected:
+        cause = f"there is state for parameters that the target lacks: {listing(named.unexpected)}"
+    if cause:
         raise MismatchError(
             f"{cause}.",
-            "Pass the optimizer that it was saved from, or use reshard.load with strict=False or "
-            'hyperparameters="keep".',
+            "Pass the model and optimizer that it was saved from, or take the state whole with "
+            "reshard.state_dict.",
             _WHERE,
         )
-    regrouped = []
-    for number, (members, found) in enumerate(zip(groups, sources)):
-        base = optimizers.settings(own[number]) if own else optimizers.settings(stored.groups[0])
-        kept = {key: base[key] for key in TARGET_SETTINGS if key in base}
-        settings = optimizer_matching.settings_of(stored, found, number)
-        regrouped.append({**base, **settings, **kept, "params": members})
-    ids = {name: number for number, name in enumerate(n for group in groups for n in group)}
-    return replace(stored, groups=regrouped).rekeyed(ids)
+    return stored

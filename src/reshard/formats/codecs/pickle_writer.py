@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from reshard.core import dtypes, lazy, limits, torch_bridge
+from reshard.core.arrays import Array
 from reshard.core.boxes import Shape, row_major
 from reshard.core.errors import ReshardError, UnsupportedError
 from reshard.core.lazy import LazyTensor
@@ -146,7 +147,7 @@ class _Pickler(pickle._Pickler):
         kind = type(obj)
         if kind is str or kind is bytes:
             obj = self._equal.setdefault((kind, obj), obj)
-        elif kind is LazyTensor:
+        elif isinstance(obj, LazyTensor):
             obj = self._equal.setdefault(lazy.identity(obj), obj)
         elif kind is tuple:
             limits.check(self._where, "a pickle's size", self._file.tell(), limits.HEADER_BYTES)
@@ -240,6 +241,7 @@ _SAVERS: dict[type, Any] = {
     Size: _Pickler._save_size,
     TorchConstant: _Pickler._save_constant,
     LazyTensor: _Pickler._save_lazy,
+    Array: _Pickler._save_lazy,
     Opaque: _Pickler._save_record,
     Reference: _Pickler._save_reference,
     Deferred: lambda pickler, value: pickler.save(value.value()),

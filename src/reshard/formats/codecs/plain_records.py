@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from reshard.core import dtypes, lazy, limits, torch_bridge, tree
+from reshard.core.arrays import Array
 from reshard.core.errors import UnsupportedError
 from reshard.core.lazy import LazyTensor
 from reshard.core.tree import Path
@@ -23,7 +24,7 @@ from reshard.formats.codecs.pickle_writer import LAYOUTS
 #: Where something was replaced, and the name of its class.
 Replaced = list[tuple[Path, str]]
 
-_ACCEPTED = (type(None), bool, int, float, complex, str, bytes, bytearray, Size, LazyTensor)
+_ACCEPTED = (type(None), bool, int, float, complex, str, bytes, bytearray, Size, LazyTensor, Array)
 _TORCH_ACCEPTED = ("dtype", "device", "layout", "Size")
 _CONSTANTS = frozenset((*dtypes.BY_NAME, *LAYOUTS, "qint8", "quint8", "qint32"))
 

@@ -15,6 +15,7 @@ from zlib_ng.zlib_ng import crc32
 from reshard.core import limits
 from reshard.core.boxes import Box, Shape
 from reshard.core.errors import UnsupportedError, damaged, parsing
+from reshard.formats.codecs import json_reader
 from reshard.storage.places import Buffer, Source
 from reshard.storage.records import BLOCK_BYTES
 
@@ -178,7 +179,7 @@ def decode(source: Source, header: Header) -> Contents:
         raise damaged(source, "its index fails its CRC-32 checksum")
     text, table = header.text_bytes, header.text_bytes + header.table_bytes
     with parsing(source, "index"):
-        facts = json.loads(str(data[:text], "utf-8", "surrogatepass"))
+        facts = json_reader.parse(bytes(data[:text]))
         contents = Contents(
             [_node(fields) for fields in facts["nodes"]],
             [(str(name), int(size)) for name, size, *_ in facts["files"]],

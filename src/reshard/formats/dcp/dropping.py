@@ -20,7 +20,7 @@ from reshard.core.errors import DamageError, listing, not_separable, parsing
 from reshard.core.progress import Meter
 from reshard.core.values import Opaque, fields
 from reshard.formats import diagnosis, safetensors
-from reshard.formats.codecs import pickle_writer, zip_reader
+from reshard.formats.codecs import json_reader, pickle_writer, zip_reader
 from reshard.formats.dcp import commit, contents, own, writer
 from reshard.formats.dcp.contents import METADATA, Contents, Node
 from reshard.formats.dcp.foreign_metadata import read_metadata
@@ -208,7 +208,7 @@ def _stock_parts(
         (length,) = struct.unpack_from("<Q", first)
         limits.check(file, "the size of the header", length, limits.JSON_BYTES)
         body = last + 8 + length
-        old = json.loads(file.read(last + 8, body))
+        old = json_reader.parse(file.read(last + 8, body))
         keys = {key for key, info in items if info["offset"] == last}
         header = {key: entry for key, entry in old.items() if key in keys or key == "__metadata__"}
         ranges, at = [], 0

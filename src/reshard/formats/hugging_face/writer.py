@@ -5,19 +5,22 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Collection, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from reshard.core import dtypes, lazy, limits
+from reshard.core.equality import same
 from reshard.core.errors import parsing
 from reshard.core.lazy import LazyTensor
 from reshard.core.progress import Meter
 from reshard.core.team import Team
+from reshard.formats.codecs import json_reader
 from reshard.formats.dcp import commit
-from reshard.formats.frameworks.common import alike
+from reshard.formats.hugging_face.ties import EMBEDDING
 from reshard.formats.safetensors import writer as safetensors_writer
+from reshard.naming import evidence
 from reshard.storage import drafts
 from reshard.storage.places import Place
 
@@ -37,7 +40,6 @@ _CODE_FILE = re.compile(r"\w+\.py")
 WEIGHT_FILE = re.compile(
     r"((diffusion_)?pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
 )
-_EMBEDDING = re.compile(r"(^|\.)(\w*embed(?!_out)\w*|wte|shared)\.weight$")
 _HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.weight$")
 
 
@@ -48,6 +50,8 @@ class Folder:
     shards: dict[str, dict[str, LazyTensor]]
     #: Each name that is left out, and the name that it is tied to.
     aliases: dict[str, str]
+    #: The free text of the first shard's header.
+    text: dict[str, str]
     #: The small files. The index, if there is one, is the last.
     small: dict[str, bytes]
     notes: list[str]
@@ -78,7 +82,7 @@ def plan(
     config, small, notes = None, dict(side), []
     if CONFIG in side:
         with parsing(CONFIG, "model configuration"):
-            config = dict(json.loads(side[CONFIG]))
+            config = dict(json_reader.parse(side[CONFIG], unique=False))
         # `from_pretrained` casts the weights to the dtype that the config gives.
         dtype = _common_dtype(tensors) if cast is None else dtypes.name_of(cast)
         if dtype in _CONFIG_DTYPES and (retyped := _retyped(config, dtype)) != config:
@@ -87,10 +91,12 @@ def plan(
                 notes.append(f"The dtype in {CONFIG} is now {dtype}, which the weights have.")
     aliases, about_ties = _aliases(tensors, config)
     notes += about_ties
+    # The config says what is tied here.
+    text = safetensors_writer.text(replace(evidence.of(tensors), ties={}).on(dict(tensors)))
     kept = {name: tensor for name, tensor in tensors.items() if name not in aliases}
     stem = "diffusion_pytorch_model" if "_diffusers_version" in (config or {}) else "model"
     if config is None and _ADAPTER_CONFIG in side:  # peft reads no shards
-        return Folder({"adapter_model.safetensors": kept}, aliases, small, notes)
+        return Folder({"adapter_model.safetensors": kept}, aliases, text, small, notes)
     if config is None:
         notes.append(
             f"No {CONFIG} was found, and transformers needs one. Name the folder that has it "
@@ -98,7 +104,7 @@ def plan(
         )
     groups = _sharded(kept, shard_bytes)
     if len(groups) == 1:
-        return Folder({f"{stem}.safetensors": kept}, aliases, small, notes)
+        return Folder({f"{stem}.safetensors": kept}, aliases, text, small, notes)
     shards = {
         f"{stem}-{number:05}-of-{len(groups):05}.safetensors": group
         for number, group in enumerate(groups, 1)
@@ -106,7 +112,7 @@ def plan(
     homes = {name: file for file, group in shards.items() for name in group}
     total = sum(tensor.nbytes for tensor in kept.values())
     small[stem + _INDEX] = _json({"metadata": {"total_size": total} | aliases, "weight_map": homes})
-    return Folder(shards, aliases, small, notes)
+    return Folder(shards, aliases, text, small, notes)
 
 
 def _common_dtype(tensors: Mapping[str, LazyTensor]) -> str | None:
@@ -148,15 +154,17 @@ def _aliases(
     aliases: dict[str, str] = {}
     notes = []
     for group in groups.values():
-        embeddings = sorted(filter(_EMBEDDING.search, group), key=lambda name: name.count("."))
+        embeddings = sorted(filter(EMBEDDING.search, group), key=lambda name: name.count("."))
         if embeddings or config is None:
             kept = (embeddings or group)[0]
             aliases |= {name: kept for name in group if name != kept}
     # A sharded save holds a tie as two equal copies.
-    embeddings = [name for name in tensors if _EMBEDDING.search(name) and name not in aliases]
+    embeddings = [name for name in tensors if EMBEDDING.search(name) and name not in aliases]
     heads = [name for name in tensors if _HEAD.search(name) and name not in aliases]
     for head in heads if declared else ():
-        if twin := next((name for name in embeddings if alike(tensors[head], tensors[name])), None):
+        if twin := next(
+            (name for name in embeddings if same(tensors[head], tensors[name], exact=True)), None
+        ):
             aliases[head] = twin
         else:
             notes.append(
@@ -196,8 +204,9 @@ def write(place: Place, folder: Folder, team: Team, meter: Meter, memory: int) -
                 (draft / name).put(data)
         for name, shard in mine:
             aliases = {alias: kept for alias, kept in folder.aliases.items() if kept in shard}
+            text = folder.text if name == next(iter(folder.shards)) else {}
             with (draft / name).create() as write:
-                safetensors_writer.write(write, shard, meter.tick, memory, aliases)
+                safetensors_writer.write(write, shard, meter.tick, memory, text | aliases)
         return {name: (draft / name).size() for name, _ in mine}
 
     def finish(written: list[dict[str, int]]) -> list[None]:

@@ -19,8 +19,9 @@ from reshard.formats.rank_files import flat_weights, units
 from reshard.formats.rank_files.merge import Slices
 from reshard.formats.rank_files.units import Model, Units
 from reshard.formats.replicas import agreed, equal
-from reshard.naming import names, optimizers
+from reshard.naming import names, optimizer_ids, optimizers, positions
 from reshard.naming.optimizers import StoredOptimizer
+from reshard.naming.targets import WantedOptimizer
 
 #: The parameters that each id stands for.
 Members = dict[Any, tuple[Weight, ...]]
@@ -175,28 +176,24 @@ def _groups(stored: StoredOptimizer, model: Model) -> list[list[Weight]]:
             )
         return [list(parameters)]
     known = {weight.name: weight for weight in model.parameters}
-    groups = [[known[name] for name in group if name in known] for group in model.outline.groups]
-    declared = [weight for weight in units.alone(model.outline).parameters if weight.name in known]
-    if declared != list(model.parameters):  # the saved optimizer followed the saved order
-        position = {weight.name: at for at, weight in enumerate(model.parameters)}
-        groups = [sorted(group, key=lambda weight: position[weight.name]) for group in groups]
-    return groups
+    saved = {weight.name: at for at, weight in enumerate(model.parameters)}
+    own = enumerate(units.alone(model.outline).parameters)
+    places = {weight.name: (at, saved[weight.name]) for at, weight in own if weight.name in saved}
+    ordered = (positions.in_saved_order(group, places) for group in model.outline.groups)
+    return [[known[name] for name in group if name in known] for group in ordered]
 
 
 def _as_parameters(stored: StoredOptimizer, sizes: dict, model: Model) -> Members:
     known = {model.saved_name(names.plain(w.name)): w for w in model.parameters}
-    stated = optimizers.stated_names(replace(stored, state={}))
-    if stated is None:
-        groups = [
-            [model.saved_name(names.plain(w.name)) for w in g] for g in _groups(stored, model)
-        ]
-        frozen = {name for name, weight in known.items() if not weight.trainable}
-        stated = optimizers.names_by_position(
-            replace(stored, state={}), groups, lambda name: known[name].shape, frozen
-        )
-    members: Members = {}
+    groups = None
+    if optimizers.stated_names(stored := replace(stored, state={})) is None:
+        called = {weight: name for name, weight in known.items()}
+        groups = tuple(tuple(called[w] for w in group) for group in _groups(stored, model))
+    frozen = frozenset(name for name, weight in known.items() if not weight.trainable)
+    live = WantedOptimizer(groups, {name: weight.shape for name, weight in known.items()}, frozen)
+    found = {key: known[name] for name, key in optimizer_ids.name(stored, live).labels.items()}
     for key, size in sizes.items():
-        weight = known.get(names.plain(stated.get(key, "")))
+        weight = found.get(key)
         if weight is None or size not in (None, prod(weight.shape)):
             would_be = f"{weight.name}, of shape {weight.shape}" if weight else "no parameter"
             raise _refusal(
@@ -204,8 +201,7 @@ def _as_parameters(stored: StoredOptimizer, sizes: dict, model: Model) -> Member
                 f"id {key} has {count(size or 0, 'element')} but would be {would_be}",
                 "Pass model= with the model and optimizer that were saved, and every rank's file.",
             )
-        members[key] = (weight,)
-    return members
+    return {key: (found[key],) for key in sizes}
 
 
 def _as_units(

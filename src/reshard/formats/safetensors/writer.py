@@ -11,12 +11,15 @@ from reshard.core.errors import UnsupportedError
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import Tick
 from reshard.formats.safetensors import DTYPES
+from reshard.naming import evidence
 from reshard.storage import ahead
 from reshard.storage.places import Write
 
 _CODES = {name: code for code, name in DTYPES.items()}
 _METADATA = "__metadata__"
 _ALIGNMENT = 8
+_SCALARS = (str, int, float, bool, type(None))
+VERSIONS = "torch_metadata"
 
 
 def write(
@@ -24,23 +27,34 @@ def write(
     tensors: Mapping[str, LazyTensor],
     tick: Tick,
     memory: int,
-    aliases: Mapping[str, str] | None = None,
+    metadata: Mapping[str, str],
 ) -> None:
-    """`aliases` maps each name that is left out to the tensor here that it is tied to."""
     # The widest types go first, which aligns every tensor without the gaps that readers refuse.
     ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
-    header: dict[str, Any] = {_METADATA: {**(aliases or {}), "format": "pt"}}
+    header: dict[str, Any] = {_METADATA: {**metadata, "format": "pt"}}
     at = 0
     for name, tensor in ordered.items():
         header[name] = entry(name, tensor) | {"data_offsets": [at, at + tensor.nbytes]}
         at += tensor.nbytes
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % _ALIGNMENT)
-    write(len(text).to_bytes(8, "little") + text)
+    data = json.dumps(header, separators=(",", ":")).encode()
+    data += b" " * (-len(data) % _ALIGNMENT)
+    write(len(data).to_bytes(8, "little") + data)
     with ahead.reading(ordered.values(), memory) as arrays:
         for array in arrays:
             write(dtypes.as_bytes(array))
             tick(array.nbytes)
+
+
+def text(tensors: Mapping[str, LazyTensor]) -> dict[str, str]:
+    """A header's free text for the evidence on a dict, which other readers pass over."""
+    said = evidence.of(tensors)
+    ties = {alias: said.ties[alias] for alias in said.implied(tensors)}
+    versions = {
+        module: {key: v for key, v in facts.items() if type(key) is str and type(v) in _SCALARS}
+        for module, facts in said.metadata.items()
+    }
+    packed = json.dumps(versions, separators=(",", ":"))
+    return {**said.header, **ties} | ({VERSIONS: packed} if any(versions.values()) else {})
 
 
 def entry(name: str, tensor: LazyTensor) -> dict[str, Any]:

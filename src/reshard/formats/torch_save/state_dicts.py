@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from typing import Any
 
 from reshard.core import limits, tree
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Opaque, fields
+from reshard.naming.evidence import Evidence
+from reshard.naming.names import owner
 
 
 def simplified(root: Any, where: object) -> Any:
@@ -51,7 +52,10 @@ class _Simplifier:
     def _record(self, record: Opaque, depth: int) -> tuple[Any, bool]:
         saved = fields(record)
         if _is_module(saved):
-            return OrderedDict(self._module(record, depth)), True
+            weights = self._module(record, depth)
+            # It shows the order of its submodules, as a state dict's `_metadata` does.
+            order: dict[str, dict] = {name: {} for name in ("", *map(owner, weights))}
+            return Evidence(order).on(weights), True
         if {"defaults", "state", "param_groups"} <= saved.keys() and not record._items:
             return _optimizer(saved), True
         items, found = self._container(record._items, depth)

@@ -2,16 +2,41 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 from torch import nn
 
-from reshard.naming.outlines import wrapper_of
 from reshard.training.layouts.local import internals_of
+
+# Torch's wrapper classes, and the attribute in which each keeps the module that it wraps.
+_WRAPPED = {
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "OptimizedModule": "_orig_mod",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+}
+
+
+@lru_cache(maxsize=1024)
+def _wrapper_of(cls: type) -> tuple[str, str] | None:
+    """For one of torch's wrappers, its name and attribute. A real `module` is thus no wrapper."""
+    kinds = (base.__name__ for base in cls.__mro__ if base.__module__.startswith("torch."))
+    return next(((kind, _WRAPPED[kind]) for kind in kinds if kind in _WRAPPED), None)
+
+
+def class_name(module: nn.Module) -> str:
+    """FSDP2 gives a module a subclass of its own making; this is the class underneath."""
+    own = (
+        cls for cls in type(module).__mro__ if not cls.__module__.startswith("torch.distributed")
+    )
+    return next(own).__name__
 
 
 def layers(module: nn.Module) -> list[nn.Module]:
     """The wrappers of a module from the outside in, and then the module itself."""
     cls: type = module.__class__
-    if wrapper := wrapper_of(cls):
+    if wrapper := _wrapper_of(cls):
         with internals_of(wrapper[0]):
             return [module, *layers(getattr(module, wrapper[1]))]
     return [module]

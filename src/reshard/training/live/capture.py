@@ -12,22 +12,50 @@ import torch
 from torch import nn
 
 from reshard.core import tree
+from reshard.core.equality import same
 from reshard.core.errors import MismatchError, UnsupportedError, listing
 from reshard.core.lazy import LazyTensor
 from reshard.core.team import Team
 from reshard.core.tree import Path, dotted
 from reshard.core.values import Elsewhere, RankValues
-from reshard.naming import optimizers
+from reshard.naming import evidence, groups, optimizers
+from reshard.naming.evidence import Evidence
 from reshard.offline.checkpoint import Checkpoint
 from reshard.training.layouts.local import Local
 from reshard.training.layouts.tensors import is_distributed, local_of, tie_key
+from reshard.training.live import census
 from reshard.training.live.entries import Entries, Weights
 from reshard.training.live.live_optimizers import LiveOptimizer, Parameter, is_flat
 from reshard.training.live.models import Slot
 from reshard.training.live.per_rank import PerRank, is_stateful
 from reshard.training.transport.teams import position_in
 
-Groups = list[tuple[int, dict[str, Any]]]  # each with its position in its optimizer
+
+@dataclass
+class Shared:
+    """What joins the tree once the ranks' have been merged, since each stage has only its own."""
+
+    #: Each optimizer's groups. Until they are merged, each has its position in front.
+    groups: dict[Path, list] = field(default_factory=dict)
+    #: Each model's module versions, and each optimizer's model.
+    evidence: dict[Path, Evidence] = field(default_factory=dict)
+
+    def into(self, root: Any, only: Shared | None = None) -> Any:
+        """The tree with these, or with those at the paths of `only`."""
+
+        def as_lazy(value: Any) -> Any:
+            return local_of(value, "a setting").lazy() if torch.is_tensor(value) else value
+
+        for path in (only or self).groups:
+            merged = tree.map_leaves(self.groups[path], as_lazy)
+            root = tree.replaced(root, (*path, "param_groups"), merged)
+        for path in (only or self).evidence:
+            try:
+                node = tree.get(root, path)
+            except LookupError:  # only other ranks have the entry
+                node = {}
+            root = tree.replaced(root, path, self.evidence[path].on(node))
+        return root
 
 
 @dataclass
@@ -35,8 +63,7 @@ class Captured:
     """Tensors in the tree are `Local`s until `to_lazy` has been applied."""
 
     tree: Any = None
-    #: Each optimizer's groups. They join the tree once the ranks' have been merged.
-    groups: dict[Path, Groups] = field(default_factory=dict)
+    shared: Shared = field(default_factory=Shared)
     #: Module buffers, and whether a difference between ranks deserves a warning.
     buffers: dict[Path, bool] = field(default_factory=dict)
     unused_shards: set[str] = field(default_factory=set)
@@ -175,12 +202,16 @@ class _Capture:
                 value = item.get_extra_state() if isinstance(item, nn.Module) else item
                 value = self._value(value, (*path, name))
             _put(found, name, value, path)
+        versions = {name: facts for one in weights.models for name, facts in one.versions.items()}
+        self.result.shared.evidence[path] = evidence.of(weights.mapping).stamped(versions)
         order = weights.mapping or [name for model in weights.models for name in model.slots]
         return {name: found[name] for name in order if name in found} | found
 
     def _optimizers(self, live: list[LiveOptimizer], path: Path) -> dict[str, Any]:
         found: dict[str, Any] = {"state": {}}
-        self.result.groups[path] = []
+        self.result.shared.groups[path] = []
+        if len(self._entries.weights) > 1 and len(homes := census.homes(live, self._entries)) == 1:
+            self.result.shared.evidence[path] = Evidence(model=dotted(*homes))
         for one in live:
             self.result.optimizers.append(one.stepper)
             for parameter, state in one.states():
@@ -189,7 +220,7 @@ class _Capture:
                     if state and parameter.has_state_here:
                         values = dict(self._state(parameter, slot, state, (*path, "state", name)))
                         _put(found["state"], name, values, path)
-            self.result.groups[path] += enumerate(_groups(one))
+            self.result.shared.groups[path] += enumerate(_groups(one))
             for key, value in _beside_parameters(one):
                 holder = found["state"] if len(key) == 2 else found
                 _put(holder, key[-1], self._value(value, (*path, *key)), path)
@@ -227,8 +258,8 @@ def _is_clear(key: Any, value: Any, slot: Slot) -> bool:
 
 
 def _groups(live: LiveOptimizer) -> Iterator[dict[str, Any]]:
-    groups = live.custom["param_groups"] if live.custom else live.optimizer.param_groups
-    for group, names in zip(groups, live.names):
+    own = live.custom["param_groups"] if live.custom else live.optimizer.param_groups
+    for group, names in zip(own, live.names):
         saved = tree.map_leaves(optimizers.settings(group), _on_host)
         yield saved | {key: list(names) for key in optimizers.MEMBER_KEYS if key in group}
 
@@ -241,16 +272,15 @@ def _on_host(value: Any) -> Any:
 
 def _beside_parameters(live: LiveOptimizer) -> Iterator[tuple[Path, Any]]:
     """What some optimizers keep under no parameter: in their state, or next to it."""
-    for key, value in (live.custom["state"] if live.custom else live.stepper.state).items():
-        if isinstance(key, str):
-            yield ("state", key), value
+    for key, value in live.loose.items():
+        yield ("state", key), value
     for key, value in (live.custom or {}).items():
         if key not in ("state", "param_groups"):
             yield (key,), value
 
 
 def _put(found: dict, name: Any, value: Any, path: Path) -> None:
-    if name in found and not _alike(found[name], value):
+    if name in found and not same(found[name], value):
         raise MismatchError(
             f"Two members of the list {dotted(path)!r} both have {name}, with different values.",
             "A list is merged by name, as pipeline chunks are. Give independent models or "
@@ -259,61 +289,24 @@ def _put(found: dict, name: Any, value: Any, path: Path) -> None:
     found.setdefault(name, value)
 
 
-def _alike(a: Any, b: Any) -> bool:
-    if isinstance(a, Local) and isinstance(b, Local):
-        if (a.shape, a.dtype, len(a.parts)) != (b.shape, b.dtype, len(b.parts)):
-            return False
-        return all(p.box == q.box and torch.equal(p.view, q.view) for p, q in zip(a.parts, b.parts))
-    if isinstance(a, dict) and isinstance(b, dict):
-        return a.keys() == b.keys() and all(_alike(a[key], b[key]) for key in a)
-    return optimizers.same(a, b)
-
-
 def summary(captured: Captured) -> tuple[bytes, set[str]]:
     """What rank 0 needs from each rank for `merge`."""
-    return pickle.dumps(captured.groups), captured.unused_shards
+    return pickle.dumps(captured.shared), captured.unused_shards
 
 
-def merge(summaries: list[tuple[bytes, set[str]]], replicas: str = "equal") -> dict[Path, list]:
-    """Each optimizer's groups over all ranks, since pipeline stages each have some of the names."""
+def merge(summaries: list[tuple[bytes, set[str]]], replicas: str = "equal") -> Shared:
     require_used([unused for _, unused in summaries])
-    merged: dict[Path, Groups] = {}
+    merged = Shared()
     for packed in dict.fromkeys(packed for packed, _ in summaries):
-        for path, groups in pickle.loads(packed).items():
-            for number, group in groups:
-                _add_group(merged.setdefault(path, []), number, group, path, replicas)
-    return {
-        path: [group for _, group in sorted(groups, key=lambda pair: pair[0])]
-        for path, groups in merged.items()
-    }
-
-
-def _add_group(merged: Groups, number: int, group: dict, path: Path, replicas: str) -> None:
-    settings = optimizers.settings(group)
-    equal = [(n, g) for n, g in merged if optimizers.same(optimizers.settings(g), settings)]
-    taken = {name for _, other in merged for name in other["params"]}
-    agreed = {name for _, other in equal for name in other["params"]}
-    if replicas != "first" and (torn := [n for n in group["params"] if n in taken - agreed]):
-        raise MismatchError(
-            f"The ranks have different group settings in {dotted(path)!r} for {listing(torn)}.",
-            'Keep the settings alike on all ranks, or pass replicas="first".',
-        )
-    fresh = [name for name in group["params"] if name not in taken]
-    home = next((other for n, other in equal if n == number), None)
-    if home is None and (fresh or all(n != number for n, _ in merged)):
-        merged.append((number, home := settings | {k: [] for k in group if k not in settings}))
-    for key in optimizers.MEMBER_KEYS:
-        if home is not None and key in home:
-            home[key] += fresh
-
-
-def with_groups(root: Any, groups: Mapping[Path, list]) -> Any:
-    def as_lazy(value: Any) -> Any:
-        return local_of(value, "a setting").lazy() if isinstance(value, torch.Tensor) else value
-
-    for path, merged in groups.items():
-        root = tree.replaced(root, (*path, "param_groups"), tree.map_leaves(merged, as_lazy))
-    return root
+        own: Shared = pickle.loads(packed)
+        for path, found in own.groups.items():
+            merged.groups.setdefault(path, []).extend(found)
+        for path, said in own.evidence.items():
+            merged.evidence[path] = merged.evidence.get(path, said).stamped(said.metadata)
+    remedy = 'Keep the settings alike on all ranks, or pass replicas="first".'
+    for path, found in merged.groups.items():
+        merged.groups[path] = groups.joined(found, dotted(path), remedy, replicas == "first")
+    return merged
 
 
 def require_used(unused: list[set[str]]) -> None:

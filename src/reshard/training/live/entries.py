@@ -115,13 +115,27 @@ def _modules(modules: list[nn.Module], entry: str, declared: Declared) -> Weight
 
 
 def _walk(node: Any, path: Path) -> Iterator[tuple[Path, Any]]:
-    is_entry = _all_of(node, nn.Module) or _all_of(node, Optimizer) or _is_state_dict(node)
-    opened = _holds_object(node) if path else isinstance(node, Mapping)
+    modules = _all_of(node, nn.Module)
+    is_ensemble = _are_independent(modules)
+    is_entry = (modules and not is_ensemble) or _all_of(node, Optimizer) or _is_state_dict(node)
+    opened = _holds_object(node) if path else isinstance(node, Mapping) or is_ensemble
     if is_entry or is_stateful(node) or not opened or not (tree.is_container(node) or not path):
         yield path, node
         return
     for key, child in node.items() if isinstance(node, Mapping) else tree.children(node):
         yield from _walk(child, (*path, key))
+
+
+def _are_independent(modules: list[nn.Module]) -> bool:
+    """Pipeline chunks have at most a tied weight in common, and an ensemble most of its names."""
+    seen: dict[str, torch.Tensor] = {}
+    for module in modules if len(modules) > 1 else ():
+        own = dict(module.named_parameters())
+        repeated = sum(seen.get(name, tensor) is not tensor for name, tensor in own.items())
+        if 2 * repeated > min(len(own), len(seen)):
+            return True
+        seen |= own
+    return False
 
 
 def _holds_object(node: Any) -> bool:

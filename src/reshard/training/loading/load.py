@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -15,18 +16,21 @@ from reshard.core.index import Hints
 from reshard.core.progress import Progress, phase
 from reshard.core.revive import allowed_classes
 from reshard.core.team import Team
-from reshard.naming import names
-from reshard.offline.opening import Despite, Opened
+from reshard.core.tree import dotted
+from reshard.naming import renaming
+from reshard.naming.choices import Choices
+from reshard.naming.resolution import Resolution
+from reshard.naming.targets import MODEL, Target
+from reshard.offline.opening import Despite
 from reshard.training.layouts.tensors import local_of
 from reshard.training.live import capture, census, entries
-from reshard.training.live.census import Census
 from reshard.training.live.entries import Entries
 from reshard.training.live.models import Shards
 from reshard.training.loading import sources
-from reshard.training.loading.matcher import Choices, Matcher, paths_for
 from reshard.training.loading.plan import Plan
+from reshard.training.loading.planning import Planner
 from reshard.training.loading.report import LoadReport, judge
-from reshard.training.loading.sources import Given, Source
+from reshard.training.loading.sources import Given, Pooled
 from reshard.training.saving import in_flight
 from reshard.training.transport import devices, exchange, transfer
 from reshard.training.transport.teams import Group, agree, attempt, team_for
@@ -38,7 +42,7 @@ def load(
     *,
     strict: bool = True,
     at: str | Mapping[str, str] | None = None,
-    rename: names.Rename | None = None,
+    rename: renaming.Rename | None = None,
     model: Any = None,
     optimizer_names: Any = None,
     hyperparameters: Literal["load", "keep"] = "load",
@@ -62,11 +66,12 @@ def load(
     team = team_for(group, collective)
     in_flight.wait()
 
-    def describe() -> tuple[Entries, Given]:
+    def describe() -> tuple[Entries, Target, Given]:
         if hyperparameters not in ("load", "keep"):
             raise UnsupportedError(f'hyperparameters is "load" or "keep", not {hyperparameters!r}.')
         options = {"despite": despite, "storage_options": storage_options}
-        return entries.describe(state, model, shards), sources.open_source(source, team, **options)
+        described = entries.describe(state, model, shards)
+        return described, census.target_of(described), sources.open_source(source, team, **options)
 
     def hints() -> Hints | None:
         said = Hints(
@@ -75,17 +80,21 @@ def load(
         return None if said == Hints() else said
 
     def match() -> Plan:
-        opened = given.opened or Opened(found.index)
+        opened = found.opened
         plan = Plan(found.index.where, opened.allow | allowed_classes(allow), device, strict)
-        places = _inherited(opened.choices.at, target, everyone) | paths_for(at, target, everyone)
-        renamer = None if rename is None else names.renamer(rename)
-        choices = Choices(places, renamer, optimizer_names, hyperparameters == "keep")
-        Matcher(plan, found.index, target, everyone, choices, team).run()
-        plan.check_files()
+        wanted = replace(everyone, paths=own.paths, lists=own.lists)
+        only = dotted(target.paths[0]) if len(target.paths) == 1 else MODEL
+        choices = Choices({only: at} if isinstance(at, str) else at or {}, optimizer_names, rename)
+        placed = Resolution(found.index, opened.outline, opened.choices).onto(wanted, choices)
+        Planner(plan, found.index, target, wanted, placed, hyperparameters == "keep", team).run()
+        if rename and not placed.faults:
+            names = placed.stored_names()
+            plan.findings.idle, plan.findings.names = renaming.idle(rename, names), names[:3]
+        plan.check_source(found.index.tree)
         return plan
 
     with phase("load: open"), collector_paused():
-        (target, given), (everyone, agreed) = agree(team, describe, _summary, _merge)
+        (target, own, given), (everyone, agreed) = agree(team, describe, _summary, _merge)
         found = sources.resolve(given, agreed, hints, _memory_of(target), team)
     with phase("load: check"):
         with collector_paused():
@@ -105,27 +114,18 @@ def load(
     return verdict.report
 
 
-def _summary(described: tuple[Entries, Given]) -> tuple[Census, Any]:
-    return Census.of(described[0]), described[1].summary()
+def _summary(described: tuple[Entries, Target, Given]) -> tuple[Target, Any]:
+    return replace(described[1], lists={}), described[2].summary()
 
 
-def _merge(ranks: list[tuple[Census, Any]]) -> tuple[Census, sources.Agreement]:
-    return Census.union([one for one, _ in ranks]), sources.compare([one for _, one in ranks])
+def _merge(ranks: list[tuple[Target, Any]]) -> tuple[Target, sources.Agreement]:
+    return census.union(one for one, _ in ranks), sources.compare([one for _, one in ranks])
 
 
-def _judge(ranks: list[Any], found: Source, strict: bool) -> Any:
+def _judge(ranks: list[Any], found: Pooled, strict: bool) -> Any:
     capture.require_used([unused for _, unused in ranks])
     index = found.index
     return judge([findings for findings, _ in ranks], index.where, strict, index.problems)
-
-
-def _inherited(at: Any, target: Entries, everyone: Census) -> dict[tree.Path, str]:
-    """The `at=` of `open` holds for the entries that the target has."""
-    chosen = {"model": at} if isinstance(at, str) else at or {}
-    present = {"model": everyone.ties, "optimizer": everyone.optimizers}
-    return paths_for(
-        {key: place for key, place in chosen.items() if present[key]}, target, everyone
-    )
 
 
 def _memory_of(target: Entries) -> Iterator[torch.Tensor]:
@@ -141,7 +141,7 @@ def _memory_of(target: Entries) -> Iterator[torch.Tensor]:
             continue
 
 
-def _copy(plan: Plan, found: Source, shared: bool, team: Team, progress: Progress | None) -> None:
+def _copy(plan: Plan, found: Pooled, shared: bool, team: Team, progress: Progress | None) -> None:
     with phase("load: copy", progress) as meter:
 
         def begin() -> None:

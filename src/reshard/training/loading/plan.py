@@ -174,9 +174,6 @@ class Plan:
             )
         return self.device
 
-    def check_files(self) -> None:
-        self.check_source(None)
-
     def check_source(self, root: object) -> None:
         """Note files that are missing or too short. `root` is the whole tree, as it is stored."""
         self._source = root

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from reshard.core import errors
 from reshard.core.errors import MismatchError, ReshardError, count, listing, printable
 from reshard.core.findings import Finding
+from reshard.naming import renaming
 from reshard.naming.names import join
 
 # A list of faults longer than this is a wrong checkpoint, and reads better with a count.
@@ -48,6 +49,9 @@ class Findings:
     mistyped: list[str] = field(default_factory=list)
     problems: list[ReshardError] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    #: The rules of `rename=` that match nothing here, and a few of the names that they could.
+    idle: list[str] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)
 
     def refuse(self, error: ReshardError) -> None:
         self.problems.append(errors.extended(error))
@@ -76,6 +80,10 @@ def judge(ranks: list[Findings], where: str, strict: bool, damage: Iterable[Find
         *_tensor_problems(ranks, where),
         *{str(error): error for findings in ranks for error in findings.problems}.values(),
     ]
+    # In a strict load, a rule that misses its name leaves that name unexpected.
+    idle = [rule for rule in ranks[0].idle if all(rule in findings.idle for findings in ranks)]
+    if idle and (problems or not strict):
+        problems.append(renaming.unused(idle, ranks[0].names, where))
     if problems:
         shown = list(map(str, problems[:_LISTED_FAULTS]))
         if len(problems) > len(shown):
@@ -146,8 +154,8 @@ def _tensor_problems(ranks: list[Findings], where: str) -> Iterable[ReshardError
         ),
         "dtype": (
             _union(findings.mistyped for findings in ranks),
-            "Only floats are cast to floats. Change the target's dtype, or cast the stored tensor "
-            "with LazyTensor.astype.",
+            "Other types than floats are converted only where no value changes. Change the "
+            "target's dtype, or cast the stored tensor with LazyTensor.astype.",
         ),
     }
     for kind, (faults, remedy) in kinds.items():

@@ -16,9 +16,9 @@ from reshard.core.equality import same
 from reshard.core.errors import MismatchError, UnsupportedError, listing
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import RankValues
-from reshard.naming import optimizer_matching
+from reshard.naming import group_settings
 from reshard.naming.names import join
-from reshard.naming.optimizer_matching import Named
+from reshard.naming.optimizer_ids import Named
 from reshard.naming.optimizers import SCALAR_STATE
 from reshard.training.layouts.tensors import is_distributed, local_of, memory_of
 from reshard.training.live.live_optimizers import LiveOptimizer, Parameter, is_flat
@@ -85,7 +85,7 @@ class Restorer:
 
     def _settings(self, keep: bool, has_scheduler: bool) -> list[dict[str, Any]]:
         stored, groups = self._stored, self._live.optimizer.param_groups
-        sources = optimizer_matching.group_sources(stored, self._live.names)
+        sources = group_settings.group_sources(stored, self._live.names)
         if has_scheduler and stored.grouped and sources is not None:
             moved = any(found not in ([], [number]) for number, found in enumerate(sources))
             if moved or len(groups) != len(stored.groups):
@@ -99,11 +99,11 @@ class Restorer:
         if keep:
             return [{} for _ in groups]
         if sources is None:
-            raise optimizer_matching.ungrouped(stored)
+            raise group_settings.ungrouped(stored)
         return [self._group(groups[n], found, n) for n, found in enumerate(sources)]
 
     def _group(self, group: dict[str, Any], sources: list[int], number: int) -> dict[str, Any]:
-        found = optimizer_matching.settings_of(self._stored, sources, number)
+        found = group_settings.settings_of(self._stored, sources, number)
         if found and self._kind in _NEEDS and _NEEDS[self._kind][0] not in found:
             raise self._other_kind(f"its groups have no {_NEEDS[self._kind][0]}")
         label = join(self._label, "param_groups", str(sources[0] if sources else number))

@@ -7,6 +7,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -18,14 +19,15 @@ from reshard.core.findings import Finding
 from reshard.core.index import Hints, Index
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import MemoryBlock
-from reshard.core.team import Team
+from reshard.core.team import Alone, Team
 from reshard.formats.rank_files import flat, units
 from reshard.offline import checkpoint
 from reshard.offline.checkpoint import Checkpoint
 from reshard.offline.opening import Opened
 from reshard.storage.places import Place
+from reshard.training.layouts.local import Local
 from reshard.training.live import capture, entries
-from reshard.training.live.capture import Captured
+from reshard.training.live.capture import Captured, Shared
 from reshard.training.transport import devices, pooling
 from reshard.training.transport.teams import attempt
 
@@ -57,12 +59,14 @@ class Agreement:
     pooled: bool  # some rank has no files of its own to read
     same_files: bool
     remote: bool
-    groups: dict[tree.Path, list]
+    shared: Shared
 
 
 @dataclass(frozen=True)
-class Source:
+class Pooled:
     index: Index
+    #: What this rank's argument says about it.
+    opened: Opened
     offered: list[LazyTensor] = field(default_factory=list)
 
 
@@ -78,6 +82,22 @@ def open_source(source: Any, team: Team, model: Any = None, **options: Any) -> G
             f"A source is a path, a URL, an opened checkpoint or a dict, not {source!r:.80}."
         )
     return Given(captured=capture.capture(entries.describe(state, model), team))
+
+
+def of_this_process(state: Any) -> Any:
+    """Live state as a tree of lazy tensors, for a verb that is not collective."""
+    captured = capture.capture(entries.describe(state), Alone())
+    devices.synchronize()
+
+    def whole(local: Local, label: str) -> LazyTensor:
+        if sum(part.box.volume for part in local.parts) < prod(local.shape):
+            raise UnsupportedError(
+                f"{label} is sharded, and other ranks hold some of it.",
+                "Pass reshard.state_dict(state), which gathers it, or a save of it.",
+            )
+        return local.lazy(label)
+
+    return capture.merge([capture.summary(captured)]).into(capture.to_lazy(captured.tree, whole))
 
 
 def compare(summaries: list[Any]) -> Agreement:
@@ -97,8 +117,8 @@ def compare(summaries: list[Any]) -> Agreement:
     pooled = len(stamps) < len(summaries)
     where = stamps[0][0] if stamps else _IN_MEMORY
     same_files = not pooled and len(seen) == 1
-    groups = capture.merge(trees) if trees else {}
-    return Agreement(where, pooled, same_files, same_files and stamps[0][2], groups)
+    shared = capture.merge(trees) if trees else Shared()
+    return Agreement(where, pooled, same_files, same_files and stamps[0][2], shared)
 
 
 def resolve(
@@ -107,7 +127,7 @@ def resolve(
     hints: Callable[[], Hints | None],
     targets: Iterable[torch.Tensor],
     team: Team,
-) -> Source:
+) -> Pooled:
     """Collective. `targets` is the memory that the load will write, which the source may share."""
 
     def refined() -> Index | None:
@@ -118,21 +138,20 @@ def resolve(
 
     index = attempt(team, refined)
     if index and not agreed.pooled and index.format != "memory":
-        return Source(index)
+        return Pooled(index, given.opened or Opened(index))
 
     def own() -> Any:
         if given.captured is None:
             return index and _apart_from(index.tree, targets)
         devices.synchronize()
         root = capture.to_lazy(given.captured.tree, skip_meta=True)
-        known = {path: agreed.groups[path] for path in given.captured.groups}
-        return _apart_from(capture.with_groups(root, known), targets)
+        return _apart_from(agreed.shared.into(root, given.captured.shared), targets)
 
     root, offered = pooling.pool(team, own)
     base = index or Index(None, "memory", agreed.where, world_size=team.size)
     if not index and any(units.is_flat(key) for _, node in flat.dicts(root) for key in node):
         base = replace(base, problems=(Finding(UnsupportedError(_FLAT)),))
-    return Source(replace(base, tree=root), offered)
+    return Pooled(replace(base, tree=root), given.opened or Opened(base), offered)
 
 
 def _apart_from(root: Any, targets: Iterable[torch.Tensor]) -> Any:
@@ -161,7 +180,7 @@ def _apart_from(root: Any, targets: Iterable[torch.Tensor]) -> Any:
             return leaf
         if id(leaf) not in copies:
             parts = [piece._replace(block=safe(piece.block)) for piece in lazy.pieces_of(leaf)]
-            copies[id(leaf)] = LazyTensor(leaf.shape, leaf.dtype, parts, lazy.label_of(leaf))
+            copies[id(leaf)] = type(leaf)(leaf.shape, leaf.dtype, parts, lazy.label_of(leaf))
         return copies[id(leaf)]
 
     return tree.map_leaves(root, visit)

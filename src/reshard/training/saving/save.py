@@ -89,13 +89,13 @@ def prepare(
 def write(
     describe: Callable[[], Job], team: Team, replicas: Replicas, progress: Progress | None
 ) -> None:
-    job, groups = agree(
+    job, shared = agree(
         team,
         describe,
         lambda job: capture.summary(job.captured),
         lambda summaries: capture.merge(summaries, replicas),
     )
-    root = capture.with_groups(job.captured.tree, groups) if team.rank == 0 else job.captured.tree
+    root = shared.into(job.captured.tree) if team.rank == 0 else job.captured.tree
     buffers = job.captured.buffers
     written = writer.write(
         job.place, root, team, bare=job.bare, replicas=replicas, lenient=buffers, progress=progress

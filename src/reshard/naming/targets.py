@@ -1,0 +1,97 @@
+"""`Target`: the names that a program wants, over all its ranks, described without torch."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from reshard.core.boxes import Shape
+from reshard.core.index import Outline
+from reshard.core.tree import Path
+
+MODEL, OPTIMIZER = "model", "optimizer"
+
+
+@dataclass(frozen=True)
+class WantedModel:
+    #: Its names, in its own order. Tied ones have the same value.
+    ties: Mapping[str, Hashable]
+    #: The modules whose load hooks may know their tensors by other names.
+    hooked: frozenset[str] = frozenset()
+    #: The length of the list, if it is one.
+    parts: int = 1
+
+    def __or__(self, other: WantedModel) -> WantedModel:
+        ties = {**other.ties, **self.ties}
+        return WantedModel(ties, self.hooked | other.hooked, max(self.parts, other.parts))
+
+
+@dataclass(frozen=True)
+class WantedOptimizer:
+    #: The names in each group. None if ranks or pipeline chunks each have their own.
+    groups: tuple[tuple[str, ...], ...] | None
+    shapes: Mapping[str, Shape | None]  # None for a lazy module's
+    frozen: frozenset[str] = frozenset()
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    #: For each entry that holds some of its parameters: what that entry calls each of them.
+    homes: Mapping[Path, Mapping[str, str]] = field(default_factory=dict)
+    #: For each position of a group: the settings that the stages have there, as text.
+    settings: frozenset[tuple[int, str]] = frozenset()
+    #: False for a state dict that is keyed by id. Its names are then only what the shapes suggest.
+    has_names: bool = True
+
+    def __or__(self, other: WantedOptimizer) -> WantedOptimizer:
+        return WantedOptimizer(
+            self.groups if self.groups == other.groups else None,
+            {**self.shapes, **other.shapes},
+            self.frozen | other.frozen,
+            {**self.aliases, **other.aliases},
+            {
+                path: {**self.homes.get(path, {}), **other.homes.get(path, {})}
+                for path in (*self.homes, *other.homes)
+            },
+            self.settings | other.settings,
+        )
+
+    @property
+    def stages_agree(self) -> bool:
+        return len(self.settings) == len(dict(self.settings))
+
+
+@dataclass(frozen=True)
+class Target:
+    #: This rank's entries. The next two also have those of other ranks.
+    paths: Sequence[Path]
+    models: Mapping[Path, WantedModel]
+    optimizers: Mapping[Path, WantedOptimizer]
+    #: Each of the optimizers in this rank's lists of them.
+    lists: Mapping[Path, Sequence[WantedOptimizer]] = field(default_factory=dict)
+
+    def __or__(self, other: Target) -> Target:
+        """With the names of another rank, since a pipeline stage sees only its own."""
+        return replace(
+            self,
+            models=_union(self.models, other.models),
+            optimizers=_union(self.optimizers, other.optimizers),
+        )
+
+
+def _union(first: Mapping, second: Mapping) -> dict:
+    return {**first, **{k: first[k] | v if k in first else v for k, v in second.items()}}
+
+
+def of_outline(outline: Outline) -> Target:
+    """A `model=`. Without its optimizer, that has the one group of `model.parameters()`."""
+    parameters = [weight for weight in outline.weights if weight.is_parameter]
+    own = {weight.name: weight for weight in parameters if not weight.tied_to}
+    groups = (tuple(own),) if outline.groups is None else outline.groups
+    shapes = {name: own[name].shape for group in groups for name in group}
+    optimizer = WantedOptimizer(
+        groups,
+        shapes,
+        frozenset(name for name in shapes if not own[name].trainable),
+        {weight.name: weight.tied_to for weight in parameters if weight.tied_to in shapes},
+        {(MODEL,): {name: name for name in shapes}},
+    )
+    model = WantedModel({weight.name: weight.tied_to or weight.name for weight in outline.weights})
+    return Target([(MODEL,), (OPTIMIZER,)], {(MODEL,): model}, {(OPTIMIZER,): optimizer})

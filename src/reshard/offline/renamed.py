@@ -1,0 +1,134 @@
+"""What `convert` makes of an arranged checkpoint when weights are renamed or left out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from reshard.core import tree
+from reshard.core.errors import MismatchError, listing
+from reshard.naming import evidence, names, optimizers, positions, renaming
+from reshard.naming.names import join
+from reshard.naming.optimizers import StoredOptimizer
+from reshard.naming.renaming import Rename, Table
+from reshard.naming.resolution import FACTORY, Resolution
+from reshard.naming.targets import MODEL
+from reshard.offline.arrangement import Arranged, with_own_state
+
+
+def renamed(source: Resolution, arranged: Arranged, rename: Rename | None, whole: bool) -> Arranged:
+    """With `whole`, all that hangs on a weight follows it: optimizers, and copies of the model."""
+    where, weights = arranged.where, arranged.weights or {}
+    table = _table(source, rename)
+    if rename and weights:
+        if idle := renaming.idle(rename, [*source.model.members, *table]):
+            raise renaming.unused(idle, table, where)
+        if callable(rename) and all(old == new for old, new in table.items()):
+            remedy = f"It is called with names such as {listing(list(weights)[:3])}."
+            raise MismatchError("rename= changes no name.", remedy, where)
+    new = renaming.applied(table, weights, where)
+    implied = {table[name] for name in arranged.implied}.intersection(new)
+    orphans = dict.fromkeys(implied - evidence.of(new).ties.keys())  # a tie goes with its tensor
+    result = replace(arranged, weights=renaming.applied(orphans, new, where), implied=implied)  # type: ignore[arg-type]
+    if not whole:
+        return result
+    shapes = {name: getattr(value, "shape", None) for name, value in source.weights.items()}
+    follower = _Follower(source, table, arranged.removed, result.notes)
+    if stored := arranged.stored_optimizer():
+        if rename and not source.weights and stored.by_name:
+            follower = _Follower(source, _by_rule(stored.members, rename, where), (), result.notes)
+        node = evidence.of(tree.fetched(arranged.optimizer)).on(follower(stored).as_tree())
+        result = replace(result, optimizer=with_own_state(node))
+    if not (rename or arranged.removed):
+        return result
+    rest = renaming.in_copies(arranged.rest, table, shapes, where)
+    for path in list(optimizers.find(rest)):
+        node = tree.get(rest, path)
+        stored = source.named(optimizers.read(node, f"{where}: {tree.dotted(path)}"), path)
+        if _could_step(stored, shapes, source.model.label):
+            is_own = evidence.of(node).model in ("", MODEL)
+            moved = _Follower(source, table, arranged.removed if is_own else (), result.notes)(
+                stored
+            )
+            if stored.by_name and moved.members != stored.members:
+                rest = tree.replaced(
+                    rest, path, evidence.of(node).on(with_own_state(moved.as_tree()))
+                )
+    return replace(result, rest=rest)
+
+
+def _table(source: Resolution, rename: Rename | None) -> dict[str, str | None]:
+    """What each plain name becomes. As in `load`, a rule may also spell it as it is stored."""
+    weights, where = source.weights, source.index.where
+    table = _by_rule([*weights, *evidence.of(weights).implied(weights)], rename, where)
+    if isinstance(rename, Mapping):
+        rule = renaming.renamer(rename)
+        for stored, name in zip(source.model.members, weights):
+            if table[name] == name and (new := rule(stored)) != stored:
+                table[name] = new and names.plain(new)
+    return table
+
+
+def _by_rule(old: list[str], rename: Rename | None, where: str) -> dict[str, str | None]:
+    table = dict(zip(old, map(renaming.renamer(rename or {}), old)))
+    for name, new in table.items():
+        if new is not None and not (new and isinstance(new, str)) and new != name:
+            raise MismatchError(
+                f"renaming gives {name} the name {new!r}.",
+                "Give it a name, or leave it out with drop= (--drop).",
+                where,
+            )
+    return table
+
+
+def _could_step(stored: StoredOptimizer, shapes: Mapping[str, Any], label: str) -> bool:
+    """Whether an optimizer could be the model's or a copy's, and is not another network's."""
+    if not stored.by_name:
+        fitting = set(shapes.values())
+        return all(
+            any(optimizers.misfit_of(v, s) is None for s in fitting) for v in stored.state.values()
+        )
+    if label and any(names.is_within(key, label) and key not in shapes for key in stored.members):
+        return True
+    keys = {key: key for key in stored.members}
+    return keys.keys() <= shapes.keys() and not positions.misfit(stored, keys, shapes)
+
+
+class _Follower:
+    def __init__(self, source: Resolution, table: Table, removed: Any, notes: list[str]) -> None:
+        self._source, self._notes = source, notes
+        self._table = {**table, **dict.fromkeys(removed)}
+
+    def __call__(self, stored: StoredOptimizer) -> StoredOptimizer:
+        if not stored.by_name:
+            self._require_places(stored)
+            return stored
+        table, model = dict(self._table), self._source.model
+        # An optimizer of several entries has each one's key before its names.
+        for head in {model.label, model.prefix} - {""}:
+            if not all(names.is_within(key, head) or key in table for key in stored.members):
+                table = {
+                    join(head, k): v and join(MODEL, v) for k, v in self._table.items()
+                } | table
+        keys = renaming.applied(table, {key: key for key in stored.members}, stored.where)
+        return stored.rekeyed({old: new for new, old in keys.items()})
+
+    def _require_places(self, stored: StoredOptimizer) -> None:
+        """Ids stay as they are, and the output cannot say that names have changed places."""
+        table = self._table
+        has_gaps = None in table.values()
+        if (moved := renaming.displaced(table)) and (stored.state or len(stored.groups) > 1):
+            new = [table[old] or "" for old in sorted(table, key=positions.natural)]
+            if has_gaps or new != sorted(new, key=positions.natural):
+                raise MismatchError(
+                    f"the optimizer state is keyed by position, and rename (--rename) gives "
+                    f"{listing(moved)} the names of other weights.",
+                    f"{FACTORY} Or leave the optimizer out (--drop).",
+                    stored.where,
+                )
+        if has_gaps:
+            self._notes.append(
+                "The optimizer is keyed by position, and so still has the dropped weights. To key "
+                "it by name, pass --model pkg.mod:factory and --optimizer-keys names."
+            )

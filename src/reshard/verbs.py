@@ -1,0 +1,58 @@
+"""The verbs that need no torch, made to take live objects too, as `save` describes them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import wraps
+from inspect import signature
+from typing import Any, TypeVar, cast
+
+from reshard.core import tree
+from reshard.core.index import Outline
+from reshard.offline import checkpoint
+from reshard.offline import convert as converting
+from reshard.offline import diff as comparing
+from reshard.offline import verify as verifying
+
+Verb = TypeVar("Verb", bound=Callable[..., Any])
+
+
+def outline(model: Any) -> Outline | None:
+    """A `model=` argument. Whoever has a module has torch."""
+    if model is None or isinstance(model, Outline):
+        return model
+    from reshard.training.live import census
+
+    return census.outline_of(model)
+
+
+def _stored(source: Any) -> Any:
+    """A source with modules, optimizers or the like in it, as the tree that `save` would write."""
+    root = source if isinstance(source, checkpoint.Checkpoint) else tree.plain(source)
+    kinds = {type(leaf) for _, leaf in tree.leaves(root)}
+    if not any(
+        hasattr(k, "state_dict") or k.__module__.startswith("reshard.training") for k in kinds
+    ):
+        return source
+    from reshard.training.loading import sources
+
+    return sources.of_this_process(root)
+
+
+def _taking_live(verb: Verb, *sources: str) -> Verb:
+    @wraps(verb)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        bound = signature(verb).bind(*args, **kwargs)
+        given = bound.arguments
+        given |= {name: _stored(given[name]) for name in sources}
+        given["model"] = outline(given.get("model"))
+        return verb(*bound.args, **bound.kwargs)
+
+    call.__module__ = __name__
+    return cast(Verb, call)
+
+
+open = _taking_live(checkpoint.open, "path")
+convert = _taking_live(converting.convert, "source")
+diff = _taking_live(comparing.diff, "a", "b")
+verify = _taking_live(verifying.verify, "path")
