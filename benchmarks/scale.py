@@ -65,17 +65,17 @@ def _save_ours(folder: str, ranks: int, tensors: int) -> tuple[float, int]:
     for number, name in enumerate(_names(tensors)):
         shard = lazy.as_lazy(np.full((_ROWS, _COLUMNS), number, np.float32))
         model[name] = lazy.assemble(shape, shard.dtype, [((0, 0), shard)])
-    leader, member = writer.Leader(place, plan.Rules()), writer.Member(place, 0)
+    leader, worker = writer.Leader(place, plan.Rules()), writer.Worker(place, 0)
     with watch:
-        schema_digest, _ = member.describe({"model": model}, (), False, False)
-        schema, rows = member.offer(True)
+        schema_digest, _ = worker.describe({"model": model}, (), False, False)
+        schema, rows = worker.offer(True)
     step = np.array([0, 1, 1, 0]) * _ROWS * _COLUMNS
     offers = [(None if rank else schema, rows + rank * step) for rank in range(ranks)]
     digests = [(schema_digest, rank.to_bytes(32, "little")) for rank in range(ranks)]
     with watch:
         token = leader.begin(digests)[0].token
         work = leader.plan(offers)[0]
-    receipt, _ = member.write(work, token, Meter())
+    receipt, _ = worker.write(work, token, Meter())
     ((first, size),) = receipt.files
     results = [(receipt, [])]
     for rank in range(1, ranks):

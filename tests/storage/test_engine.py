@@ -1,6 +1,7 @@
 """Random views of stored tensors against numpy, with blocks, jobs and windows made tiny."""
 
 import random
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from reshard.storage import engine, stream
 from reshard.storage.engine import FileBlock, Stored
 from reshard.storage.locating import locate
 from reshard.storage.records import BLOCK_BYTES, Record, Summer
+from reshard.storage.tally import Tally
 
 _BLOCK = 64
 
@@ -76,6 +78,39 @@ def test_one_checksum_for_a_whole_record_is_checked_over_many_jobs(tmp_path):
         tensor = _stored(tmp_path / "f", values, "whole", chance.randrange(values.nbytes))
         with pytest.raises(reshard.DamageError, match="CRC"):
             tensor.numpy()
+
+
+def test_no_view_of_most_of_a_record_gets_a_flipped_bit_past_its_one_checksum(tmp_path):
+    most = [case for case in _cases(600) if 2 * case[2](case[1]).size > case[1].size]
+    assert len(most) > 40
+    for chance, values, view in most:
+        tensor = view(_stored(tmp_path / "f", values, "whole", chance.randrange(values.nbytes)))
+        with pytest.raises(reshard.DamageError, match="CRC"):
+            tensor.numpy()
+        with pytest.raises(reshard.DamageError, match="CRC"):
+            list(stream.slabs(tensor, limit=chance.randint(8, 200)))
+
+
+def test_half_of_a_record_is_read_without_the_rest(tmp_path):
+    values = np.arange(1000.0)
+    tensor = _stored(tmp_path / "f", values, "whole", values.nbytes - 1)
+    for _ in range(2):
+        assert np.array_equal(tensor[:500].numpy(), values[:500])
+
+
+def test_each_of_any_overlapping_spans_is_held_to_the_checksum(tmp_path):
+    chance, data = random.Random(0), random.Random(1).randbytes(40)
+    (tmp_path / "f").write_bytes(data)
+    for _ in range(100):
+        edges = [(0, 21), *(sorted(chance.sample(range(1, 41), 2)) for _ in range(4))]
+        # A chain of spans that makes up the whole record is proof enough by itself.
+        edges = [(start, stop) for start, stop in edges if stop < 40]
+        for wrong in (None, *range(len(edges))):
+            tally, record = Tally(), Record(locate(tmp_path / "f"), 0, 40, crc32(data))
+            for number, (start, stop) in enumerate(edges):
+                tally.add(record, (start, stop, crc32(data[start:stop]) ^ (number == wrong)), "w")
+            with nullcontext() if wrong is None else pytest.raises(reshard.DamageError):
+                tally.settle()
 
 
 def test_a_file_with_no_checksums_that_is_replaced_is_noticed(tmp_path):

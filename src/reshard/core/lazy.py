@@ -12,7 +12,7 @@ import numpy as np
 from reshard.core import dtypes, limits, pieces, torch_bridge
 from reshard.core.boxes import Box, Shape, flat_range, intersect, put, row_major, tiling_fault
 from reshard.core.errors import MismatchError, UnsupportedError, damaged
-from reshard.core.pieces import Block, MemoryBlock, Piece, Read
+from reshard.core.pieces import Block, MemoryBlock, Piece, PieceTable, Read
 
 if TYPE_CHECKING:
     import torch
@@ -244,8 +244,8 @@ def checked_shape(sizes: Iterable[Any], dtype: np.dtype, where: object) -> Shape
     return shape
 
 
-def label_of(tensor: LazyTensor) -> str:
-    return tensor._label or "a tensor"
+def label_of(tensor: LazyTensor, default: str = "a tensor") -> str:
+    return tensor._label or default
 
 
 def pieces_of(tensor: LazyTensor) -> Collection[Piece]:
@@ -254,7 +254,7 @@ def pieces_of(tensor: LazyTensor) -> Collection[Piece]:
 
 def identity(tensor: LazyTensor) -> Hashable:
     """Equal for two tensors that are the same view of the same stored bytes: a tie."""
-    if len(tensor._pieces) == 0 or hasattr(tensor._pieces, "overlapping"):
+    if isinstance(tensor._pieces, PieceTable | _Untied) or not tensor._pieces:
         return id(tensor)
     key: tuple = tensor.shape, tuple(tensor._pieces)
     return key
@@ -265,17 +265,14 @@ def untied(tensor: LazyTensor) -> LazyTensor:
     return LazyTensor(tensor.shape, tensor.dtype, _Untied(tensor._pieces), tensor._label)
 
 
-class _Untied(list):
-    def overlapping(self, box: Box) -> list[Piece]:
-        return self
+class _Untied(list[Piece]):
+    """Pieces that make no tie, though another tensor has the same."""
 
 
 def cover(tensor: LazyTensor, box: Box, label: str = "") -> list[Piece]:
     """The pieces that make up `box`, clipped to it. Raises unless they cover it exactly once."""
-    # A large table of pieces can search itself faster than a loop over all of them.
-    search = getattr(tensor._pieces, "overlapping", None)
-    found = []
-    for piece in search(box) if search else tensor._pieces:
+    parts, found = tensor._pieces, []
+    for piece in parts.overlapping(box) if isinstance(parts, PieceTable) else parts:
         if common := (box if piece.box == box else intersect(piece.box, box)):
             found.append(piece.clip(common))
     if len(found) == 1 and found[0].box == box:

@@ -6,7 +6,7 @@ how to get at it. Everything above this module only edits pieces.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cache
 from typing import NamedTuple, Protocol
 
@@ -63,6 +63,15 @@ class Piece(NamedTuple):
             return self
         return Piece(box, self.block, self.index_of(box.offsets), self.axes, self.casts)
 
+    def hull(self) -> Box:
+        """The smallest box of the block that holds all of this piece."""
+        low, sizes = list(self.origin), [1] * len(self.origin)
+        for size, (dim, step) in zip(self.box.sizes, self.axes):
+            if step:
+                low[dim] += min(step, 0) * (size - 1)
+                sizes[dim] += abs(step) * (size - 1)
+        return Box(tuple(low), tuple(sizes))
+
     def strided(self, strides: Sequence[int]) -> tuple[int, Shape]:
         """The offset and strides of this piece, given those of its block, in the same unit."""
         offset = 0
@@ -74,6 +83,19 @@ class Piece(NamedTuple):
 @cache
 def _identity(ndim: int) -> tuple[Shape, Axes]:
     return (0,) * ndim, tuple((dim, 1) for dim in range(ndim))
+
+
+class PieceTable(Collection[Piece]):
+    """The pieces of a tensor in files, too many to make before they are needed."""
+
+    __slots__ = ()
+
+    def overlapping(self, box: Box) -> Iterable[Piece]:
+        """At least the pieces that meet `box`."""
+        return self
+
+    def __contains__(self, piece: object) -> bool:
+        return any(piece == one for one in self)
 
 
 class Read(NamedTuple):

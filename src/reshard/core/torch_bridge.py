@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from reshard.core import dtypes
+from reshard.core import device_copies, dtypes
 from reshard.core.errors import UnsupportedError
 from reshard.core.pieces import MEMORY, Block, Medium, MemoryBlock, Piece
 
@@ -133,16 +133,12 @@ class _DeviceBlock:
         offset += sum(stride * (size - 1) for stride, size in zip(strides, sizes) if stride < 0)
         start = self.tensor.storage_offset() + offset
         part = self.tensor.as_strided(sizes, [abs(stride) for stride in strides], start)
-        array = to_numpy(_on_host(part))
+        # While one of a save's threads waits here for the device, the others write.
+        memory = device_copies.host_memory(
+            part.nbytes, part.is_cuda and part.nbytes <= _PINNED_BYTES
+        )
+        array = memory.view(self.dtype).reshape(sizes)
+        ready = device_copies.mark([part])
+        device_copies.wait(device_copies.start([(part, from_numpy(array))], ready))
         backwards = tuple(dim for dim, stride in enumerate(strides) if stride < 0)
         return np.flip(array, backwards) if backwards else array
-
-
-def _on_host(part: torch.Tensor) -> torch.Tensor:
-    """torch recycles pinned memory, so a save's threads share a few buffers.
-
-    While one thread waits for the device, the others write.
-    """
-    pinned = part.is_cuda and part.nbytes <= _PINNED_BYTES
-    out = require_torch().empty(part.shape, dtype=part.dtype, device="cpu", pin_memory=pinned)
-    return out.copy_(part)

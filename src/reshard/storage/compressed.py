@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import lru_cache
 from typing import IO, Literal
 
@@ -33,6 +33,10 @@ class Compressed(Source):
 
     def __str__(self) -> str:
         return str(self._source)
+
+    @property
+    def address(self) -> Hashable:
+        return self._source.address, self._start
 
     def size(self) -> int:
         if self._size is None:

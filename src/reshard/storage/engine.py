@@ -8,16 +8,18 @@ is strided or cast goes through a small window.
 from __future__ import annotations
 
 import threading
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from reshard.core import dtypes
+from reshard.core import dtypes, pieces
 from reshard.core.boxes import Shape, put
 from reshard.core.pieces import Medium, Piece, Read, Tick, deliver
 from reshard.storage.places import ReadInto, Source
 from reshard.storage.records import Record
+from reshard.storage.tally import Tally
 from reshard.storage.threads import run_all, thread_count
 
 # One job, and so one request to an object store. Each thread holds at most one job's bytes.
@@ -80,31 +82,39 @@ class _Files:
         run_all(check_one, wanted, thread_count(remote) if remote else 1)
 
     def copy(self, reads: Sequence[Read], tick: Tick | None) -> None:
-        remote = any(_block(read.piece).source.remote for read in reads)
-        if remote:
-            self.check([(read.piece, read.label) for read in reads])
-        by_source: dict[Source, list[_Task]] = {}
-        for read in reads:
-            for task in _tasks(read):
-                by_source.setdefault(task.record.source, []).append(task)
-        jobs = [job for tasks in by_source.values() for job in _jobs(tasks)]
-        windows = threading.local()
-
-        def run(number: int) -> None:
-            first = number + _JOBS_AHEAD if number else 0
-            for job in jobs[first : number + _JOBS_AHEAD + 1]:
-                job[0].record.source.prefetch(*_span(job))
-            if not hasattr(windows, "window"):
-                windows.window = _Window()
-            _run(jobs[number], windows.window, tick)
-
-        run_all(run, range(len(jobs)), thread_count(remote))
-        for source, tasks in by_source.items():
-            if tasks[0].record.running is None:  # no block checksum would show a replaced file
-                source.confirm()
+        copy(reads, tick, tally := Tally())
+        tally.settle()
 
 
 _FILES = _Files()
+
+
+def copy(reads: Sequence[Read], tick: Tick | None, tally: Tally) -> None:
+    """`pieces.copy`, for a call that copies many times or on many ranks, then settles `tally`."""
+    pieces.copy((read for read in reads if read.piece.block.medium is not _FILES), tick)
+    reads = [read for read in reads if read.piece.block.medium is _FILES]
+    remote = any(_block(read.piece).source.remote for read in reads)
+    if remote:
+        _FILES.check([(read.piece, read.label) for read in reads])
+    by_source: dict[Source, list[_Task]] = {}
+    for read in reads:
+        for task in _tasks(read):
+            by_source.setdefault(task.record.source, []).append(task)
+    jobs = [job for tasks in by_source.values() for job in _jobs(tasks)]
+    readers: dict[int, _Reader] = defaultdict(lambda: _Reader(tally))  # by thread
+
+    def run(number: int) -> None:
+        first = number + _JOBS_AHEAD if number else 0
+        for job in jobs[first : number + _JOBS_AHEAD + 1]:
+            job[0].record.source.prefetch(*_span(job))
+        readers[threading.get_ident()].run(jobs[number])
+        if tick:
+            tick(sum(task.out.nbytes for task in jobs[number]))
+
+    run_all(run, range(len(jobs)), thread_count(remote))
+    for source, tasks in by_source.items():
+        if tasks[0].record.running is None:  # no block checksum would show a replaced file
+            source.confirm()
 
 
 def _block(piece: Piece) -> FileBlock:
@@ -135,8 +145,11 @@ def _tasks(read: Read) -> Iterator[_Task]:
         if stride < 0:
             start += stride * (out.shape[dim] - 1)
             out, strides = np.flip(out, dim), put(strides, dim, -stride)
-    for at, length, part in _slabs(start, out, strides, piece.block.dtype.itemsize):
-        yield task(at, at + length, part, strides)
+    slabs = list(_slabs(start, out, strides, piece.block.dtype.itemsize))
+    for (at, length, part), following in zip(slabs, [*(slab[0] for slab in slabs[1:]), 0]):
+        # Reading on to the next slab leaves no gap for the tally to come back for.
+        near = 0 < following - (at + length) <= _GAP_BYTES
+        yield task(at, following if near else at + length, part, strides)
 
 
 def _same_run(out: np.ndarray, strides: Shape) -> bool:
@@ -186,49 +199,46 @@ def _span(job: list[_Task]) -> tuple[int, int]:
     return min(task.position for task in job), max(task.end for task in job)
 
 
-def _run(job: list[_Task], window: _Window, tick: Tick | None) -> None:
-    start, stop = _span(job)
-    source = job[0].record.source
-    with source.reader(start, stop, at_once=stop - start < len(job) * _TINY_BYTES) as read_into:
-        for task in job:
-            piece, _, label = task.read
-            if isinstance(task.out, memoryview):
-                _read_run(task, task.out, read_into, window)
-            else:
-                data = window.view(task.record, read_into, task.start, task.stop, label)
-                values = np.ndarray(task.out.shape, piece.block.dtype, data, 0, task.strides)
-                deliver(values, task.out, piece.casts, label)
-    if tick:
-        tick(sum(task.out.nbytes for task in job))
+class _Reader:
+    """One thread's part. Its window has the checked bytes read last, for the next task to share."""
 
+    _read_into: ReadInto
 
-def _read_run(task: _Task, out: memoryview, read_into: ReadInto, window: _Window) -> None:
-    """Whole checksum blocks go straight into `out`, and ragged ends through the window."""
-    record, start, stop, label = task.record, task.start, task.stop, task.read.label
-    if task.end - task.position == stop - start:
-        record.read(read_into, start, out, label)
-        return
-    first = min(start + -start % record.block, stop)
-    last = stop if stop == record.length else max(stop - stop % record.block, first)
-    if start < first:
-        out[: first - start] = window.view(record, read_into, start, first, label)
-    if first < last:
-        record.read(read_into, first, out[first - start : last - start], label)
-    if last < stop:
-        out[last - start :] = window.view(record, read_into, last, stop, label)
-
-
-class _Window:
-    """The checked bytes of a record that a thread read last, kept for the next task to share."""
-
-    def __init__(self) -> None:
-        self._memory = memoryview(b"")
+    def __init__(self, tally: Tally) -> None:
+        self._tally, self._memory = tally, memoryview(b"")
         self._record: Record | None = None
         self._low = self._high = 0
 
-    def view(
-        self, record: Record, read_into: ReadInto, start: int, stop: int, label: str
-    ) -> memoryview:
+    def run(self, job: list[_Task]) -> None:
+        start, stop = _span(job)
+        at_once = stop - start < len(job) * _TINY_BYTES
+        with job[0].record.source.reader(start, stop, at_once) as self._read_into:
+            for task in job:
+                piece, _, label = task.read
+                if isinstance(task.out, memoryview):
+                    self._straight(task, task.out)
+                else:
+                    data = self._window(task, task.start, task.stop)
+                    values = np.ndarray(task.out.shape, piece.block.dtype, data, 0, task.strides)
+                    deliver(values, task.out, piece.casts, label)
+
+    def _straight(self, task: _Task, out: memoryview) -> None:
+        """Whole checksum blocks go straight into `out`, and ragged ends through the window."""
+        record, start, stop = task.record, task.start, task.stop
+        if task.end - task.position == stop - start:
+            self._read(task, start, out)
+            return
+        first = min(start + -start % record.block, stop)
+        last = stop if stop == record.length else max(stop - stop % record.block, first)
+        if start < first:
+            out[: first - start] = self._window(task, start, first)
+        if first < last:
+            self._read(task, first, out[first - start : last - start])
+        if last < stop:
+            out[last - start :] = self._window(task, last, stop)
+
+    def _window(self, task: _Task, start: int, stop: int) -> memoryview:
+        record = task.record
         shared = record is self._record and self._low <= start < self._high
         if not shared or stop > self._high:
             low, high = record.widen(start, stop)
@@ -238,6 +248,11 @@ class _Window:
                 self._memory = np.empty(high - low + record.block, np.uint8).data
             self._record = None  # until the read has succeeded
             self._memory[: len(kept)] = kept
-            record.read(read_into, low + len(kept), self._memory[len(kept) : high - low], label)
+            self._read(task, low + len(kept), self._memory[len(kept) : high - low])
             self._record, self._low, self._high = record, low, high
         return self._memory[start - self._low : stop - self._low]
+
+    def _read(self, task: _Task, start: int, buffer: memoryview) -> None:
+        label = task.read.label
+        if (crc := task.record.read(self._read_into, start, buffer, label)) is not None:
+            self._tally.add(task.record, (start, start + len(buffer), crc), label)

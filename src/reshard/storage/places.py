@@ -31,6 +31,11 @@ class Source(ABC):
     #: Whether each read is a request over a network.
     remote = False
 
+    @property
+    def address(self) -> Hashable:
+        """What tells these bytes from others, in any process that opens them."""
+        return str(self)
+
     @abstractmethod
     def size(self) -> int: ...
 
@@ -108,6 +113,10 @@ class Place(Source):
 
     def __repr__(self) -> str:
         return f"<{self}>"
+
+    @property
+    def address(self) -> Hashable:
+        return self.path
 
     @property
     def name(self) -> str:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+import numpy as np
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from reshard.core.errors import DamageError, damaged, printable
@@ -13,6 +14,8 @@ from reshard.storage.places import Buffer, ReadInto, Source, Write
 # Small enough to be checked while it is still in the CPU's cache, and to keep a partial read
 # close to the bytes that it needs; large enough to hide the interpreter's cost per block.
 BLOCK_BYTES = 512 << 10
+# What is held at once of a record that is read only for its checksum, or to be passed on.
+_PART_BYTES = 8 << 20
 
 _LEDGER_LOCK = threading.Lock()
 
@@ -21,7 +24,8 @@ class Record:
     """The bytes of one tensor or storage.
 
     `running` holds the CRC-32 of the record up to the end of each block, so any block can be
-    checked alone. A foreign file has at most `crc`, which is checked once all has been read.
+    checked alone. A foreign file has at most `crc`, which is checked once all has been read,
+    or by a `Tally` once most has.
     """
 
     __slots__ = ("_ledger", "block", "crc", "length", "running", "source", "start")
@@ -49,12 +53,15 @@ class Record:
             return start, stop
         return start - start % self.block, min(stop + -stop % self.block, self.length)
 
-    def read(self, read_into: ReadInto, start: int, buffer: memoryview, label: str) -> None:
-        """Fill `buffer` from byte `start` of the record, checking each block as it arrives."""
+    def read(self, read_into: ReadInto, start: int, buffer: memoryview, label: str) -> int | None:
+        """Fill `buffer` from byte `start` of the record, checking each block as it arrives.
+
+        Returns the CRC-32 of bytes that cannot be checked without the rest of the record.
+        """
         running, block = self.running, self.block
         if running is None and self.crc is None:
             read_into(self.start + start, buffer)
-            return
+            return None
         number = start // block
         crc = int(running[number - 1]) if running is not None and number else 0
         for at in range(0, len(buffer), block):
@@ -62,16 +69,32 @@ class Record:
             read_into(self.start + start + at, part)
             crc = crc32(part, crc)
             if running is not None and crc != running[number]:
-                raise self._mismatch(label)
+                raise self.mismatch(label)
             number += 1
-        if running is None:
-            self._account(start, start + len(buffer), crc, label)
+        if running is not None:
+            return None
+        self._account(start, start + len(buffer), crc, label)
+        return crc if len(buffer) < self.length else None
+
+    def fetch(self, start: int, stop: int, label: str) -> memoryview:
+        """Bytes [start, stop), checked as `read` checks them."""
+        low, high = self.widen(start, stop)
+        data = np.empty(high - low, np.uint8).data
+        self.source.require(self.start + low, self.start + high, label)
+        with self.source.reader(self.start + low, self.start + high, False) as read_into:
+            self.read(read_into, low, data, label)
+        return data[start - low : stop - low]
+
+    def parts(self, start: int, stop: int, label: str) -> Iterator[memoryview]:
+        """As `fetch`, in bounded memory."""
+        for at in range(start, stop, _PART_BYTES):
+            yield self.fetch(at, min(at + _PART_BYTES, stop), label)
 
     def read_all(self, label: str) -> bytes:
         data = self.source.read(self.start, self.start + self.length)
         expected = self.crc if self.running is None or not data else self.running[-1]
         if expected is not None and crc32(data) != expected:
-            raise self._mismatch(label)
+            raise self.mismatch(label)
         return data
 
     def _account(self, start: int, stop: int, crc: int, label: str) -> None:
@@ -88,9 +111,9 @@ class Record:
                     return
                 self._ledger = None
         if crc != self.crc:
-            raise self._mismatch(label)
+            raise self.mismatch(label)
 
-    def _mismatch(self, label: str) -> DamageError:
+    def mismatch(self, label: str) -> DamageError:
         self.source.confirm()
         return damaged(self.source, f"the bytes of {printable(label)} fail their CRC-32 checksum")
 

@@ -1,41 +1,143 @@
-"""Reading a lazy tensor from start to end in bounded memory, for writers and comparisons."""
+"""Reading lazy tensors from start to end in bounded memory, for writers and comparisons."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from functools import partial
+from itertools import cycle
+from typing import NamedTuple
 
 import numpy as np
 
-from reshard.core import lazy, pieces
+from reshard.core import lazy, packing, pieces
 from reshard.core.boxes import Box, split
 from reshard.core.lazy import LazyTensor
-from reshard.core.pieces import MemoryBlock
+from reshard.core.pieces import MemoryBlock, Piece
+from reshard.storage import engine
+from reshard.storage.tally import Tally
 
+#: What `max_memory` is when it is not given.
+MEMORY_BYTES = 128 << 20
 # Large enough to keep the engine's threads busy, small enough for several to be in flight.
 SLAB_BYTES = 16 << 20
+# From a disk, a small batch is still in the CPU's cache when it is used. From an object store a
+# batch is as large as the budget allows, since it is what gets requested side by side.
+_LOCAL_BATCH_BYTES = 4 << 20
 
 
-def slabs(
-    tensor: LazyTensor, box: Box | None = None, limit: int = SLAB_BYTES, label: str = ""
-) -> Iterator[np.ndarray]:
-    """The elements of `box` in row-major order, as contiguous arrays of at most `limit` bytes.
+class Region(NamedTuple):
+    tensor: LazyTensor
+    box: Box
+    label: str
 
-    An array is valid only until the next is asked for, and must not be written to.
+    @staticmethod
+    def whole(tensor: LazyTensor, label: str = "") -> Region:
+        return Region(tensor, Box.whole(tensor.shape), label or lazy.label_of(tensor))
+
+    @property
+    def nbytes(self) -> int:
+        return self.box.volume * self.tensor.dtype.itemsize
+
+
+@contextmanager
+def reading(
+    wanted: Iterable[LazyTensor | Region],
+    memory: int = MEMORY_BYTES,
+    itemsize: int | None = None,
+    tally: Tally | None = None,
+    ahead: bool = True,
+) -> Iterator[Iterator[np.ndarray]]:
+    """The elements of each in turn, in row-major order, as contiguous arrays.
+
+    An array is valid until the next is asked for, and must not be written to. An empty tensor gives
+    none. Given the same `itemsize`, which must be at least their own, tensors of one shape are cut
+    at the same places. Whoever passes a `tally` settles it; otherwise the end of the block does.
+    With `ahead`, a thread reads the next batch while this one is used.
     """
-    box = Box.whole(tensor.shape) if box is None else box
-    label = label or lazy.label_of(tensor)
-    memory = None
-    for part in split(box, limit // tensor.dtype.itemsize) if box.volume else ():
-        found = lazy.cover(tensor, part, label)
-        block = found[0].block
-        if len(found) == 1 and isinstance(block, MemoryBlock) and not found[0].casts:
-            view = block.view(found[0])
-            if view.flags.c_contiguous:
-                yield view
-                continue
-        if memory is None or memory.size < part.volume:
-            memory = np.empty(part.volume, tensor.dtype)
-        out = memory[: part.volume].reshape(part.sizes)
-        pieces.check((piece, label) for piece in found)
-        pieces.copy(lazy.reads(found, part, out, label))
-        yield out
+    regions = [one if isinstance(one, Region) else Region.whole(one) for one in wanted]
+    counted = tally or Tally()
+    buffers = [_Buffer(counted) for _ in range(2 if ahead else 1)]
+    limit = memory // (2 * len(buffers))  # the engine may hold a copy of what it reads
+    cut = min(limit, _LOCAL_BATCH_BYTES)
+    limit = limit if any(_is_remote(region.tensor) for region in regions) else cut
+    parts = (
+        Region(tensor, part, label)
+        for tensor, box, label in regions
+        if box.volume
+        for part in split(box, cut // (itemsize or tensor.dtype.itemsize))
+    )
+    batches = packing.batches(parts, _room_for, limit)
+    fills = (partial(buffer.fill, batch) for batch, buffer in zip(batches, cycle(buffers)))
+    with closing(_ahead(fills) if ahead else (a for fill in fills for a in fill())) as arrays:
+        yield arrays
+    if tally is None:
+        counted.settle()
+
+
+def of(wanted: LazyTensor | Region, arrays: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+    """Take those of `arrays` that make up the tensor whose turn it is."""
+    left = wanted.nbytes
+    while left:
+        array = next(arrays)
+        left -= array.nbytes
+        yield array
+
+
+def slabs(tensor: LazyTensor, limit: int = SLAB_BYTES, label: str = "") -> Iterator[np.ndarray]:
+    """One tensor as arrays of at most `limit` bytes, each read only when it is asked for."""
+    with reading([Region.whole(tensor, label)], 2 * limit, ahead=False) as arrays:
+        yield from arrays
+
+
+def _is_remote(tensor: LazyTensor) -> bool:
+    for piece in lazy.pieces_of(tensor):
+        return isinstance(piece.block, engine.FileBlock) and piece.block.source.remote
+    return False
+
+
+def _room_for(region: Region) -> int:
+    return packing.room_for(region.box.sizes, region.tensor.dtype.itemsize)
+
+
+class _Buffer:
+    """The memory of one batch at a time."""
+
+    def __init__(self, tally: Tally) -> None:
+        self._memory, self._tally = np.empty(0, np.uint8), tally
+
+    def fill(self, batch: list[Region]) -> list[np.ndarray]:
+        covers = [lazy.cover(*region) for region in batch]
+        views = [_in_memory(found) for found in covers]
+        nbytes = sum(_room_for(region) for region, view in zip(batch, views) if view is None)
+        if len(self._memory) < nbytes:
+            self._memory = np.empty(nbytes, np.uint8)
+        arena, arrays = packing.Arena(self._memory), []
+        reads: list[pieces.Read] = []
+        for (tensor, box, label), found, array in zip(batch, covers, views):
+            if array is None:
+                array = arena.take(box.sizes, tensor.dtype)
+                reads += lazy.reads(found, box, array, label)
+            arrays.append(array)
+        pieces.check((read.piece, read.label) for read in reads)
+        engine.copy(reads, None, self._tally)
+        return arrays
+
+
+def _in_memory(found: list[Piece]) -> np.ndarray | None:
+    """The array, if these pieces already lie in memory as it would."""
+    block = found[0].block
+    if len(found) > 1 or found[0].casts or not isinstance(block, MemoryBlock):
+        return None
+    return view if (view := block.view(found[0])).flags.c_contiguous else None
+
+
+def _ahead(fills: Iterable[Callable[[], list[np.ndarray]]]) -> Generator[np.ndarray, None, None]:
+    with ThreadPoolExecutor(1, "reshard-ahead") as reader:
+        ready = None
+        for fill in fills:
+            coming = reader.submit(fill)
+            yield from ready.result() if ready else ()
+            ready = coming
+        yield from ready.result() if ready else ()

@@ -23,7 +23,7 @@ _FULL_32, _FULL_16 = 0xFFFFFFFF, 0xFFFF
 _ALIGNMENT = 64
 
 
-class Member(NamedTuple):
+class Entry(NamedTuple):
     name: bytes
     offset: int  # of its local header
     size: int
@@ -47,7 +47,7 @@ def descriptor(size: int, crc: int) -> bytes:
     return struct.pack("<4sL2Q" if size >= _FULL_32 else "<4s3L", b"PK\7\x08", crc, size, size)
 
 
-def directory(members: Sequence[Member], offset: int) -> bytes:
+def directory(members: Sequence[Entry], offset: int) -> bytes:
     """The end of an archive whose members take up `offset` bytes."""
     listed = b"".join(map(_entry, members))
     count, size = len(members), len(listed)
@@ -58,7 +58,7 @@ def directory(members: Sequence[Member], offset: int) -> bytes:
     return listed + _END.pack(b"PK\5\6", 0, 0, count, count, size, offset, 0)
 
 
-def _entry(member: Member) -> bytes:
+def _entry(member: Entry) -> bytes:
     name, offset, size, crc = member
     extra = b""
     if size >= _FULL_32 or offset >= _FULL_32:
@@ -81,6 +81,6 @@ def write_archive(write: Write, members: Iterable[tuple[str, int, Iterable[Buffe
             crc = crc32(part, crc)
             write(part)
         write(after := descriptor(size, crc))
-        done.append(Member(name, offset, size, crc))
+        done.append(Entry(name, offset, size, crc))
         offset += len(before) + size + len(after)
     write(directory(done, offset))

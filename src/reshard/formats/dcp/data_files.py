@@ -11,27 +11,30 @@ from typing import NamedTuple
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from reshard.core import dtypes, tree
+from reshard.core import dtypes, packing
 from reshard.core.boxes import Shape
+from reshard.core.pieces import Tick
 from reshard.core.progress import Meter
 from reshard.formats.codecs import pickle_writer, zip_writer
 from reshard.formats.codecs.pickle_writer import Pickled
-from reshard.formats.codecs.zip_writer import Member
+from reshard.formats.codecs.zip_writer import Entry
 from reshard.formats.dcp import commit
 from reshard.formats.dcp.contents import ROW, SUM
-from reshard.formats.dcp.holdings import Chunk, Holdings
+from reshard.formats.dcp.holdings import Holdings
 from reshard.formats.dcp.plan import COMPARE, WRITE, Assignment
 from reshard.formats.torch_save import writer as torch_save_writer
+from reshard.storage import stream
 from reshard.storage.places import Place, Write
 from reshard.storage.records import Summer
-from reshard.storage.stream import slabs
+from reshard.storage.stream import Region
+from reshard.storage.tally import Tally
 from reshard.storage.threads import run_all, thread_count
 
 # A rank's bytes are cut into about one file for each thread, within these bounds: a small file is
 # not worth its sync, and a large one is slow to copy again when a transfer fails.
 _FILE_BYTES = 32 << 20, 1 << 30
-# What each thread holds of a tensor that cannot be written straight from its memory.
-_SLAB_BYTES = 8 << 20
+# What each thread holds of tensors that cannot be written straight from their memory.
+_THREAD_BYTES = 16 << 20
 _DATA = b"a/data/0"
 
 
@@ -48,13 +51,17 @@ class Receipt(NamedTuple):
     crcs: np.ndarray
 
 
-class Job(NamedTuple):
+class Batch(NamedTuple):
+    """The items that one thread takes at a time."""
+
     file: str | None  # None: the items are only summed
     items: list[int]
     nbytes: int
 
 
-def jobs_for(held: Holdings, work: Assignment, rank: int, token: str, threads: int) -> list[Job]:
+def batches_for(
+    held: Holdings, work: Assignment, rank: int, token: str, threads: int
+) -> list[Batch]:
     """The files that this rank writes, and then its batches of replicas to compare."""
     sizes = [_nbytes(item) for item in held.items]
     writes = work.actions == WRITE
@@ -65,55 +72,56 @@ def jobs_for(held: Holdings, work: Assignment, rank: int, token: str, threads: i
     order = np.argsort(held.rows[:, 3] > 0, kind="stable")
     for at, folder in zip(*(a[writes[order]].tolist() for a in (order, work.folder_of[order]))):
         by_folder.setdefault(folder, []).append(at)
+
+    def packed(items: list[int], limit: int) -> Iterator[tuple[list[int], int]]:
+        for batch in packing.batches(items, sizes.__getitem__, limit):
+            yield batch, sum(sizes[at] for at in batch)
+
     files = [
-        Job(commit.file_name(work.folders[folder], rank, number, token), *batch)
+        Batch(commit.file_name(work.folders[folder], rank, number, token), *batch)
         for folder, items in by_folder.items()
-        for number, batch in enumerate(_batches(items, sizes, target))
+        for number, batch in enumerate(packed(items, target))
     ]
-    compared = _batches(np.flatnonzero(work.actions == COMPARE).tolist(), sizes, _FILE_BYTES[0])
-    return sorted(files, key=lambda job: -job.nbytes) + [Job(None, *batch) for batch in compared]
+    compared = packed(np.flatnonzero(work.actions == COMPARE).tolist(), _FILE_BYTES[0])
+    return sorted(files, key=lambda file: -file.nbytes) + [Batch(None, *one) for one in compared]
 
 
-def _nbytes(item: Chunk | Pickled) -> int:
-    if isinstance(item, Chunk):
-        return prod(item.box.sizes) * item.tensor.dtype.itemsize
+def _nbytes(item: Region | Pickled) -> int:
+    if isinstance(item, Region):
+        return item.nbytes
     return len(item.data) + sum(tensor.nbytes for tensor in item.tensors)
 
 
-def _batches(
-    items: list[int], sizes: Sequence[int], target: int
-) -> Iterator[tuple[list[int], int]]:
-    start = nbytes = 0
-    for stop, at in enumerate(items, 1):
-        nbytes += sizes[at]
-        if nbytes >= target or stop == len(items):
-            yield items[start:stop], nbytes
-            start, nbytes = stop, 0
-
-
 def write(
-    place: Place, held: Holdings, jobs: Sequence[Job], meter: Meter, memory: int | None = None
+    place: Place,
+    held: Holdings,
+    batches: Sequence[Batch],
+    meter: Meter,
+    tally: Tally,
+    memory: int | None = None,
 ) -> Receipt:
-    """Carry out the jobs. When this returns, the files and their names are durable."""
-    files = [job for job in jobs if job.file]
-    folders = [place / name for name in {str(job.file).partition("/")[0]: None for job in files}]
+    """When this returns, the batches' files and their names are durable."""
+    files = [batch for batch in batches if batch.file]
+    folders = [place / name for name in {str(one.file).partition("/")[0]: None for one in files}]
     crcs, threads = np.zeros(len(held.items), SUM), thread_count(place.remote)
-    # A thread holds its slab, and the engine may hold a copy of what it reads into it.
-    limit = min(memory // (2 * threads), _SLAB_BYTES) if memory else _SLAB_BYTES
+    share = min(memory // threads, _THREAD_BYTES) if memory else _THREAD_BYTES
 
-    def run(job: Job) -> list[_Item]:
-        if job.file is None:
-            crcs[job.items] = [_content(held.items[at], None, None, limit).crc for at in job.items]
-            return []
-        with (place / job.file).create() as write:
-            done = [_write_item(held.items[at], write, meter, limit) for at in job.items]
-        crcs[job.items] = [item.running[-1] for item in done]
+    def run(batch: Batch) -> list[_Item]:
+        items = [held.items[at] for at in batch.items]
+        wanted = (t for one in items for t in (one.tensors if isinstance(one, Pickled) else [one]))
+        with stream.reading(wanted, share, tally=tally, ahead=False) as arrays:
+            if batch.file is None:
+                crcs[batch.items] = [_content(item, arrays).crc for item in items]
+                return []
+            with (place / batch.file).create() as write:
+                done = [_write_item(item, arrays, write, meter.tick) for item in items]
+        crcs[batch.items] = [item.running[-1] for item in done]
         return done
 
-    meter.expect(sum(job.nbytes for job in files))
+    meter.expect(sum(file.nbytes for file in files))
     for folder in folders:
         folder.make_folder()
-    results = run_all(run, jobs, threads)
+    results = run_all(run, batches, threads)
     for folder in folders:
         folder.sync_folder()
     return _receipt(files, results, crcs)
@@ -127,55 +135,61 @@ class _Item(NamedTuple):
     running: list[int]
 
 
-def _receipt(files: Sequence[Job], results: Sequence[list[_Item]], crcs: np.ndarray) -> Receipt:
+def _receipt(files: Sequence[Batch], results: Sequence[list[_Item]], crcs: np.ndarray) -> Receipt:
     sizes, rows = [], []
     sums: list[int] = []
-    for number, (job, items) in enumerate(zip(files, results)):
+    for number, (file, items) in enumerate(zip(files, results)):
         start = 0
         for head, size, tail, frame, running in items:
             rows.append((0, 0, start, size, len(sums), number, head, tail, frame))
             sums += running
             start += head + size + tail
-        sizes.append((str(job.file), start))
-    written = np.array([at for job in files for at in job.items], np.int64)
+        sizes.append((str(file.file), start))
+    written = np.array([at for file in files for at in file.items], np.int64)
     return Receipt(sizes, written, np.array(rows, ROW), np.array(sums, SUM), crcs)
 
 
-def _write_item(item: Chunk | Pickled, write: Write, meter: Meter, limit: int) -> _Item:
+def _write_item(
+    item: Region | Pickled, arrays: Iterator[np.ndarray], write: Write, tick: Tick
+) -> _Item:
     if isinstance(item, Pickled):
-        content = _content(item, write, meter, limit)
-        meter.tick(len(item.data))
+        content = _content(item, arrays, write, tick)
+        tick(len(item.data))
         return _Item(0, content.length, 0, 0, content.running)
     head, members, offset = _head(item.tensor.dtype, item.box.sizes)
     write(head)
-    content = _content(item, write, meter, limit)
+    content = _content(item, arrays, write, tick)
     size, crc = content.length, content.crc
     tail = zip_writer.descriptor(size, crc)
-    members = (*members, Member(_DATA, offset, size, crc))
+    members = (*members, Entry(_DATA, offset, size, crc))
     tail += zip_writer.directory(members, len(head) + size + len(tail))
     write(tail)
     return _Item(len(head), size, len(tail), crc32(tail, crc32(head)), content.running)
 
 
-def _content(item: Chunk | Pickled, write: Write | None, meter: Meter | None, limit: int) -> Summer:
+def _content(
+    item: Region | Pickled,
+    arrays: Iterator[np.ndarray],
+    write: Write | None = None,
+    tick: Tick | None = None,
+) -> Summer:
     summer = Summer(write)
     if isinstance(item, Pickled):
-        torch_save_writer.write_pickled(summer.add, item, meter.tick if meter else None)
+        torch_save_writer.write_pickled(summer.add, item, tick, lambda t: stream.of(t, arrays))
         return summer
-    label = item.tensor._label or tree.dotted(item.path)
-    for slab in slabs(item.tensor, item.box, limit, label):
-        summer.add(dtypes.as_bytes(slab))
-        if meter:
-            meter.tick(slab.nbytes)
+    for array in stream.of(item, arrays):
+        summer.add(dtypes.as_bytes(array))
+        if tick:
+            tick(array.nbytes)
     return summer
 
 
 @lru_cache(maxsize=4096)
-def _head(dtype: np.dtype, shape: Shape) -> tuple[bytes, tuple[Member, ...], int]:
+def _head(dtype: np.dtype, shape: Shape) -> tuple[bytes, tuple[Entry, ...], int]:
     """A chunk's torch.save archive up to its elements, its members, and the next's offset."""
     pickled = pickle_writer.PROTOCOL_2 + pickle_writer.tensor(dtype, shape, 0) + pickle.STOP
     head, members = b"", []
     for name, data in ((b"a/data.pkl", pickled), (b"a/version", b"3\n")):
-        members.append(member := Member(name, len(head), len(data), crc32(data)))
+        members.append(member := Entry(name, len(head), len(data), crc32(data)))
         head += zip_writer.header(name, len(data)) + data + zip_writer.descriptor(*member[2:])
     return head + zip_writer.header(_DATA, prod(shape) * dtype.itemsize), tuple(members), len(head)

@@ -20,6 +20,7 @@ from reshard.core.values import Deferred, Elsewhere, RankValues
 from reshard.formats.codecs import pickle_reader, pickle_writer
 from reshard.formats.codecs.pickle_writer import Pickled
 from reshard.formats.dcp.contents import Node, corners
+from reshard.storage.stream import Region
 
 # Stock DCP holds a whole chunk in memory, twice, to load any part of it.
 CHUNK_BYTES = 128 << 20
@@ -36,18 +37,12 @@ class Schema(NamedTuple):
     lenient: list[int]
 
 
-class Chunk(NamedTuple):
-    tensor: LazyTensor
-    box: Box
-    path: Path
-
-
 @dataclass(frozen=True)
 class Holdings:
     schema: Schema
     #: For each item: its node, its `first` and `last`, and its bytes (0 for a value).
     rows: np.ndarray
-    items: list[Chunk | Pickled]
+    items: list[Region | Pickled]
     #: The path and class name of each object that will read back as an `Opaque`.
     opaque: list[tuple[Path, str]]
 
@@ -73,7 +68,7 @@ class _Walk:
         self._seen: dict[Hashable, int] = {}
         self.schema = Schema([], {}, [])
         self.rows: list[tuple[int, int, int, int]] = []
-        self.items: list[Chunk | Pickled] = []
+        self.items: list[Region | Pickled] = []
         self.opaque: list[tuple[Path, str]] = []
 
     def visit(self, value: Any, parent: int, key: Any, path: Path, lenient: bool) -> None:
@@ -108,10 +103,11 @@ class _Walk:
         held: Iterable[Box] = [Box.whole(shape)]
         if not (self._whole or _is_all_here(tensor)):
             held = [piece.box for piece in lazy.pieces_of(tensor)]
+        label = lazy.label_of(tensor, "") or tree.dotted(path)
         for box in held:
             for part in split(box, CHUNK_BYTES // itemsize) if box.volume else ():
                 self.rows.append((number, *corners(part, shape), part.volume * itemsize))
-                self.items.append(Chunk(tensor, part, path))
+                self.items.append(Region(tensor, part, label))
 
     def _value(self, value: Any, number: int, position: int, path: Path) -> None:
         self.rows.append((number, position, position, 0))

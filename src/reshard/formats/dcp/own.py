@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from functools import partial
 from math import prod
 from typing import Any
@@ -14,7 +14,7 @@ from reshard.core.boxes import Box, Shape, row_major
 from reshard.core.errors import UnsupportedError, damaged, parsing, printable
 from reshard.core.index import Index
 from reshard.core.lazy import LazyTensor
-from reshard.core.pieces import Piece
+from reshard.core.pieces import Piece, PieceTable
 from reshard.core.values import Deferred, Opaque, RankValues
 from reshard.formats import torch_save
 from reshard.formats.codecs import pickle_reader
@@ -103,15 +103,10 @@ class _Checked(Source):
         return self._record.length
 
     def _read(self, start: int, stop: int) -> bytes:
-        record = self._record
-        low, high = record.widen(start, stop)
-        data = memoryview(bytearray(high - low))
-        with record.source.reader(record.start + low, record.start + high, False) as read_into:
-            record.read(read_into, low, data, self._label)
-        return bytes(data[start - low : stop - low])
+        return bytes(self._record.fetch(start, stop, self._label))
 
 
-class _Chunks(Collection[Piece]):
+class _Chunks(PieceTable):
     """A tensor's pieces. Each is made when first needed, as a rank needs few of a thousand."""
 
     __slots__ = ("_dtype", "_items", "_made", "_rows", "_shape")
@@ -126,11 +121,7 @@ class _Chunks(Collection[Piece]):
     def __iter__(self) -> Iterator[Piece]:
         return map(self._piece, range(len(self._rows)))
 
-    def __contains__(self, piece: object) -> bool:
-        return piece in list(self)
-
     def overlapping(self, box: Box) -> Iterator[Piece]:
-        """At least the pieces that meet `box`."""
         if len(self._rows) == 1:
             return iter(self)
         low, high = corners(box, self._shape)

@@ -41,7 +41,7 @@ class Assignment(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class Division:
     nodes: list[Node]
     assignments: list[Assignment]
     #: For each row of the checkpoint's table: its node, `first`, `last` and the writing rank.
@@ -53,7 +53,7 @@ class Plan:
     unlike: list[int]
 
 
-def make(schemas: Sequence[Schema], rows: Sequence[np.ndarray], rules: Rules) -> Plan:
+def make(schemas: Sequence[Schema], rows: Sequence[np.ndarray], rules: Rules) -> Division:
     """The plan for each rank's schema and rows. Ranks with equal schemas should share an object."""
     merged = _Merged(rules.first)
     numbering: dict[int, np.ndarray] = {}
@@ -91,7 +91,7 @@ def make(schemas: Sequence[Schema], rows: Sequence[np.ndarray], rules: Rules) ->
     edges, cuts = bounds.tolist(), np.cumsum(counts)[:-1]
     spans = (edges[(at := ties.get(number, number)) : at + 2] for number in range(len(nodes)))
     by_rank = zip(np.split(actions, cuts), np.split(folder_of[node], cuts))
-    return Plan(
+    return Division(
         [Node(*old[:5], *span) for old, span in zip(nodes, spans)],
         [Assignment(*arrays, folders) for arrays in by_rank],
         np.stack([column[writers] for column in (node, first, last, holder)], axis=1),

@@ -18,13 +18,14 @@ from reshard.formats.dcp import commit, contents, data_files, holdings, plan, st
 from reshard.formats.dcp.contents import ROW, SUM, Contents
 from reshard.formats.dcp.data_files import Receipt
 from reshard.formats.dcp.holdings import Holdings, Schema
-from reshard.formats.dcp.plan import Assignment, Plan, Rules
+from reshard.formats.dcp.plan import Assignment, Division, Rules
 from reshard.storage.places import Place
+from reshard.storage.tally import Tally
 from reshard.storage.threads import thread_count
 
 # A job saves a few different states over and over. Their plans are kept, newest last.
 _KEPT_PLANS = 4
-_plans: dict[Hashable, Plan] = {}
+_plans: dict[Hashable, Division] = {}
 
 
 @dataclass(frozen=True)
@@ -60,18 +61,19 @@ def write(
     tensor data that is held at once.
     """
     rules = Rules(bare, replicas == "first", spread)
-    leader, member = Leader(place, rules), Member(place, team.rank, memory)
+    leader, worker = Leader(place, rules), Worker(place, team.rank, memory)
     with phase(f"write {place}", progress) as meter:
-        start = team.decide(lambda: member.describe(tree, lenient, spread, plain), leader.begin)
-        work = start.work or team.decide(lambda: member.offer(start.send_schema), leader.plan)
+        start = team.decide(lambda: worker.describe(tree, lenient, spread, plain), leader.begin)
+        work = start.work or team.decide(lambda: worker.offer(start.send_schema), leader.plan)
         try:
-            findings = team.decide(lambda: member.write(work, start.token, meter), leader.check)
+            findings = team.decide(lambda: worker.write(work, start.token, meter), leader.check)
+            worker.tally.settle(team)
         except BaseException:
             # Safe, because the commit waits for this rank to take the next step.
-            commit.abandon(place, member.files)
+            commit.abandon(place, worker.files)
             raise
         team.decide(lambda: None, leader.commit)
-    return Written(*findings, member.nbytes, member.replaced)
+    return Written(*findings, worker.nbytes, worker.replaced)
 
 
 class _Start(NamedTuple):
@@ -80,7 +82,7 @@ class _Start(NamedTuple):
     send_schema: bool
 
 
-class Member:
+class Worker:
     """The steps that every rank takes."""
 
     _held: Holdings
@@ -89,7 +91,7 @@ class Member:
         self._place, self._rank, self._memory = place, rank, memory
         self.files: list[str] = []
         self.replaced: plain_records.Replaced = []
-        self.nbytes = 0
+        self.nbytes, self.tally = 0, Tally()
 
     def describe(
         self, tree: Any, lenient: Collection[Path], spread: bool, plain: bool
@@ -110,9 +112,11 @@ class Member:
 
     def write(self, work: Assignment, token: str, meter: Meter) -> tuple[Receipt, list]:
         threads = thread_count(self._place.remote)
-        jobs = data_files.jobs_for(self._held, work, self._rank, token, threads)
-        self.files = [job.file for job in jobs if job.file]
-        receipt = data_files.write(self._place, self._held, jobs, meter, self._memory)
+        batches = data_files.batches_for(self._held, work, self._rank, token, threads)
+        self.files = [batch.file for batch in batches if batch.file]
+        receipt = data_files.write(
+            self._place, self._held, batches, meter, self.tally, self._memory
+        )
         self.nbytes = sum(size for _, size in receipt.files)
         # As text, because a key may be an object that only this rank can unpickle.
         opaque = [(tuple(map(_portable, path)), name) for path, name in self._held.opaque]
@@ -128,7 +132,7 @@ class Leader:
 
     _attempt: commit.Attempt
     _digests: tuple[tuple[bytes, bytes], ...]
-    _plan: Plan | None
+    _plan: Division | None
     _metadata: bytes
     _files: dict[str, int]
 
@@ -173,7 +177,7 @@ class Leader:
         return ready
 
 
-def compare_replicas(made: Plan, receipts: Sequence[Receipt]) -> list[Path]:
+def compare_replicas(made: Division, receipts: Sequence[Receipt]) -> list[Path]:
     """The lenient paths whose replicas differ. Raises if any others do."""
     stored = np.zeros(len(made.table), SUM)
     for targets, receipt in zip(made.targets, receipts):
@@ -191,7 +195,7 @@ def compare_replicas(made: Plan, receipts: Sequence[Receipt]) -> list[Path]:
     return [contents.path_of(made.nodes, node) for node in sorted({*differing, *made.unlike})]
 
 
-def gather(made: Plan, receipts: Sequence[Receipt]) -> Contents:
+def gather(made: Division, receipts: Sequence[Receipt]) -> Contents:
     """The index of what the ranks wrote."""
     table = np.zeros(len(made.table), ROW)
     files: list[tuple[str, int]] = []

@@ -18,7 +18,7 @@ from reshard.core.errors import StorageError, UnsupportedError
 from reshard.core.findings import Finding
 from reshard.core.index import Hints, Index
 from reshard.core.lazy import LazyTensor
-from reshard.core.pieces import MemoryBlock
+from reshard.core.pieces import MemoryBlock, PieceTable
 from reshard.core.team import Alone, Team
 from reshard.formats.rank_files import flat, units
 from reshard.offline import checkpoint
@@ -176,7 +176,7 @@ def _apart_from(root: Any, targets: Iterable[torch.Tensor]) -> Any:
     def visit(leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray):
             return leaf.copy() if is_written(leaf.ctypes.data) else leaf
-        if not isinstance(leaf, LazyTensor) or hasattr(lazy.pieces_of(leaf), "overlapping"):
+        if not isinstance(leaf, LazyTensor) or isinstance(lazy.pieces_of(leaf), PieceTable):
             return leaf
         if id(leaf) not in copies:
             parts = [piece._replace(block=safe(piece.block)) for piece in lazy.pieces_of(leaf)]

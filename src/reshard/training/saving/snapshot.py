@@ -6,25 +6,23 @@ import os
 import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 from weakref import WeakSet
 
 import numpy as np
 import torch
 
-from reshard.core import dtypes, torch_bridge
+from reshard.core import device_copies, dtypes, torch_bridge
 from reshard.core.boxes import Box, split
 from reshard.core.errors import ReshardError
 from reshard.core.lazy import LazyTensor
+from reshard.core.packing import Arena
 from reshard.core.pieces import MemoryBlock
 from reshard.storage.threads import run_all, thread_count
 from reshard.training.layouts.local import Local
-from reshard.training.transport import devices
 
 # Memory is taken in pages, so that small tensors share one pinned allocation. The part of an
 # ordinary page that is never written costs nothing.
 _PAGE_BYTES = 256 << 20
-_ALIGNMENT = 64
 # One thread's copy: small enough to share out a single large tensor.
 _COPY_BYTES = 64 << 20
 
@@ -32,7 +30,7 @@ Copy = tuple[torch.Tensor, np.ndarray]
 
 _spare: dict[bool, list[np.ndarray]] = {}  # the last snapshot's pages, pinned and not
 _copied = threading.Event()  # clear while an overlapped snapshot is still being taken
-_guarded: WeakSet[Any] = WeakSet()
+_guarded: WeakSet[torch.optim.Optimizer] = WeakSet()
 
 
 def _forget() -> None:
@@ -46,23 +44,22 @@ _forget()
 os.register_at_fork(after_in_child=_forget)
 
 
-class _Arena:
+class _Pages:
     """Hands out memory in order, so that the same layout finds the same pages again."""
 
     def __init__(self, pinned: bool) -> None:
-        self._pinned, self._old, self._used = pinned, _spare.pop(pinned, []), 0
-        self.pages: list[np.ndarray] = []
+        self._pinned, self._old = pinned, _spare.pop(pinned, [])
+        self._arena = Arena(np.empty(0, np.uint8))
+        self.used: list[np.ndarray] = []
 
-    def take(self, nbytes: int) -> np.ndarray:
-        if not self.pages or self._used + nbytes > len(self.pages[-1]):
-            size = max(nbytes, _PAGE_BYTES)
+    def take(self, like: torch.Tensor) -> np.ndarray:
+        if like.nbytes > len(self._arena.free):
+            size = max(like.nbytes, _PAGE_BYTES)
             if not self._old or len(self._old[0]) != size:
-                self._old = [devices.host_memory(size, self._pinned)]
-            self.pages.append(self._old.pop(0))
-            self._used = 0
-        memory = self.pages[-1][self._used : self._used + nbytes]
-        self._used += nbytes + -nbytes % _ALIGNMENT
-        return memory
+                self._old = [device_copies.host_memory(size, self._pinned)]
+            self.used.append(self._old.pop(0))
+            self._arena = Arena(self.used[-1])
+        return self._arena.take(like.shape, torch_bridge.numpy_dtype(like.dtype))
 
 
 @dataclass
@@ -71,11 +68,11 @@ class Snapshot:
 
     #: Tensors that may be copied later, because only an optimizer's step changes them.
     stepped: Mapping[Local, torch.Tensor]
-    _arenas: dict[bool, _Arena] = field(default_factory=dict)
+    _pages: dict[bool, _Pages] = field(default_factory=dict)
     _now: list[Copy] = field(default_factory=list)
     _later: list[Copy] = field(default_factory=list)
     _versions: list[tuple[str, torch.Tensor, int]] = field(default_factory=list)
-    _ready: list[Any] = field(default_factory=list)
+    _ready: list[torch.cuda.Event] = field(default_factory=list)
 
     def reserve(self, local: Local, label: str) -> LazyTensor:
         """The tensor as it will be once it has been copied."""
@@ -84,10 +81,9 @@ class Snapshot:
             self._versions.append((label, owner, owner._version))
 
         def block(view: torch.Tensor) -> MemoryBlock:
-            if view.is_cuda not in self._arenas:
-                self._arenas[view.is_cuda] = _Arena(pinned=view.is_cuda)
-            memory = self._arenas[view.is_cuda].take(view.numel() * view.element_size())
-            array = memory.view(torch_bridge.numpy_dtype(view.dtype)).reshape(view.shape)
+            if view.is_cuda not in self._pages:
+                self._pages[view.is_cuda] = _Pages(pinned=view.is_cuda)
+            array = self._pages[view.is_cuda].take(view)
             (self._now if owner is None else self._later).append((view, array))
             return MemoryBlock(array)
 
@@ -95,15 +91,15 @@ class Snapshot:
 
     def take(self, optimizers: Iterable[torch.optim.Optimizer]) -> int:
         """Copy what cannot wait, and have the optimizers wait for the rest. Returns the bytes."""
-        _spare.update({pinned: arena.pages for pinned, arena in self._arenas.items()})
-        copied = _copy(self._now, devices.mark(view for view, _ in self._now))
+        _spare.update({pinned: pages.used for pinned, pages in self._pages.items()})
+        copied = _copy(self._now, device_copies.mark(view for view, _ in self._now))
         self._now = []
         if self._later:
             for optimizer in optimizers:
                 if optimizer not in _guarded:  # for good: a hook cannot safely remove itself
                     optimizer.register_step_pre_hook(_await_copy)
                     _guarded.add(optimizer)
-            self._ready = devices.mark(view for view, _ in self._later)
+            self._ready = device_copies.mark(view for view, _ in self._later)
             _copied.clear()
         return copied
 
@@ -123,11 +119,11 @@ class Snapshot:
             )
 
 
-def _await_copy(*_: Any) -> None:
+def _await_copy(*_: object) -> None:
     _copied.wait()
 
 
-def _copy(copies: list[Copy], ready: list[Any]) -> int:
+def _copy(copies: list[Copy], ready: list[torch.cuda.Event]) -> int:
     jobs, from_devices = [], []
     for view, array in copies:
         if not torch_bridge.is_addressable(view):
@@ -138,7 +134,7 @@ def _copy(copies: list[Copy], ready: list[Any]) -> int:
             source = torch_bridge.to_numpy(view)
             boxes = split(Box.whole(array.shape), _COPY_BYTES // array.itemsize)
             jobs += [(array[box.slices()], source[box.slices()]) for box in boxes]
-    devices.to_host(from_devices, ready)
+    device_copies.wait(device_copies.start(from_devices, ready))
     run_all(
         lambda job: np.copyto(dtypes.as_bits(job[0]), dtypes.as_bits(job[1])), jobs, thread_count()
     )

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import cast
 
 import numpy as np
 
-from reshard.core import lazy, pieces
+from reshard.core import lazy, packing, pieces
 from reshard.core.boxes import Box, split
 from reshard.core.errors import ReshardError, UnsupportedError
 from reshard.core.lazy import LazyTensor
-from reshard.core.pieces import Medium, Piece, Read, Tick
+from reshard.core.packing import Arena
+from reshard.core.pieces import Medium, MemoryBlock, Piece, Read, Tick
 from reshard.core.team import Team, as_reshard_error
-from reshard.training.transport.teams import attempt
+from reshard.storage import engine
+from reshard.storage.tally import Tally
+from reshard.training.transport.teams import Ranks, attempt
 
 # What one rank receives in a round. It also holds one outgoing message, which is no larger.
 _ROUND_BYTES = 32 << 20
-_ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
@@ -51,13 +54,8 @@ class _Elsewhere:
 _ELSEWHERE = _Elsewhere()
 
 
-class _Order(NamedTuple):
-    """What one rank asks of one other in a round."""
-
-    nbytes: int
-    boxes: list[
-        tuple[int, Box, int]
-    ]  # a tensor's number, a box of it, and its place in the message
+#: What one rank asks of one other in a round: boxes of the tensors with these numbers.
+_Order = list[tuple[int, Box]]
 
 
 def run(
@@ -68,65 +66,69 @@ def run(
 ) -> None:
     """Collective. A batch is complete before the next is asked for, and ranks' batches may differ.
 
-    Reads that need no other rank cost one collective in all.
+    The checksums of records that the ranks read between them are checked at the end.
     """
     inbox: dict[int, np.ndarray] = {}
-    rounds = _rounds(batches, inbox, tick)
+    rounds = _rounds(batches, inbox, tick, tally := Tally())
     while (orders := team.decide(lambda: next(rounds, None), _route)) is not None:
-        attempt(team, lambda: _serve(team, orders, offered, inbox))
+        attempt(team, lambda: _serve(cast(Ranks, team), orders, offered, inbox, tally))
+    tally.settle(team)
 
 
 def _rounds(
-    batches: Iterable[list[Read]], inbox: dict[int, np.ndarray], tick: Tick | None
+    batches: Iterable[list[Read]], inbox: dict[int, np.ndarray], tick: Tick | None, tally: Tally
 ) -> Iterator[dict[int, _Order]]:
     """The orders of each round. When it is resumed, `inbox` holds what they asked for."""
     memory = np.empty(2 * _ROUND_BYTES, np.uint8)  # pages that no round reaches cost nothing
     for batch in batches:
-        pieces.copy((read for read in batch if read.piece.block.medium is not _ELSEWHERE), tick)
-        for by_owner in _grouped(r for r in batch if r.piece.block.medium is _ELSEWHERE):
-            orders, used = {owner: _order(reads) for owner, reads in by_owner.items()}, 0
-            for owner, order in orders.items():
-                inbox[owner], used = memory[used : used + order.nbytes], used + order.nbytes
-            yield orders
-            for owner, reads in by_owner.items():
-                for (piece, out, label), (_, box, start) in zip(reads, orders[owner].boxes):
-                    values = _view(inbox[owner], start, box, piece.block.dtype)
-                    pieces.deliver(values, out, piece.casts, label)
+        engine.copy([r for r in batch if r.piece.block.medium is not _ELSEWHERE], tick, tally)
+        remote = (r for read in batch if read.piece.block.medium is _ELSEWHERE for r in _cut(read))
+        for reads in packing.batches(remote, _room_for, _ROUND_BYTES):
+            by_owner: dict[int, list[Read]] = {}
+            for read in reads:
+                by_owner.setdefault(cast(RemoteBlock, read.piece.block).owner, []).append(read)
+            arena, arriving = Arena(memory), []
+            for owner, theirs in by_owner.items():
+                inbox[owner] = arena.free[: sum(map(_room_for, theirs))]
+                arriving += [_from_message(read, arena) for read in theirs]
+            yield {owner: _order(theirs) for owner, theirs in by_owner.items()}
             inbox.clear()
-            if tick:
-                tick(sum(read.out.nbytes for reads in by_owner.values() for read in reads))
+            pieces.copy(arriving, tick)
 
 
-def _grouped(reads: Iterable[Read]) -> Iterator[dict[int, list[Read]]]:
-    group: dict[int, list[Read]] = {}
-    used = 0
-    for piece, out, label in reads:
-        block: Any = piece.block
-        for box in split(piece.box, _ROUND_BYTES // block.dtype.itemsize):
-            if used + (nbytes := _padded(box, block.dtype)) > _ROUND_BYTES and group:
-                yield group
-                group, used = {}, 0
-            part = Read(piece.clip(box), out[box.slices(piece.box)], label)
-            group.setdefault(block.owner, []).append(part)
-            used += nbytes
-    if group:
-        yield group
+def _cut(read: Read) -> Iterator[Read]:
+    """Into reads that each fit a round."""
+    piece, out, label = read
+    nbytes = piece.hull().volume * piece.block.dtype.itemsize
+    if nbytes <= _ROUND_BYTES:
+        yield read
+        return
+    for box in split(piece.box, piece.box.volume * _ROUND_BYTES // nbytes):
+        yield from _cut(Read(piece.clip(box), out[box.slices(piece.box)], label))
+
+
+def _room_for(read: Read) -> int:
+    return packing.room_for(read.piece.hull().sizes, read.piece.block.dtype.itemsize)
 
 
 def _order(reads: list[Read]) -> _Order:
-    boxes, used = [], 0
-    for piece, _, _ in reads:
-        block: Any = piece.block
-        boxes.append((block.number, Box(piece.origin, piece.box.sizes), used))
-        used += _padded(piece.box, block.dtype)
-    return _Order(used, boxes)
+    """A piece may be transposed, strided or reshaped, so its owner sends the box around it."""
+    return [(cast(RemoteBlock, piece.block).number, piece.hull()) for piece, _, _ in reads]
 
 
-def _route(asked: list[dict[int, _Order] | None]) -> list[dict[int, _Order] | None]:
+def _from_message(read: Read, arena: Arena) -> Read:
+    """The same read, from the next array of a message."""
+    piece, hull = read.piece, read.piece.hull()
+    block = MemoryBlock(arena.take(hull.sizes, piece.block.dtype))
+    origin = tuple(map(operator.sub, piece.origin, hull.offsets))
+    return read._replace(piece=piece._replace(block=block, origin=origin))
+
+
+def _route(asked: list[dict[int, _Order] | None]) -> Sequence[dict[int, _Order] | None]:
     """Each rank's orders by who asks, from each rank's orders by who is asked. None ends it."""
     if all(orders is None for orders in asked):
         return asked
-    routed: list[Any] = [{} for _ in asked]
+    routed: list[dict[int, _Order]] = [{} for _ in asked]
     for rank, orders in enumerate(asked):
         for owner, order in (orders or {}).items():
             routed[owner][rank] = order
@@ -134,39 +136,35 @@ def _route(asked: list[dict[int, _Order] | None]) -> list[dict[int, _Order] | No
 
 
 def _serve(
-    team: Any,
+    team: Ranks,
     orders: dict[int, _Order],
     offered: Sequence[LazyTensor],
     inbox: dict[int, np.ndarray],
+    tally: Tally,
 ) -> None:
     failures = []
+    lengths = {
+        rank: sum(packing.room_for(box.sizes, offered[n].dtype.itemsize) for n, box in order)
+        for rank, order in orders.items()
+    }
 
     def messages() -> Iterator[tuple[int, np.ndarray]]:
-        memory = np.empty(max((order.nbytes for order in orders.values()), default=0), np.uint8)
+        memory = np.empty(max(lengths.values(), default=0), np.uint8)
         for rank in sorted(orders, key=lambda rank: (rank - team.rank) % team.size):
             try:
                 with as_reshard_error():
-                    pieces.copy(_reads(orders[rank], offered, memory))
+                    engine.copy(list(_reads(orders[rank], offered, Arena(memory))), None, tally)
             except ReshardError as error:  # the rank is waiting, so it still gets its message
                 failures.append(error)
-            yield rank, memory[: orders[rank].nbytes]
+            yield rank, memory[: lengths[rank]]
 
     team.swap(inbox, messages())
     if failures:
         raise failures[0]
 
 
-def _reads(order: _Order, offered: Sequence[LazyTensor], memory: np.ndarray) -> Iterator[Read]:
-    for number, box, start in order.boxes:
+def _reads(order: _Order, offered: Sequence[LazyTensor], arena: Arena) -> Iterator[Read]:
+    for number, box in order:
         tensor = offered[number]
-        out = _view(memory, start, box, tensor.dtype)
+        out = arena.take(box.sizes, tensor.dtype)
         yield from lazy.reads(lazy.cover(tensor, box), box, out, lazy.label_of(tensor))
-
-
-def _padded(box: Box, dtype: np.dtype) -> int:
-    nbytes = box.volume * dtype.itemsize
-    return nbytes + -nbytes % _ALIGNMENT
-
-
-def _view(memory: np.ndarray, start: int, box: Box, dtype: np.dtype) -> np.ndarray:
-    return memory[start : start + box.volume * dtype.itemsize].view(dtype).reshape(box.sizes)

@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from reshard.core import dtypes, lazy, tree
+from reshard.core import lazy, tree
+from reshard.core.arrays import Array as Array
+from reshard.core.arrays import wrapped
 from reshard.core.boxes import Box, Shape
 from reshard.core.errors import MismatchError, ReshardError
 from reshard.core.lazy import LazyTensor
@@ -21,12 +23,6 @@ from reshard.training.transport.teams import agree
 
 # Step counts and learning rates go along with the description, since planning looks at them.
 _INLINE_BYTES = 16
-
-
-class Array(LazyTensor):
-    """A numpy array of the source. Where it is loaded as a value, it is an array again."""
-
-    __slots__ = ()
 
 
 @dataclass(eq=False)
@@ -63,7 +59,7 @@ def pool(team: Team, own: Callable[[], Any]) -> tuple[Any, list[LazyTensor]]:
 
     def mine() -> Any:
         root = own()
-        return Elsewhere if root is None else tree.map_leaves(root, _wrap_array)
+        return Elsewhere if root is None else tree.map_leaves(root, wrapped)
 
     if team.size == 1:
         return team.share(mine)[0], offered
@@ -71,13 +67,6 @@ def pool(team: Team, own: Callable[[], Any]) -> tuple[Any, list[LazyTensor]]:
     if all(leaf is None for _, leaf in tree.leaves(root)):  # the keys alone, with None for each
         root = Elsewhere
     return _localised(merged, root, team.rank, offered, {}), offered
-
-
-def _wrap_array(leaf: Any) -> Any:
-    if type(leaf) in (np.ndarray, np.memmap) and leaf.dtype in dtypes.BY_NAME.values():
-        plain = lazy.as_lazy(leaf)
-        return Array(plain.shape, plain.dtype, lazy.pieces_of(plain))
-    return leaf
 
 
 def _skeleton(root: Any, rank: int, offered: list[LazyTensor], made: dict[int, _Stub]) -> Any:

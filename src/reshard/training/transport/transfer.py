@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -76,15 +77,16 @@ def run_shared(team: Team, wants: Sequence[Want], tick: Tick | None) -> None:
     own = [slab for number, slab in enumerate(slabs) if number not in readers]
     exchange.run(team, batches(own), (), tick)
     offered = attempt(team, lambda: [_offer(slab) for slab in slabs])
-    passed = []
+    passed: dict[int, list[Want]] = {}
     for number, (owner, theirs) in readers.items():
-        block = RemoteBlock(owner, theirs, offered[number].dtype)
-        passed.append(slabs[number]._replace(found=[block.piece(slabs[number].part.box)]))
-    # In turn from each reader, so that all of them are sending in every round.
-    turns: dict[int, int] = {}
-    order = [turns.setdefault(owner, n) - n for n, (owner, _) in enumerate(readers.values())]
-    passed = [want for _, want in sorted(zip(order, passed), key=lambda pair: -pair[0])]
-    exchange.run(team, batches(passed), offered, tick)
+        slab, block = slabs[number], RemoteBlock(owner, theirs, offered[number].dtype)
+        passed.setdefault(owner, []).append(slab._replace(found=[block.piece(slab.part.box)]))
+    exchange.run(team, batches(_in_turn(passed.values())), offered, tick)
+
+
+def _in_turn(by_reader: Iterable[list[Want]]) -> list[Want]:
+    """[a, b, c] and [x, y] give [a, x, b, y, c], so that every reader is sending in every round."""
+    return [want for turn in zip_longest(*by_reader) for want in turn if want]
 
 
 def _offer(want: Want) -> LazyTensor:

@@ -7,10 +7,10 @@ from functools import cached_property, partial
 from math import prod
 
 from reshard.core import lazy
-from reshard.core.boxes import Box, Shape
+from reshard.core.boxes import Shape
 from reshard.core.errors import damaged, printable
 from reshard.core.lazy import LazyTensor
-from reshard.core.pieces import Piece
+from reshard.core.pieces import Piece, PieceTable
 
 Shapes = Mapping[str, Shape]
 
@@ -66,7 +66,7 @@ def _later(
     return LazyTensor(shape, like.dtype, _Pieces(flat, shape), label)
 
 
-class _Pieces(Collection[Piece]):
+class _Pieces(PieceTable):
     """Worked out when first needed: parameters times ranks can be millions, mostly never read."""
 
     def __init__(self, flat: Callable[[int], LazyTensor], shape: Shape) -> None:
@@ -76,14 +76,8 @@ class _Pieces(Collection[Piece]):
     def _all(self) -> Collection[Piece]:
         return lazy.pieces_of(lazy.unflatten(self._flat(prod(self._shape)), self._shape))
 
-    def overlapping(self, box: Box) -> Collection[Piece]:
-        return self._all
-
     def __iter__(self) -> Iterator[Piece]:
         return iter(self._all)
 
     def __len__(self) -> int:
         return len(self._all)
-
-    def __contains__(self, piece: object) -> bool:
-        return piece in self._all
