@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -10,7 +10,7 @@ from reshard.core import lazy, pieces, tree
 from reshard.core.boxes import Box, Shape
 from reshard.core.errors import DamageError, ReshardError, extended
 from reshard.core.lazy import LazyTensor
-from reshard.core.pieces import Piece
+from reshard.core.pieces import Piece, PieceTable
 from reshard.core.values import Deferred, Opaque
 
 #: The names of the findings that are only inferred, which `despite=` can pass.
@@ -44,7 +44,7 @@ def inferred(
     return Finding(DamageError(cause, [remedy, passing], where), tuple(paths), name, **more)
 
 
-class _Refused(Collection[Piece]):
+class _Refused(PieceTable):
     """In the place of a tensor's pieces. The tensor keeps its shape and dtype, and that is all."""
 
     def __init__(self, finding: Finding) -> None:
@@ -58,9 +58,6 @@ class _Refused(Collection[Piece]):
 
     def __len__(self) -> int:
         return 0
-
-    def __contains__(self, piece: object) -> bool:
-        return False
 
 
 def guarded(root: Any, found: Iterable[Finding]) -> Any:

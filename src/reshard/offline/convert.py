@@ -35,7 +35,7 @@ from reshard.offline.arrangement import Arranged
 from reshard.offline.opening import Despite, Opened
 from reshard.offline.renamed import renamed
 from reshard.offline.selection import Patterns, Selection
-from reshard.storage import ahead, drafts
+from reshard.storage import drafts, stream
 from reshard.storage.locating import locate
 from reshard.storage.places import Place
 
@@ -87,7 +87,7 @@ def convert(
     despite: Despite = None,
     config_from: Any = None,
     max_shard_size: int | str = "5GB",
-    max_memory: int | str = ahead.MEMORY_BYTES,
+    max_memory: int | str = stream.MEMORY_BYTES,
     force: bool = False,
     progress: Progress | None = None,
     storage_options: Mapping[str, Any] | None = None,

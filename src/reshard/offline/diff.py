@@ -28,7 +28,7 @@ from reshard.naming.targets import MODEL, OPTIMIZER
 from reshard.offline import arrangement, checkpoint
 from reshard.offline.opening import Despite, Opened
 from reshard.offline.selection import Patterns, Selection
-from reshard.storage import ahead
+from reshard.storage import stream
 
 # Elements that are subtracted at a time, so that their float64 copies stay in the CPU's cache.
 _STEP = 1 << 15
@@ -259,12 +259,12 @@ def _compare(pairs: list[_Pair], atol: float | None, meter: Meter) -> Iterator[D
     meter.expect(sum(pair.a.nbytes + pair.b.nbytes for pair in pairs))
     itemsize = max((t.dtype.itemsize for p in pairs for t in (p.a, p.b)), default=1)
     with (
-        ahead.reading([pair.a for pair in pairs], itemsize=itemsize) as first,
-        ahead.reading([pair.b for pair in pairs], itemsize=itemsize) as second,
+        stream.reading([pair.a for pair in pairs], itemsize=itemsize) as first,
+        stream.reading([pair.b for pair in pairs], itemsize=itemsize) as second,
     ):
         for pair in pairs:
             unlike, largest = 0, 0.0
-            for x, y in zip(ahead.of(pair.a, first), ahead.of(pair.b, second)):
+            for x, y in zip(stream.of(pair.a, first), stream.of(pair.b, second)):
                 more, gap = _gap(x.reshape(-1), y.reshape(-1))
                 unlike, largest = unlike + more, max(largest, gap)
                 meter.tick(x.nbytes + y.nbytes)

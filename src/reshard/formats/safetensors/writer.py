@@ -12,7 +12,7 @@ from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import Tick
 from reshard.formats.safetensors import DTYPES
 from reshard.naming import evidence
-from reshard.storage import ahead
+from reshard.storage import stream
 from reshard.storage.places import Write
 
 _CODES = {name: code for code, name in DTYPES.items()}
@@ -39,7 +39,7 @@ def write(
     data = json.dumps(header, separators=(",", ":")).encode()
     data += b" " * (-len(data) % _ALIGNMENT)
     write(len(data).to_bytes(8, "little") + data)
-    with ahead.reading(ordered.values(), memory) as arrays:
+    with stream.reading(ordered.values(), memory) as arrays:
         for array in arrays:
             write(dtypes.as_bytes(array))
             tick(array.nbytes)

@@ -13,7 +13,7 @@ from reshard.core.pieces import Tick
 from reshard.core.progress import Meter
 from reshard.formats.codecs import pickle_writer, plain_records, zip_writer
 from reshard.formats.codecs.pickle_writer import Pickled
-from reshard.storage import ahead
+from reshard.storage import stream
 from reshard.storage.places import Buffer, Write
 from reshard.storage.stream import slabs
 
@@ -24,14 +24,14 @@ def write(
     *,
     meter: Meter | None = None,
     where: str = "the checkpoint",
-    memory: int = ahead.MEMORY_BYTES,
+    memory: int = stream.MEMORY_BYTES,
 ) -> plain_records.Replaced:
     """Write `tree` as `weights_only=True` accepts it. Returns what had to become plain records."""
     tree, replaced = plain_records.plain(tree, where)
     pickled, meter = pickle_writer.dumps(tree, where), meter or Meter()
     meter.expect(sum(tensor.nbytes for tensor in pickled.tensors))
-    with ahead.reading(pickled.tensors, memory) as arrays:
-        write_pickled(write, pickled, meter.tick, lambda tensor: ahead.of(tensor, arrays))
+    with stream.reading(pickled.tensors, memory) as arrays:
+        write_pickled(write, pickled, meter.tick, lambda tensor: stream.of(tensor, arrays))
     return replaced
 
 

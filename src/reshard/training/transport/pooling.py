@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from reshard.core import lazy, tree
-from reshard.core.arrays import Array as Array
 from reshard.core.arrays import wrapped
 from reshard.core.boxes import Box, Shape
 from reshard.core.errors import MismatchError, ReshardError
