@@ -9,9 +9,11 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.checkpoint.metadata import TensorProperties
@@ -19,7 +21,6 @@ from torch.futures import Future
 
 from reshard.core import torch_bridge, tree
 from reshard.core.errors import MismatchError, UnsupportedError, count, listing
-from reshard.core.findings import Finding
 from reshard.core.index import Index
 from reshard.core.lazy import LazyTensor
 from reshard.core.revive import allowed_classes
@@ -35,7 +36,7 @@ from reshard.training.loading import report, sources
 from reshard.training.loading.plan import Plan
 from reshard.training.loading.restore_values import Rebuilder
 from reshard.training.saving import in_flight
-from reshard.training.transport import devices, exchange, transfer
+from reshard.training.transport import devices, exchange, teams, transfer
 
 # reshard fills the tensors itself, so a planner's own versions of these would never run.
 _BYPASSED = (
@@ -98,12 +99,26 @@ class StorageReader(dcp.StorageReader):
         pass
 
     def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
-        return plan
+        return replace(plan, storage_data=dist.get_rank() if dist.is_initialized() else 0)
 
     def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
-        return plans
+        """DCP does not tell a reader its group, so the ranks find each other through the plans."""
+        among = tuple(plan.storage_data for plan in plans), teams.fresh_name()
+        return [replace(plan, storage_data=among) for plan in plans]
 
     def read_data(self, plan: dcp.LoadPlan, planner: Any) -> Future[None]:
+        team = teams.team_among(*plan.storage_data)
+        work, values = teams.attempt(team, lambda: self._planned(planner))
+        exchange.run(team, transfer.batches(work.wants), ())
+        for item in plan.items:
+            if item.dest_index.fqn in values:
+                _hand_over(planner, item, values.pop(item.dest_index.fqn))
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+    def _planned(self, planner: Any) -> tuple[Plan, dict[str, Any]]:
+        """This rank's copies, checked, and its values that are not tensors."""
         paths = _paths(planner)
         asked = [(path, planner.state_dict[key]) for key, path in paths.items()]
         # The order of a model's names is evidence, so those of other ranks go in their places.
@@ -131,13 +146,10 @@ class StorageReader(dcp.StorageReader):
         if missing and not (planner.allow_partial_load and answers):
             work.findings.refuse(_lacking(self._index, missing))
         work.check_source(self._index.tree)
-        _carry_out(work, self._index.problems)
-        for item in plan.items:
-            if item.dest_index.fqn in values:
-                _hand_over(planner, item, values.pop(item.dest_index.fqn))
-        done: Future[None] = Future()
-        done.set_result(None)
-        return done
+        exchange.run(Alone(), work.check_batches(), ())
+        report.judge([work.findings], work.where, True, self._index.problems).warn()
+        devices.synchronize()
+        return work, values
 
 
 class _Accepting(dict):
@@ -215,11 +227,3 @@ def _hand_over(planner: Any, item: dcp.ReadItem, value: Any) -> None:
         torch.save(value, buffer := io.BytesIO())
         buffer.seek(0)
         planner.load_bytes(item, buffer)
-
-
-def _carry_out(work: Plan, damage: Iterable[Finding]) -> None:
-    """Each rank acts alone: `dcp.load` knows the group, and spreads any error over it."""
-    exchange.run(Alone(), work.check_batches(), ())
-    report.judge([work.findings], work.where, True, damage).warn()
-    devices.synchronize()
-    exchange.run(Alone(), transfer.batches(work.wants), ())

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import reshard
@@ -64,13 +64,23 @@ def _target(placement, dtype=torch.float32):
     }
 
 
+def _through_dcp(path, target, group=None):
+    try:
+        dcp.load(target, storage_reader=reshard.StorageReader(path), process_group=group)
+    except dcp.CheckpointException as error:
+        raise error.failures[0][0] from None
+
+
 def _load(path, way):
     if way == "rank 0":
         path = None if dist.get_rank() else path
     placement = {"columns": Shard(1), "shared": Replicate()}.get(way, Shard(0))
     target = _target(placement, torch.float64 if way == "cast" else torch.float32)
     with mock.patch.object(transfer, "_SHARE_BYTES", 1 << 19):
-        reshard.load(path, target, share_reads=way == "shared")
+        if way == "StorageReader":
+            _through_dcp(path, target)
+        else:
+            reshard.load(path, target, share_reads=way == "shared")
     return target
 
 
@@ -89,7 +99,7 @@ def _sound_then_damaged(folder, producer, way):
     return nbytes / (12 * _ROWS * _COLUMNS), str(raised.value)
 
 
-@pytest.mark.parametrize("way", ["rows", "columns", "cast", "shared", "rank 0"])
+@pytest.mark.parametrize("way", ["rows", "columns", "cast", "shared", "rank 0", "StorageReader"])
 @pytest.mark.parametrize(
     ("producer", "size"), [("views", 3), ("torch", 2), ("stock", 4), ("own", 2)]
 )
@@ -98,6 +108,26 @@ def test_a_flipped_bit_stops_every_rank(ranks, files, producer, size, way):
     assert len(set(messages)) == 1
     if producer != "own":  # whose blocks are each checked whole
         assert sum(shares) < (size if way == "columns" else 1) + 0.01
+
+
+def _on_two_of_three_ranks(folder):
+    group = dist.new_group([0, 2])
+    if dist.get_rank() == 1:
+        return
+    mesh, zeros = DeviceMesh.from_group(group, "cpu"), torch.zeros(_ROWS, _COLUMNS)
+    target = {"w1": distribute_tensor(zeros, mesh, [Shard(0)], src_data_rank=None)}
+    with pytest.raises(reshard.DamageError, match="CRC-32"):
+        _through_dcp(folder / "torch-bad", target, group)
+    with pytest.raises(reshard.MismatchError, match="absent"):  # and the other rank does not hang
+        _through_dcp(
+            folder / "torch", target | {"absent": zeros} if dist.get_rank() else target, group
+        )
+    _through_dcp(folder / "torch", target, group)
+    assert torch.equal(target["w1"].full_tensor(), _views()["w1"])
+
+
+def test_storage_reader_finds_the_ranks_of_a_subgroup(ranks, files):
+    ranks(3).run(_on_two_of_three_ranks, files)
 
 
 def _one_view(path):
@@ -136,7 +166,7 @@ def _convert(folder, dest, to):
         reshard.convert(folder / "views-bad", dest / "bad", **options)
 
 
-@pytest.mark.parametrize("to", ["dcp", "torch", "safetensors"])
+@pytest.mark.parametrize("to", ["dcp", "torch", "safetensors", "hf"])
 def test_convert_publishes_no_flipped_bit(ranks, files, tmp_path, to):
     ranks(3).run(_convert, files, tmp_path, to)
     assert [path.name for path in tmp_path.iterdir()] == ["sound"]

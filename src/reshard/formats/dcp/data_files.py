@@ -175,7 +175,7 @@ def _content(
 ) -> Summer:
     summer = Summer(write)
     if isinstance(item, Pickled):
-        torch_save_writer.write_pickled(summer.add, item, tick, lambda t: stream.of(t, arrays))
+        torch_save_writer.write_pickled(summer.add, item, arrays, tick)
         return summer
     for array in stream.of(item, arrays):
         summer.add(dtypes.as_bytes(array))

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from reshard.core import dtypes, lazy, limits
+from reshard.core import dtypes, lazy, limits, packing
 from reshard.core.equality import same
 from reshard.core.errors import parsing
 from reshard.core.lazy import LazyTensor
@@ -23,6 +23,7 @@ from reshard.formats.safetensors import writer as safetensors_writer
 from reshard.naming import evidence
 from reshard.storage import drafts
 from reshard.storage.places import Place
+from reshard.storage.tally import Tally
 
 CONFIG = "config.json"
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -102,11 +103,11 @@ def plan(
             f"No {CONFIG} was found, and transformers needs one. Name the folder that has it "
             "with --config-from."
         )
-    groups = _sharded(kept, shard_bytes)
-    if len(groups) == 1:
+    groups = list(packing.batches(kept.items(), lambda item: item[1].nbytes, shard_bytes))
+    if len(groups) <= 1:
         return Folder({f"{stem}.safetensors": kept}, aliases, text, small, notes)
     shards = {
-        f"{stem}-{number:05}-of-{len(groups):05}.safetensors": group
+        f"{stem}-{number:05}-of-{len(groups):05}.safetensors": dict(group)
         for number, group in enumerate(groups, 1)
     }
     homes = {name: file for file, group in shards.items() for name in group}
@@ -174,18 +175,6 @@ def _aliases(
     return aliases, notes
 
 
-def _sharded(tensors: Mapping[str, LazyTensor], limit: int) -> list[dict[str, LazyTensor]]:
-    groups: list[dict[str, LazyTensor]] = [{}]
-    nbytes = 0
-    for name, tensor in tensors.items():
-        if nbytes and nbytes + tensor.nbytes > limit:
-            groups.append({})
-            nbytes = 0
-        groups[-1][name] = tensor
-        nbytes += tensor.nbytes
-    return groups
-
-
 def write(place: Place, folder: Folder, team: Team, meter: Meter, memory: int) -> None:
     """Write into a draft folder, each rank its share of the shards, and then publish it."""
 
@@ -206,10 +195,10 @@ def write(place: Place, folder: Folder, team: Team, meter: Meter, memory: int) -
             aliases = {alias: kept for alias, kept in folder.aliases.items() if kept in shard}
             text = folder.text if name == next(iter(folder.shards)) else {}
             with (draft / name).create() as write:
-                safetensors_writer.write(write, shard, meter.tick, memory, text | aliases)
+                safetensors_writer.write(write, shard, meter.tick, memory, text | aliases, tally)
         return {name: (draft / name).size() for name, _ in mine}
 
-    def finish(written: list[dict[str, int]]) -> list[None]:
+    def finish(_: list[None]) -> list[None]:
         commit.confirm(draft, {name: size for sizes in written for name, size in sizes.items()})
         index = [name for name in folder.small if name.endswith(_INDEX)]
         for name in index:
@@ -221,8 +210,13 @@ def write(place: Place, folder: Folder, team: Team, meter: Meter, memory: int) -
 
     name = team.decide(lambda: None, begin)
     draft = place if name is None else place.parent / name
+    # A record may feed several shards. A lone shard is checked before its file is complete.
+    tally = Tally() if len(folder.shards) > 1 else None
     try:
-        team.decide(write_mine, finish)
+        written = team.share(write_mine)
+        if tally:
+            tally.settle(team)
+        team.decide(lambda: None, finish)
     except BaseException:
         drafts.discard(draft)
         raise

@@ -14,6 +14,7 @@ from reshard.formats.safetensors import DTYPES
 from reshard.naming import evidence
 from reshard.storage import stream
 from reshard.storage.places import Write
+from reshard.storage.tally import Tally
 
 _CODES = {name: code for code, name in DTYPES.items()}
 _METADATA = "__metadata__"
@@ -28,6 +29,7 @@ def write(
     tick: Tick,
     memory: int,
     metadata: Mapping[str, str],
+    tally: Tally | None = None,
 ) -> None:
     # The widest types go first, which aligns every tensor without the gaps that readers refuse.
     ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
@@ -39,7 +41,7 @@ def write(
     data = json.dumps(header, separators=(",", ":")).encode()
     data += b" " * (-len(data) % _ALIGNMENT)
     write(len(data).to_bytes(8, "little") + data)
-    with stream.reading(ordered.values(), memory) as arrays:
+    with stream.reading(ordered.values(), memory, tally=tally) as arrays:
         for array in arrays:
             write(dtypes.as_bytes(array))
             tick(array.nbytes)

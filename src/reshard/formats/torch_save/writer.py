@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,6 @@ from reshard.formats.codecs import pickle_writer, plain_records, zip_writer
 from reshard.formats.codecs.pickle_writer import Pickled
 from reshard.storage import stream
 from reshard.storage.places import Buffer, Write
-from reshard.storage.stream import slabs
 
 
 def write(
@@ -31,18 +30,17 @@ def write(
     pickled, meter = pickle_writer.dumps(tree, where), meter or Meter()
     meter.expect(sum(tensor.nbytes for tensor in pickled.tensors))
     with stream.reading(pickled.tensors, memory) as arrays:
-        write_pickled(write, pickled, meter.tick, lambda tensor: stream.of(tensor, arrays))
+        write_pickled(write, pickled, arrays, meter.tick)
     return replaced
 
 
 def write_pickled(
-    write: Write,
-    pickled: Pickled,
-    tick: Tick | None = None,
-    read: Callable[[LazyTensor], Iterable[np.ndarray]] = slabs,
+    write: Write, pickled: Pickled, arrays: Iterator[np.ndarray], tick: Tick | None
 ) -> None:
+    """`arrays` is a stream of the pickle's tensors."""
+
     def parts(tensor: LazyTensor) -> Iterator[Buffer]:
-        for slab in read(tensor):
+        for slab in stream.of(tensor, arrays):
             yield dtypes.as_bytes(slab)
             if tick:
                 tick(slab.nbytes)

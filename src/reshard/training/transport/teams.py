@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import wraps
@@ -34,7 +34,7 @@ Group = Any  # a `ProcessGroup`, or None for the default one
 _TIMEOUT = timedelta(minutes=30)
 _TO_LEADER, _FROM_LEADER, _DATA, _NEVER_SENT = range(4)
 
-_lines: WeakKeyDictionary[Any, dict[tuple[int, bool], _Line]] = WeakKeyDictionary()
+_lines: WeakKeyDictionary[Any, dict[Hashable, _Line]] = WeakKeyDictionary()
 
 
 def team_for(group: Group, collective: bool, background: bool = False) -> Team:
@@ -42,13 +42,45 @@ def team_for(group: Group, collective: bool, background: bool = False) -> Team:
     if not collective or not (dist.is_available() and dist.is_initialized()):
         return Alone()
     group = dist.group.WORLD if group is None else group
-    _, size = position_in(group)
+    rank, size = position_in(group)
     if size == 1:
         return Alone()
     known, key = _lines.setdefault(group, {}), (os.getpid(), background)
     if key not in known or known[key].broken:
-        known[key] = _Line(group)
+        with _connecting():
+            name = [fresh_name()]
+            dist.broadcast_object_list(name, dist.get_global_rank(group, 0), group)
+            known[key] = _Line(name[0], rank, size, _timeout(group))
     return Ranks(known[key], _timeout(group), background)
+
+
+def team_among(ranks: tuple[int, ...], name: str) -> Team:
+    """The team of these global ranks, whose group is not known. They pass one `fresh_name`."""
+    if len(ranks) == 1:
+        return Alone()
+    world = dist.group.WORLD
+    known, key = _lines.setdefault(world, {}), (os.getpid(), ranks)
+    if key not in known or known[key].broken:
+        with _connecting():
+            known[key] = _Line(name, ranks.index(dist.get_rank()), len(ranks), _timeout(world))
+    return Ranks(known[key], _timeout(world), background=False)
+
+
+def fresh_name() -> str:
+    """A restarted job may find the last one's addresses in the store, under any fixed name."""
+    return f"reshard/{os.urandom(8).hex()}"
+
+
+@contextmanager
+def _connecting() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise ReshardError(
+            f"Rank {dist.get_rank()} cannot connect to the other ranks over gloo: {error}",
+            "Every rank of the group must make this call; pass collective=False to act alone. "
+            "If the hosts cannot reach each other by name, set GLOO_SOCKET_IFNAME.",
+        ) from error
 
 
 def position_in(group: Group) -> tuple[int, int]:
@@ -92,21 +124,10 @@ class _Failure(NamedTuple):
 class _Line:
     """The connections among a group's ranks, which are kept from one call to the next."""
 
-    def __init__(self, group: Group) -> None:
-        self.rank, self.size = position_in(group)
-        self.broken = False
-        try:
-            # A fresh name, because a restarted job may find the last one's addresses in the store.
-            name = [f"reshard/{os.urandom(8).hex()}"]
-            dist.broadcast_object_list(name, dist.get_global_rank(group, 0), group)
-            store = dist.PrefixStore(name[0], dist.distributed_c10d._get_default_store())
-            self.gloo: Any = dist.ProcessGroupGloo(store, self.rank, self.size, _timeout(group))
-        except RuntimeError as error:
-            raise ReshardError(
-                f"Rank {self.rank} cannot connect to the other ranks over gloo: {error}",
-                "Every rank of the group must make this call; pass collective=False to act alone. "
-                "If the hosts cannot reach each other by name, set GLOO_SOCKET_IFNAME.",
-            ) from error
+    def __init__(self, name: str, rank: int, size: int, timeout: timedelta) -> None:
+        self.rank, self.size, self.broken = rank, size, False
+        store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
+        self.gloo: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
 
     def hang_up(self) -> None:
         """Fail the ranks that are waiting for this one. The next call connects anew."""
