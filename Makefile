@@ -3,14 +3,21 @@ PYTHON ?= python3
 TORCH ?= 2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Without bytecode, each of the hundreds of processes that the tests start would compile reshard.
+PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q
+# A file stays in one worker, whose ranks keep what torch has worked out about the file's layouts.
+PARALLEL := --numprocesses=logical --maxprocesses=4 --dist=loadfile
 
-.PHONY: demo test lint fuzz kills compat benchmark
+.PHONY: demo test quick lint fuzz kills compat benchmark
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -q
+	$(PYTEST) $(PARALLEL)
+
+quick: $(VENV)/.dev
+	$(PYTEST) $(PARALLEL) --quick
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -19,10 +26,10 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 fuzz: $(VENV)/.dev
-	RESHARD_FUZZ_ROUNDS=5000 $(BIN)/python -m pytest -q tests/fuzz
+	RESHARD_FUZZ_ROUNDS=5000 $(PYTEST) tests/fuzz
 
 kills: $(VENV)/.dev
-	RESHARD_KILLS=200 $(BIN)/python -m pytest -q -k kill
+	RESHARD_KILLS=200 $(PYTEST) -k kill
 
 compat:
 	$(PYTHON) tests/compat.py

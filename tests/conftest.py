@@ -1,10 +1,44 @@
 import gc
 import os
+from collections import defaultdict
 
 import pytest
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+_QUICK_CASES = 3
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick",
+        action="store_true",
+        help=f"run up to {_QUICK_CASES} cases of each test, except those marked slow, and those "
+        "that need ranks or an S3 server and are not marked quick",
+    )
+
+
+def _is_quick(item):
+    if item.get_closest_marker("slow"):
+        return False
+    return item.get_closest_marker("quick") or not {"ranks", "s3_server"} & set(item.fixturenames)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("quick"):
+        return
+    cases = defaultdict(list)
+    for item in filter(_is_quick, items):
+        cases[item.function].append(item)
+    chosen = {
+        found[len(found) * n // _QUICK_CASES]
+        for found in cases.values()
+        for n in range(_QUICK_CASES)
+    }
+    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+    items[:] = [item for item in items if item in chosen]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -23,6 +23,7 @@ SAME = "carries on with the same losses"
         ("experts", "with their moments", 3),
     ],
 )
+@pytest.mark.slow
 def test_an_example(tmp_path, name, words, times):
     script = EXAMPLES / f"{name}.py"
     sizes = re.findall(r"--nproc-per-node (\d+)", script.read_text())
@@ -33,6 +34,7 @@ def test_an_example(tmp_path, name, words, times):
     assert "".join(printed).count(words) == times
 
 
+@pytest.mark.slow
 def test_the_demo_on_a_small_llama(tmp_path):
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast

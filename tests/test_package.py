@@ -92,6 +92,7 @@ def _git_url(project):
 
 
 @pytest.mark.parametrize("package", [_wheel, _git_url])
+@pytest.mark.slow
 def test_the_installed_command_works_without_torch(tmp_path, package):
     project, programs = tmp_path / "project", tmp_path / "env/bin"
     shutil.copytree(REPOSITORY / "src/reshard", project / "src/reshard")

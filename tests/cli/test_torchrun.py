@@ -28,6 +28,7 @@ def port():
         yield number
 
 
+@pytest.mark.slow
 def test_two_agents_on_loopback_share_a_conversion(tmp_path, port):
     launch = f"-m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --master-port {port}"
     job = ["-m", "reshard", "convert", CASE.path, tmp_path / "out", "--to", "dcp"]

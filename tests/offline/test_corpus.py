@@ -86,6 +86,7 @@ for source, out in json.loads(sys.argv[1]):
 """
 
 
+@pytest.mark.slow
 def test_needs_no_torch(tmp_path):
     chosen = [case for case in cases() if case.facts["self_describing"]]
     jobs = json.dumps([(str(case.path), str(tmp_path / case.name)) for case in chosen])

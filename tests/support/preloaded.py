@@ -3,10 +3,16 @@
 import gc
 import importlib
 
+import reshard
+
 _MODULES = ["torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.run", "live"]
 
 gc.disable()
-for module in _MODULES:
-    importlib.import_module(module)
-gc.freeze()  # or each child's collections would walk all of it, and so copy its pages
-gc.enable()
+try:
+    for module in _MODULES:
+        importlib.import_module(module)
+    for name in ("save", "load", "convert", "Checkpointer"):
+        getattr(reshard, name)
+finally:
+    gc.freeze()  # or each child's collections would walk all of it, and so copy its pages
+    gc.enable()

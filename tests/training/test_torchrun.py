@@ -1,6 +1,7 @@
 """Jobs as users launch them: restarted by the agent, and spread over two nodes."""
 
 import live
+import pytest
 import torch
 from jobs import torchrun
 
@@ -40,6 +41,7 @@ def _losses(folder, rank):
     return [line.split() for line in (folder / f"losses-{rank}").read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_a_killed_worker_resumes_by_itself_and_then_on_more_ranks(tmp_path):
     (script := tmp_path / "job.py").write_text(_KILLED)
     straight, killed = tmp_path / "straight", tmp_path / "killed"
@@ -55,6 +57,7 @@ def test_a_killed_worker_resumes_by_itself_and_then_on_more_ranks(tmp_path):
     assert steps.numpy() == 20
 
 
+@pytest.mark.slow
 def test_two_agents_save_and_load_together(tmp_path):
     (script := tmp_path / "job.py").write_text(_TWO_NODES)
     torchrun(2, script, tmp_path, nodes=2)

@@ -29,6 +29,7 @@ def _is_refused(folder, file):
     return False
 
 
+@pytest.mark.slow
 def test_each_byte_flipped(tmp_path, files):
     """A byte that only stock DCP reads does not fail a load, and `verify` finds that too."""
     for file, data in files.items():
@@ -43,6 +44,7 @@ def test_each_byte_flipped(tmp_path, files):
         assert refused
 
 
+@pytest.mark.slow
 def test_each_file_cut_at_each_length(tmp_path, files):
     for file, data in files.items():
         for length in reversed(range(len(data))):

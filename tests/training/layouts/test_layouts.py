@@ -78,6 +78,7 @@ def test_dp3_tp2_agrees_with_a_model_that_was_never_split(ranks, tmp_path):
     ("source", "target"),
     [("fsdp1", "fsdp2_tp"), ("fsdp2", "fsdp1_flat"), ("fsdp1_flat", "zero"), ("tp", "fsdp1")],
 )
+@pytest.mark.quick
 def test_tied_weights(ranks, tmp_path, source, target):
     expected = ranks(3).run(_save, source, 1, tmp_path, tied=True)[0]
     ranks(2).run(_load, target, 1, tmp_path, expected, warm=False, tied=True)

@@ -69,5 +69,6 @@ def test_into_a_plain_model(case):
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.quick
 def test_into_fsdp2_on_3_ranks(ranks, case):
     ranks(3).run(_check, case.name, "fsdp2")
