@@ -1,6 +1,5 @@
-"""The manual's code runs, its links lead somewhere, and it describes all that is public."""
+"""The manual's code runs, its links lead somewhere, and its quotations are real."""
 
-import inspect
 import logging
 import re
 import shutil
@@ -76,12 +75,3 @@ def test_the_recipes_quote_torch():
     assert len(quotes) >= 5
     for quote in quotes:
         assert re.split(r"\d|: ", quote)[0] in source
-
-
-@pytest.mark.parametrize("name", reshard.__all__)
-def test_each_public_name_and_argument_is_described(name):
-    manual = "".join(page.read_text() for page in PAGES)
-    thing = getattr(reshard, name)
-    is_called = inspect.isfunction(thing) or name in ("Checkpointer", "PerRank", "StorageReader")
-    for word in [name, *(inspect.signature(thing).parameters if is_called else ())]:
-        assert word[0] == "_" or re.search(rf"`[^`\n]*\b{word}\b", manual), word

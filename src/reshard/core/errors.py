@@ -18,6 +18,9 @@ class ReshardError(Exception):
     too. A text of several lines is given as a list of them.
     """
 
+    where: str
+    cause: str
+    remedy: str
     #: True if a load had begun to write into its target when it failed.
     target_modified: bool = False
     #: Lines that follow the remedy: the call's other faults, or the ranks that saw this one.
