@@ -8,6 +8,7 @@ import threading
 import time
 import tracemalloc
 from contextlib import contextmanager
+from unittest import mock
 
 import live
 import pytest
@@ -98,6 +99,7 @@ save("first")
 signal.signal(signal.SIGALRM, lambda *_: sys.exit())
 signal.setitimer(signal.ITIMER_REAL, 0.05)
 save("never")
+time.sleep(600)  # on a busy machine, the signal may not have come yet
 """
 
 
@@ -120,9 +122,8 @@ def test_the_interpreter_waits_for_a_save_to_an_object_store(s3):
 
 
 @contextmanager
-def _signalled(handler):
+def _handled(handler):
     before = signal.signal(signal.SIGALRM, handler)
-    signal.setitimer(signal.ITIMER_REAL, 0.1)
     try:
         yield
     finally:
@@ -133,7 +134,8 @@ def _signalled(handler):
 def test_a_save_after_ctrl_c_leaves_the_running_ones_snapshot_alone(tmp_path):
     with held_up(background, "write") as gate:
         first = reshard.save_async(tmp_path / "a", {"t": torch.zeros(9)})
-        with pytest.raises(KeyboardInterrupt), _signalled(signal.default_int_handler):
+        with pytest.raises(KeyboardInterrupt), _handled(signal.default_int_handler):
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
             reshard.save_async(tmp_path / "b", {"t": torch.ones(9)})
         threading.Timer(0.2, gate.set).start()
         reshard.save_async(tmp_path / "b", {"t": torch.ones(9)}).result()
@@ -160,7 +162,11 @@ def test_threads_and_signal_handlers_do_not_share_a_snapshot(tmp_path):
         for thread in threads:
             getattr(thread, step)()
     assert [reshard.open(tmp_path / name)["t"].numpy().sum() for name in "012"] == [0, 9, 18]
-    with _signalled(lambda *_: save(4)), pytest.raises(reshard.ReshardError, match="set a flag"):
+    with (
+        _handled(lambda *_: save(4)),
+        mock.patch.object(_Slow, "state_dict", lambda _: signal.raise_signal(signal.SIGALRM)),
+        pytest.raises(reshard.ReshardError, match="set a flag"),
+    ):
         save(3)
 
 

@@ -172,6 +172,7 @@ def test_ctrl_c_on_one_rank_frees_the_others_and_the_next_call_works(ranks, tmp_
 
 
 def _slower_than_the_timeout(path):
+    dist.barrier()  # or a rank that is still importing this file would use up the timeout
     group = dist.new_group(timeout=timedelta(seconds=3))
 
     def progress(done, total):
