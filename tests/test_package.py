@@ -71,9 +71,21 @@ def _run(*command, **options):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
 
 
-def test_importing_it_does_not_import_torch():
-    code = "import sys, reshard; reshard.open, reshard.convert; print('torch' in sys.modules)"
-    assert _run(sys.executable, "-c", code) == "False\n"
+_IMPORT_ALL = """
+import importlib, pkgutil, sys, reshard
+
+reshard.open, reshard.convert
+for layer in {found.name for found in pkgutil.iter_modules(reshard.__path__) if found.ispkg}:
+    if layer not in ("training", "integrations"):
+        package = importlib.import_module(f"reshard.{layer}")
+        for module in pkgutil.walk_packages(package.__path__, f"reshard.{layer}."):
+            importlib.import_module(module.name)
+print(sorted({"torch", "transformers", "reshard.formats.dcp.writer"} & sys.modules.keys()))
+"""
+
+
+def test_only_training_and_integrations_import_torch():
+    assert _run(sys.executable, "-c", _IMPORT_ALL) == "['reshard.formats.dcp.writer']\n"
 
 
 def _wheel(project):
