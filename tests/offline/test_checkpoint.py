@@ -28,8 +28,10 @@ def test_is_a_read_only_mapping_of_the_stored_tree(source, trained):
 def test_only_wrapper_segments_go(saved):
     weights = {"_orig_mod.model.submodule.module.w": torch.ones(2), "model.module": torch.ones(1)}
     assert list(reshard.open(saved(weights)).model) == ["model.submodule.w", "model.module"]
-    with pytest.raises(reshard.MismatchError, match=r"module\.w, w are the same name"):
-        reshard.open(saved({"module.w": torch.ones(2), "w": torch.ones(2)})).model  # noqa: B018
+    twins = {"module.w": torch.ones(2), "w": torch.ones(2)}
+    assert list(reshard.open(saved(twins)).model) == ["module.w", "w"]
+    with pytest.raises(reshard.MismatchError, match=r"_orig_mod\.w, w are the same name"):
+        reshard.open(saved({"_orig_mod.w": torch.ones(2), "w": torch.ones(2)})).model  # noqa: B018
 
 
 def test_a_copy_of_the_model_is_a_rival(saved, trained):

@@ -166,7 +166,8 @@ def test_the_optimizer_follows_a_rename(source, trained):
         ({"only": "modle"}, "nothing matches modle.\nThe entries are model, optimizer, step"),
         ({"drop": "*"}, "nothing to write"),
         ({"only": "step", "flat": True}, "nothing to write"),
-        ({"rename": {"block": "layer"}}, "changes no name"),
+        ({"rename": {"block": "layer"}}, "match no name: block"),
+        ({"rename": str.lower}, "changes no name"),
         ({"rename": {"head": "embed"}}, "both embed.weight, head.weight"),
         ({"dtype": "int8"}, "only to floating-point"),
         ({"as_is": True, "flat": True}, "one or the other"),
@@ -282,8 +283,8 @@ def test_a_model_in_parts_is_not_exported_by_half(saved, tmp_path):
             reshard.convert(saved({"model": model}), out)
     reshard.convert(saved({"model": parts}), out, at="model")
     assert set(safetensors.torch.load_file(out)) == {"encoder.0.weight", "decoder.0.weight"}
-    (note,) = reshard.convert(saved(parts), out, force=True).notes
-    assert 'taken to be "encoder", which is larger than "decoder"' in note
+    with pytest.raises(reshard.MismatchError, match=r'"encoder", "decoder".\n.*at='):
+        reshard.convert(saved(parts), out, force=True)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -300,9 +301,10 @@ def test_rules_and_choices_that_do_nothing_are_named(tmp_path):
         reshard.convert(weights, out, only=[])
     with pytest.raises(reshard.MismatchError, match="the name ''"):
         reshard.convert(weights, out, rename={"a.b.weight": ""})
-    rules = {re.compile("a"): "x", re.compile("b"): "y", "typo": "z"}
-    (note,) = reshard.convert(weights, out, flat=True, rename=rules).notes
-    assert "changed nothing: re:b, typo." in note and list(torch.load(out)) == ["x.b.weight"]
+    with pytest.raises(reshard.MismatchError, match=r"match no name: typo\."):
+        reshard.convert(weights, out, rename={re.compile("^a"): "x", "typo": "z"})
+    reshard.convert(weights, out, flat=True, rename={"a": "x", "done_before": "a.b"})
+    assert list(torch.load(out)) == ["x.b.weight"]
 
 
 def test_damage_is_reported_with_its_cause(saved, tmp_path):

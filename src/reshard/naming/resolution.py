@@ -109,7 +109,7 @@ class Resolution:
     def optimizer(self, path: tree.Path) -> StoredOptimizer:
         """Keyed by the weights' plain names where those are proved, and else by the stored ids."""
         stored = self.named(self.stored_optimizer(path), path)
-        if stored.by_name or not self._knows_groups(stored):
+        if stored.by_name or not self.knows_groups(stored):
             return stored
         named = self._onto_given(stored, self.choices.names_for(tree.dotted(path), OPTIMIZER))
         return stored.rekeyed({k: self._spelling.get(n, n) for n, k in named.labels.items()})
@@ -132,7 +132,7 @@ class Resolution:
 
     def with_ids(self, stored: StoredOptimizer) -> StoredOptimizer:
         """A named optimizer under the ids of `model=`. Savers sort names, so theirs show none."""
-        if not self._knows_groups(stored):
+        if not self.knows_groups(stored):
             cause = "the optimizer state is keyed by name, and ids need the optimizer's own order."
             raise MismatchError(cause, FACTORY, stored.where)
         live, _ = self._given
@@ -162,7 +162,8 @@ class Resolution:
             found = {n: pairs.get(n, tied[tie]).stored for n, tie in ties.items() if tie in tied}
         return found
 
-    def _knows_groups(self, stored: StoredOptimizer) -> bool:
+    def knows_groups(self, stored: StoredOptimizer) -> bool:
+        """Whether `model=` shows the members of an optimizer's groups."""
         return bool(self.outline and (self.outline.groups is not None or len(stored.groups) == 1))
 
     @cached_property
@@ -216,7 +217,7 @@ class Resolution:
         self, stored: StoredOptimizer, label: str, live: WantedOptimizer, homes: list[Home]
     ) -> StoredOptimizer:
         """For a load: `model=` names the ids as the saved model, and the target takes the names."""
-        if not self.outline or stored.by_name or not self._knows_groups(stored):
+        if not self.outline or stored.by_name or not self.knows_groups(stored):
             return stored
         paths = {tree.dotted(path): path for path in optimizers.find(self.root)}
         is_sure = self.outline.groups is not None and len(paths) == 1

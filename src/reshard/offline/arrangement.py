@@ -75,7 +75,7 @@ def arrange(source: Resolution, selection: Selection, keys: str | None = None) -
         root[OPTIMIZER] = Deferred(lambda: _keyed(source, path, keys))
         aliases[OPTIMIZER] = [tree.dotted(path)] if path else []
         taken.append(path)
-        if keys == "ids" and MODEL in root and source.outline:
+        if keys == "ids" and MODEL in root and source.knows_groups(source.stored_optimizer(path)):
             root[MODEL] = _in_order(weights, source.given_order)
     ours, moved = list(root), {}
     others = stored_models.without(source.root, taken)
@@ -96,7 +96,8 @@ def arrange(source: Resolution, selection: Selection, keys: str | None = None) -
 def _keyed(source: Resolution, path: tree.Path, keys: str | None) -> dict:
     stored = source.stored_optimizer(path)
     if keys == "ids":
-        stored = source.with_ids(source.optimizer(path)) if stored.by_name else stored
+        if stored.by_name or source.knows_groups(stored):
+            stored = source.with_ids(source.optimizer(path))
     else:
         stored = source.with_names(path) if keys == "names" else source.optimizer(path)
     is_models = source.twins.is_mine(source.owner(path))

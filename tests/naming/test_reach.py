@@ -1,0 +1,269 @@
+"""`at` and `rename` reach all that hangs on a weight, in a load and in a conversion before it."""
+
+import re
+
+import pytest
+import torch
+from torch import nn
+from torch.optim.swa_utils import AveragedModel
+from torch.testing import assert_close
+
+import reshard
+
+
+def net(order="bca"):
+    return nn.ModuleDict({name: nn.Linear(4, 4) for name in order})
+
+
+def stepped(optimizer):
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = torch.randn_like(parameter)
+    optimizer.step()
+    return optimizer
+
+
+def held(layer, *optimizers):
+    """A layer's tensors, and their moments."""
+    found = dict(layer.state_dict())
+    for number, optimizer in enumerate(optimizers):
+        for name, one in layer.named_parameters():
+            found |= {(number, name, k): v for k, v in optimizer.state.get(one, {}).items()}
+    return found
+
+
+def same(found, expected):
+    assert_close(found, expected, rtol=0, atol=0)
+
+
+def torch_save(path, state):
+    torch.save({key: part.state_dict() for key, part in state.items()}, path)
+
+
+def directly(path, state, strict=True, **options):
+    reshard.load(path, state, strict=strict, **options)
+
+
+def converted(to):
+    def load(path, state, strict=True, **options):
+        reshard.convert(path, path.with_name("converted"), to=to, **options)
+        reshard.load(path.with_name("converted"), state, strict=strict)
+
+    return load
+
+
+writers = pytest.mark.parametrize("write", [reshard.save, torch_save])
+ways = pytest.mark.parametrize(
+    "load", [directly, converted("torch"), converted("dcp")], ids=["load", "torch", "dcp"]
+)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "saved"
+
+
+@ways
+@writers
+@pytest.mark.parametrize(
+    "rename",
+    [{"c": "z"}, {re.compile(r"^c\."): "z."}, lambda name: re.sub(r"^c\.", "z.", name)],
+    ids=["segments", "pattern", "function"],
+)
+def test_a_rename_reaches_every_optimizer_and_the_average(path, write, load, rename):
+    def job(order):
+        model = net(order)
+        return {
+            "model": model,
+            "ema": AveragedModel(net(order)),
+            "matrices": torch.optim.Adam(p for p in model.parameters() if p.ndim == 2),
+            "vectors": torch.optim.Adam(p for p in model.parameters() if p.ndim == 1),
+        }
+
+    source, target = job("bca"), job("bza")
+    stepped(source["matrices"]), stepped(source["vectors"])
+    write(path, source)
+    load(path, target, at="model", rename=rename)
+    for old, new in zip("bca", "bza"):
+        same(
+            held(target["model"][new], target["matrices"], target["vectors"]),
+            held(source["model"][old], source["matrices"], source["vectors"]),
+        )
+        same(held(target["ema"].module[new]), held(source["ema"].module[old]))
+
+
+def job(order="bca"):
+    return {"model": (model := net(order)), "optimizer": torch.optim.Adam(model.parameters())}
+
+
+def trained(order="bca"):
+    stepped((state := job(order))["optimizer"])
+    return state
+
+
+@ways
+def test_a_swap_takes_named_moments_along_and_refuses_ids(path, load):
+    source, target, swap = trained(), job(), {"b": "c", "c": "b"}
+    torch_save(path.with_name("ids.pt"), source)
+    with pytest.raises(reshard.MismatchError, match="names of other weights"):
+        load(path.with_name("ids.pt"), target, rename=swap)
+    reshard.save(path, source)
+    load(path, target, rename=swap)
+    for old, new in swap.items():
+        expected = held(source["model"][old], source["optimizer"])
+        same(held(target["model"][new], target["optimizer"]), expected)
+
+
+@ways
+@writers
+def test_a_layer_that_is_reset_starts_without_moments(path, write, load):
+    source, target = trained(), job()
+    write(path, source)
+    fresh = {name: value.clone() for name, value in held(target["model"]["a"]).items()}
+    load(path, target, rename={"a": None}, strict=False)
+    same(held(target["model"]["a"], target["optimizer"]), fresh)
+    for name in "bc":
+        expected = held(source["model"][name], source["optimizer"])
+        same(held(target["model"][name], target["optimizer"]), expected)
+
+
+@ways
+@writers
+def test_a_shift_of_numbered_layers_moves_no_id(path, write, load):
+    def sequence(*between):
+        model = nn.Sequential(nn.Linear(4, 4), *between, nn.Linear(4, 4), nn.Linear(4, 4))
+        return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+
+    source, target = sequence(), sequence(nn.Dropout())
+    stepped(source["optimizer"])
+    write(path, source)
+    load(path, target, rename={"1": "2", "2": "3"})
+    for old, new in ((0, 0), (1, 2), (2, 3)):
+        expected = held(source["model"][old], source["optimizer"])
+        same(held(target["model"][new], target["optimizer"]), expected)
+
+
+@ways
+def test_ids_do_not_survive_dropping_one_layer_and_adding_another(path, load):
+    torch_save(path, trained("abc"))
+    with pytest.raises(reshard.MismatchError, match="keyed by position"):
+        load(path, job("abc"), rename={"a": None, "b": "a", "c": "b"}, strict=False)
+
+
+@ways
+@pytest.mark.parametrize("key", ["model.c", "c.*", "cc", re.compile("^cc")])
+def test_a_rule_that_matches_nothing_is_refused(path, load, key):
+    reshard.save(path, {"model": net()})
+    with pytest.raises(reshard.MismatchError, match="match no name"):
+        load(path, {"model": net()}, rename={key: None}, strict=False)
+
+
+@ways
+def test_a_rule_whose_work_is_done_is_no_error(path, load):
+    reshard.save(path, {"model": (source := net())})
+    load(path, {"model": (target := net())}, rename={"old": "c"}, strict=False)
+    same(held(target), held(source))
+
+
+def test_a_strict_load_can_hide_nothing_behind_an_idle_rule(path):
+    reshard.save(path, {"model": (source := net())})
+    reshard.load(path, {"model": (target := net())}, rename={"other": None})
+    same(held(target), held(source))
+
+
+def pair(first, second):
+    models = {first: net(), second: net()}
+    parameters = [p for model in models.values() for p in model.parameters()]
+    return models | {"optimizer": torch.optim.Adam(parameters)}
+
+
+@pytest.mark.parametrize("keys", [("q2", "q1"), ("left", "right")])
+def test_at_reaches_an_optimizer_of_two_models(path, keys):
+    source, target = pair("q1", "q2"), pair(*keys)
+    stepped(source["optimizer"])
+    reshard.save(path, source)
+    reshard.load(path, target, at=dict(zip(keys, ("q1", "q2"))))
+    for old, new in zip(("q1", "q2"), keys):
+        same(held(target[new], target["optimizer"]), held(source[old], source["optimizer"]))
+
+
+def twins(*keys):
+    state = {}
+    for key in keys:
+        state[key] = net()
+        state[f"{key}_optimizer"] = torch.optim.Adam(state[key].parameters())
+    return state
+
+
+@writers
+def test_an_optimizer_follows_the_model_that_it_was_saved_with(path, write):
+    source, target = twins("actor", "critic"), job()
+    stepped(source["actor_optimizer"]), stepped(source["critic_optimizer"])
+    write(path, source)
+    reshard.load(path, target, at={"model": "critic"})
+    same(held(*target.values()), held(source["critic"], source["critic_optimizer"]))
+
+
+@writers
+def test_a_network_does_not_take_the_optimizer_of_its_twin(path, write):
+    source = twins("student") | {"teacher": net()}
+    stepped(source["student_optimizer"])
+    write(path, source)
+    with pytest.raises(reshard.MismatchError, match='was saved with "student"'):
+        reshard.load(path, twins("teacher"))
+    reshard.convert(path, path.with_name("teacher"), at="teacher")
+    with pytest.raises(reshard.MismatchError, match='was saved with "student"'):
+        reshard.load(path.with_name("teacher"), job())
+    assert reshard.open(path, at="teacher").optimizer is None
+    target = twins("teacher")
+    reshard.load(path, target, at={"teacher_optimizer": "student_optimizer"})
+    same(
+        held(*target.values()),
+        held(source["student"], source["student_optimizer"]) | held(source["teacher"]),
+    )
+
+
+def test_size_does_not_choose_between_two_networks(path):
+    source = {"generator": nn.Linear(2, 2), "discriminator": nn.Linear(9, 9)}
+    torch_save(path, source)
+    with pytest.raises(reshard.MismatchError, match="at="):
+        reshard.convert(path, path.with_name("model.safetensors"))
+    with pytest.raises(reshard.MismatchError, match="at="):
+        reshard.open(path).model  # noqa: B018
+    reshard.convert(path, path.with_name("both.pt"))
+    expected = {key: model.state_dict() for key, model in source.items()}
+    same(torch.load(path.with_name("both.pt")), expected)
+
+
+def test_what_was_chosen_at_open_holds_in_load(path):
+    source, target = trained("bca") | {"ema": net()}, job("cba")
+    tree = {key: part.state_dict() for key, part in source.items()}
+    torch.save(tree | {"model": dict(sorted(tree["model"].items()))}, path)
+    reshard.load(reshard.open(path, at="model", model=tuple(job("bca").values())), target)
+    same(held(*target.values()), held(source["model"], source["optimizer"]))
+    reshard.load(reshard.open(path, at="ema"), average := net())
+    same(held(average), held(source["ema"]))
+
+
+@writers
+def test_a_list_of_independent_models(path, write):
+    source, target = [net(), net()], [net(), net()]
+    if write is torch_save:
+        torch.save({"critics": [model.state_dict() for model in source]}, path)
+    else:
+        write(path, {"critics": source})
+    reshard.load(path, {"critics": target})
+    same(list(map(held, target)), list(map(held, source)))
+
+
+@ways
+def test_param_names_of_a_submodule(path, load):
+    def part():
+        model = net()
+        return {"model": model, "optimizer": torch.optim.Adam(model["c"].named_parameters())}
+
+    source, target = part(), part()
+    stepped(source["optimizer"])
+    torch_save(path, source)
+    load(path, target)
+    same(held(*target.values()), held(*source.values()))
