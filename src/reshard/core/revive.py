@@ -21,8 +21,10 @@ Allowed = dict[str, Any]
 def allowed_classes(allow: Iterable[Any] | None) -> Allowed:
     """The classes of an `allow=` argument, by the names that a pickle gives them."""
     found = {}
+    if allow and (isinstance(allow, type | str) or not isinstance(allow, Iterable)):
+        allow = [allow]
     for item in allow or ():
-        if not hasattr(item, "__qualname__"):
+        if not (hasattr(item, "__qualname__") and hasattr(item, "__module__")):
             raise UnsupportedError(f"allow= takes classes, not {item!r}. Import it and pass that.")
         # A script's own classes are in `__mp_main__` when multiprocessing spawned it.
         main = item.__module__ in ("__main__", "__mp_main__")

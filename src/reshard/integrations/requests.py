@@ -23,7 +23,7 @@ from reshard.naming.optimizers import StoredOptimizer
 from reshard.naming.placement import Absent, Placement
 from reshard.naming.resolution import Resolution
 from reshard.naming.targets import Target, WantedModel, WantedOptimizer
-from reshard.training.layouts.tensors import tie_key
+from reshard.training.layouts.tensors import is_view_of, tie_key
 
 _GET_STATE_DICT = "Take it with get_state_dict, or load with reshard.load."
 
@@ -71,8 +71,11 @@ def answer(source: Resolution, choices: Choices, wanted: dict, leaves: Collectio
     for path, match in placed.models.items():
         ties = target.models[path].ties
         tied = {ties[name]: leaf for name, leaf in match.pairs.items()}
+        views = match.views(models[path], is_view_of)
         for key, name in plain[path].items():
-            if leaf := match.pairs.get(name) or tied.get(ties[name]):
+            if name in views:
+                answers.kept.add((*path, key))
+            elif leaf := match.pairs.get(name) or tied.get(ties[name]):
                 answers.found[(*path, key)] = Found(leaf.stored, leaf.value)
     for path, ((label, named),) in placed.optimizers.items():
         offered = dict(stepping[path].offered(named, label))

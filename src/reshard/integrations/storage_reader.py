@@ -27,7 +27,7 @@ from reshard.core.revive import allowed_classes
 from reshard.core.team import Alone
 from reshard.core.tree import Path, dotted
 from reshard.integrations.requests import answer, flattened
-from reshard.naming import lookup
+from reshard.naming import evidence, lookup
 from reshard.naming.choices import At, Choices
 from reshard.naming.targets import MODEL
 from reshard.offline.opening import Despite
@@ -67,7 +67,7 @@ class StorageReader(dcp.StorageReader):
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self._source = source
-        self._options = {"despite": despite, "storage_options": storage_options}
+        self._options: dict[str, Any] = {"despite": despite, "storage_options": storage_options}
         self._choices = Choices({MODEL: at} if isinstance(at, str) else at or {}, optimizer_names)
         self._allow = allowed_classes(allow)
 
@@ -90,7 +90,9 @@ class StorageReader(dcp.StorageReader):
         at = {**opened.choices.at, **self._choices.at}
         # DCP compares shapes with what is listed, so a key that `at` leads elsewhere is left out.
         moved = tuple(f"{key}." for key, place in at.items() if key != place)
-        stored = flattened(self._index.tree)
+        root = self._index.tree
+        # So is a declared tie, which may be a view of another shape.
+        stored = [(at, leaf) for at, leaf in flattened(root) if not evidence.is_tie(root, at)]
         found = {path: leaf for path, leaf in stored if not f"{dotted(path)}.".startswith(moved)}
         items = _Accepting({dotted(path): _described(leaf) for path, leaf in found.items()})
         return dcp.Metadata(items, planner_data={dotted(path): path for path in found})

@@ -20,6 +20,7 @@ class Choices:
     at: Mapping[str, str] = field(default_factory=dict)
     optimizer_names: Any = None
     rename: Rename | None = None
+    adapter_name: str | None = None
 
     def __post_init__(self) -> None:
         given = self.optimizer_names

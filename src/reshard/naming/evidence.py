@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from reshard.core import tree
 from reshard.naming.names import WRAPPERS, join, owner
 
 
@@ -95,3 +96,9 @@ def of(node: Any) -> Evidence:
     model = said.get("_model")
     tables = table("_metadata", dict), table("_header", str), table("_ties", str)
     return Evidence(*tables, model if type(model) is str else "")
+
+
+def is_tie(root: Any, path: tree.Path) -> bool:
+    """Whether the file only declares what lies there to be another tensor."""
+    said = getattr(tree.get(root, path[:-1]), "_ties", None)
+    return isinstance(said, dict) and path[-1] in said

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from reshard.core.lazy import LazyTensor
 from reshard.core.values import RankValues
 from reshard.naming import evidence, names, optimizers, renaming
 from reshard.naming.lookup import Found
-from reshard.naming.names import EXTRA_STATE, WRAPPERS, join
+from reshard.naming.names import EXTRA_STATE, WRAPPERS, inside, join
 from reshard.naming.renaming import Renamer
 
 Segments = tuple[str, ...]
@@ -45,6 +45,8 @@ class Match:
     stored: dict[str, Leaf] = field(default_factory=dict)
     #: The `_metadata` of the stored state dict, in its order, under the live modules' names.
     modules: Mapping[str, dict] = field(default_factory=dict)
+    #: Live names that such a file is not meant to have: beside an adapter, the base model's.
+    spared: frozenset[str] = frozenset()
 
     @property
     def versions(self) -> dict[str, dict]:
@@ -54,7 +56,16 @@ class Match:
     @property
     def sources(self) -> dict[str, str]:
         """The stored name of each live name."""
-        return {live: _inside(leaf.stored, self.label) for live, leaf in self.pairs.items()}
+        return {live: inside(leaf.stored, self.label) for live, leaf in self.pairs.items()}
+
+    def views(self, tensors: Mapping[str, Any], lies_in: Callable[[Any, Any], bool]) -> set[str]:
+        """Declared ties that the target has as a view of the other tensor, and fills through it.
+
+        safetensors' `save_model` declares a slice just as it does a second name.
+        """
+        filled = {leaf.stored: tensors.get(name) for name, leaf in self.pairs.items()}
+        tied = {name: leaf.tied_to for name, leaf in self.pairs.items() if leaf.tied_to}
+        return {name for name, to in tied.items() if lies_in(tensors.get(name), filled.get(to))}
 
 
 @dataclass(frozen=True)
@@ -78,6 +89,9 @@ class Search:
 
     def at_top(self, scope: Found) -> Match:
         return self._match(scope, list(self._leaves(scope.node, (), scope.label)), ())
+
+    def is_filled_by(self, found: Collection[str]) -> bool:
+        return {self.wanted[name] for name in found} == set(self.wanted.values())
 
     def _leaves(self, node: Any, owners: Segments, above: str) -> Iterator[Leaf]:
         held = dict(tree.children(node)) if not isinstance(node, RankValues) else {}
@@ -181,13 +195,13 @@ class Search:
         holder, node = join(scope.label, *prefix[:depth]), scope.node
         for key in prefix[:depth]:
             node = {str(k): child for k, child in tree.children(node)}.get(key)
-        new = {_inside(v.stored, holder): used.get(v.stored, n) for n, v in own if not v.dropped}
+        new = {inside(v.stored, holder): used.get(v.stored, n) for n, v in own if not v.dropped}
         return Match(
             label,
             join(scope.prefix, *prefix[depth:]),
             pairs,
             rest,
-            {_inside(leaf.stored, label): leaf for _, leaf in own},
+            {inside(leaf.stored, label): leaf for _, leaf in own},
             evidence.of(node).renamed(new).metadata,
         )
 
@@ -211,7 +225,3 @@ class Search:
 def _is_weight(key: str, value: Any) -> bool:
     value = value[0] if isinstance(value, RankValues) and value else value
     return isinstance(value, LazyTensor) or "." in key or key == EXTRA_STATE
-
-
-def _inside(path: str, label: str) -> str:
-    return "" if path == label else path.removeprefix(f"{label}.") if label else path

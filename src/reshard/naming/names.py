@@ -33,6 +33,11 @@ def is_within(name: str, holder: str) -> bool:
     return not holder or f"{name}.".startswith(f"{holder}.")
 
 
+def inside(name: str, holder: str) -> str:
+    """What a name is called within the module, or the dict, that holds it."""
+    return "" if name == holder else name.removeprefix(f"{holder}.") if holder else name
+
+
 def plain_names(names: Iterable[str], where: str) -> dict[str, str]:
     """Each name's plain name, when there is no model to say which segments are real.
 

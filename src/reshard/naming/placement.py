@@ -11,7 +11,7 @@ from reshard.core import tree
 from reshard.core.errors import MismatchError, ReshardError, extended, listing
 from reshard.core.index import Index
 from reshard.core.tree import Path, dotted
-from reshard.naming import lookup, optimizer_ids, optimizers, positions, renaming
+from reshard.naming import adapters, lookup, optimizer_ids, optimizers, positions, renaming
 from reshard.naming.choices import Choices, is_position
 from reshard.naming.lookup import Found
 from reshard.naming.matching import Leaf, Match, Search
@@ -92,6 +92,8 @@ class _Placer:
 
     def run(self) -> Placement:
         models, stepped = self._target.models, self._target.optimizers
+        if self._choices.adapter_name is not None and not any(self._target.adapters.values()):
+            raise MismatchError("adapter_name= is given, and the target has no PEFT adapter.")
         for path in self._target.paths:
             with self._noting(path):
                 self._look_up(path)
@@ -162,7 +164,7 @@ class _Placer:
         if rename:
             others = [one.ties for at, one in self._target.models.items() if at != path]
             rename = renaming.reaching(rename, ties, renaming.holders(ties, others))
-        search = Search(self._called(path), ties, rename, self._taken(path))
+        search = Search(self._called(path), ties, rename, {*self._taken(path), adapters.BY_NAME})
         found, everything = found and _merged(found, wanted), Found("", self._root)
         match = found and search.within(found) if ties else search.at_top(found or Found("", {}))
         if path and path not in self._at:
@@ -172,6 +174,7 @@ class _Placer:
                 # The key only begins some flat names, so it may be a submodule's.
                 wider = search.within(everything, anywhere=True)
                 match = wider if wider and len(wider.pairs) > len(match.pairs) else match
+        match = self._adapter(path, search, found or everything, match) or match
         if not match and wanted.hooked:  # its hooks may know older names
             match = search.at_top(found or everything)
             match = (
@@ -184,6 +187,16 @@ class _Placer:
             raise self._absent(path, hint)
         self._result.models[path] = match
         self._result.served[path] = {leaf.stored for leaf in match.pairs.values()}
+
+    def _adapter(self, path: Path, search: Search, at: Found, plain: Match | None) -> Match | None:
+        """PEFT's spelling counts where it finds all that the model's own does, and more."""
+        live, chosen = self._target.adapters.get(path), self._choices.adapter_name
+        known = plain.pairs if plain else {}
+        if not live or (chosen is None and search.is_filled_by(known)):
+            return None
+        match = adapters.find(search, at, self._index, live, chosen)
+        taken = {leaf.stored for leaf in match.pairs.values()} if match else ()
+        return match if chosen or all(leaf.stored in taken for leaf in known.values()) else None
 
     def _homes(self, live: WantedOptimizer) -> list[Home]:
         homes = []

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from reshard.core.boxes import Shape
@@ -58,6 +58,17 @@ class WantedOptimizer:
         return len(self.settings) == len(dict(self.settings))
 
 
+#: For each name in an adapter's file: the live name, unless peft converts it, and the shape.
+Spelling = Mapping[str, tuple[str | None, Shape]]
+
+
+@dataclass(frozen=True)
+class Adapter:
+    name: str
+    host: str  # the module that peft knows as the model
+    spelling: Callable[[], Spelling]
+
+
 @dataclass(frozen=True)
 class Target:
     #: This rank's entries. The next two also have those of other ranks.
@@ -66,6 +77,8 @@ class Target:
     optimizers: Mapping[Path, WantedOptimizer]
     #: Each of the optimizers in this rank's lists of them.
     lists: Mapping[Path, Sequence[WantedOptimizer]] = field(default_factory=dict)
+    #: The PEFT adapters in this rank's models.
+    adapters: Mapping[Path, Sequence[Adapter]] = field(default_factory=dict)
 
     def __or__(self, other: Target) -> Target:
         """With the names of another rank, since a pipeline stage sees only its own."""

@@ -119,7 +119,9 @@ def _old_weight_norm(name):
 def test_hooks_may_know_all_the_names_or_none():
     old = _old_weight_norm("a")
     new = nn.ModuleDict({"a": nn.utils.parametrizations.weight_norm(nn.Linear(3, 2, bias=False))})
-    with pytest.raises(reshard.MismatchError, match="took none"):
+    with pytest.raises(reshard.MismatchError, match="nothing in the checkpoint matches"):
         reshard.load(_old_weight_norm("b").state_dict(), new, strict=False)
+    with pytest.raises(reshard.MismatchError, match="took none"):
+        reshard.load({"a.kernel": torch.ones(2, 3)}, new, strict=False)
     reshard.load(old.state_dict(), new)
     assert torch.equal(new.a.weight, old.a.weight)

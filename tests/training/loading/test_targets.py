@@ -1,8 +1,10 @@
-"""Targets that do not simply hold their values: offloaded by accelerate, or lazy."""
+"""Targets that do not simply hold their values: offloaded by accelerate, lazy, or views."""
 
 import live
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file, save_model
 from torch import nn
 
 import reshard
@@ -145,3 +147,46 @@ def test_a_layer_that_was_saved_before_its_first_use(tmp_path):
     reshard.load(tmp_path / "a.pt", target.append(nn.LazyLinear(1)))
     assert _is_lazy(target) == ["4.weight", "4.bias"]
     live.assert_same(target[:4].state_dict(), saved[:4].state_dict())
+
+
+VIEWS = {"rows": lambda w: w[1:3], "flat": lambda w: w.view(-1), "transposed": lambda w: w.t()}
+
+
+def _with_a_view(seed, view):
+    torch.manual_seed(seed)
+    model = nn.ModuleDict({name: nn.Linear(4, 4, bias=False) for name in ("all", "part")})
+    model["part"].weight = nn.Parameter(view(model["all"].weight.detach()))
+    return model
+
+
+@pytest.mark.parametrize("way", ["load", "hooks", "StorageReader"])
+@pytest.mark.parametrize("kind", VIEWS)
+def test_a_view_that_the_header_calls_a_tie(tmp_path, kind, way):
+    source, target = (_with_a_view(seed, VIEWS[kind]) for seed in (0, 1))
+    path = tmp_path / "a.safetensors"
+    if kind == "transposed":  # which save_model cannot write
+        save_file({"all.weight": source["all"].weight}, path, {"part.weight": "all.weight"})
+    else:
+        save_model(source, path)
+    if way == "hooks":
+        target.register_load_state_dict_pre_hook(_renamed)
+    if way == "StorageReader":
+        dcp.load(target.state_dict(), storage_reader=reshard.StorageReader(path), no_dist=True)
+    else:
+        reshard.load(path, target)
+    live.assert_same(target.state_dict(), source.state_dict())
+
+
+def test_a_declared_tie_fills_a_neighbour_in_the_same_buffer(tmp_path):
+    save_model(source := _with_a_view(0, lambda w: w), tmp_path / "a.safetensors")
+    target = dict(zip(("all.weight", "part.weight"), torch.zeros(2, 4, 4)))
+    reshard.load(tmp_path / "a.safetensors", target)
+    live.assert_same(target, dict(source.state_dict()))
+
+
+def test_a_view_on_the_meta_device_is_not_given_the_whole(tmp_path):
+    save_model(_with_a_view(0, lambda w: w), tmp_path / "a.safetensors")
+    with torch.device("meta"):
+        target = _with_a_view(1, VIEWS["transposed"])
+    with pytest.raises(reshard.MismatchError, match=r"missing 1 name.*\s+part.weight"):
+        reshard.load(tmp_path / "a.safetensors", target, device="cpu")

@@ -112,6 +112,12 @@ def test_an_object_is_announced_refused_and_then_allowed(tmp_path):
     with pytest.raises(reshard.UnsupportedError, match=r"allow=\[Config\]"):
         reshard.load(tmp_path, target)
     assert target == {"config": None, "step": 0}
+    with pytest.raises(reshard.UnsupportedError, match=r"allow=\[Config\]"):
+        reshard.load(tmp_path, target, allow=[int])
+    for odd in (True, "Config", [dict.keys]):
+        with pytest.raises(reshard.UnsupportedError, match="allow= takes classes"):
+            reshard.load(tmp_path, target, allow=odd)
+    reshard.load(tmp_path, dict(target), allow=Config)
     reshard.load(tmp_path, target, allow=[Config])
     assert target == {"config": Config(3), "step": 5}
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -73,9 +73,9 @@ def whole(tensor: torch.Tensor, name: str) -> Local:
     return Local(shape, view.dtype, (Part(Box.whole(shape), view),) if all(shape) else ())
 
 
-def memory_key(view: torch.Tensor) -> Hashable:
+def memory_key(view: torch.Tensor) -> tuple[int, int, Shape, Shape]:
     """Equal for tensors that are the same elements of the same storage."""
-    return view.untyped_storage()._cdata, view.storage_offset(), view.shape, view.stride()
+    return view.untyped_storage()._cdata, int(view.storage_offset()), view.shape, view.stride()
 
 
 def is_a(value: object, module: str, name: str) -> bool:

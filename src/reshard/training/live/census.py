@@ -15,6 +15,7 @@ from reshard.naming.group_settings import TARGET_SETTINGS
 from reshard.naming.targets import MODEL, OPTIMIZER, Target, WantedModel, WantedOptimizer
 from reshard.training.layouts import wrappers
 from reshard.training.live import entries as live_entries
+from reshard.training.live import peft_models
 from reshard.training.live.entries import Entries, Weights
 from reshard.training.live.live_optimizers import LiveOptimizer
 from reshard.training.live.models import Slot
@@ -31,6 +32,7 @@ def target_of(entries: Entries) -> Target:
         {path: _model(weights) for path, weights in entries.weights.items()},
         {path: reduce(or_, found) for path, found in each.items()},
         {path: found for path, found in each.items() if len(found) > 1},
+        {path: peft_models.adapters(weights) for path, weights in entries.weights.items()},
     )
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, MutableMapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,7 +18,7 @@ from torch import nn
 
 from reshard.core.boxes import Shape
 from reshard.core.errors import UnsupportedError, listing
-from reshard.naming.names import join
+from reshard.naming.names import inside, is_within, join
 from reshard.training.layouts import fsdp1, fsdp2, wrappers
 from reshard.training.layouts.tensors import tie_key
 from reshard.training.live.models import HOOK_TABLES, Model, Slot
@@ -89,13 +89,22 @@ class Hooked:
 
 
 def describe(model: Model) -> list[Hooked]:
-    return [_describe(model, prefix, module) for prefix, module in model.hooked.items()]
+    return [_describe(model, prefix) for prefix in model.hooked]
 
 
-def _describe(model: Model, prefix: str, module: nn.Module) -> Hooked:
-    start = prefix + "." if prefix else ""
-    slots = {n.removeprefix(start): s for n, s in model.slots.items() if n.startswith(start)}
-    hooked = Hooked(prefix, module, slots, {}, {})
+def hollow(model: Model, prefix: str) -> AbstractContextManager[dict[str, torch.Tensor]]:
+    """Present any module bare, with whole tensors on the meta device. Yields those, by name."""
+    return _unwrapped(_part(model, prefix), lambda slot: _whole_like(slot, "meta"))
+
+
+def _part(model: Model, prefix: str) -> Hooked:
+    slots = {inside(n, prefix): slot for n, slot in model.slots.items() if is_within(n, prefix)}
+    return Hooked(prefix, model.modules[prefix], slots, {}, {})
+
+
+def _describe(model: Model, prefix: str) -> Hooked:
+    hooked = _part(model, prefix)
+    module, slots = hooked.module, hooked.slots
     with _unwrapped(hooked, lambda s: _whole_like(s, "meta") if s.member else None) as stand_ins:
         saved = module.state_dict()
     hooked.metadata.update(getattr(saved, "_metadata", {}))

@@ -111,7 +111,7 @@ class Model:
 
 
 def describe(root: nn.Module, entry: str, declared: Declared) -> Model:
-    walk = _Walk(Model(root))
+    walk = _ModuleWalk(Model(root))
     walk.visit(root, "", hooked=False, broadcast=False)
     return _with_shards(walk.model, entry, declared)
 
@@ -133,7 +133,7 @@ def _with_shards(model: Model, entry: str, declared: Declared) -> Model:
     return model
 
 
-class _Walk:
+class _ModuleWalk:
     def __init__(self, model: Model) -> None:
         self.model = model
         self._flattened: dict[nn.Module, dict[str, fsdp1.Original]] = {}

@@ -45,6 +45,7 @@ def load(
     rename: renaming.Rename | None = None,
     model: Any = None,
     optimizer_names: Any = None,
+    adapter_name: str | None = None,
     hyperparameters: Literal["load", "keep"] = "load",
     device: Any = None,
     shards: Shards | None = None,
@@ -71,7 +72,9 @@ def load(
             raise UnsupportedError(f'hyperparameters is "load" or "keep", not {hyperparameters!r}.')
         options = {"despite": despite, "storage_options": storage_options}
         described = entries.describe(state, model, shards)
-        return described, census.target_of(described), sources.open_source(source, team, **options)
+        own = census.target_of(described)
+        named = {one.name for found in own.adapters.values() for one in found if not adapter_name}
+        return described, own, sources.open_source(source, team, adapters=named, **options)
 
     def hints() -> Hints | None:
         said = Hints(
@@ -82,9 +85,10 @@ def load(
     def match() -> Plan:
         opened = found.opened
         plan = Plan(found.index.where, opened.allow | allowed_classes(allow), device, strict)
-        wanted = replace(everyone, paths=own.paths, lists=own.lists)
+        wanted = replace(own, models=everyone.models, optimizers=everyone.optimizers)
         only = dotted(target.paths[0]) if len(target.paths) == 1 else MODEL
-        choices = Choices({only: at} if isinstance(at, str) else at or {}, optimizer_names, rename)
+        places = {only: at} if isinstance(at, str) else at or {}
+        choices = Choices(places, optimizer_names, rename, adapter_name)
         placed = Resolution(found.index, opened.outline, opened.choices).onto(wanted, choices)
         Planner(plan, found.index, target, wanted, placed, hyperparameters == "keep", team).run()
         if rename and not placed.faults:
@@ -115,7 +119,7 @@ def load(
 
 
 def _summary(described: tuple[Entries, Target, Given]) -> tuple[Target, Any]:
-    return replace(described[1], lists={}), described[2].summary()
+    return replace(described[1], lists={}, adapters={}), described[2].summary()
 
 
 def _merge(ranks: list[tuple[Target, Any]]) -> tuple[Target, sources.Agreement]:

@@ -16,9 +16,10 @@ from reshard.core.lazy import LazyTensor
 from reshard.core.values import RankValues
 from reshard.naming import lookup, names
 from reshard.naming.matching import Leaf, Match
-from reshard.naming.names import join
+from reshard.naming.names import inside, is_within, join
 from reshard.training.layouts import fsdp2
 from reshard.training.layouts.local import whole
+from reshard.training.layouts.tensors import is_view_of
 from reshard.training.live.entries import Weights
 from reshard.training.live.hooks import Hooked
 from reshard.training.live.models import Model, Slot
@@ -35,6 +36,11 @@ def restore(
     """`ties` has the names of all ranks. Names with the same value are one tensor."""
     by_tie = {ties[name]: leaf for name, leaf in match.pairs.items()}
     leaves = {name: by_tie[tie] for name, tie in ties.items() if tie in by_tie} | match.pairs
+    tensors = {name: one.tensor for name, one in weights.items() if isinstance(one, Slot)}
+    views = match.views(tensors, is_view_of)
+    leaves = {name: leaf for name, leaf in leaves.items() if name not in views}
+    # On the meta device, each tensor gets memory of its own.
+    spared = match.spared | {name for name in views if not tensors[name].is_meta}
     missing = plan.findings.missing.setdefault(entry, [])
     plan.findings.unexpected[entry] = list(match.rest)
     for model in weights.models:
@@ -45,19 +51,19 @@ def restore(
                 with plan.collecting():
                     value = leaf.value if is_weight else _one(plan, leaf, slot)
                     plan.fill_slot(slot, join(entry, name), value, leaf.stored)
-            elif not _is_optional(model, name, slot):
+            elif name not in spared and not _is_optional(model, name, slot):
                 missing.append(name)
     for name, holder in weights.items():
-        if isinstance(holder, Slot) or any(_is_under(name, one.prefix) for one in weights.hooked):
+        if isinstance(holder, Slot) or any(is_within(name, one.prefix) for one in weights.hooked):
             continue
         if leaf := match.pairs.get(name):
             _extra_state(plan, holder, weights.mapping, name, leaf)
-        else:
+        elif name not in spared:
             missing.append(name)
     offers = [_Offer(plan, hooked, entry, match, leaves) for hooked in weights.hooked]
     for offer in offers:
         with plan.collecting():
-            offer.restore()
+            offer.restore(spared)
     if offers and ties and not match.pairs:
         plan.checks.append(partial(_require_taken, plan, offers, entry))
     for model in weights.models:
@@ -68,14 +74,6 @@ def _is_optional(model: Model, name: str, slot: Slot) -> bool:
     owner, _, key = name.rpartition(".")
     is_norm = hasattr(model.modules.get(owner), "track_running_stats")
     return key == _OPTIONAL and is_norm and not slot.tensor.is_meta
-
-
-def _is_under(name: str, prefix: str) -> bool:
-    return not prefix or name.startswith(f"{prefix}.")
-
-
-def _inside(name: str, prefix: str) -> str:
-    return name[len(prefix) :].removeprefix(".")
 
 
 def _one(plan: Plan, leaf: Leaf, slot: Slot) -> object:
@@ -141,19 +139,20 @@ class _Offer:
         self._plan, self.hooked, self._entry, prefix = plan, hooked, entry, hooked.prefix
         plain = {names.plain(name): name for name in match.rest}
         #: Names that only the hooks may know, each with its spelling in the report.
-        self._spare = {
-            _inside(n, prefix): full for n, full in plain.items() if _is_under(n, prefix)
-        }
+        self._spare = {inside(n, prefix): full for n, full in plain.items() if is_within(n, prefix)}
         self._leaves = {name: match.rest[full] for name, full in self._spare.items()}
         self._leaves |= {n: leaf for n in hooked.saved if (leaf := leaves.get(join(prefix, n)))}
         self._versions = {
-            _inside(name, prefix): facts
+            inside(name, prefix): facts
             for name, facts in match.versions.items()
-            if _is_under(f"{name}.", prefix)
+            if is_within(name, prefix)
         }
         self.is_taken = False
 
-    def restore(self) -> None:
+    def restore(self, spared: Collection[str]) -> None:
+        own = {join(self.hooked.prefix, name) for name in self.hooked.saved}
+        if own and not self._leaves and all(name in spared for name in own):
+            return
         slots = self.hooked.slots.values()
         for slot in slots if self._leaves else ():
             slot.require_values()
@@ -168,7 +167,7 @@ class _Offer:
         if is_current and not any(slot.tensor.is_meta for slot in slots):
             self._as_saved()
         else:
-            self._after_a_trial()
+            self._after_a_trial(spared)
 
     def _as_saved(self) -> None:
         """The hooks get what they would save themselves, in shards where those are DTensors."""
@@ -177,10 +176,10 @@ class _Offer:
         self._note_taken(self._leaves)
         self._plan.then(Stage.MODEL, partial(self.hooked.load, values, as_whole))
 
-    def _after_a_trial(self) -> None:
+    def _after_a_trial(self, spared: Collection[str]) -> None:
         """Only running the hooks shows what they make of other names, and what they write."""
         values = self._copies(as_whole=True, early=True)
-        self._plan.checks.append(partial(self._try, values))
+        self._plan.checks.append(partial(self._try, values, spared))
         self._plan.then(Stage.MODEL, partial(self.hooked.load, values, True))
 
     def _copies(self, as_whole: bool, early: bool) -> dict[str, object]:
@@ -209,7 +208,7 @@ class _Offer:
             plan.fill(target, live, stored, leaf.stored, early=early)
         return values
 
-    def _try(self, values: dict[str, object]) -> None:
+    def _try(self, values: dict[str, object], spared: Collection[str]) -> None:
         plan, hooked = self._plan, self.hooked
         copies = tree.map_leaves(values, lambda v: v.clone() if isinstance(v, torch.Tensor) else v)
         try:
@@ -221,7 +220,8 @@ class _Offer:
                 "Check that this is the right model.",
                 plan.where,
             ) from error
-        plan.findings.missing[self._entry] += [join(hooked.prefix, name) for name in missing]
+        missing = [join(hooked.prefix, name) for name in missing]
+        plan.findings.missing[self._entry] += [name for name in missing if name not in spared]
         self._note_taken(self._leaves.keys() - unexpected)
         self.is_taken |= bool(written)
         for name, shape in written.items():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from bisect import bisect_right
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from math import prod
@@ -28,6 +28,7 @@ from reshard.storage.places import Place
 from reshard.training.layouts.local import Local
 from reshard.training.live import capture, entries
 from reshard.training.live.capture import Captured, Shared
+from reshard.training.loading import adapter_folders
 from reshard.training.transport import devices, pooling
 from reshard.training.transport.teams import attempt
 
@@ -70,12 +71,16 @@ class Pooled:
     offered: list[LazyTensor] = field(default_factory=list)
 
 
-def open_source(source: Any, team: Team, model: Any = None, **options: Any) -> Given:
-    """`options` are those of `reshard.open`."""
+def open_source(
+    source: Any, team: Team, model: Any = None, adapters: Collection[str] = (), **options: Any
+) -> Given:
+    """`adapters` names those of the target. `options` are those of `reshard.open`."""
     if source is None:
         return Given()
     if isinstance(source, Checkpoint | str | bytes | os.PathLike | Place):
-        return Given(checkpoint.opened(source, **options))
+        is_path = adapters and not isinstance(source, Checkpoint)
+        found = adapter_folders.opened(source, adapters, options) if is_path else None
+        return Given(found or checkpoint.opened(source, **options))
     state = tree.plain(source)
     if not (isinstance(state, dict | list | tuple) or hasattr(state, "state_dict")):
         raise UnsupportedError(

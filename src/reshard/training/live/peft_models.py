@@ -1,0 +1,68 @@
+"""The PEFT adapters in a live model, and what peft calls their tensors in its files."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Iterator
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from reshard.naming.names import is_within, join
+from reshard.naming.targets import Adapter, Spelling
+from reshard.training.live import hooks
+from reshard.training.live.entries import Weights
+from reshard.training.live.models import Model
+
+
+def adapters(weights: Weights) -> list[Adapter]:
+    return [
+        Adapter(name, host, cache(partial(_spelling, model, host, name)))
+        for model in (weights.models if "peft" in sys.modules else ())
+        for host in _hosts(model)
+        for name in _configs(model.modules[host])
+    ]
+
+
+def _configs(module: object) -> dict[str, Any]:
+    found = getattr(module, "peft_config", None)
+    return found if isinstance(found, dict) else {}
+
+
+def _hosts(model: Model) -> Iterator[str]:
+    """The outermost modules that have adapters."""
+    last = None
+    for name, module in model.modules.items():
+        if (last is None or not is_within(name, last)) and _configs(module):
+            yield (last := name)
+
+
+def _spelling(model: Model, host: str, adapter: str) -> Spelling:
+    """Has peft save the adapter from tensors with no data, so that it reads and gathers nothing."""
+    module = model.modules[host]
+    with hooks.hollow(model, host) as stand_ins:
+        state = {name: torch.empty_like(tensor) for name, tensor in stand_ins.items()}
+        saved = _saved(module, state, adapter)
+    live = {id(t): join(host, name) for held in (stand_ins, state) for name, t in held.items()}
+    found = {spelt: (live.get(id(t)), tuple(t.shape)) for spelt, t in saved.items()}
+    # Of a prompt encoder that has layers of its own, peft saves only the output.
+    encoder = {n for n in model.slots if is_within(n, join(host, "prompt_encoder", adapter))}
+    if encoder - {name for name, _ in found.values()}:
+        return {spelt: (None if n in encoder else n, shape) for spelt, (n, shape) in found.items()}
+    return found
+
+
+def _saved(module: Any, state: dict[str, torch.Tensor], adapter: str) -> dict[str, torch.Tensor]:
+    configs = _configs(module)
+    own = configs[adapter]
+    configs[adapter] = copy.copy(own)  # peft may change it
+    configs[adapter].inference_mode = True  # or else it would run a prompt encoder
+    try:
+        save = sys.modules["peft"].get_peft_model_state_dict
+        return save(module, state, adapter, save_embedding_layers=False)
+    except (AttributeError, KeyError, NotImplementedError, RuntimeError, TypeError, ValueError):
+        return {}  # peft writes no files of this model, or not without its values
+    finally:
+        configs[adapter] = own
