@@ -26,7 +26,7 @@ _MAGIC = 0x1950A86A20F9469CFC6C
 LEGACY_STARTS = tuple(pickle.dumps(_MAGIC, protocol) for protocol in range(6))
 # The older format does not say how long its pickles are, so reading starts with this much.
 _FIRST_READ_BYTES = 1 << 20
-_COUNT_BYTES = 8
+COUNT_BYTES = 8
 _TAR_MEMBERS = ("sys_info", "pickle", "tensors", "storages")
 
 
@@ -92,7 +92,7 @@ def read_legacy(source: Source, start: int, stop: int) -> tuple[Any, int]:
 
     def find(key: str) -> Record:
         storage, count = storages[key]
-        if int.from_bytes(source.read(starts[key] - _COUNT_BYTES, starts[key]), "little") != count:
+        if int.from_bytes(source.read(starts[key] - COUNT_BYTES, starts[key]), "little") != count:
             raise damaged(source, f"the storage {key!r} does not have the size it should")
         return Record(source, starts[key], storage.nbytes)
 
@@ -115,7 +115,7 @@ def read_legacy(source: Source, start: int, stop: int) -> tuple[Any, int]:
         raise damaged(source, "its list of storages does not match its tensors")
     at = pickles.at
     for key in keys:
-        starts[key] = at + _COUNT_BYTES
+        starts[key] = at + COUNT_BYTES
         at = starts[key] + storages[key][0].nbytes
     if at > stop:
         raise damaged(source, f"the file is cut short: its tensors need {at - stop:,} more bytes")

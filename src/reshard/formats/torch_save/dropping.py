@@ -28,7 +28,6 @@ from reshard.storage.records import Record
 _COPY_BYTES = 8 << 20
 # These let torch compute where each storage lies, which is right only for its own zip writer.
 _LAYOUT_MEMBERS = (".format_version", ".storage_alignment")
-_COUNT_BYTES = 8
 
 _Paths = Collection[tuple[str, ...]]
 
@@ -81,7 +80,7 @@ def _legacy(file: Place, paths: _Paths, write: Write) -> None:
     write(pickles.data[:start] + data + pickle.dumps([key for key in keys if key in used], 2))
     at = pickles.at
     for key in keys:
-        record = Record(file, at, _COUNT_BYTES + sizes[key])
+        record = Record(file, at, containers.COUNT_BYTES + sizes[key])
         for part in _parts(record, key) if key in used else ():
             write(part)
         at += record.length

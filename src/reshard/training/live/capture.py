@@ -25,7 +25,7 @@ from reshard.training.layouts.local import Local
 from reshard.training.layouts.tensors import is_distributed, local_of, tie_key
 from reshard.training.live import census
 from reshard.training.live.entries import Entries, Weights
-from reshard.training.live.live_optimizers import LiveOptimizer, Parameter, is_flat
+from reshard.training.live.live_optimizers import LiveOptimizer, Parameter
 from reshard.training.live.models import Slot
 from reshard.training.live.per_rank import PerRank, is_stateful
 from reshard.training.transport.teams import position_in
@@ -240,7 +240,7 @@ class _Capture:
                 )
             elif isinstance(value, torch.Tensor):
                 local = local_of(value, dotted((*path, key)))
-                if is_flat(parameter):  # one step count for all of the unit's names
+                if parameter.is_flat:  # one step count for all of the unit's names
                     local = self._locals.setdefault(tie_key(value, slot.name), local)
             else:
                 yield key, self._value(value, (*path, key))

@@ -56,11 +56,8 @@ class Hooked:
                 for table in (vars(module), module._parameters, module._buffers):
                     undo.callback(_restore, table, dict(table))
             missing, unexpected = self._load(values)
-            return (
-                missing,
-                unexpected,
-                {n: tuple(t.shape) for n, t in stand_ins.items() if t._version},
-            )
+            written = {n: tuple(t.shape) for n, t in stand_ins.items() if t._version}
+            return missing, unexpected, written
 
     def load(self, values: dict[str, object], whole: bool) -> None:
         """With `whole`, the values are whole tensors, even where the parameters are sharded."""

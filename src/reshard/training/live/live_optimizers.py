@@ -32,6 +32,7 @@ class Parameter:
     slots: dict[str, Slot]  # by name: one, or all those in an FSDP1 flat parameter
     #: False where another rank keeps the state: ZeRO's partition, or an empty slice under FSDP1.
     has_state_here: bool
+    is_flat: bool
 
     def is_laid_out_alike(self, key: Hashable, value: object) -> bool:
         """Whether a piece of state has one element for each element of the parameter."""
@@ -149,23 +150,19 @@ def _describe(optimizer: Optimizer, named: list[tuple[str, Slot]], custom: Any) 
     for group in optimizer.param_groups:
         groups.append([_parameter(p, slots[id(p)], id(p) in mine) for p in group["params"]])
         names.append([name for parameter in groups[-1] for name in parameter.slots])
-        if any(is_flat(parameter) for parameter in groups[-1]):
+        if any(parameter.is_flat for parameter in groups[-1]):
             names[-1].sort(key=order.__getitem__)
-    if custom is not None and any(is_flat(one) for group in groups for one in group):
+    if custom is not None and any(one.is_flat for group in groups for one in group):
         _require_no_extras(custom)
     return LiveOptimizer(optimizer, stepper, groups, names, aliases, custom)
 
 
 def _parameter(tensor: torch.Tensor, slots: dict[str, Slot], is_mine: bool) -> Parameter:
     member = next(iter(slots.values())).member
+    is_flat = member is not None and member.is_flat
     # FSDP1 gives an empty slice no gradient, so a step count there would go stale.
-    idle = member is not None and not member.is_flat and not member.held
-    return Parameter(tensor, slots, is_mine and not idle)
-
-
-def is_flat(parameter: Parameter) -> bool:
-    member = next(iter(parameter.slots.values())).member
-    return member is not None and member.is_flat
+    idle = member is not None and not is_flat and not member.held
+    return Parameter(tensor, slots, is_mine and not idle, is_flat)
 
 
 def _require_no_extras(saved: dict[str, Any]) -> None:

@@ -21,7 +21,7 @@ from reshard.naming.names import join
 from reshard.naming.optimizer_ids import Named
 from reshard.naming.optimizers import SCALAR_STATE
 from reshard.training.layouts.tensors import is_distributed, local_of, memory_of
-from reshard.training.live.live_optimizers import LiveOptimizer, Parameter, is_flat
+from reshard.training.live.live_optimizers import LiveOptimizer, Parameter
 from reshard.training.live.models import Slot
 from reshard.training.loading.plan import Device, Plan, Stage
 from reshard.training.loading.restore_values import Rebuilder
@@ -193,7 +193,7 @@ class Restorer:
             )
             dtype = parameter.tensor.dtype if follows else torch_bridge.torch_dtype(stored)
             # The padding of a flat parameter stays zero.
-            make = torch.zeros_like if is_flat(parameter) else torch.empty_like
+            make = torch.zeros_like if parameter.is_flat else torch.empty_like
             device = plan.device_of(parameter.tensor)
             tensor = make(plan.planned(parameter.tensor), dtype=dtype, device=device)
             devices.prefer_large_pages(memory_of(tensor, self._entry))

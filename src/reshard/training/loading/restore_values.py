@@ -214,9 +214,7 @@ def _of_rank(node: object, rank: int) -> object:
 def tensor(plan: Plan, slot: Slot, found: Found) -> None:
     stored = found.node
     if isinstance(stored, int | float):  # fails now if it must, with the target untouched
-        number, dtype = (
-            plan.tensor(stored, found.label),
-            torch_bridge.numpy_dtype(slot.tensor.dtype),
-        )
+        number = plan.tensor(stored, found.label)
+        dtype = torch_bridge.numpy_dtype(slot.tensor.dtype)
         stored = dtypes.cast(number.numpy(), dtype, f"{plan.where}: {found.label}")
     plan.fill_slot(slot, slot.name, stored, found.label)

@@ -7,7 +7,6 @@ from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -95,7 +94,7 @@ def of_this_process(state: Any) -> Any:
     devices.synchronize()
 
     def whole(local: Local, label: str) -> LazyTensor:
-        if sum(part.box.volume for part in local.parts) < prod(local.shape):
+        if not local.is_whole:
             raise UnsupportedError(
                 f"{label} is sharded, and other ranks hold some of it.",
                 "Pass reshard.state_dict(state), which gathers it, or a save of it.",
