@@ -3,6 +3,7 @@
 import re
 import sys
 
+import live
 import numpy as np
 import pytest
 import torch
@@ -57,7 +58,8 @@ def test_help_has_examples_and_the_manual_has_every_option(verb):
         ("inspect SRC --model my_factory", "package.module:function"),
         ("inspect SRC --model no_such_module:f", "No module named"),
         ("inspect SRC --model my_factory:broken", "KeyError: 'no config'"),
-        ("inspect SRC --model builtins:dict", "Expected a torch module"),
+        ("inspect SRC --model builtins:dict", "takes a torch module"),
+        ("convert SRC a.pt --optimizer-names nowhere.txt", "Write position, or name a file"),
         ("convert SRC a.pt --dtype f12", "not a dtype"),
         ("convert SRC a.pt --rename blocks", "OLD=NEW"),
         ("convert SRC a.pt --rename re:(=x", "regular expression"),
@@ -189,6 +191,23 @@ def test_a_factory_names_flat_parameters(here):
     assert "units" in command("inspect", case.path, *hints[:3], "Nothing", status=2).err
 
 
+def test_optimizer_names_come_from_a_file_or_from_the_models_order(here):
+    state = live.trained(groups=1)
+    names = [name for name, _ in state["model"].named_parameters()]
+    pairs = list(state["model"].state_dict().items())
+    at = [name for name, _ in pairs].index("blocks.0.attn.wq.weight")
+    weights = dict([*pairs[:at], pairs[at + 1], pairs[at], *pairs[at + 2 :]])
+    torch.save({"model": weights, "optimizer": state["optimizer"].state_dict()}, "ids.pt")
+    reshard.save("named", state)
+    (here / "names.txt").write_text("\n".join(names) + "\n")
+    model = ["--model", "my_factory:build"]
+    assert "optimizer_names=" in command("diff", "ids.pt", "named", *model, status=2).err
+    for flags in (["--optimizer-names", "names.txt"], ["--optimizer-names", "position", *model]):
+        command("diff", "ids.pt", "named", *flags)
+        command("convert", "ids.pt", "out.pt", "--force", *flags)
+        command("diff", "out.pt", "named")
+
+
 def test_split_dims_join_tensor_parallel_slices(here):
     case = Case("fairscale-consolidated-tp2")
     assert "--split-dim" in command("convert", case.path, "a.safetensors", status=2).err
@@ -227,7 +246,7 @@ def test_hostile_keys_stay_text_and_name_no_file(here):
     outcomes += [command("diff", "a.pt", "b.pt", status=1)]
     for to in ("dcp", "hf", "safetensors", "torch"):
         outcomes.append(command("convert", "a.pt", f"deep/er/{to}", "--to", to))
-        assert list(reshard.open(f"deep/er/{to}").model) == keys
+        assert reshard.open(f"deep/er/{to}").model.keys() == set(keys)
     refused = command("convert", "a.pt", "c.pt", "--only", "nothing", status=2)
     for text in [outcome.out for outcome in outcomes] + [refused.err]:
         assert all(

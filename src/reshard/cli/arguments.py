@@ -6,10 +6,14 @@ import os
 import re
 import sys
 from contextlib import redirect_stdout
+from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from reshard.core.errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from reshard.core.index import Outline
 
 
 def _bad(flag: str, text: str, remedy: str) -> UnsupportedError:
@@ -20,7 +24,7 @@ def hints(
     factory: str | None, units: list[str] | None, split: list[str] | None, despite: list[str] | None
 ) -> dict[str, Any]:
     split_dims = dict(map(_split_dim, split)) if split else None
-    model = factory and _built(factory)
+    model = _outline(factory) if factory else None
     return {"model": model, "units": units or None, "split_dims": split_dims, "despite": despite}
 
 
@@ -30,7 +34,7 @@ def _split_dim(text: str) -> tuple[str, int | None]:
     return match[1], None if match[2].isalpha() else int(match[2])
 
 
-def _built(factory: str) -> Any:
+def _outline(factory: str) -> Outline | None:
     module, _, name = factory.rpartition(":")
     if not (module and name):
         raise _bad("--model", factory, "Write package.module:function, as in train:build_model.")
@@ -49,6 +53,16 @@ def _built(factory: str) -> Any:
     from reshard.verbs import outline
 
     return outline(built)
+
+
+def optimizer_names(text: str | None) -> str | list[str] | None:
+    if text is None or text == "position":
+        return text
+    try:
+        return Path(text).read_text("utf-8-sig").split()
+    except (OSError, ValueError) as error:
+        remedy = f"Write position, or name a file with one parameter's name a line ({error})."
+        raise _bad("--optimizer-names", text, remedy) from None
 
 
 def at(texts: list[str] | None) -> dict[str, str] | None:

@@ -33,6 +33,7 @@ _MODEL = "A function that returns the model, or (model, optimizer), for files th
 _UNIT = "A module that FSDP1 wrapped: a name, a glob or a class name. Repeatable."
 _SPLIT = "How an unmarked tensor-parallel slice was cut. NAME may be a glob. Repeatable."
 _DESPITE = "Pass an inferred problem that you know to be a false alarm. Repeatable."
+_NAMES = "Whose each optimizer id is: the model's order, or a file with one name a line."
 Source = Annotated[str, Argument(metavar="SRC", help=_SOURCE)]
 Many = list[str] | None
 At = Annotated[Many, _option("--at", "PATH", _AT)]
@@ -40,6 +41,7 @@ Only = Annotated[Many, _option("--only", "NAME", "Only this entry, weight or glo
 Drop = Annotated[Many, _option("--drop", "NAME", "Not this entry, weight or glob. Repeatable.")]
 AsIs = Annotated[bool, _option("--as-is", None, "Take the tree and its names as they are stored.")]
 Model = Annotated[str | None, _option("--model", "PKG.MOD:FACTORY", _MODEL)]
+OptimizerNames = Annotated[str | None, _option("--optimizer-names", "position|FILE", _NAMES)]
 Units = Annotated[Many, _option("--unit", "MODULE", _UNIT)]
 SplitDims = Annotated[Many, _option("--split-dim", "NAME=DIM", _SPLIT)]
 Despite = Annotated[Many, _option("--despite", "NAME", _DESPITE)]
@@ -143,6 +145,7 @@ def convert(
         str | None, _option("--optimizer-keys", "names|ids", "By default, names where known.")
     ] = None,
     model: Model = None,
+    optimizer_names: OptimizerNames = None,
     units: Units = None,
     split_dims: SplitDims = None,
     despite: Despite = None,
@@ -164,10 +167,9 @@ def convert(
     limits = {"max_shard_size": max_shard_size, "max_memory": max_memory}
     options: dict[str, Any] = {key: size for key, size in limits.items() if size is not None}
     options |= {"to": to, "at": arguments.at(at), "rename": arguments.rename(rename)}
-    options |= {
-        "optimizer_keys": optimizer_keys,
-        **arguments.hints(model, units, split_dims, despite),
-    }
+    options |= arguments.hints(model, units, split_dims, despite)
+    options["optimizer_keys"] = optimizer_keys
+    options["optimizer_names"] = arguments.optimizer_names(optimizer_names)
     with launch.team() as team, terminal.progress("converting", team.rank == 0) as progress:
         done = reshard.convert(
             source,
@@ -204,6 +206,7 @@ def diff(
     at: At = None,
     as_is: AsIs = False,
     model: Model = None,
+    optimizer_names: OptimizerNames = None,
     units: Units = None,
     split_dims: SplitDims = None,
     despite: Despite = None,
@@ -213,6 +216,7 @@ def diff(
     from reshard.cli import reports
 
     options = {"at": arguments.at(at), **arguments.hints(model, units, split_dims, despite)}
+    options["optimizer_names"] = arguments.optimizer_names(optimizer_names)
     with terminal.progress("comparing") as progress:
         found = reshard.diff(
             a, b, only=only or None, drop=drop, atol=atol, as_is=as_is, progress=progress, **options

@@ -11,7 +11,7 @@ from reshard.core.boxes import Box, Shape
 from reshard.core.errors import DamageError, ReshardError, extended
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import Piece, PieceTable
-from reshard.core.values import Deferred, Opaque
+from reshard.core.values import Deferred, Opaque, RankValues
 
 #: The names of the findings that are only inferred, which `despite=` can pass.
 INFERENCES = MIXED_SAVES, EMPTY_WEIGHTS = "mixed-saves", "empty-weights"
@@ -78,21 +78,18 @@ def guarded(root: Any, found: Iterable[Finding]) -> Any:
 
 
 def _refusing(node: Any, finding: Finding) -> Any:
-    def refuse(leaf: Any) -> Any:
-        if isinstance(leaf, LazyTensor) and not is_refused(leaf):
-            return LazyTensor(leaf.shape, leaf.dtype, _Refused(finding), lazy.label_of(leaf))
-        if isinstance(leaf, Deferred):
-            return Deferred(lambda: _refusing(leaf.value(), finding), leaf.nbytes)
-        return Deferred.failing(finding.error) if isinstance(leaf, Opaque) else leaf
-
-    return tree.map_leaves(node, refuse)
-
-
-def is_refused(tensor: LazyTensor) -> bool:
-    return isinstance(lazy.pieces_of(tensor), _Refused)
+    """A plain value stays if all files agree on it, so that the tree keeps its structure."""
+    if isinstance(node, RankValues | Opaque):
+        return Deferred.failing(finding.error)
+    if isinstance(node, LazyTensor):
+        return LazyTensor(node.shape, node.dtype, _Refused(finding), lazy.label_of(node))
+    if isinstance(node, Deferred):
+        return Deferred(lambda: _refusing(node.value(), finding), node.nbytes)
+    pairs = [(key, _refusing(child, finding)) for key, child in tree.children(node)]
+    return tree.rebuilt(node, pairs) if pairs else node
 
 
-def admit(tensor: LazyTensor, live: Shape | None = None) -> LazyTensor:
+def admit(tensor: LazyTensor, live: Shape) -> LazyTensor:
     """The tensor, unless it is refused. Nothing reads an empty one, so its user has to ask here."""
     if not isinstance(parts := lazy.pieces_of(tensor), _Refused):
         return tensor
@@ -101,16 +98,17 @@ def admit(tensor: LazyTensor, live: Shape | None = None) -> LazyTensor:
     return LazyTensor(tensor.shape, tensor.dtype, (), lazy.label_of(tensor))
 
 
-def damage_in(node: Any, path: tree.Path = ()) -> Iterator[Finding]:
-    """Each leaf that cannot be read whole, as far as that shows without reading a tensor's data."""
-    for at, leaf in tree.leaves(node, path):
+def damage_in(node: Any) -> DamageError | None:
+    """Why a tree cannot be read whole, as far as that shows without reading a tensor's data."""
+    for _, leaf in tree.leaves(node):
         try:
-            if isinstance(leaf, Deferred):
-                yield from damage_in(leaf.value(), at)
-            elif isinstance(leaf, LazyTensor):
+            if isinstance(leaf, Deferred) and (inner := damage_in(leaf.value())):
+                return inner
+            if isinstance(leaf, LazyTensor):
                 found = lazy.cover(leaf, Box.whole(leaf.shape))
                 pieces.check((piece, lazy.label_of(leaf)) for piece in found)
         except DamageError as error:
-            yield Finding(error, (at,))
+            return error
         except ReshardError:  # no damage, and for whoever reads the leaf to report
             continue
+    return None

@@ -1,4 +1,4 @@
-"""Whether ranks that each wrote a file of their own did so at the same step."""
+"""Whether files that were each written by themselves, as ranks write theirs, are of one step."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def mixed_saves(trees: Sequence[Any], where: str, entry: tree.Path = ()) -> tupl
             label = tree.dotted((*entry, *path))
             label = f"the step of {label or 'the optimizer'}" if _steps(held[0]) else label
             shown = listing(sorted(stated)[:_STEPS_SHOWN]) + ", ..." * (len(stated) > _STEPS_SHOWN)
-            cause = f"{label} differs by rank ({shown}), so the files seem to be of several saves."
+            cause = f"{label} differs between the files ({shown}), so they seem to be of two saves."
             remedy = "Use a checkpoint that every rank finished."
             return (findings.inferred(findings.MIXED_SAVES, cause, remedy, where, [()]),)
     return ()
@@ -94,17 +94,25 @@ def _at(node: Any, path: tree.Path) -> Any:
 
 
 def _steps(node: Any) -> list[Any]:
-    state = node.get("state") if isinstance(node, dict) else None
-    return [one["step"] for _, one in tree.children(state) if type(one) is dict and "step" in one]
+    """An optimizer counts for each parameter or, as Apex's do, for each group."""
+    tables = (node.get("state"), node.get("param_groups")) if isinstance(node, dict) else ()
+    held = (one for table in tables for _, one in tree.children(table))
+    return [one["step"] for one in held if type(one) is dict and "step" in one]
 
 
 def _readings(held: Sequence[Any]) -> set[Real]:
     """What the ranks' clocks say. An optimizer's is its highest step: a parameter may lie idle."""
     steps = [_steps(one) or [one] for one in held]
-    if all(replicas.equal(steps[0][0], one[0]) for one in steps):  # which reads no tensor
+    if all(map(_are_equal, zip(*steps))):  # which reads no tensor that has a checksum
         return set()
     numbers = ([n for n in map(_number, one) if n is not None] for one in steps)
     return {max(one) for one in numbers if one}
+
+
+def _are_equal(values: Sequence[Any]) -> bool:
+    if all(isinstance(value, LazyTensor) for value in values):
+        return replicas.agreed(values) is not None
+    return all(replicas.equal(values[0], value) for value in values)
 
 
 def _number(value: Any) -> Any:
@@ -112,4 +120,6 @@ def _number(value: Any) -> Any:
         value = lookup.read(value)
         if isinstance(value, LazyTensor) and value.shape in ((), (1,)):
             value = value.numpy().item()
+    if isinstance(value, str) and re.fullmatch("[0-9]{1,18}", value):  # a header holds only text
+        return int(value)
     return value if isinstance(value, Real) and value == value else None

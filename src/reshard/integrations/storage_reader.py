@@ -174,8 +174,9 @@ def _lacking(index: Index, keys: list[str]) -> MismatchError:
 
 
 def _described(leaf: Any) -> Any:
-    # DCP would compare the shapes itself, and one element may go into a scalar.
-    if not isinstance(leaf, LazyTensor) or leaf.shape == (1,):
+    # DCP would compare the shapes itself, but one element may go into a scalar, and a weight
+    # with none has a better error.
+    if not isinstance(leaf, LazyTensor) or leaf.shape in ((0,), (1,)):
         return dcp.BytesStorageMetadata()
     size = torch.Size(leaf.shape)
     chunk = dcp.ChunkStorageMetadata(torch.Size([0] * leaf.ndim), size)

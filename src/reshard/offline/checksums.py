@@ -15,7 +15,7 @@ from reshard.core import limits
 from reshard.core.errors import ReshardError, damaged
 from reshard.formats.codecs import zip_reader
 from reshard.formats.dcp import foreign, own
-from reshard.formats.dcp.foreign_chunks import Items
+from reshard.formats.dcp.foreign_chunks import StockItems
 from reshard.formats.dcp.foreign_metadata import Location, TensorItem
 from reshard.storage.places import Place, Source
 from reshard.storage.records import Record
@@ -25,14 +25,9 @@ Check = Callable[[], list[tuple[Record, str]]]
 TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".pkl")
 
 
-def of_file(file: Place) -> Iterator[Check]:
+def of_file(file: Place) -> Check:
     """For a torch.save file. Any other has no checksums, or is for its reader to complain of."""
-
-    def check() -> list[tuple[Record, str]]:
-        is_zip = file.head(len(zip_reader.SIGNATURE)) == zip_reader.SIGNATURE
-        return _members(file, 0, file.size(), "") if is_zip else []
-
-    yield check
+    return lambda: _members(file, 0, file.size(), "")
 
 
 def of_dcp(folder: Place) -> Iterator[Check]:
@@ -43,7 +38,7 @@ def of_dcp(folder: Place) -> Iterator[Check]:
         for number in range(len(items.contents.files)):
             yield partial(_frames, items, number)
         return
-    stock_items = Items(folder)
+    stock_items = StockItems(folder)
     for part in foreign.read_parts(folder):
         for key, item in part.items.items():
             is_tensor = isinstance(item, TensorItem)
@@ -62,18 +57,19 @@ def _frames(items: own.Items, number: int) -> list[tuple[Record, str]]:
     return []
 
 
-def _item(items: Items, key: str, at: Location, is_tensor: bool) -> list[tuple[Record, str]]:
+def _item(items: StockItems, key: str, at: Location, is_tensor: bool) -> list[tuple[Record, str]]:
     if is_tensor and at.transforms:
         return []  # the tensor's own check decompresses it, and that once is enough
     try:
         source, start, length = items.opened(key, at, limits.DECOMPRESSED_BYTES)
     except ReshardError:  # reading the tensor or the value reports this
         return []
-    is_zip = source.read(start, start + len(zip_reader.SIGNATURE)) == zip_reader.SIGNATURE
-    return _members(source, start, length, key) if is_zip else []
+    return _members(source, start, length, key)
 
 
 def _members(source: Source, start: int, length: int, key: str) -> list[tuple[Record, str]]:
+    if source.read(start, start + min(length, len(zip_reader.SIGNATURE))) != zip_reader.SIGNATURE:
+        return []
     archive = zip_reader.Archive(source, start, length)
     members = archive.members.items()
     return [

@@ -9,14 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from reshard.core import dtypes, sizes, tree
-from reshard.core.errors import (
-    DamageError,
-    MismatchError,
-    StorageError,
-    UnsupportedError,
-    extended,
-    listing,
-)
+from reshard.core.errors import MismatchError, StorageError, UnsupportedError, listing
 from reshard.core.lazy import LazyTensor
 from reshard.core.progress import Meter, Progress, phase
 from reshard.core.team import Alone, Team
@@ -30,7 +23,7 @@ from reshard.naming.choices import At
 from reshard.naming.renaming import Rename
 from reshard.naming.stored_models import SeveralNetworks
 from reshard.naming.targets import MODEL, OPTIMIZER
-from reshard.offline import arrangement, checkpoint, destination, health
+from reshard.offline import arrangement, checkpoint, destination
 from reshard.offline.arrangement import Arranged
 from reshard.offline.opening import Despite, Opened
 from reshard.offline.renamed import renamed
@@ -40,7 +33,6 @@ from reshard.storage.locating import locate
 from reshard.storage.places import Place
 
 _LEAST_MEMORY = 1 << 20
-_PROBLEMS_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -64,7 +56,6 @@ class _Content:
     root: Any
     left_out: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)
 
 
 def convert(
@@ -142,8 +133,8 @@ def convert(
             # Another config may not tie what the source's does.
             content = _arranged(arranged, casting, alone, kind, config_from is not None)
         content.notes += casting.notes()
-        content.problems = health.problems(opened)
-        content.notes += [*opened.index.notes, *content.problems]
+        opened.require(content.root)
+        content.notes += [*opened.admitted.notes, *map(str, opened.problems)]
         if team.rank == 0:
             destination.check(place, kind, opened, force)
         if kind == "hf":
@@ -160,13 +151,7 @@ def convert(
             source,
         )
     (content,) = prepared
-    try:
-        nbytes, replaced = _write(place, kind, content.root, team, memory, progress)
-    except DamageError as error:
-        # A hole shows in one tensor. Its cause, such as a missing file, is known from the index.
-        if not content.problems or health.is_known(error, content.problems):
-            raise
-        raise extended(error, *content.problems[:_PROBLEMS_SHOWN]) from error
+    nbytes, replaced = _write(place, kind, content.root, team, memory, progress)
     records = {tree.dotted(path): name for path, name in replaced}
     return Conversion(kind, nbytes, content.left_out, records, content.notes)
 

@@ -106,6 +106,8 @@ def diff(
         roots = _arranged([form(one.names, selection) for one in pair])
     where = [one.index.where for one in pair]
     selection.require_used(" and ".join(where))
+    for one, root in zip(pair, roots):
+        one.require(root)
     found: list[Difference | _Pair] = []
     left, right = (plain_records.plain(*side)[0] for side in zip(roots, where))
     compared = _walk(left, right, (), found, atol)

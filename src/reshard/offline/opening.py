@@ -7,11 +7,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from reshard.core import findings
-from reshard.core.errors import UnsupportedError, listing
+from reshard.core import findings, tree
+from reshard.core.errors import UnsupportedError, extended, listing
 from reshard.core.findings import Finding
 from reshard.core.index import Hints, Index, Outline
 from reshard.core.revive import Allowed
+from reshard.core.values import Deferred
 from reshard.naming.choices import Choices
 from reshard.naming.resolution import Resolution
 from reshard.offline import placeholders
@@ -19,6 +20,8 @@ from reshard.storage.locating import locate
 from reshard.storage.places import Place
 
 Despite = str | Iterable[str] | None
+
+_PROBLEMS_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -63,13 +66,20 @@ class Opened:
 
     def require(self, node: Any) -> None:
         """Raise unless all of `node`, which is made of the admitted tree's leaves, can be read."""
-        for finding in findings.damage_in(node) if self.problems else ():
-            raise finding.error
+        if self.problems and (error := findings.damage_in(node)):
+            # A hole shows in one tensor. Its cause, such as a missing file, is a finding.
+            causes = [one for one in self.problems if not one.is_told_by(error)]
+            raise extended(error, *causes[:_PROBLEMS_SHOWN])
 
     def for_others(self) -> Any:
-        """The admitted tree for ranks that cannot check its files: a damaged tensor says so."""
+        """The admitted tree for ranks that cannot check its files: a damaged leaf says so."""
+
+        def checked(leaf: Any) -> Any:
+            error = findings.damage_in(leaf)
+            return Deferred.failing(error) if error else leaf
+
         root = self.admitted.tree
-        return findings.guarded(root, findings.damage_in(root) if self.problems else ())
+        return tree.map_leaves(root, checked) if self.problems else root
 
     @cached_property
     def names(self) -> Resolution:

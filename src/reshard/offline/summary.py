@@ -9,6 +9,7 @@ from typing import Any
 
 from reshard.core import dtypes, lazy, tree
 from reshard.core.errors import DamageError, ReshardError
+from reshard.core.findings import Finding
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred, Opaque, RankValues
 from reshard.naming import names, optimizers, stored_models
@@ -45,7 +46,7 @@ def of_unreadable(path: str, error: DamageError) -> dict[str, Any]:
     """The same keys, for a checkpoint that is too damaged to open."""
     unknown = dict.fromkeys(("format", "producer", "world_size", "bytes", "model"))
     empty: dict[str, list] = {key: [] for key in ("optimizers", "entries", "tensors", "values")}
-    return {"path": path, **unknown, **empty, "problems": [str(error)], "notes": []}
+    return {"path": path, **unknown, **empty, "problems": [str(Finding(error))], "notes": []}
 
 
 def _matching(rows: list[dict], patterns: Sequence[str], model: dict | None) -> list[dict]:

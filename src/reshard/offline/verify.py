@@ -137,7 +137,7 @@ class _Audit:
             matches = [given] if given.kind() else expand(given)
             files |= {file.path: file for file in matches if file.kind() == "file"}
             folders = {self._opened.index.where: given.parent} if _is_dcp(given) else {}
-        checks = [c for f in files.values() if not _is_dcp(f) for c in checksums.of_file(f)]
+        checks = [checksums.of_file(file) for file in files.values() if not _is_dcp(file)]
         for folder in folders.values():
             try:
                 checks += checksums.of_dcp(folder)
@@ -157,8 +157,8 @@ class _Audit:
                     raise
                 return error
 
-        remote = bool(self._opened.place and self._opened.place.remote)
-        results = run_all(attempt, jobs, thread_count(remote) if remote else local_threads)
+        threads = thread_count(remote=True) if self._opened.remote else local_threads
+        results = run_all(attempt, jobs, threads)
         for result in results:
             if isinstance(result, ReshardError):
                 self._note(result)
@@ -207,9 +207,7 @@ def _spans(record: Record, label: str) -> Iterator[tuple[Record, str, int, int]]
 
 
 def _read_span(record: Record, label: str, start: int, stop: int, meter: Meter) -> None:
-    record.source.require(record.start + start, record.start + stop, label)
-    with record.source.reader(record.start + start, record.start + stop, False) as read_into:
-        record.read(read_into, start, np.empty(stop - start, np.uint8).data, label)
+    record.fetch(start, stop, label)
     meter.tick(stop - start)
 
 

@@ -61,12 +61,16 @@ def test_a_file_from_another_save_is_damage(tmp_path, values):
         reshard.open(tmp_path / "b")
 
 
-def test_a_file_from_another_step_is_damage(tmp_path, values):
-    name = "zero_pp_rank_1_mp_rank_00_optim_states.pt"
-    later = _stage3(tmp_path / "a", 2, values, {"step": torch.tensor(2.0)})
-    shutil.copy(later / name, _stage3(tmp_path / "b", 2, values, {"step": torch.tensor(1.0)}))
-    with pytest.raises(reshard.DamageError, match="different steps"):
-        reshard.open(tmp_path / "b")
+@pytest.mark.parametrize("table", ["state", "param_groups"])
+def test_a_file_from_another_step_is_damage(tmp_path, values, table):
+    def step(saved):
+        saved["optimizer_state_dict"]["optimizer_state_dict"][table][0]["step"] = 8
+
+    _stage3(tmp_path, 2, values, {"step": 7})
+    edit(tmp_path / "zero_pp_rank_1_mp_rank_00_optim_states.pt", step)
+    with pytest.raises(reshard.DamageError, match=r"differs between the files \(7, 8\)"):
+        reshard.open(tmp_path).model["w"].numpy()
+    assert_weights(reshard.open(tmp_path, despite=["mixed-saves"]), values)
 
 
 def test_blockwise_state_is_refused_and_the_weights_are_not(tmp_path, values):

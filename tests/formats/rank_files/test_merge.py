@@ -143,13 +143,11 @@ def test_stages_merge_through_param_names(tmp_path):
     assert_same_bits(optimizer["state"]["1.weight"]["exp_avg"].numpy(), expected)
 
 
-def test_files_of_different_steps_are_a_problem(tmp_path):
-    saved = [_stage(0, named=True) | {"step": step} for step in (1, 2)]
-    saved[1]["optimizer"]["state"][0]["step"] += 1
-    checkpoint = _opened(tmp_path, saved)
-    assert len(checkpoint._source.index.problems) == 2
-    with pytest.raises(reshard.DamageError, match="different steps"):
-        checkpoint.optimizer  # noqa: B018
+def test_an_idle_parameter_does_not_hide_that_files_are_of_two_steps(tmp_path):
+    saved = [_stage(0, named=True) for _ in range(2)]
+    saved[1]["optimizer"]["state"][1]["step"] += 1
+    with pytest.raises(reshard.DamageError, match="the step of optimizer differs"):
+        _opened(tmp_path, saved).model["0.weight"].numpy()
 
 
 def test_slices_made_by_hand_join_by_split_dims(tmp_path):

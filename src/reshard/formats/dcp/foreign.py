@@ -21,7 +21,7 @@ from reshard.core.pieces import Piece
 from reshard.core.tree import Path
 from reshard.core.values import Deferred, RankValues
 from reshard.formats import clocks, lengths
-from reshard.formats.dcp.foreign_chunks import Items
+from reshard.formats.dcp.foreign_chunks import StockItems
 from reshard.formats.dcp.foreign_metadata import Location, Metadata, TensorItem, read_metadata
 from reshard.storage.places import Place
 
@@ -53,11 +53,11 @@ def read_parts(folder: Place) -> list[Metadata]:
     return [read_metadata(folder / f"__{rank}.metadata") for rank in range(size)]
 
 
-def index_of(folder: Place, parts: Sequence[Metadata], items: Items | None = None) -> Index:
+def index_of(folder: Place, parts: Sequence[Metadata], items: StockItems | None = None) -> Index:
     """`items` is for a framework that stores its chunks in a way of its own."""
     paths = {key: path for part in parts for key, path in part.paths.items()}
     with collector_paused():
-        flat = _flat_items(items or Items(folder), parts)
+        flat = _flat_items(items or StockItems(folder), parts)
         if not paths:
             # Without flattening (torch 1.13) a whole nested state dict is one item of bytes.
             flat = {key: _eagerly(value) for key, value in flat.items()}
@@ -79,7 +79,7 @@ def index_of(folder: Place, parts: Sequence[Metadata], items: Items | None = Non
         )
 
 
-def _flat_items(items: Items, parts: Sequence[Metadata]) -> dict[str, Any]:
+def _flat_items(items: StockItems, parts: Sequence[Metadata]) -> dict[str, Any]:
     """By flat key: a `LazyTensor`, or a `Deferred` for any other value."""
     copies: dict[str, list[_Item]] = {}
     for part in parts:
@@ -91,7 +91,7 @@ def _flat_items(items: Items, parts: Sequence[Metadata]) -> dict[str, Any]:
     }
 
 
-def _leaf(items: Items, key: str, item: _Item) -> LazyTensor | Deferred:
+def _leaf(items: StockItems, key: str, item: _Item) -> LazyTensor | Deferred:
     if item is None:
         return Deferred.failing(damaged(items.folder, f"the metadata does not place {key!r}"))
     if isinstance(item, Location):
@@ -103,7 +103,7 @@ def _leaf(items: Items, key: str, item: _Item) -> LazyTensor | Deferred:
     return LazyTensor(shape, dtype, pieces, key)
 
 
-def _merged(items: Items, key: str, found: list[_Item], parts: Sequence[Metadata]) -> Any:
+def _merged(items: StockItems, key: str, found: list[_Item], parts: Sequence[Metadata]) -> Any:
     """One key of ranks that did not coordinate: each wrote all that it held, replicas too."""
     tensors = [item for item in found if isinstance(item, TensorItem)]
     try:
@@ -124,7 +124,7 @@ def _merged(items: Items, key: str, found: list[_Item], parts: Sequence[Metadata
 
 
 def _same_chunks(
-    items: Items, key: str, item: TensorItem, box: Box, locations: list[Location]
+    items: StockItems, key: str, item: TensorItem, box: Box, locations: list[Location]
 ) -> bool:
     if len(locations) < 2:
         return True
@@ -132,7 +132,7 @@ def _same_chunks(
     return len({record.crc or crc32(record.read_all(key)) for record in records}) == 1
 
 
-def _crc(items: Items, key: str, location: Location) -> int:
+def _crc(items: StockItems, key: str, location: Location) -> int:
     source, start, length = items.opened(key, location, limits.DECOMPRESSED_BYTES)
     return crc32(source.read(start, start + length))
 

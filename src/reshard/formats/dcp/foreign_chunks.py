@@ -38,7 +38,7 @@ class _Layout(NamedTuple):
     stored: Stored
 
 
-class Items:
+class StockItems:
     """Reads the items of one checkpoint."""
 
     def __init__(self, folder: Place) -> None:
@@ -105,7 +105,13 @@ class Chunk(FileBlock):
     __slots__ = ("_items", "box", "key", "location")
 
     def __init__(
-        self, dtype: np.dtype, file: Place, items: Items, key: str, box: Box, location: Location
+        self,
+        dtype: np.dtype,
+        file: Place,
+        items: StockItems,
+        key: str,
+        box: Box,
+        location: Location,
     ) -> None:
         super().__init__(dtype, file)
         self._items, self.key, self.box, self.location = items, key, box, location

@@ -9,7 +9,7 @@ from reshard.core.errors import UnsupportedError, damaged, parsing
 from reshard.core.index import Index
 from reshard.core.values import fields
 from reshard.formats.dcp import foreign
-from reshard.formats.dcp.foreign_chunks import Chunk, Items, checked
+from reshard.formats.dcp.foreign_chunks import Chunk, StockItems, checked
 from reshard.formats.dcp.foreign_metadata import Metadata, read_metadata
 from reshard.formats.frameworks import common
 from reshard.formats.frameworks.common import Entries
@@ -71,7 +71,7 @@ def _entry(folder: Place) -> Index:
     return replace(index, format="bytecheckpoint", producer=f"ByteCheckpoint {version}".strip())
 
 
-class _RawItems(Items):
+class _RawItems(StockItems):
     """The metadata holds each chunk's pickle, and the data file only its storage."""
 
     def __init__(self, folder: Place, metadata: Metadata) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from zlib_ng.zlib_ng import crc32
 
 from reshard.core import limits, tree
-from reshard.core.equality import all_same, same
+from reshard.core.equality import all_same
 from reshard.core.errors import DamageError, ReshardError, damaged, listing, parsing
 from reshard.core.findings import Finding
 from reshard.core.index import Hints, Index
@@ -134,6 +134,3 @@ def agreed(values: Sequence[Any]) -> Any:
 def agreed_later(values: RankValues) -> Deferred:
     """As `agreed`, for values that are read only when they are asked for."""
     return Deferred(lambda: agreed(tree.fetched(values)), sum(value.nbytes for value in values))
-
-
-alike = partial(same, exact=True)

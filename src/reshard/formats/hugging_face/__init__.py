@@ -16,7 +16,7 @@ from reshard.core.errors import DamageError, UnsupportedError, count, damaged, l
 from reshard.core.findings import Finding
 from reshard.core.index import Index
 from reshard.core.lazy import LazyTensor
-from reshard.formats import diagnosis, lengths, safetensors, torch_save
+from reshard.formats import clocks, diagnosis, lengths, safetensors, torch_save
 from reshard.formats.codecs import json_reader
 from reshard.formats.hugging_face import ties
 from reshard.naming import evidence
@@ -219,12 +219,14 @@ def _index(
     tensors = tensors | shown
     if any(shard.header is not None for shard in shards):  # their order is not the model's
         tensors = {name: tensors[name] for name in sorted(tensors)}
+    numbered = [s for s in shards if (m := _FILE_NAME.fullmatch(s.place.name)) and m["part"]]
+    mixed = clocks.mixed_saves([shard.header or {} for shard in numbered], where)
     return Index(
         evidence.Evidence(versions, header, declared).on(tensors),
         "safetensors",
         where,
         fingerprint=crc32(repr([shard.fingerprint for shard in shards]).encode()),
-        problems=tuple(problem for shard in shards for problem in shard.problems),
+        problems=(*mixed, *(problem for shard in shards for problem in shard.problems)),
     )
 
 

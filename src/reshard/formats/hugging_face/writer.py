@@ -158,7 +158,8 @@ def _aliases(
         embeddings = sorted(filter(EMBEDDING.search, group), key=lambda name: name.count("."))
         if embeddings or config is None:
             kept = (embeddings or group)[0]
-            aliases |= {name: kept for name in group if name != kept}
+            # In a header, a name without a dot could be taken for free text.
+            aliases |= {name: kept for name in group if name != kept and "." in name}
     # A sharded save holds a tie as two equal copies.
     embeddings = [name for name in tensors if EMBEDDING.search(name) and name not in aliases]
     heads = [name for name in tensors if _HEAD.search(name) and name not in aliases]

@@ -13,7 +13,7 @@ from reshard.core.errors import ReshardError, damaged
 from reshard.core.lazy import LazyTensor
 from reshard.formats import torch_save
 from reshard.formats.rank_files import numbering, shards
-from reshard.formats.rank_files.shards import Local
+from reshard.formats.rank_files.shards import Share
 from reshard.naming import optimizers
 from reshard.storage.places import Place
 from reshard.storage.threads import run_all, thread_count
@@ -27,9 +27,9 @@ _NEVER = (".tmp", ".lock", "~", ".distcp")
 @dataclass(frozen=True, eq=False)
 class RankFile:
     name: str  # within the folder
-    tree: Any  # with a `Local` for each sharded tensor
-    weights: dict[tree.Path, LazyTensor | Local]
-    shares: list[Local]
+    tree: Any  # with a `Share` for each sharded tensor
+    weights: dict[tree.Path, LazyTensor | Share]
+    shares: list[Share]
     fingerprint: int = 0
     error: ReshardError | None = None  # why the file could not be read
 
@@ -50,7 +50,7 @@ def describe(name: str, content: Any, where: object, fingerprint: int = 0) -> Ra
 def is_value(leaf: object) -> bool:
     """Whether a leaf could be a weight or a moment, unlike a counter or a generator's state."""
     plain = isinstance(leaf, LazyTensor) and leaf.ndim > 0 and dtypes.is_float(leaf.dtype)
-    return plain or isinstance(leaf, Local)
+    return plain or isinstance(leaf, Share)
 
 
 def _weights(node: Any, path: tree.Path = ()) -> Iterator[tuple[tree.Path, Any]]:

@@ -12,9 +12,10 @@ from reshard.core.errors import MismatchError, ReshardError, listing, parsing
 from reshard.core.index import Hints, Index, Outline
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred, RankValues
+from reshard.formats.frameworks.common import unavailable
 from reshard.formats.rank_files import flat_optimizer, flat_weights, units
-from reshard.formats.rank_files.merge import Slices, failing_optimizer, label
-from reshard.formats.rank_files.units import Model
+from reshard.formats.rank_files.merge import Slices, label
+from reshard.formats.rank_files.units import SavedModel
 from reshard.naming import names, optimizers
 
 _REMEDY = (
@@ -42,7 +43,7 @@ def offer(index: Index) -> Index:
         return index
     root = index.tree
     for path, slices in sliced.items():
-        root = tree.replaced(root, path, failing_optimizer(_needs_model(slices.where)))
+        root = tree.replaced(root, path, unavailable(_needs_model(slices.where)))
     for path in flat:
         root = _withheld(root, path, _needs_model(label(index.where, path)))
     return replace(index, tree=root, notes=(*index.notes, _NOTE), refine=partial(_refined, index))
@@ -82,7 +83,7 @@ def _refined(index: Index, hints: Hints) -> Index:
             with parsing(slices.where, "optimizer state dict"):
                 named = flat_optimizer.by_name(slices, _model(index, hints.model), hints.units)
         except ReshardError as error:
-            named = failing_optimizer(error)
+            named = unavailable(error)
             unsettled.append(error)
         root = tree.replaced(root, path, named)
     failures = []
@@ -112,7 +113,7 @@ def _weights(node: dict, outline: Outline, hints: Hints, where: str) -> dict:
     return flat_weights.unflattened(node, model, hints.units, where)
 
 
-def _model(index: Index, outline: Outline) -> Model:
+def _model(index: Index, outline: Outline) -> SavedModel:
     """The model that an optimizer's slices are of, with what the saved weights add to it."""
     found = [(path, node) for path, node in dicts(index.tree) if _holds_weights(node)]
     for path, node in sorted(found, key=lambda item: not units.saved_units(item[1])):
@@ -135,7 +136,7 @@ def _holds_weights(node: dict) -> bool:
     return any(isinstance(value, LazyTensor) for value in node.values())
 
 
-def _check_shapes(model: Model, node: dict, where: str) -> None:
+def _check_shapes(model: SavedModel, node: dict, where: str) -> None:
     saved = {names.plain(key): value for key, value in node.items() if isinstance(key, str)}
     for weight in model.parameters:
         value = saved.get(model.saved_name(names.plain(weight.name)))

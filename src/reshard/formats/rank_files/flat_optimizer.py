@@ -17,7 +17,7 @@ from reshard.core.index import Weight
 from reshard.core.lazy import LazyTensor
 from reshard.formats.rank_files import flat_weights, units
 from reshard.formats.rank_files.merge import Slices
-from reshard.formats.rank_files.units import Model, Units
+from reshard.formats.rank_files.units import SavedModel, Units
 from reshard.formats.replicas import agreed, equal
 from reshard.naming import names, optimizer_ids, optimizers, positions
 from reshard.naming.optimizers import StoredOptimizer
@@ -27,7 +27,7 @@ from reshard.naming.targets import WantedOptimizer
 Members = dict[Any, tuple[Weight, ...]]
 
 
-def by_name(slices: Slices, model: Model, hints: Sequence[str] | None) -> dict:
+def by_name(slices: Slices, model: SavedModel, hints: Sequence[str] | None) -> dict:
     where = slices.where
     if slices.doubt:
         raise _refusal(where, slices.doubt, "Name the files by rank alone, as they were written.")
@@ -104,7 +104,7 @@ def _one_of(replicas: Sequence[StoredOptimizer]) -> StoredOptimizer | None:
     return replace(first, state=state)
 
 
-def _join(ranks: list[StoredOptimizer], model: Model, hints: Sequence[str] | None) -> dict:
+def _join(ranks: list[StoredOptimizer], model: SavedModel, hints: Sequence[str] | None) -> dict:
     first = ranks[0]
     ids = list(dict.fromkeys(key for one in ranks for key in one.members))
     state = {key: _concatenated(ranks, key) for key in ids}
@@ -164,7 +164,7 @@ def _size(values: dict, key: Any, where: str) -> int | None:
     return sizes.pop() if sizes else None
 
 
-def _groups(stored: StoredOptimizer, model: Model) -> list[list[Weight]]:
+def _groups(stored: StoredOptimizer, model: SavedModel) -> list[list[Weight]]:
     """The parameters of each group, where the optimizer is known or has just one."""
     parameters = units.distinct(model.parameters)
     if model.outline.groups is None:
@@ -183,7 +183,7 @@ def _groups(stored: StoredOptimizer, model: Model) -> list[list[Weight]]:
     return [[known[name] for name in group if name in known] for group in ordered]
 
 
-def _as_parameters(stored: StoredOptimizer, sizes: dict, model: Model) -> Members:
+def _as_parameters(stored: StoredOptimizer, sizes: dict, model: SavedModel) -> Members:
     known = {model.saved_name(names.plain(w.name)): w for w in model.parameters}
     groups = None
     if optimizers.stated_names(stored := replace(stored, state={})) is None:
@@ -205,7 +205,7 @@ def _as_parameters(stored: StoredOptimizer, sizes: dict, model: Model) -> Member
 
 
 def _as_units(
-    stored: StoredOptimizer, sizes: dict, ranks: int, model: Model, hints: Sequence[str] | None
+    stored: StoredOptimizer, sizes: dict, ranks: int, model: SavedModel, hints: Sequence[str] | None
 ) -> Members:
     groups = _groups(stored, model) if len(stored.groups) > 1 else None
 
@@ -244,7 +244,7 @@ def _as_units(
     )
 
 
-def _named(stored: StoredOptimizer, state: dict, members: Members, model: Model) -> dict:
+def _named(stored: StoredOptimizer, state: dict, members: Members, model: SavedModel) -> dict:
     named: dict[str, dict] = {}
     for key, values in state.items():
         starts = flat_weights.starts_of(members[key])

@@ -12,7 +12,7 @@ from reshard.core.errors import MismatchError, count
 from reshard.core.index import Weight
 from reshard.core.lazy import LazyTensor
 from reshard.formats.rank_files import units
-from reshard.formats.rank_files.units import Model
+from reshard.formats.rank_files.units import SavedModel
 from reshard.naming import names
 
 # With use_orig_params=True each parameter starts at a multiple of 16 bytes, in the dtype of the
@@ -22,7 +22,7 @@ _ALIGNMENTS = (1, 2, 4, 8)
 _PADDING_VALUE = 42
 
 
-def managed(model: Model, weights: Mapping) -> Model:
+def managed(model: SavedModel, weights: Mapping) -> SavedModel:
     """Without the parameters that FSDP was told to ignore, which are saved whole."""
     if _has_slices(model, weights):
         return model
@@ -31,7 +31,9 @@ def managed(model: Model, weights: Mapping) -> Model:
     return replace(model, parameters=tuple(kept))
 
 
-def unflattened(weights: Mapping, model: Model, hints: Sequence[str] | None, where: str) -> dict:
+def unflattened(
+    weights: Mapping, model: SavedModel, hints: Sequence[str] | None, where: str
+) -> dict:
     """`weights`, with each flat parameter replaced by the weights that it holds."""
     aligned = _has_slices(model, weights)
     model = managed(model, weights)
@@ -86,7 +88,7 @@ def _by_plain_name(weights: Mapping) -> dict[str, Any]:
     return {names.plain(key): value for key, value in weights.items() if isinstance(key, str)}
 
 
-def _has_slices(model: Model, weights: Mapping) -> bool:
+def _has_slices(model: SavedModel, weights: Mapping) -> bool:
     """Whether each parameter's slice is saved beside the flat one, as use_orig_params=True does."""
     saved = _by_plain_name(weights)
     return all(model.saved_name(names.plain(w.name)) in saved for w in model.parameters)

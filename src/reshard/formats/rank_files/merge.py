@@ -7,14 +7,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from reshard.core import lazy, tree
-from reshard.core.errors import MismatchError, ReshardError, UnsupportedError, damaged, printable
+from reshard.core.errors import MismatchError, ReshardError, UnsupportedError, damaged
 from reshard.core.findings import Finding
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred, RankValues
 from reshard.formats.frameworks import slices
+from reshard.formats.frameworks.common import unavailable
 from reshard.formats.rank_files.files import is_value
 from reshard.formats.rank_files.numbering import grouped
-from reshard.formats.rank_files.shards import Local
+from reshard.formats.rank_files.shards import Share
 from reshard.formats.replicas import agreed, equal
 from reshard.naming import evidence, groups, optimizers
 
@@ -47,10 +48,6 @@ def label(where: str, path: tree.Path) -> str:
     return f"{where}: {tree.dotted(path)}" if path else where
 
 
-def failing_optimizer(error: ReshardError) -> dict[str, Deferred]:
-    return {"state": Deferred.failing(error), "param_groups": Deferred.failing(error)}
-
-
 @dataclass
 class Merger:
     where: str
@@ -64,7 +61,7 @@ class Merger:
 
     def merge(self, held: Held, path: tree.Path = ()) -> Any:
         values = list(held.values())
-        if all(isinstance(value, Local) for value in values):
+        if all(isinstance(value, Share) for value in values):
             return self._sharded(held, path)
         if all(isinstance(value, LazyTensor) for value in values):
             dim = self._split_dim(path) if len(values) > 1 and is_value(values[0]) else None
@@ -111,14 +108,14 @@ class Merger:
 
     def _whole(self, held: Held, path: tree.Path) -> Any:
         first, *others = held.values()
-        if any(isinstance(leaf, Local) for v in held.values() for _, leaf in tree.leaves(v)):
+        if any(isinstance(leaf, Share) for v in held.values() for _, leaf in tree.leaves(v)):
             cause = "the ranks' files hold sharded tensors here, in structures that differ"
             return self._fail(damaged(self._label(path), cause))
         if all(equal(first, other) for other in others):
             return first
         return RankValues(held.get(rank) for rank in range(self.world))
 
-    def _sharded(self, held: Mapping[int, Local], path: tree.Path) -> Any:
+    def _sharded(self, held: Mapping[int, Share], path: tree.Path) -> Any:
         where = self._label(path)
         if fault := next((share.fault for share in held.values() if share.fault), None):
             return self._fail(UnsupportedError(*fault, where))
@@ -148,7 +145,7 @@ class Merger:
         alike = all(_members(one) == _members(first) for one in stored.values())
         if not all(one.by_name for one in stored.values()):
             if self.dims:
-                return failing_optimizer(
+                return unavailable(
                     MismatchError(
                         "the optimizer state is keyed by position, so split_dims= does not say how "
                         "it was cut.",
@@ -162,7 +159,7 @@ class Merger:
                 return self._of_stages(stored, path)
         elif not alike:
             return self._of_stages(stored, path)
-        return self._checked(self._by_key(held, path), where)
+        return self._by_key(held, path)
 
     def _is_sliced(self, stored: Sequence[optimizers.StoredOptimizer]) -> bool:
         sized = [
@@ -170,7 +167,7 @@ class Merger:
                 (key, name): value
                 for key, values in one.state.items()
                 for name, value in values.items()
-                if isinstance(value, LazyTensor | Local)
+                if isinstance(value, LazyTensor | Share)
                 and value.shape
                 and name not in optimizers.SCALAR_STATE
             }
@@ -190,7 +187,7 @@ class Merger:
         for rank, one in stored.items():
             names = None if one.by_name else optimizers.stated_names(one)
             if not one.by_name and names is None:
-                return failing_optimizer(
+                return unavailable(
                     MismatchError(
                         "the ranks hold different parameters, and each keys its optimizer state by "
                         "position, so nothing says whose state is whose.",
@@ -205,18 +202,8 @@ class Merger:
         try:
             joined = groups.joined(placed, where, "Load the model alone.")
         except MismatchError as error:
-            return failing_optimizer(error)
-        return self._checked(self._by_key(rest, path) | {"param_groups": joined}, where)
-
-    def _checked(self, node: dict, where: str) -> dict:
-        """Ranks that disagree on a parameter's step were not saved at the same time."""
-        for key, values in tree.children(node.get("state")):
-            if isinstance(values, dict) and isinstance(values.get("step"), RankValues):
-                cause = f"the ranks are at different steps for parameter {printable(key)}"
-                error = damaged(where, f"{cause}, so their files are not all from one save")
-                self._fail(error)
-                return failing_optimizer(error)
-        return node
+            return unavailable(error)
+        return self._by_key(rest, path) | {"param_groups": joined}
 
 
 def _merge_by_key(values: Sequence[Any], path: tree.Path) -> bool:
@@ -237,7 +224,7 @@ def _by_key(held: Held) -> dict[Any, dict[int, Any]]:
     return found
 
 
-def _copies(held: Mapping[int, Local], ranks: Sequence[int]) -> list[list[int]]:
+def _copies(held: Mapping[int, Share], ranks: Sequence[int]) -> list[list[int]]:
     """The ranks of each whole copy of a tensor. Copy n has the n-th holder of each slot."""
     seen: dict[Any, int] = {}
 

@@ -22,12 +22,13 @@ from reshard.core.findings import Finding
 from reshard.core.index import Hints, Index
 from reshard.core.values import Deferred, RankValues
 from reshard.formats import clocks
+from reshard.formats.frameworks.common import unavailable
 from reshard.formats.frameworks.slices import Dims
 from reshard.formats.rank_files import files, flat, numbering, sets, shards, units
 from reshard.formats.rank_files.files import RankFile
-from reshard.formats.rank_files.merge import Merger, Parallelism, failing_optimizer
+from reshard.formats.rank_files.merge import Merger, Parallelism
 from reshard.formats.rank_files.sets import Namesakes, RankSet, Sorting
-from reshard.formats.rank_files.shards import Local
+from reshard.formats.rank_files.shards import Share
 from reshard.naming import optimizers
 from reshard.storage.places import Place
 
@@ -197,7 +198,7 @@ def _arranged(group: Namesakes, groups: Sequence[Namesakes], where: str) -> Rank
 
 
 def _unreadable(error: ReshardError, held: Sequence[RankFile]) -> Any:
-    return failing_optimizer(error) if _kind(held) == "optimizer" else Deferred.failing(error)
+    return unavailable(error) if _kind(held) == "optimizer" else Deferred.failing(error)
 
 
 def _kind(held: Sequence[RankFile]) -> str:
@@ -219,7 +220,7 @@ def _has_entries(file: RankFile) -> bool:
 
 def _job(whole: Sequence[RankSet]) -> Parallelism:
     firsts = [one.files[0] for one in whole]
-    shares = [w for file in firsts for w in file.weights.values() if isinstance(w, Local)]
+    shares = [w for file in firsts for w in file.weights.values() if isinstance(w, Share)]
     slots = {share.slots for share in shares}
     every = (w for one in whole for file in one.files for w in file.weights.values())
     return Parallelism(
@@ -227,7 +228,7 @@ def _job(whole: Sequence[RankSet]) -> Parallelism:
         sharded=bool(shares),
         fsdp1=any(units.saved_units(node) for file in firsts for _, node in flat.dicts(file.tree)),
         slots=slots.pop() if len(slots) == 1 else None,
-        by_rows=all(weight.by_rows for weight in every if isinstance(weight, Local)),
+        by_rows=all(weight.by_rows for weight in every if isinstance(weight, Share)),
     )
 
 

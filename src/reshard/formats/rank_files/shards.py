@@ -18,7 +18,7 @@ from reshard.core.values import Opaque, class_name, fields
 
 
 @dataclass(frozen=True, eq=False)
-class Local:
+class Share:
     """One rank's share of a sharded tensor."""
 
     shape: Shape  # of the whole
@@ -53,7 +53,7 @@ def is_sharded(value: object) -> bool:
 
 
 def interpret(root: Any, where: object) -> Any:
-    """One file's tree, with a `Local` in the place of each sharded tensor."""
+    """One file's tree, with a `Share` in the place of each sharded tensor."""
     meshes: dict[int, _Mesh] = {}
 
     def leaf(value: Any) -> Any:
@@ -69,13 +69,13 @@ def interpret(root: Any, where: object) -> Any:
     return tree.map_leaves(root, leaf)
 
 
-def locals_in(root: Any) -> Iterator[Local]:
-    return (leaf for _, leaf in tree.leaves(root) if isinstance(leaf, Local))
+def locals_in(root: Any) -> Iterator[Share]:
+    return (leaf for _, leaf in tree.leaves(root) if isinstance(leaf, Share))
 
 
-def _sharded_tensor(record: Opaque, shape: Shape, dtype: np.dtype, where: object) -> Local:
+def _sharded_tensor(record: Opaque, shape: Shape, dtype: np.dtype, where: object) -> Share:
     shards, _, group = record.state[:3]
-    share = Local(
+    share = Share(
         shape,
         dtype,
         int(group.global_rank),
@@ -96,12 +96,12 @@ def _sharded_tensor(record: Opaque, shape: Shape, dtype: np.dtype, where: object
 
 def _dtensor(
     record: Opaque, shape: Shape, dtype: np.dtype, meshes: dict[int, _Mesh], where: object
-) -> Local:
+) -> Share:
     spec, held = fields(fields(record)["_spec"]), fields(record)["_local_tensor"]
     if id(spec["mesh"]) not in meshes:
         meshes[id(spec["mesh"])] = _mesh(spec["mesh"])
     mesh = meshes[id(spec["mesh"])]
-    share = Local(shape, dtype, mesh.rank, mesh.world, peers=prod(mesh.shape))
+    share = Share(shape, dtype, mesh.rank, mesh.world, peers=prod(mesh.shape))
     if mesh.coordinate is None:
         return share
     splits = {}
@@ -153,7 +153,7 @@ def _dtensor(
     return replace(share, parts=tuple((c.box.offsets, held[c.local.slices()]) for c in cuts))
 
 
-def _wrapped(share: Local, held: object) -> Local:
+def _wrapped(share: Share, held: object) -> Share:
     return replace(
         share,
         fault=(

@@ -26,7 +26,7 @@ Units = dict[str, tuple[Weight, ...]]
 
 
 @dataclass(frozen=True)
-class Model:
+class SavedModel:
     """The user's model, lined up with the weights that were saved."""
 
     outline: Outline
@@ -73,11 +73,11 @@ def saved_units(weights: Mapping) -> set[str]:
     return {_owner(key) for key in weights if is_flat(key)} or wrapped
 
 
-def alone(outline: Outline) -> Model:
-    return Model(outline, tuple(weight for weight in outline.weights if weight.is_parameter))
+def alone(outline: Outline) -> SavedModel:
+    return SavedModel(outline, tuple(weight for weight in outline.weights if weight.is_parameter))
 
 
-def line_up(outline: Outline, weights: Mapping, where: str) -> Model | None:
+def line_up(outline: Outline, weights: Mapping, where: str) -> SavedModel | None:
     """The model as it lies in a dict of saved weights, or None if they are not this model's."""
     model = alone(outline)
     keys = [names.plain(key) for key in weights if isinstance(key, str)]
@@ -90,7 +90,7 @@ def line_up(outline: Outline, weights: Mapping, where: str) -> Model | None:
     return replace(model, parameters=_in_saved_order(model, keys, saved_modules(weights), where))
 
 
-def _prefix(model: Model, keys: Sequence[str], modules: Sequence[str]) -> str | None:
+def _prefix(model: SavedModel, keys: Sequence[str], modules: Sequence[str]) -> str | None:
     wanted = {names.plain(weight.name) for weight in model.parameters if not weight.tied_to}
     owners = {_owner(name) for name in wanted}
     flat = {_owner(key) for key in keys if is_flat(key)}
@@ -110,7 +110,7 @@ def _prefix(model: Model, keys: Sequence[str], modules: Sequence[str]) -> str | 
 
 
 def _in_saved_order(
-    model: Model, keys: Sequence[str], modules: Sequence[str], where: str
+    model: SavedModel, keys: Sequence[str], modules: Sequence[str], where: str
 ) -> tuple[Weight, ...]:
     """Sizes cannot tell two orders of the same parameters apart, so the files decide."""
     by_key = {key: at for at, key in enumerate(keys)}
@@ -153,14 +153,14 @@ def assign(parameters: Sequence[Weight], wrapped: Collection[str]) -> Units:
     return {unit: distinct(found) for unit, found in members.items() if found}
 
 
-def _modules(model: Model) -> dict[str, str]:
+def _modules(model: SavedModel) -> dict[str, str]:
     """The class of each module that has parameters in it and could have been wrapped."""
     classes = {_bare(name): kind for name, kind in model.outline.modules.items()}
     around = (m for weight in model.parameters for m in _ancestors(_owner(weight.name)) if m)
     return {m: classes.get(m, "") for m in around if classes.get(m) not in _CONTAINERS}
 
 
-def named(model: Model, hints: Sequence[str] | None, where: str) -> Units | None:
+def named(model: SavedModel, hints: Sequence[str] | None, where: str) -> Units | None:
     """The units according to `units=` and to the files, if either says. They must agree."""
     stated = None if model.stated is None else assign(model.parameters, model.stated)
     if hints is None:
@@ -198,7 +198,7 @@ def describe(units: Units) -> str:
     return listing(unit or "the root" for unit in units)
 
 
-def inferred(model: Model, number: int, fits: Callable[[Units], bool]) -> list[Units]:
+def inferred(model: SavedModel, number: int, fits: Callable[[Units], bool]) -> list[Units]:
     """Every way found to make `number` flat parameters that `fits` accepts.
 
     Policies by class are tried, and then wrapping another module of a unit's size in its place.
@@ -228,7 +228,7 @@ def inferred(model: Model, number: int, fits: Callable[[Units], bool]) -> list[U
     return list(found.values())
 
 
-def unit_of(key: str, model: Model) -> str:
+def unit_of(key: str, model: SavedModel) -> str:
     """The unit whose flat parameter is saved as `key`. One around the whole model is its root."""
     return _inside(_owner(key), model.prefix)
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from reshard.core import dtypes, lazy, pieces, torch_bridge, tree
+from reshard.core import dtypes, findings, lazy, pieces, torch_bridge, tree
 from reshard.core.boxes import Box, Shape, split
 from reshard.core.errors import MismatchError, ReshardError, UnsupportedError, listing, printable
 from reshard.core.lazy import LazyTensor
@@ -87,7 +87,7 @@ class Plan:
     ) -> None:
         """Have live tensor `name` get the values of the stored one, which is called `label`."""
         try:
-            source = self.tensor(stored, label)
+            source = findings.admit(self.tensor(stored, label), target.shape)
             self.reached.add(source)
             if (source.shape, target.shape) == ((1,), ()):  # torch 0.3 had no scalars
                 source = source[0]

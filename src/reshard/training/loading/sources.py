@@ -134,19 +134,18 @@ def resolve(
 ) -> Pooled:
     """Collective. `targets` is the memory that the load will write, which the source may share."""
 
-    def refined() -> Index | None:
-        opened = given.opened
-        if opened and opened.index.refine and (said := hints()):
-            opened = opened.hinted(said)
-        return opened.admitted if opened else None
+    def refined() -> Opened | None:
+        one = given.opened
+        return one.hinted(said) if one and one.index.refine and (said := hints()) else one
 
-    index = attempt(team, refined)
+    opened = attempt(team, refined)
+    index = opened.admitted if opened else None
     if index and not agreed.pooled and index.format != "memory":
         return Pooled(index, given.opened or Opened(index))
 
     def own() -> Any:
         if given.captured is None:
-            return index and _apart_from(index.tree, targets)
+            return opened and _apart_from(opened.for_others(), targets)
         devices.synchronize()
         root = capture.to_lazy(given.captured.tree, skip_meta=True)
         return _apart_from(agreed.shared.into(root, given.captured.shared), targets)

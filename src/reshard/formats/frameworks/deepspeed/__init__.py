@@ -14,7 +14,7 @@ from reshard.formats import clocks, hugging_face
 from reshard.formats.frameworks import common, slices
 from reshard.formats.frameworks.common import Entries
 from reshard.formats.frameworks.deepspeed import universal, variants, zero
-from reshard.formats.frameworks.deepspeed.files import OWN, Files, Part, tag_folder
+from reshard.formats.frameworks.deepspeed.files import OWN, Files, ModelRank, tag_folder
 from reshard.naming import evidence
 from reshard.storage.places import Place
 
@@ -75,7 +75,7 @@ def _read(folder: Place, entries: Entries) -> Index | None:
     return index(Hints(), strict=False)
 
 
-def _described(files: Files, parts: Sequence[Part]) -> Index:
+def _described(files: Files, parts: Sequence[ModelRank]) -> Index:
     """The index of all but the weights and the optimizer."""
     first, states = parts[0], files.model_states(0)
     rest = {
@@ -112,7 +112,7 @@ def _holding(base: Index, weights: dict[str, Any], optimizer: Any) -> Index:
     return replace(base, tree=found | base.tree)
 
 
-def _joined_optimizer(parts: Sequence[Part], joined: slices.Joined, where: str) -> Any:
+def _joined_optimizer(parts: Sequence[ModelRank], joined: slices.Joined, where: str) -> Any:
     """Moments are cut as their parameters are."""
     saved: list[Any] = [part.optimizer for part in parts]
     if not all(isinstance(one, dict) for one in saved):

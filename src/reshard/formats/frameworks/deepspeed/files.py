@@ -28,7 +28,7 @@ _ENGINE = r"(?:(?:bf16_)?zero_pp_rank_\d+_?)?mp_rank_(\d+)_(?:model|optim)_state
 
 
 @dataclass(frozen=True)
-class Part:
+class ModelRank:
     """What one tensor-parallel rank saved, put together from its data-parallel ranks."""
 
     kind: str

@@ -13,7 +13,7 @@ from reshard.core.findings import Finding
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred, RankValues
 from reshard.formats.frameworks import common
-from reshard.formats.frameworks.deepspeed.files import Files, Part
+from reshard.formats.frameworks.deepspeed.files import Files, ModelRank
 from reshard.formats.frameworks.deepspeed.weights import parameter_shapes, state_dict, zero_setting
 from reshard.formats.frameworks.deepspeed.zero import ALONE, named_groups
 from reshard.storage.places import Place
@@ -22,7 +22,7 @@ _KIND = "Universal"
 _SETTINGS = "optimizer_state.pt"
 
 
-def read(files: Files) -> Part:
+def read(files: Files) -> ModelRank:
     where = files.folder
     every = [files.model_states(rank) for rank in files.model_parallel_ranks()]
     first = every[0][0]
@@ -43,14 +43,14 @@ def read(files: Files) -> Part:
             "Open the checkpoint that it was converted from, which reshard reads exactly.",
             where,
         )
-        return Part(_KIND, dict(first["module"]), refusal, problems=[Finding(refusal)])
+        return ModelRank(_KIND, dict(first["module"]), refusal, problems=[Finding(refusal)])
     weights, problems = state_dict(every[0], masters, stage3, where)
     if len(every) > 1:
         merged = set(map(id, masters.values()))
         for name in [name for name, value in weights.items() if id(value) not in merged]:
             weights[name] = _unmerged(name, [states[0] for states in every], where)
     optimizer = _optimizer(files, stored, [parameter_shapes(states[0]) for states in every])
-    return Part(_KIND, weights, optimizer, problems=problems)
+    return ModelRank(_KIND, weights, optimizer, problems=problems)
 
 
 def _stored(files: Files, shapes: Mapping[str, Any], sliced: bool) -> dict[str, dict[str, Any]]:

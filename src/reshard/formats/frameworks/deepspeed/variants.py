@@ -8,7 +8,7 @@ from typing import Any
 
 from reshard.core.errors import DamageError, UnsupportedError, damaged, listing, parsing
 from reshard.formats.frameworks import common
-from reshard.formats.frameworks.deepspeed.files import Files, Part
+from reshard.formats.frameworks.deepspeed.files import Files, ModelRank
 from reshard.formats.frameworks.deepspeed.weights import parameter_shapes
 from reshard.formats.frameworks.deepspeed.zero import ALONE
 
@@ -38,7 +38,7 @@ def _has_autoep(state: Mapping[str, Any]) -> bool:
     return bool(state.get("ds_autoep_layers") or state.get("autoep_layers"))
 
 
-def read(files: Files, variant: str) -> list[Part]:
+def read(files: Files, variant: str) -> list[ModelRank]:
     lead = f"{files.folder}: this DeepSpeed checkpoint uses {variant}"
     try:
         with parsing(files.folder, "DeepSpeed checkpoint"):
@@ -56,7 +56,7 @@ def read(files: Files, variant: str) -> list[Part]:
     refusal = UnsupportedError(
         f"{lead}, whose optimizer state and fp32 masters are not supported.", ALONE
     )
-    return [Part(variant, weights, refusal) for weights in found]
+    return [ModelRank(variant, weights, refusal) for weights in found]
 
 
 def _layers(files: Files) -> list[dict[str, Any]] | None:

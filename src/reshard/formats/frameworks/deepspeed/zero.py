@@ -10,9 +10,10 @@ from reshard.core import lazy
 from reshard.core.errors import ReshardError, UnsupportedError, damaged
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Opaque, RankValues, fields
+from reshard.formats import clocks
 from reshard.formats.frameworks import common
 from reshard.formats.frameworks.deepspeed import flat
-from reshard.formats.frameworks.deepspeed.files import Files, Part
+from reshard.formats.frameworks.deepspeed.files import Files, ModelRank
 from reshard.formats.frameworks.deepspeed.weights import parameter_shapes, state_dict, zero_setting
 from reshard.naming import optimizers
 from reshard.storage.engine import FileBlock
@@ -23,7 +24,7 @@ Cutter = Callable[[int, Sequence[LazyTensor], str], dict[str, LazyTensor]]
 ALONE = "Load the model alone (--only model)."
 
 
-def read(files: Files, mp_rank: int) -> Part:
+def read(files: Files, mp_rank: int) -> ModelRank:
     where, states = files.folder, files.model_states(mp_rank)
     shapes, ranks = parameter_shapes(states[0]), files.optimizer_states(mp_rank)
     if not ranks:
@@ -54,14 +55,15 @@ def read(files: Files, mp_rank: int) -> Part:
         saved = [_from_elastic(rank) for rank in ranks]
         notes.append("An elastic checkpoint has no group settings, such as the learning rate.")
     optimizer = _by_name(saved, shapes, partitions, cut, where)
+    problems += clocks.mixed_saves(saved, str(where))
     scaler = ranks[0].get("loss_scaler")
     extras = {"loss_scaler": fields(scaler)} if isinstance(scaler, Opaque) else {}
     stage = ranks[0].get("zero_stage", zero_setting(states[0], "stage"))
     stage = stage.args[0] if isinstance(stage, Opaque) and stage.args else stage
-    return Part(f"ZeRO stage {stage}", weights, optimizer, extras, notes, problems)
+    return ModelRank(f"ZeRO stage {stage}", weights, optimizer, extras, notes, problems)
 
 
-def _without_partitions(files: Files, mp_rank: int) -> Part:
+def _without_partitions(files: Files, mp_rank: int) -> ModelRank:
     """Stage 0, an engine that had no optimizer, or a folder whose optimizer files were deleted."""
     where, state = files.folder, files.model_states(mp_rank)[0]
     weights, kind = dict(state["module"]), f"ZeRO stage {zero_setting(state, 'stage')}"
@@ -70,20 +72,20 @@ def _without_partitions(files: Files, mp_rank: int) -> Part:
         if parameter_shapes(state):
             raise damaged(where, f"ZeRO stage 3 keeps its weights in {pattern}, which are missing")
         weights, problems = state_dict(files.model_states(mp_rank), {}, True, where)
-        return Part(kind, weights, problems=problems)
+        return ModelRank(kind, weights, problems=problems)
     if parameter_shapes(state):
         note = f"Every {pattern} is missing, so there is no optimizer and no fp32 masters."
-        return Part(kind, weights, notes=[note])
+        return ModelRank(kind, weights, notes=[note])
     saved = state.get("optimizer")
     if saved and "fp32_groups_flat" in saved:
         return _fused(kind, state, where)
     if saved and "optimizer_state_dict" in saved:
         note = "The weights are the 16-bit copies, as the fp32 masters were saved without names."
-        return Part(kind, weights, saved["optimizer_state_dict"], notes=[note])
-    return Part(kind, weights, saved)
+        return ModelRank(kind, weights, saved["optimizer_state_dict"], notes=[note])
+    return ModelRank(kind, weights, saved)
 
 
-def _fused(kind: str, state: Mapping[str, Any], where: object) -> Part:
+def _fused(kind: str, state: Mapping[str, Any], where: object) -> ModelRank:
     """Stage 0 in 16 bits: each group is flat, and only the module's views of it tell its order."""
     saved, module = state["optimizer"], dict(state["module"])
     flats, shapes = saved["fp32_groups_flat"], []
@@ -97,7 +99,7 @@ def _fused(kind: str, state: Mapping[str, Any], where: object) -> Part:
                 ALONE,
                 where,
             )
-            return Part(kind, module, refusal)
+            return ModelRank(kind, module, refusal)
         shapes += fitting
 
     def cut(number: int, held: Sequence[LazyTensor], what: str) -> dict[str, LazyTensor]:
@@ -105,7 +107,7 @@ def _fused(kind: str, state: Mapping[str, Any], where: object) -> Part:
 
     masters = {k: v for n, one in enumerate(flats) for k, v in cut(n, [one], "fp32").items()}
     optimizer = _by_name([saved["optimizer_state_dict"]], shapes, [[f] for f in flats], cut, where)
-    return Part(kind, state_dict([state], masters, False, where)[0], optimizer)
+    return ModelRank(kind, state_dict([state], masters, False, where)[0], optimizer)
 
 
 def _storage_layouts(module: Mapping[str, Any]) -> list[flat.Shapes]:
@@ -176,7 +178,7 @@ def _by_name(
             elif not isinstance(value := common.agreed(values), RankValues):
                 shared[kind] = value
             elif kind == "step":
-                raise damaged(where, "the ranks' optimizer files are from different steps")
+                return damaged(where, "the ranks' optimizer files are from different steps")
             else:
                 return _not_elementwise(where, kind)
         for name in shapes[number] if held[0] else ():
