@@ -31,6 +31,10 @@ def tied(order="bca"):
     return build
 
 
+def one_bias(order):
+    return lambda: nn.ModuleDict({name: nn.Linear(4, 4, bias=name == "b") for name in order})
+
+
 def frozen():
     model = layers()()
     model["c"].requires_grad_(False)
@@ -141,6 +145,12 @@ CASES = {
     "reordered, pickled module": Case(pickled_module, live=CHANGED, refusal="another order"),
     "reordered, two groups": Case(live=CHANGED, parameters=by_decay, refusal="another order"),
     "reordered, tied": Case(saved=tied(), live=tied("cba"), refusal="another order"),
+    "reordered, tied, plain dict": Case(
+        plain_dict, tied("bac"), tied("abc"), refusal="another order"
+    ),
+    "reordered, one bias, plain dict": Case(
+        plain_dict, one_bias("cba"), one_bias("acb"), by_decay, refusal="another order"
+    ),
     "reordered within a module": Case(
         saved=own_parameters("bca"), live=own_parameters("cba"), refusal="another order"
     ),

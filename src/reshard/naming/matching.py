@@ -95,6 +95,8 @@ class Search:
 
     def _leaves(self, node: Any, owners: Segments, above: str) -> Iterator[Leaf]:
         held = dict(tree.children(node)) if not isinstance(node, RankValues) else {}
+        if not self.all_weights and optimizers.is_optimizer(node):
+            held.pop("state", None)
         ties = {alias: name for alias, name in evidence.of(node).ties.items() if name in held}
         held |= {alias: held[name] for alias, name in ties.items() if alias not in held}
         for key, child in held.items():

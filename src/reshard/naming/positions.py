@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from reshard.core.boxes import Shape
@@ -133,26 +133,39 @@ def _require_order(
             cause = f"rename= gives {listing(moved)} the names of other weights"
             raise _doubt(stored, cause)
 
-    def rival(ranks: Mapping[str, int]) -> Keys:
-        """The ids that would be other parameters', had the optimizer followed these ranks."""
-        places = {n: (now[own], ranks[own]) for n, own in home.names.items() if own in ranks}
-        other = dict(zip(keys, in_saved_order(list(keys.values()), places)))
-        group = {key: at for at, one in enumerate(stored.groups) for key in one["params"]}
-        ids = {name: key for key, name in keys.items()}
-        return {
-            key: name
-            for key, name in other.items()
-            if name != keys[key] and (stored.state.get(key) or group[key] != group[ids[name]])
-        }
+    group = {key: at for at, one in enumerate(stored.groups) for key in one["params"]}
+    ids = {name: key for key, name in keys.items()}
+    by_group = [[keys[key] for key in one["params"]] for one in stored.groups]
 
-    if other := rival(recorded):
+    def rivals(ranks: Mapping[str, int]) -> Iterator[Keys]:
+        """The ids that would be other parameters', had the optimizer followed these ranks."""
+        ties, first = home.model.ties, {}
+        for name in sorted(now.keys() & ranks.keys(), key=ranks.__getitem__, reverse=True):
+            first[ties[name]] = ranks[name]  # a tied parameter comes where it is first met
+        places = {
+            name: (now[own], first[ties[own]])
+            for name, own in home.names.items()
+            if own in ties and ties[own] in first
+        }
+        # A program fills each group by a test, or else cuts one list into groups.
+        for lists in (by_group, [list(keys.values())]):
+            order = (name for members in lists for name in in_saved_order(members, places))
+            if other := {
+                key: name
+                for key, name in zip(keys, order)
+                if name != keys[key] and (stored.state.get(key) or group[key] != group[ids[name]])
+            }:
+                yield other
+
+    for other in rivals(recorded):
         cause = f"{listing(other.values())} came in another order in the saved model"
         raise _doubt(stored, cause)
     # A dict may have been rebuilt, so the order of its keys counts only if the shapes bear it out.
     for ranks in () if imposed or vouched else (by_name, recorded or _by_module(now, owners)):
-        if (other := rival(ranks)) and not misfit(stored, other, live.shapes):
-            cause = f"the stored weights have {listing(other.values())} in another order"
-            raise _doubt(stored, f"{cause}, which fits as well", _VOUCH)
+        for other in rivals(ranks):
+            if not misfit(stored, other, live.shapes):
+                cause = f"the stored weights have {listing(other.values())} in another order"
+                raise _doubt(stored, f"{cause}, which fits as well", _VOUCH)
 
 
 def _by_module(names: Iterable[str], modules: Iterable[str]) -> dict[str, int]:

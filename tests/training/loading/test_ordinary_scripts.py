@@ -207,9 +207,14 @@ def test_the_groups_of_all_stages_count_in_memory(ranks):
 def _stages_through_stock(path):
     saved, source = _stages([0.5, 0.5])
     dcp.save(source, checkpoint_id=path)
-    with pytest.warns(UserWarning, match="at their position"):
-        reshard.load(path, target := live.build("pipeline", seed=1))
+    reshard.load(path, target := live.build("pipeline", seed=1))
     assert live.settings(target) == live.settings(saved)
+    unlike, _ = _stages([0.5, 0.25])
+    with live.refused(unlike, 'hyperparameters="keep"'):
+        reshard.load(path, unlike)
+    before = live.settings(unlike)
+    reshard.load(path, unlike, hyperparameters="keep")
+    assert live.settings(unlike) == before
 
 
 def test_stages_whose_groups_stock_dcp_dropped(ranks, tmp_path):
