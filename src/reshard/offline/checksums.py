@@ -47,7 +47,7 @@ def of_dcp(folder: Place) -> Iterator[Check]:
                     yield partial(_item, stock_items, key, at, is_tensor)
 
 
-def _frames(items: own.Items, number: int) -> list[tuple[Record, str]]:
+def _frames(items: own.IndexedItems, number: int) -> list[tuple[Record, str]]:
     table, file = items.contents.table, items.folder / items.contents.files[number][0]
     rows = table[(table["file"] == number) & (table["head"] > 0)]
     for start, head, size, tail, frame in rows[["start", "head", "size", "tail", "frame"]].tolist():

@@ -1,4 +1,7 @@
-"""Glob patterns over places."""
+"""Glob patterns over places.
+
+fsspec's `glob` takes a folder called `run[1]` for a pattern, and its `*` matches hidden drafts.
+"""
 
 from __future__ import annotations
 

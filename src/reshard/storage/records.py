@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32, crc32_combine
@@ -85,8 +86,9 @@ class Record:
             self.read(read_into, low, data, label)
         return data[start - low : stop - low]
 
-    def parts(self, start: int, stop: int, label: str) -> Iterator[memoryview]:
+    def parts(self, label: str, start: int = 0, stop: int | None = None) -> Iterator[memoryview]:
         """As `fetch`, in bounded memory."""
+        stop = self.length if stop is None else stop
         for at in range(start, stop, _PART_BYTES):
             yield self.fetch(at, min(at + _PART_BYTES, stop), label)
 
@@ -116,6 +118,10 @@ class Record:
     def mismatch(self, label: str) -> DamageError:
         self.source.confirm()
         return damaged(self.source, f"the bytes of {printable(label)} fail their CRC-32 checksum")
+
+
+def crc_of(parts: Iterable[Buffer]) -> int:
+    return reduce(lambda crc, part: crc32(part, crc), parts, 0)
 
 
 class Summer:

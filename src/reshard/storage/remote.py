@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
@@ -10,12 +10,11 @@ import fsspec
 from fsspec.implementations.cached import CachingFileSystem
 from fsspec.implementations.dirfs import DirFileSystem
 
-from reshard.core.errors import ReshardError, StorageError, printable
+from reshard.core.errors import ReshardError, printable
 from reshard.storage.places import Buffer, Place, Write
 
 # One part of a multipart upload. S3 allows 10,000 parts, so one file can reach 160 GB.
 _PART_BYTES = 16 << 20
-_EXTRAS = {"s3": "s3", "s3a": "s3", "hf": "hub"}
 _VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "created")
 
 
@@ -27,22 +26,6 @@ class RemotePlace(Place):
         self._given, self.in_object_store = fs, _is_object_store(fs)
         # A save replaces hidden files, such as `.metadata`, in place, so a cached one is stale.
         self.fs = fs.fs if isinstance(fs, CachingFileSystem) and self.name[:1] == "." else fs
-
-    @staticmethod
-    def from_url(url: str, options: Mapping[str, Any]) -> RemotePlace:
-        try:
-            fs, path = fsspec.url_to_fs(url, **options)
-            if fs.protocol == "hf" and not path.startswith("buckets/"):
-                from reshard.storage.hub import HubPlace
-
-                return HubPlace(fs, path)
-            return RemotePlace(fs, path)
-        except Exception as error:
-            extra = _EXTRAS.get(url.partition("://")[0])
-            remedy = "Check the URL and storage_options."
-            if isinstance(error, ImportError):
-                remedy = f'Install reshard\'s "{extra}" extra.' if extra else "Install its client."
-            raise StorageError(f"cannot open it: {error}.", remedy, url) from error
 
     def __str__(self) -> str:
         return printable(self.fs.unstrip_protocol(self.path))

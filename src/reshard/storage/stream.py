@@ -7,14 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import partial
 from itertools import cycle
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
-from reshard.core import lazy, packing, pieces
+from reshard.core import dtypes, lazy, packing, pieces
 from reshard.core.boxes import Box, split
 from reshard.core.lazy import LazyTensor
-from reshard.core.pieces import MemoryBlock, Piece
+from reshard.core.pieces import MemoryBlock, Piece, Tick
 from reshard.storage import engine
 from reshard.storage.tally import Tally
 
@@ -38,7 +39,7 @@ class Region(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.box.volume * self.tensor.dtype.itemsize
+        return prod(self.box.sizes) * self.tensor.dtype.itemsize
 
 
 @contextmanager
@@ -65,7 +66,7 @@ def reading(
     parts = (
         Region(tensor, part, label)
         for tensor, box, label in regions
-        if box.volume
+        if all(box.sizes)
         for part in split(box, cut // (itemsize or tensor.dtype.itemsize))
     )
     batches = packing.batches(parts, _room_for, limit)
@@ -83,6 +84,15 @@ def of(wanted: LazyTensor | Region, arrays: Iterator[np.ndarray]) -> Iterator[np
         array = next(arrays)
         left -= array.nbytes
         yield array
+
+
+def bytes_of(
+    wanted: LazyTensor | Region, arrays: Iterator[np.ndarray], tick: Tick
+) -> Iterator[memoryview]:
+    """As `of`, for a writer. Each is counted once it has been used."""
+    for array in of(wanted, arrays):
+        yield dtypes.as_bytes(array)
+        tick(array.nbytes)
 
 
 def slabs(tensor: LazyTensor, limit: int = SLAB_BYTES, label: str = "") -> Iterator[np.ndarray]:

@@ -7,13 +7,12 @@ lies between them and combines the sums. So a record is not read again for its c
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterable
-from functools import reduce
 from itertools import pairwise
 
-from zlib_ng.zlib_ng import crc32, crc32_combine
+from zlib_ng.zlib_ng import crc32_combine
 
 from reshard.core.team import Alone, Team
-from reshard.storage.records import Record
+from reshard.storage.records import Record, crc_of
 from reshard.storage.threads import run_all, thread_count
 
 #: Bytes [start, stop) of a record, and their CRC-32.
@@ -36,6 +35,8 @@ class Tally:
 
     def settle(self, team: Team | None = None) -> None:
         """Collective. Raise on every rank if a record that they read most of fails its checksum."""
+        if team is None and not self._records:
+            return
         team = team or Alone()
         if (mine := team.decide(self._unproved, _share_out)) is not None:
             team.share(lambda: self._check(mine))
@@ -48,8 +49,7 @@ class Tally:
         def fill(gap: tuple[_Key, int, int]) -> None:
             key, start, stop = gap
             record, label, _ = self._records[key]
-            crc = reduce(lambda crc, part: crc32(part, crc), record.parts(start, stop, label), 0)
-            found[key].append((start, stop, crc))
+            found[key].append((start, stop, crc_of(record.parts(label, start, stop))))
 
         found = {key: list(spans) for key, spans in mine.items()}
         gaps = [(key, *gap) for key, spans in mine.items() for gap in _gaps(spans, key[2])]

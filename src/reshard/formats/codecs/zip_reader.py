@@ -1,4 +1,7 @@
-"""As much of zip as checkpoints use: stored or deflated members, zip64, inside any run of bytes."""
+"""As much of zip as checkpoints use: stored or deflated members, zip64, inside any run of bytes.
+
+`zipfile` is slower, reads a directory of any size, and takes the last of two members of one name.
+"""
 
 from __future__ import annotations
 

@@ -17,7 +17,7 @@ from reshard.core.boxes import Box, Shape
 from reshard.core.errors import UnsupportedError, damaged, parsing
 from reshard.formats.codecs import json_reader
 from reshard.storage.places import Buffer, Source
-from reshard.storage.records import BLOCK_BYTES
+from reshard.storage.records import BLOCK_BYTES, crc_of
 
 METADATA = ".metadata"
 VERSION = 1
@@ -128,19 +128,12 @@ def encode(contents: Contents, stock: Sequence[bytes]) -> bytes:
     _check_sizes("This checkpoint", sizes[0], sum(sizes))
     pickled = _HEADER_BYTES - _MAGIC_AT + sum(sizes)
     header = _HEADER.pack(
-        _OPENING, pickled, _MAGIC, VERSION, *sizes, sum(map(len, rest)), _crc(index), _crc(rest)
+        _OPENING, pickled, _MAGIC, VERSION, *sizes, sum(map(len, rest)), crc_of(index), crc_of(rest)
     )
     return b"".join([header, struct.pack("<L", crc32(header)), *index, *rest])
 
 
 _FACTS = ("producer", "world_size", "block", "files", "nodes")
-
-
-def _crc(parts: Sequence[Any]) -> int:
-    crc = 0
-    for part in parts:
-        crc = crc32(part, crc)
-    return crc
 
 
 def _check_sizes(where: object, text_bytes: int, index_bytes: int) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from reshard.core import dtypes, packing
+from reshard.core import packing
 from reshard.core.boxes import Shape
 from reshard.core.pieces import Tick
 from reshard.core.progress import Meter
@@ -111,7 +111,7 @@ def write(
         wanted = (t for one in items for t in (one.tensors if isinstance(one, Pickled) else [one]))
         with stream.reading(wanted, share, tally=tally, ahead=False) as arrays:
             if batch.file is None:
-                crcs[batch.items] = [_content(item, arrays).crc for item in items]
+                crcs[batch.items] = [_content(it, arrays, None, lambda _: None).crc for it in items]
                 return []
             with (place / batch.file).create() as write:
                 done = [_write_item(item, arrays, write, meter.tick) for item in items]
@@ -168,19 +168,14 @@ def _write_item(
 
 
 def _content(
-    item: Region | Pickled,
-    arrays: Iterator[np.ndarray],
-    write: Write | None = None,
-    tick: Tick | None = None,
+    item: Region | Pickled, arrays: Iterator[np.ndarray], write: Write | None, tick: Tick
 ) -> Summer:
     summer = Summer(write)
     if isinstance(item, Pickled):
         torch_save_writer.write_pickled(summer.add, item, arrays, tick)
-        return summer
-    for array in stream.of(item, arrays):
-        summer.add(dtypes.as_bytes(array))
-        if tick:
-            tick(array.nbytes)
+    else:
+        for data in stream.bytes_of(item, arrays, tick):
+            summer.add(data)
     return summer
 
 

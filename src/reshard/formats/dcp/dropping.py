@@ -25,10 +25,9 @@ from reshard.formats.dcp import commit, contents, own, writer
 from reshard.formats.dcp.contents import METADATA, Contents, Node
 from reshard.formats.dcp.foreign_metadata import read_metadata
 from reshard.storage.places import Place
+from reshard.storage.records import Record
 from reshard.storage.threads import run_all, thread_count
 
-# What each thread holds at a time.
-_COPY_BYTES = 8 << 20
 _RANK = re.compile(r"__([0-9]{1,7})_")
 
 _Paths = Collection[tuple[str, ...]]
@@ -82,13 +81,11 @@ def drop(folder: Place, paths: _Paths, meter: Meter) -> int:
 
 
 def _copy(source: Place, target: Place, parts: Sequence[_Part], meter: Meter) -> None:
+    old = Record(source, 0, source.size())
     with target.create() as write:
         for part in parts:
-            if isinstance(part, bytes):
-                write(part)
-            else:
-                for start in part[::_COPY_BYTES]:
-                    write(source.read(start, min(start + _COPY_BYTES, part.stop)))
+            for data in [part] if isinstance(part, bytes) else old.parts("", part.start, part.stop):
+                write(data)
             meter.tick(len(part))
         source.confirm()
 

@@ -41,14 +41,14 @@ def read(place: Place) -> Index | None:
     return Index(root, "dcp", str(place), facts.producer, facts.world_size, items.header.index_crc)
 
 
-def open_items(place: Place) -> Items | None:
+def open_items(place: Place) -> IndexedItems | None:
     folder = place.afresh()
     metadata = folder / METADATA
     header = contents.read_header(metadata) if metadata.kind() == "file" else None
-    return Items(folder, header, contents.decode(metadata, header)) if header else None
+    return IndexedItems(folder, header, contents.decode(metadata, header)) if header else None
 
 
-class Items:
+class IndexedItems:
     """The items of a checkpoint's data files, by their rows in its table."""
 
     def __init__(self, folder: Place, header: Header, found: Contents) -> None:
@@ -111,7 +111,9 @@ class _Chunks(PieceTable):
 
     __slots__ = ("_dtype", "_items", "_made", "_rows", "_shape")
 
-    def __init__(self, items: Items, rows: np.ndarray, shape: Shape, dtype: np.dtype) -> None:
+    def __init__(
+        self, items: IndexedItems, rows: np.ndarray, shape: Shape, dtype: np.dtype
+    ) -> None:
         self._items, self._rows, self._shape, self._dtype = items, rows, shape, dtype
         self._made: dict[int, Piece] = {}
 
@@ -150,7 +152,7 @@ class _Chunks(PieceTable):
         return piece
 
 
-def _tree(items: Items) -> dict:
+def _tree(items: IndexedItems) -> dict:
     nodes = items.contents.nodes
     limits.check(items.metadata, "the number of values", len(nodes), limits.VALUES)
     labels, depths = [""], [0]
@@ -173,7 +175,7 @@ def _tree(items: Items) -> dict:
     return value
 
 
-def _leaf(items: Items, node: Node, label: str, tensors: dict[tuple, LazyTensor]) -> Any:
+def _leaf(items: IndexedItems, node: Node, label: str, tensors: dict[tuple, LazyTensor]) -> Any:
     """None for a container."""
     table = items.contents.table
     if not 0 <= node.start <= node.stop <= len(table):

@@ -25,7 +25,6 @@ from reshard.storage.drafts import whole_file
 from reshard.storage.places import Buffer, Place, Write
 from reshard.storage.records import Record
 
-_COPY_BYTES = 8 << 20
 # These let torch compute where each storage lies, which is right only for its own zip writer.
 _LAYOUT_MEMBERS = (".format_version", ".storage_alignment")
 
@@ -62,7 +61,7 @@ def _zip(file: Place, paths: _Paths, write: Write) -> None:
         yield "archive/data.pkl", len(data), [data]
         for name, member in members.items():
             if name in used or not (name.startswith("data/") or name in ("", *_LAYOUT_MEMBERS)):
-                yield f"archive/{name}", member.size, _parts(archive.record(member), name)
+                yield f"archive/{name}", member.size, archive.record(member).parts(name)
 
     zip_writer.write_archive(write, kept())
 
@@ -81,19 +80,9 @@ def _legacy(file: Place, paths: _Paths, write: Write) -> None:
     at = pickles.at
     for key in keys:
         record = Record(file, at, containers.COUNT_BYTES + sizes[key])
-        for part in _parts(record, key) if key in used else ():
+        for part in record.parts(key) if key in used else ():
             write(part)
         at += record.length
-
-
-def _parts(record: Record, label: str) -> Iterator[Buffer]:
-    """A record's bytes. Its checksum is checked, as the copy gets a new one."""
-    for at in range(0, record.length, _COPY_BYTES):
-        part = memoryview(bytearray(min(_COPY_BYTES, record.length - at)))
-        start = record.start + at
-        with record.source.reader(start, start + len(part), at_once=False) as read_into:
-            record.read(read_into, at, part, label)
-        yield part
 
 
 class _Verbatim(Objects):

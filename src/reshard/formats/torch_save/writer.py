@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from reshard.core import dtypes
-from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import Tick
 from reshard.core.progress import Meter
 from reshard.formats.codecs import pickle_writer, plain_records, zip_writer
@@ -34,22 +32,14 @@ def write(
     return replaced
 
 
-def write_pickled(
-    write: Write, pickled: Pickled, arrays: Iterator[np.ndarray], tick: Tick | None
-) -> None:
+def write_pickled(write: Write, pickled: Pickled, arrays: Iterator[np.ndarray], tick: Tick) -> None:
     """`arrays` is a stream of the pickle's tensors."""
-
-    def parts(tensor: LazyTensor) -> Iterator[Buffer]:
-        for slab in stream.of(tensor, arrays):
-            yield dtypes.as_bytes(slab)
-            if tick:
-                tick(slab.nbytes)
 
     def members() -> Iterator[tuple[str, int, Iterable[Buffer]]]:
         small = {"data.pkl": pickled.data, "byteorder": b"little", "version": b"3\n"}
         for name, data in small.items():
             yield f"archive/{name}", len(data), [data]
         for number, tensor in enumerate(pickled.tensors):
-            yield f"archive/data/{number}", tensor.nbytes, parts(tensor)
+            yield f"archive/data/{number}", tensor.nbytes, stream.bytes_of(tensor, arrays, tick)
 
     zip_writer.write_archive(write, members())

@@ -116,10 +116,6 @@ def attempt(team: Team, step: Callable[[], T]) -> T:
 class _Failure(NamedTuple):
     error: ReshardError
 
-    @staticmethod
-    def of(error: ReshardError) -> _Failure:
-        return _Failure(errors.extended(error))
-
 
 class _Line:
     """The connections among a group's ranks, which are kept from one call to the next."""
@@ -166,7 +162,7 @@ class Ranks:
                     return work()
             except ReshardError as error:
                 raised.append(error)
-                return instead(_Failure.of(error))
+                return instead(_Failure(errors.extended(error)))
 
         where = getattr(step, "__qualname__", "")  # tells ranks that are in different calls
         with self._talking():
