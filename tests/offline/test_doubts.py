@@ -161,6 +161,14 @@ def rank_optimizer_missing(path):
     return truth
 
 
+def optimizer_a_save_behind(path):
+    path.mkdir()
+    optimizer = live.trained()["optimizer"].state_dict()
+    for rank in range(2):
+        torch.save({"model": _weights(), "step": 200}, path / f"model_rank{rank}.pt")
+        torch.save({"optimizer": optimizer, "step": 100}, path / f"optim_rank{rank}.pt")
+
+
 def accelerate_optimizer_cut(path):
     truth = _copied("accelerate-ddp-w2", path)
     _cut(path / "optimizer.bin")
@@ -200,6 +208,7 @@ IN_THE_MODEL = [
 BESIDE_THE_MODEL = [
     *(partial(make, entry="teacher") for make in IN_AN_ENTRY),
     rank_optimizer_missing,
+    optimizer_a_save_behind,
     accelerate_optimizer_cut,
     lightning_meta_cut,
 ]

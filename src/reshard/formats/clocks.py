@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -63,6 +64,13 @@ def mixed_saves(trees: Sequence[Any], where: str, entry: tree.Path = ()) -> tupl
             remedy = "Use a checkpoint that every rank finished."
             return (findings.inferred(findings.MIXED_SAVES, cause, remedy, where, [()]),)
     return ()
+
+
+def out_of_step(model: Any, other: Any, where: str, entry: tree.Path) -> Iterator[Finding]:
+    """A save can also die between the model's files and an optimizer's, which lie at `entry`."""
+    if list(optimizers.find(other)):
+        tops = [{k: v for k, v in tree.children(one) if is_clock(k)} for one in (model, other)]
+        yield from (replace(finding, paths=(entry,)) for finding in mixed_saves(tops, where))
 
 
 def _clocks(node: Any, path: tree.Path, trusted: bool) -> Iterator[tree.Path]:

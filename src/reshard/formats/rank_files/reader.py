@@ -131,12 +131,15 @@ def _index(sorting: Sorting, where: str, dims: Dims | None = None) -> Index:
     job = _job(whole)
     entries: dict[str, Any] = {}
     problems: list[Finding] = []
+    models = [one.files[0] for one in whole if one.files[0].weights]
     for group, one in zip(sorting.sets, arranged):
         name = _unused(group.stem or _kind(group.files), entries)
         if isinstance(one, RankSet):
             at = (name,) if len(arranged) > 1 or (shared and not group.has_weights) else ()
             entries[name], found = _merged(one, job, where, at, dims)
             problems += found
+            if len(models) == 1 and not group.has_weights:
+                problems += clocks.out_of_step(models[0].tree, one.files[0].tree, where, at)
         else:
             entries[name] = _unreadable(one, group.files)
             problems.append(Finding(one))
