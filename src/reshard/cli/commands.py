@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -262,7 +263,7 @@ def drop(
     _report(as_json, {"freed_bytes": freed}, [line])
 
 
-def _report(as_json: bool, facts: dict[str, Any], lines: Any, status: int = FINE) -> None:
+def _report(as_json: bool, facts: dict[str, Any], lines: Iterable[str], status: int = FINE) -> None:
     if as_json:
         terminal.say_json(facts)
     else:

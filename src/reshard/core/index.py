@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from zlib_ng.zlib_ng import crc32
+
 from reshard.core.boxes import Shape
 from reshard.core.findings import Finding
 
@@ -70,3 +72,7 @@ class Index:
         """This checkpoint as one entry of a larger one. What concerns all of it spreads to all."""
         moved = (replace(f, paths=tuple(p and (key, *p) for p in f.paths)) for f in self.problems)
         return replace(self, tree={key: self.tree}, problems=tuple(moved))
+
+
+def fingerprint_of(facts: object) -> int:
+    return crc32(ascii(facts).encode())

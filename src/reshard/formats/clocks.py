@@ -24,19 +24,9 @@ _QUALIFIERS = frozenset(
     {"global", "train", "training", "total", "completed", "current", "cur", "last", "num", "n"}
 )
 # The words of entries that describe the whole job. Any other, such as a loader, is a rank's own.
-_OF_THE_JOB = _QUALIFIERS | frozenset(
-    {
-        "trainer",
-        "state",
-        "dict",
-        "meta",
-        "metadata",
-        "progress",
-        "extra",
-        "lr",
-        "scheduler",
-        "schedulers",
-    }
+_OF_THE_JOB = _QUALIFIERS.union(
+    ["trainer", "state", "dict", "meta", "metadata", "progress", "extra"],
+    ["lr", "scheduler", "schedulers"],
 )
 _STEPS_SHOWN = 4
 
@@ -108,7 +98,7 @@ def _steps(node: Any) -> list[Any]:
     return [one["step"] for one in held if type(one) is dict and "step" in one]
 
 
-def _readings(held: Sequence[Any]) -> set[Real]:
+def _readings(held: Sequence[Any]) -> set[Real | int]:
     """What the ranks' clocks say. An optimizer's is its highest step: a parameter may lie idle."""
     steps = [_steps(one) or [one] for one in held]
     if all(map(_are_equal, zip(*steps))):  # which reads no tensor that has a checksum
@@ -123,7 +113,7 @@ def _are_equal(values: Sequence[Any]) -> bool:
     return all(replicas.equal(values[0], value) for value in values)
 
 
-def _number(value: Any) -> Any:
+def _number(value: object) -> Real | int | None:
     with suppress(ReshardError):  # what cannot be read says nothing of the step
         value = lookup.read(value)
         if isinstance(value, LazyTensor) and value.shape in ((), (1,)):

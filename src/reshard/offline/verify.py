@@ -24,7 +24,7 @@ from reshard.storage.globs import expand
 from reshard.storage.places import Place
 from reshard.storage.records import Record
 from reshard.storage.stream import slabs
-from reshard.storage.threads import run_all, thread_count
+from reshard.storage.threads import R, T, run_all, thread_count
 
 # What one thread reads at a time: one request to an object store, or what a CPU's cache holds.
 _SPAN_BYTES, _LOCAL_SPAN_BYTES = 8 << 20, 1 << 20
@@ -146,10 +146,12 @@ class _Audit:
         for records in self._each(lambda check: check(), checks):
             self._add(records or ())
 
-    def _each(self, function: Callable[[Any], Any], jobs: list, local_threads: int = 1) -> list:
+    def _each(
+        self, function: Callable[[T], R], jobs: list[T], local_threads: int = 1
+    ) -> list[R | None]:
         """The result for each job, or None where it found damage."""
 
-        def attempt(job: Any) -> Any:
+        def attempt(job: T) -> R | ReshardError:
             try:
                 return function(job)
             except ReshardError as error:

@@ -20,7 +20,7 @@ from reshard.core.pieces import Medium, Piece, Read, Tick, deliver
 from reshard.storage.places import ReadInto, Source
 from reshard.storage.records import Record
 from reshard.storage.tally import Tally
-from reshard.storage.threads import run_all, thread_count
+from reshard.storage.threads import run_all, run_requests, thread_count
 
 # One job, and so one request to an object store. Each thread holds at most one job's bytes.
 _JOB_BYTES = 8 << 20
@@ -79,7 +79,7 @@ class _Files:
             record.source.require(record.start, record.start + record.length, want[1])
 
         remote = any(_block(piece).source.remote for piece, _ in wanted)
-        run_all(check_one, wanted, thread_count(remote) if remote else 1)
+        run_requests(check_one, wanted, remote)
 
     def copy(self, reads: Sequence[Read], tick: Tick | None) -> None:
         copy(reads, tick, tally := Tally())

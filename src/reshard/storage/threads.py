@@ -23,6 +23,11 @@ def thread_count(remote: bool = False) -> int:
     return min(max(share, 2), _MOST_THREADS)
 
 
+def run_requests(function: Callable[[T], R], jobs: Sequence[T], remote: bool) -> list[R]:
+    """For small reads: threads hide a network's latency, and on a local disk would only contend."""
+    return run_all(function, jobs, _MOST_THREADS if remote else 1)
+
+
 def run_all(function: Callable[[T], R], jobs: Sequence[T], threads: int) -> list[R]:
     """`[function(job) for job in jobs]`, started in order. The first failure stops the rest.
 

@@ -18,7 +18,7 @@ from reshard.core.errors import ReshardError, StorageError, count, listing
 from reshard.core.progress import log
 from reshard.formats.dcp.contents import METADATA
 from reshard.storage.places import Buffer, Place
-from reshard.storage.threads import run_all, thread_count
+from reshard.storage.threads import run_all, run_requests, thread_count
 
 _UNSAFE = re.compile(r"[^A-Za-z0-9_-]")
 _FOLDER_LENGTH = 64
@@ -99,7 +99,7 @@ def _scan(place: Place, needed: Collection[str] = ()) -> dict[str, int | None]:
 
     folders = [name for name, size in found.items() if size is None]
     folders = [name for name in folders if name in required or not _UNSAFE.search(name)]
-    for more in run_all(inside, folders, thread_count(True) if place.remote else 1):
+    for more in run_requests(inside, folders, place.remote):
         found.update(more)
     return found
 

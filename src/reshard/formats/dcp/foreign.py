@@ -15,7 +15,7 @@ from reshard.core.boxes import Box
 from reshard.core.collector import collector_paused
 from reshard.core.errors import ReshardError, count, damaged, listing
 from reshard.core.findings import Finding
-from reshard.core.index import Index
+from reshard.core.index import Index, fingerprint_of
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import Piece
 from reshard.core.tree import Path
@@ -70,7 +70,7 @@ def index_of(folder: Place, parts: Sequence[Metadata], items: StockItems | None 
             "dcp",
             str(folder),
             world_size=_world_size(idle + [file for part in parts for file in part.files]),
-            fingerprint=crc32(repr([part.fingerprint for part in parts]).encode()),
+            fingerprint=fingerprint_of([part.fingerprint for part in parts]),
             problems=(
                 *lengths.findings(_ends(folder, parts)),
                 *_uncovered(folder, flat),

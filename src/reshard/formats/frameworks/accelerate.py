@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
-from reshard.core.errors import DamageError, damaged
+from reshard.core.errors import DamageError
 from reshard.core.index import Index
 from reshard.core.values import Deferred
 from reshard.formats import dcp, hugging_face, rank_files, torch_save
@@ -98,5 +98,5 @@ def _object(folder: Place, key: str, files: Mapping[int | None, str], size: int 
     if place.kind() == "file":
         return torch_save.read_index(place)
     if (stored := dcp.read(place)) is None:
-        raise damaged(place, "the file .metadata is missing, so the save never finished")
+        raise common.unfinished(place)
     return replace(stored, tree=stored.tree.get(key, stored.tree))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from reshard.core import tree
-from reshard.core.errors import UnsupportedError, damaged, parsing
+from reshard.core.errors import UnsupportedError, parsing
 from reshard.core.index import Index
 from reshard.core.values import fields
 from reshard.formats.dcp import foreign
@@ -18,7 +18,6 @@ from reshard.storage.engine import Stored
 from reshard.storage.places import Place
 from reshard.storage.records import Record
 
-_TRACKER = "latest_checkpointed_iteration.txt"
 # The pickle names its class first.
 _CLASS = b"bytecheckpoint.checkpointer.meta_type"
 _CLASS_WITHIN_BYTES = 64
@@ -27,10 +26,7 @@ _CLASS_WITHIN_BYTES = 64
 def read(folder: Place, entries: Entries) -> Index | None:
     if ".metadata" in entries:
         return _entry(folder) if _is_entry(folder) else None
-    if _TRACKER in entries:
-        latest = folder / f"global_step_{common.read_tag(folder / _TRACKER)}"
-        if latest.kind() == "folder":
-            folder, entries = latest, latest.entries()
+    folder, entries = common.tracked(folder, entries, "global_step_{}".format)
     names = [name for name in ("model", "optimizer") if name in entries]
     if not any(_is_entry(folder / name) for name in names):
         return None
@@ -55,7 +51,7 @@ def _is_entry(folder: Place) -> bool:
 
 def _entry(folder: Place) -> Index:
     if (folder / ".metadata").kind() != "file":
-        raise damaged(folder, "the file .metadata is missing, so the save never finished")
+        raise common.unfinished(folder)
     metadata = read_metadata(folder / ".metadata")
     with parsing(folder / ".metadata", "ByteCheckpoint metadata file"):
         index = foreign.index_of(folder, [metadata], _RawItems(folder, metadata))

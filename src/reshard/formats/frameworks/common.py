@@ -8,22 +8,21 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from zlib_ng.zlib_ng import crc32
-
 from reshard.core import limits, tree
 from reshard.core.equality import all_same
 from reshard.core.errors import DamageError, ReshardError, damaged, listing, parsing
 from reshard.core.findings import Finding
-from reshard.core.index import Hints, Index
+from reshard.core.index import Hints, Index, fingerprint_of
 from reshard.core.values import Deferred, RankValues
 from reshard.formats import torch_save
 from reshard.storage.places import Place
-from reshard.storage.threads import run_all, thread_count
+from reshard.storage.threads import run_requests
 
 Entries = Mapping[str, int | None]
 
 # No job has this many ranks; a larger claim would only make the list of missing files endless.
 _MOST_RANKS = 1 << 20
+_TRACKER = "latest_checkpointed_iteration.txt"
 
 
 def numbered(names: Iterable[str], pattern: str) -> dict[int, str]:
@@ -71,9 +70,7 @@ def deferred(file: Place) -> Deferred:
 
 
 def read_each(files: Sequence[Place]) -> list[Index]:
-    """Several torch.save files, side by side where each read is a request."""
-    remote = any(file.remote for file in files)
-    return run_all(torch_save.read_index, files, thread_count(remote) if remote else 1)
+    return run_requests(torch_save.read_index, files, any(file.remote for file in files))
 
 
 def read_tag(file: Place) -> str:
@@ -82,8 +79,23 @@ def read_tag(file: Place) -> str:
         return file.head(4096).decode("utf-8-sig").strip()
 
 
+def tracked(
+    folder: Place, entries: Entries, name_of: Callable[[str], str]
+) -> tuple[Place, Entries]:
+    """The step that a run's folder stands for, under Megatron's convention. Else the folder."""
+    if _TRACKER in entries:
+        latest = folder / name_of(read_tag(folder / _TRACKER))
+        if latest.kind() == "folder":
+            return latest, latest.entries()
+    return folder, entries
+
+
+def unfinished(folder: Place) -> DamageError:
+    return damaged(folder, "the file .metadata is missing, so the save never finished")
+
+
 def fingerprint(parts: Iterable[Index]) -> int:
-    return crc32(repr([part.fingerprint for part in parts]).encode())
+    return fingerprint_of([part.fingerprint for part in parts])
 
 
 def unavailable(error: ReshardError) -> dict[str, Deferred]:

@@ -29,7 +29,6 @@ from reshard.formats.frameworks.common import Entries
 from reshard.naming import names, optimizers
 from reshard.storage.places import Place
 
-_TRACKER = "latest_checkpointed_iteration.txt"
 _OPTIMIZER = re.compile(r"(?:chained_\d+\.)*optimizer\.(?:state\.(\w+)\.(.+)|.*)", re.DOTALL)
 _MASTERS = ("fp32_param", "param")
 _ALONE = 'Load the model alone (--only model), or save again with a "fully_reshardable" optimizer.'
@@ -39,11 +38,9 @@ Stacking = Mapping[str, tuple[int, ...]]
 
 
 def read(folder: Place, entries: Entries) -> Index | None:
-    if _TRACKER in entries:
-        tag = common.read_tag(folder / _TRACKER)
-        latest = folder / (f"iter_{int(tag):07d}" if tag.isdecimal() else tag)
-        if latest.kind() == "folder":
-            folder, entries = latest, latest.entries()
+    folder, entries = common.tracked(
+        folder, entries, lambda tag: f"iter_{int(tag):07d}" if tag.isdecimal() else tag
+    )
     if any(re.fullmatch(r"mp_rank_\d+(_\d+)*", name) for name in entries):
         raise UnsupportedError(
             "this is Megatron-LM's legacy format, with a folder for each rank.",
@@ -72,7 +69,7 @@ def read(folder: Place, entries: Entries) -> Index | None:
 def _read(folder: Place, entries: Entries) -> Index:
     stored = dcp.read(folder)
     if stored is None:
-        raise damaged(folder, "the file .metadata is missing, so the save never finished")
+        raise common.unfinished(folder)
     items = dict(stored.tree)
     rest: dict[str, Any] = {}
     lost = None

@@ -9,12 +9,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any
 
-from zlib_ng.zlib_ng import crc32
-
 from reshard.core import dtypes, lazy, limits, tree
 from reshard.core.boxes import row_major
-from reshard.core.errors import UnsupportedError, damaged, parsing, printable
-from reshard.core.index import Index
+from reshard.core.errors import UnsupportedError, damaged, parsing
+from reshard.core.index import Index, fingerprint_of
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred
 from reshard.formats import lengths, torch_save
@@ -59,7 +57,7 @@ def read(folder: Place, entries: Entries) -> Index:
             str(folder),
             producer=f"TorchSnapshot {saved['version']}",
             world_size=size,
-            fingerprint=crc32(repr(saved).encode()),
+            fingerprint=fingerprint_of(saved),
             problems=lengths.findings(_ends(root)),
         )
 
@@ -126,7 +124,7 @@ def _raw(file: Place, entry: Entry, path: str) -> LazyTensor:
     length = prod(shape) * dtype.itemsize
     start, stop = entry.get("byte_range") or (0, length)
     if type(start) is not int or stop - start != length:
-        raise damaged(file, f"the bytes of {printable(path)} do not fit its shape {shape}")
+        raise damaged(file, f"the bytes of {path} do not fit its shape {shape}")
     strides = tuple(stride * dtype.itemsize for stride in row_major(shape))
     block = FileBlock(dtype, file, Stored(Record(file, start, length), 0, strides))
     return lazy.over(block, shape, path)

@@ -8,13 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from zlib_ng.zlib_ng import crc32
-
 from reshard.core import lazy, limits
 from reshard.core.boxes import Box, tiling_fault
 from reshard.core.errors import DamageError, UnsupportedError, count, damaged, listing, parsing
 from reshard.core.findings import Finding
-from reshard.core.index import Index
+from reshard.core.index import Index, fingerprint_of
 from reshard.core.lazy import LazyTensor
 from reshard.formats import clocks, diagnosis, lengths, safetensors, torch_save
 from reshard.formats.codecs import json_reader
@@ -22,7 +20,7 @@ from reshard.formats.hugging_face import ties
 from reshard.naming import evidence
 from reshard.storage.globs import natural
 from reshard.storage.places import Place
-from reshard.storage.threads import run_all, thread_count
+from reshard.storage.threads import run_requests
 
 _FORMAT = "Hugging Face"
 _INDEX = ".index.json"
@@ -182,8 +180,7 @@ def _require_all_parts(places: Sequence[Place], where: str) -> None:
 
 
 def _open_all(places: Sequence[Place]) -> list[_Shard]:
-    remote = any(place.remote for place in places)
-    return run_all(_open, places, thread_count(remote) if remote else 1)
+    return run_requests(_open, places, any(place.remote for place in places))
 
 
 def _open(place: Place) -> _Shard:
@@ -225,7 +222,7 @@ def _index(
         evidence.Evidence(versions, header, declared).on(tensors),
         "safetensors",
         where,
-        fingerprint=crc32(repr([shard.fingerprint for shard in shards]).encode()),
+        fingerprint=fingerprint_of([shard.fingerprint for shard in shards]),
         problems=(*mixed, *(problem for shard in shards for problem in shard.problems)),
     )
 

@@ -16,7 +16,7 @@ from reshard.formats.rank_files import numbering, shards
 from reshard.formats.rank_files.shards import Share
 from reshard.naming import optimizers
 from reshard.storage.places import Place
-from reshard.storage.threads import run_all, thread_count
+from reshard.storage.threads import run_requests
 
 # A subfolder with one of these is a checkpoint of another format, or an export.
 _OTHER_FORMAT = re.compile(r".*\.metadata|(adapter_)?config\.json|.*\.index\.json")
@@ -71,7 +71,7 @@ def in_folder(folder: Place, entries: Mapping[str, int | None]) -> dict[str, Pla
 
 def in_subfolders(folder: Place, entries: Mapping[str, int | None]) -> dict[str, Place]:
     names = [name for name, size in entries.items() if size is None and _is_candidate(name)]
-    listed = run_all(lambda name: (folder / name).entries(), names, _threads(folder))
+    listed = run_requests(lambda name: (folder / name).entries(), names, folder.remote)
     return {
         f"{name}/{inner}": place
         for name, found in zip(names, listed)
@@ -86,16 +86,11 @@ def expanded(places: Sequence[Place]) -> list[Place]:
     def inside(place: Place) -> Iterable[Place]:
         return in_folder(place, place.entries()).values() if place.kind() == "folder" else [place]
 
-    return [file for found in run_all(inside, places, _threads(places[0])) for file in found]
+    return [file for found in run_requests(inside, places, places[0].remote) for file in found]
 
 
 def _is_candidate(name: str) -> bool:
     return not name.startswith(".") and not name.endswith(_NEVER) and "\\" not in name
-
-
-def _threads(place: Place) -> int:
-    """Threads hide a network's latency. On a local disk the time goes into unpickling."""
-    return thread_count(remote=True) if place.remote else 1
 
 
 def read_all(places: Mapping[str, Place]) -> dict[str, RankFile]:
@@ -111,8 +106,8 @@ def read_all(places: Mapping[str, Place]) -> dict[str, RankFile]:
         except ReshardError as error:
             return RankFile(name, None, {}, [], error=error)
 
-    threads = max((_threads(place) for place in places.values()), default=1)
-    found = {file.name: file for file in run_all(read, names, threads) if file}
+    remote = any(place.remote for place in places.values())
+    found = {file.name: file for file in run_requests(read, names, remote) if file}
     patterns = set(map(numbering.pattern, found))
     for name in names:
         if name not in found and numbering.pattern(name) in patterns:

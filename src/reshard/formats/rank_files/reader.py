@@ -8,18 +8,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from zlib_ng.zlib_ng import crc32
-
 from reshard.core import tree
-from reshard.core.errors import (
-    MismatchError,
-    ReshardError,
-    UnsupportedError,
-    listing,
-    parsing,
-)
+from reshard.core.errors import MismatchError, ReshardError, UnsupportedError, listing, parsing
 from reshard.core.findings import Finding
-from reshard.core.index import Hints, Index
+from reshard.core.index import Hints, Index, fingerprint_of
 from reshard.core.values import Deferred, RankValues
 from reshard.formats import clocks
 from reshard.formats.frameworks.common import unavailable
@@ -159,7 +151,7 @@ def _index(sorting: Sorting, where: str, dims: Dims | None = None) -> Index:
         FORMAT,
         where,
         world_size=max((one.world for one in whole), default=None),
-        fingerprint=crc32(ascii([(file.name, file.fingerprint) for file in used]).encode()),
+        fingerprint=fingerprint_of([(file.name, file.fingerprint) for file in used]),
         problems=tuple(problems),
         notes=tuple(notes),
     )

@@ -8,7 +8,7 @@ from itertools import islice, product
 from math import prod
 
 from reshard.core import tree
-from reshard.core.errors import DamageError, ReshardError, count, listing, printable
+from reshard.core.errors import DamageError, ReshardError, count, listing
 from reshard.core.lazy import LazyTensor
 from reshard.formats.rank_files import numbering
 from reshard.formats.rank_files.files import RankFile
@@ -250,7 +250,7 @@ def _missing(present: Collection[int], world: int, absent: int, example: str) ->
     named = list(islice((f"rank {r}" for r in range(world) if r not in present), _NAMED_RANKS))
     more = f" and {absent - len(named):,} more" if absent > len(named) else ""
     return (
-        f"{printable(example)} is one of a set of {world:,} files, one for each rank, and "
+        f"{example} is one of a set of {world:,} files, one for each rank, and "
         f"{listing(named)}{more} {'is' if absent == 1 else 'are'} missing"
     )
 

@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from math import prod
 from typing import Any
 
-from zlib_ng.zlib_ng import crc32
-
 from reshard.core import dtypes, lazy, limits
 from reshard.core.boxes import row_major
 from reshard.core.errors import UnsupportedError, damaged, parsing
+from reshard.core.index import fingerprint_of
 from reshard.core.lazy import LazyTensor
 from reshard.formats.codecs import json_reader
 from reshard.storage.engine import FileBlock, Stored
@@ -74,7 +73,7 @@ def missing_bytes(source: Source, tensors: Mapping[str, LazyTensor]) -> int:
 
 
 def fingerprint(tensors: Mapping[str, LazyTensor]) -> int:
-    return crc32(ascii([(name, t.shape, t.nbytes) for name, t in tensors.items()]).encode())
+    return fingerprint_of([(name, t.shape, t.nbytes) for name, t in tensors.items()])
 
 
 def _records(tensors: Mapping[str, LazyTensor]) -> list[Record]:

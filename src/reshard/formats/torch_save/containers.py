@@ -13,6 +13,7 @@ from zlib_ng.zlib_ng import crc32
 
 from reshard.core import limits
 from reshard.core.errors import UnsupportedError, damaged, listing
+from reshard.core.index import fingerprint_of
 from reshard.core.lazy import LazyTensor
 from reshard.formats.codecs import pickle_reader
 from reshard.formats.codecs.pickle_reader.objects import Objects
@@ -50,7 +51,7 @@ def read_zip(archive: Archive) -> tuple[Any, int]:
 
     data = archive.read(members[f"{folder}data.pkl"])
     value, _ = _run(data, source, persistent)
-    return value, crc32(repr([member.crc for member in members.values()]).encode())
+    return value, fingerprint_of([member.crc for member in members.values()])
 
 
 def _folder(archive: Archive) -> str:

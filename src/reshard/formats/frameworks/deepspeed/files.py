@@ -8,14 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from reshard.core.errors import (
-    MismatchError,
-    ReshardError,
-    StorageError,
-    damaged,
-    listing,
-    printable,
-)
+from reshard.core.errors import MismatchError, ReshardError, StorageError, damaged, listing
 from reshard.core.findings import Finding
 from reshard.core.index import Index
 from reshard.formats.frameworks import common
@@ -58,7 +51,7 @@ def tag_folder(folder: Place, entries: Entries) -> tuple[Place, Entries] | None:
                 tags.append(found)
     tracker = "latest" if entries.get("latest") else "latest_universal"
     if entries.get(tracker) and (tags or "zero_to_fp32.py" in entries or tracker != "latest"):
-        tag = printable(common.read_tag(folder / tracker))
+        tag = common.read_tag(folder / tracker)
         raise damaged(folder, f"the file {tracker} names the tag {tag}, whose files are missing")
     if len(tags) > 1:
         raise MismatchError(

@@ -8,7 +8,7 @@ from math import prod
 
 from reshard.core import lazy
 from reshard.core.boxes import Shape
-from reshard.core.errors import damaged, printable
+from reshard.core.errors import damaged
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import Piece, PieceTable
 
@@ -46,7 +46,7 @@ def cut_parameters(
 
 
 def _misfit(where: object, kind: str, held: int, needed: int) -> Exception:
-    cause = f"a partition of {printable(kind)} has {held:,} elements where {needed:,} belong"
+    cause = f"a partition of {kind} has {held:,} elements where {needed:,} belong"
     return damaged(where, f"{cause}, so the files are not all from one save")
 
 
