@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -54,6 +54,14 @@ class _Elsewhere:
 _ELSEWHERE = _Elsewhere()
 
 
+class _Ask(NamedTuple):
+    read: Read
+    block: RemoteBlock
+    #: A piece may be transposed, strided or reshaped, so its owner sends the box around it.
+    hull: Box
+    nbytes: int  # in the message
+
+
 #: What one rank asks of one other in a round: boxes of the tensors with these numbers.
 _Order = list[tuple[int, Box]]
 
@@ -82,46 +90,39 @@ def _rounds(
     memory = np.empty(2 * _ROUND_BYTES, np.uint8)  # pages that no round reaches cost nothing
     for batch in batches:
         engine.copy([r for r in batch if r.piece.block.medium is not _ELSEWHERE], tick, tally)
-        remote = (r for read in batch if read.piece.block.medium is _ELSEWHERE for r in _cut(read))
-        for reads in packing.batches(remote, _room_for, _ROUND_BYTES):
-            by_owner: dict[int, list[Read]] = {}
-            for read in reads:
-                by_owner.setdefault(cast(RemoteBlock, read.piece.block).owner, []).append(read)
-            arena, arriving = Arena(memory), []
+        asks = (a for read in batch if read.piece.block.medium is _ELSEWHERE for a in _asks(read))
+        for this_round in packing.batches(asks, lambda ask: ask.nbytes, _ROUND_BYTES):
+            by_owner: dict[int, list[_Ask]] = {}
+            for ask in this_round:
+                by_owner.setdefault(ask.block.owner, []).append(ask)
+            arena, arriving, orders = Arena(memory), [], {}
             for owner, theirs in by_owner.items():
-                inbox[owner] = arena.free[: sum(map(_room_for, theirs))]
-                arriving += [_from_message(read, arena) for read in theirs]
-            yield {owner: _order(theirs) for owner, theirs in by_owner.items()}
+                inbox[owner] = arena.free[: sum(ask.nbytes for ask in theirs)]
+                arriving += [_from_message(ask, arena) for ask in theirs]
+                orders[owner] = [(ask.block.number, ask.hull) for ask in theirs]
+            yield orders
             inbox.clear()
             pieces.copy(arriving, tick)
 
 
-def _cut(read: Read) -> Iterator[Read]:
-    """Into reads that each fit a round."""
+def _asks(read: Read) -> Iterator[_Ask]:
+    """The read, cut until each part fits a round."""
     piece, out, label = read
-    nbytes = piece.hull().volume * piece.block.dtype.itemsize
+    block, hull = cast(RemoteBlock, piece.block), piece.hull()
+    nbytes = packing.room_for(hull.sizes, block.dtype.itemsize)
     if nbytes <= _ROUND_BYTES:
-        yield read
+        yield _Ask(read, block, hull, nbytes)
         return
     for box in split(piece.box, piece.box.volume * _ROUND_BYTES // nbytes):
-        yield from _cut(Read(piece.clip(box), out[box.slices(piece.box)], label))
+        yield from _asks(Read(piece.clip(box), out[box.slices(piece.box)], label))
 
 
-def _room_for(read: Read) -> int:
-    return packing.room_for(read.piece.hull().sizes, read.piece.block.dtype.itemsize)
-
-
-def _order(reads: list[Read]) -> _Order:
-    """A piece may be transposed, strided or reshaped, so its owner sends the box around it."""
-    return [(cast(RemoteBlock, piece.block).number, piece.hull()) for piece, _, _ in reads]
-
-
-def _from_message(read: Read, arena: Arena) -> Read:
+def _from_message(ask: _Ask, arena: Arena) -> Read:
     """The same read, from the next array of a message."""
-    piece, hull = read.piece, read.piece.hull()
-    block = MemoryBlock(arena.take(hull.sizes, piece.block.dtype))
-    origin = tuple(map(operator.sub, piece.origin, hull.offsets))
-    return read._replace(piece=piece._replace(block=block, origin=origin))
+    piece, out, label = ask.read
+    block = MemoryBlock(arena.take(ask.hull.sizes, ask.block.dtype))
+    origin = tuple(map(operator.sub, piece.origin, ask.hull.offsets))
+    return Read(Piece(piece.box, block, origin, piece.axes, piece.casts), out, label)
 
 
 def _route(asked: list[dict[int, _Order] | None]) -> Sequence[dict[int, _Order] | None]:
