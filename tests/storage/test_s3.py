@@ -155,7 +155,7 @@ def test_a_save_that_commits_during_anothers_commit_is_refused(s3, url):
         assert waiting.wait(20)
         stored.save(url, stored.state(2, rows=1000), s3.options)
         other.join()
-    assert "another save is committing" in errors[0] and _is_whole(url, s3, 2)
+    assert "another save has taken over" in errors[0] and _is_whole(url, s3, 2)
 
 
 def test_a_missing_bucket_or_key_is_named(s3):

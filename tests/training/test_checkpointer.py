@@ -41,12 +41,10 @@ def test_pruning(tmp_path, policy, kept):
     assert checkpoints.resume(target := {"n": None}) == target["n"] == 11
 
 
-def test_pruning_spares_the_save_just_made_and_files_that_are_not_its_own(tmp_path):
+def test_pruning_spares_files_that_are_not_its_own(tmp_path):
     with reshard.Checkpointer(tmp_path, keep_last=1) as checkpoints:
-        checkpoints.save(9, {"n": 9})
         checkpoints.save(2, {"n": 2})
         checkpoints.wait()
-        assert _steps(tmp_path) == [2, 9]
         (tmp_path / "step-2/notes.txt").write_text("mine")
         checkpoints.save(10, {"n": 10})
     assert os.listdir(tmp_path / "step-2") == ["notes.txt"] and _steps(tmp_path) == [2, 10]
@@ -84,7 +82,10 @@ def test_a_damaged_step_is_not_kept_in_place_of_a_sound_one(tmp_path):
         with pytest.warns(UserWarning, match="Step 2 is damaged"):
             checkpoints.resume({"n": None}, fallback=True)
         checkpoints.save(3, {"n": 3})
-    assert _steps(tmp_path) == [1, 3]
+        checkpoints.wait()
+        assert _steps(tmp_path) == [1, 2, 3]
+        checkpoints.save(4, {"n": 4})
+    assert _steps(tmp_path) == [3, 4]
 
 
 def test_resume_waits_for_another_checkpointers_save(tmp_path):
@@ -134,7 +135,10 @@ def test_a_killed_save_costs_nothing_and_is_cleared(tmp_path):
     with checkpoints:
         assert checkpoints.resume({"t": None}) == 1
         checkpoints.save(3, {"t": torch.zeros(3)})
-    assert _steps(tmp_path) == [3]
+        checkpoints.wait()
+        assert _steps(tmp_path) == [3, 5]  # its writer might be alive, and ahead
+        checkpoints.save(6, {"t": torch.zeros(3)})
+    assert _steps(tmp_path) == [6]
 
 
 @pytest.mark.parametrize("lost", [".metadata", "model/*"])

@@ -16,6 +16,10 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
+class LostContact(ReshardError):
+    """The one error that the ranks do not raise together: the others may still be at work."""
+
+
 class Team(Protocol):
     rank: int
     size: int

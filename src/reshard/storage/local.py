@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import errno
-import fcntl
 import os
 import shutil
 import stat
@@ -116,6 +115,24 @@ class LocalPlace(Place):
                     shutil.copymode(target.path, self.path)
             os.replace(self.path, target.path)
 
+    def rename_folder(self, target: Place) -> bool:
+        if os.path.islink(self.path):  # a relative one would lead elsewhere from there
+            with target._errors("write"):
+                with suppress(FileExistsError):
+                    os.symlink(os.path.realpath(self.path), target.path)
+                target.parent.sync_folder()
+                os.unlink(self.path)
+            return True
+        with suppress(OSError):
+            os.rename(self.path, target.path)
+            return True
+        return False
+
+    def broken_links(self) -> list[str]:
+        with self._errors("list"), suppress(FileNotFoundError), os.scandir(self.path) as listed:
+            return [one.name for one in listed if one.is_symlink() and not os.path.exists(one)]
+        return []
+
     def remove(self) -> None:
         with self._errors("remove"), suppress(FileNotFoundError):
             os.unlink(self.path)
@@ -141,17 +158,6 @@ class LocalPlace(Place):
                 # folder cannot be opened.
                 if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):
                     raise
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        with self._errors("open"), _opened(self.path) as descriptor:
-            with suppress(OSError):  # not every file system has locks
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-            try:
-                yield
-            finally:
-                with suppress(OSError):  # closing would not do: a forked child may share it
-                    fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
 @contextmanager

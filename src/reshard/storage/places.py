@@ -16,6 +16,7 @@ Buffer = bytes | bytearray | memoryview
 ReadInto = Callable[[int, memoryview], None]
 Write = Callable[[Buffer], None]
 
+_COPY_BYTES = 16 << 20
 _REMEDIES = {
     errno.ENOENT: "Check the path, and that every rank can see it.",
     errno.ENOSPC: "Free some space, or write somewhere else.",
@@ -191,17 +192,18 @@ class Place(Source):
     def create(self) -> AbstractContextManager[Write]:
         """Write a new file. It is durable once the block ends, and gone if the block raises."""
 
-    def put(self, data: Buffer, sending: Callable[[], None] = lambda: None) -> None:
-        """Replace the file in one step: a reader, or a crash, sees the old bytes or the new.
+    def touch(self) -> None:
+        """Write a new, empty file."""
+        with self.create():
+            pass
 
-        `sending` is called just before that step. Until then a failure has changed nothing.
-        """
+    def put(self, data: Buffer) -> None:
+        """Replace the file in one step: a reader, or a crash, sees the old bytes or the new."""
         draft = self._at(f"{self.path}.{os.urandom(8).hex()}.tmp")
         try:
             with draft.create() as write:
                 write(data)
             self.parent.sync_folder()  # what the new bytes refer to must outlast a crash too
-            sending()
             draft.move(self)
         except BaseException:
             with suppress(ReshardError):
@@ -211,7 +213,24 @@ class Place(Source):
 
     @abstractmethod
     def move(self, target: Place) -> None:
-        """Give the file another name in the same storage, in place of any file of that name."""
+        """Give the file another name in the same storage, in place of any file of that name.
+
+        A reader of `target` sees the old bytes or the new. It fails if the file has been removed.
+        """
+
+    def copy(self, target: Place) -> None:
+        """Write the file again in the same storage, where there is no such file yet."""
+        with target.create() as write:
+            for start in range(0, self.size(), _COPY_BYTES):
+                write(self.read(start, min(start + _COPY_BYTES, self.size())))
+
+    def rename_folder(self, target: Place) -> bool:
+        """Give the folder a new name in one step, if the storage can."""
+        return False
+
+    def broken_links(self) -> list[str]:
+        """The names in the folder that lead nowhere, and that `entries` therefore leaves out."""
+        return []
 
     @abstractmethod
     def remove(self) -> None:
@@ -225,7 +244,3 @@ class Place(Source):
 
     def sync_folder(self) -> None:
         """Make the names in the folder durable."""
-
-    def locked(self) -> AbstractContextManager[None]:
-        """Keep other processes that ask for this folder waiting, where the storage can."""
-        return nullcontext()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
@@ -85,13 +85,19 @@ class RemotePlace(Place):
                         self.remove()
                 raise
 
-    def put(self, data: Buffer, sending: Callable[[], None] = lambda: None) -> None:
+    def put(self, data: Buffer) -> None:
         if self.in_object_store:
-            sending()
             with self._errors("write"):
                 self.fs.pipe_file(self.path, bytes(data))
         else:  # a file on an SFTP or HDFS server shows while it is being written
-            super().put(data, sending)
+            super().put(data)
+
+    def copy(self, target: Place) -> None:
+        if self.in_object_store:
+            with target._errors("write"):
+                self.fs.cp_file(self.path, target.path)
+        else:
+            super().copy(target)
 
     def move(self, target: Place) -> None:
         with target._errors("write"):

@@ -4,37 +4,39 @@ from __future__ import annotations
 
 import operator
 import os
-import re
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from itertools import repeat
+from typing import Any, TypeVar
 
-from reshard.core.errors import DamageError, UnsupportedError, damaged
+from reshard.core.errors import DamageError, ReshardError, UnsupportedError
 from reshard.core.progress import Progress
 from reshard.core.team import Team
-from reshard.formats.dcp import commit
-from reshard.formats.dcp.contents import METADATA
-from reshard.formats.dcp.foreign import RANK_METADATA
+from reshard.offline.history import History, Retention
+from reshard.offline.runs import Run
 from reshard.storage.locating import locate
-from reshard.storage.places import Place
 from reshard.training.live.models import Shards
 from reshard.training.loading.load import load
 from reshard.training.saving import background, in_flight
 from reshard.training.saving.save import Job, Replicas, prepare
-from reshard.training.transport.teams import Group, agree, attempt, team_for
+from reshard.training.transport.teams import Group, team_for
 
-_STEP = re.compile(r"step-(0|[1-9][0-9]*)")
-# Written after a commit. It tells a checkpoint that has lost `.metadata` from a killed save.
-_RECEIPT = "committed"
+T = TypeVar("T")
+
+# How often `resume` goes on to a newer step, where a running job prunes the one that it reads.
+_CHASES = 5
 
 
 class Checkpointer:
     """Keeps a run's checkpoints in `root`, as `step-N`. Every rank of `group` makes each call.
 
     After each commit it removes all but the `keep_last` newest steps and the multiples of
-    `keep_every`. With neither, it keeps everything.
+    `keep_every`. With neither, it keeps everything. A save that would give the run a second history
+    is refused; `rollback` goes back on purpose.
     """
 
     def __init__(
@@ -48,11 +50,14 @@ class Checkpointer:
         collective: bool = True,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        self._keep_last = None if keep_last is None else _whole("keep_last", keep_last, 1)
-        self._keep_every = None if keep_every is None else _whole("keep_every", keep_every, 1)
-        self._root = locate(root, storage_options)
+        retention = Retention(
+            None if keep_last is None else _whole("keep_last", keep_last, 1),
+            None if keep_every is None else _whole("keep_every", keep_every, 1),
+        )
+        self._run = Run(locate(root, storage_options))
+        self._history = History(self._run, retention)  # only the first rank's is used
         self._group, self._collective, self._overlap = group, collective, overlap
-        self._damaged: set[int] = set()  # the steps that `resume` had to pass over
+        self._saved: int | None = None  # the last step saved since the run was last entered
         self._pending: Future[None] | None = None
 
     def __enter__(self) -> Checkpointer:
@@ -86,75 +91,82 @@ class Checkpointer:
     ) -> None:
         """Start saving `state` as `step`. It returns once training may go on changing the state."""
         self.wait()
-        step = _whole("A step", step, 0)
+        step, history = _whole("A step", step, 0), self._history
+        # A save that only goes on is checked in the background, where the ranks need not meet.
+        if self._saved is None or step < self._saved:
+            in_flight.wait()
+            team = team_for(self._group, self._collective, background=True)
+            _on_first(team, lambda: bool(history.admit(step)))
 
         def describe(team: Team) -> Job:
-            return prepare(self._folder(step), state, model, shards, replicas, None, team)
+            job = prepare(self._run.folder(step), state, model, shards, replicas, None, team)
+            return replace(job, begin=partial(history.begin, step))
 
         def prune(team: Team) -> None:
-            attempt(team, lambda: None if team.rank else self._prune(step))
+            _on_first(team, partial(history.committed, step))
 
         options = self._group, self._collective, self._overlap, replicas, progress
         self._pending = in_flight.start(lambda: background.begin(describe, *options, prune))
+        self._saved = step
 
-    def resume(self, state: Any, *, fallback: bool = False, **options: Any) -> int | None:
-        """Load the newest checkpoint and return its step, or None if none was ever committed.
+    def resume(
+        self, state: Any, *, step: int | None = None, fallback: bool = False, **options: Any
+    ) -> int | None:
+        """Load the newest checkpoint, or `step`, and return its number. None if there is none.
 
         Damage is an error, unless `fallback` allows an earlier step. `options` go to `load`.
         """
+        team, run = self._enter(), self._run
+        chosen = None if step is None else _whole("step", step, 0)
+
+        def newest(below: int | None = None) -> int | None:
+            return _on_first(team, lambda: found.number if (found := run.newest(below)) else None)
+
+        latest, modified = newest(), False
+        number, chases = latest if chosen is None else chosen, repeat(True, _CHASES)
+        while number is not None:
+            try:
+                _on_first(team, partial(self._require, number))
+                folder = run.folder(number)
+                load(folder, state, group=self._group, collective=self._collective, **options)
+            except ReshardError as error:
+                error.target_modified = modified = modified or error.target_modified
+                is_pruned = chosen is None and _on_first(team, partial(run.is_gone, number))
+                if is_pruned and (now := newest()) not in (latest, None) and next(chases, False):
+                    number = latest = now
+                    continue
+                earlier = newest(number) if fallback and isinstance(error, DamageError) else None
+                if earlier is None:
+                    raise
+                _on_first(team, partial(self._pass_over, number))
+                text = f"Step {number} is damaged; trying an earlier one. {error}"
+                warnings.warn(text, stacklevel=2)
+                number = earlier
+            else:
+                _on_first(team, partial(self._history.resumed, number, number != latest))
+                break
+        return number
+
+    def rollback(self, step: int) -> None:
+        """Make `step` the run's newest. The later ones are moved to `rolled-back/`."""
+        _on_first(self._enter(), partial(self._history.rollback, _whole("A step", step, 0)))
+
+    def _enter(self) -> Team:
         self.wait()
         in_flight.wait()  # it may be another Checkpointer's, into the same root
-        team = team_for(self._group, self._collective)
-        _, steps = agree(team, lambda: None, lambda _: None, lambda _: self._steps()[0])
-        modified = False
-        for step in reversed(steps):
-            folder = self._folder(step)
-            try:
-                attempt(team, lambda: _require_metadata(folder))  # noqa: B023
-                load(folder, state, group=self._group, collective=self._collective, **options)
-                return step
-            except DamageError as error:
-                error.target_modified = modified = modified or error.target_modified
-                if not fallback or step == steps[0]:
-                    raise
-                self._damaged.add(step)
-                warnings.warn(
-                    f"Step {step} is damaged; trying an earlier one. {error}", stacklevel=2
-                )
-        return None
+        self._saved = None
+        return team_for(self._group, self._collective)
 
-    def _folder(self, step: int) -> Place:
-        return self._root.afresh() / f"step-{step}"
+    def _require(self, number: int) -> None:
+        self._run.committed(number).require()
 
-    def _steps(self) -> tuple[list[int], list[int]]:
-        """The steps that were committed, and those of saves that were killed, in order."""
-        names = [name for name, size in self._root.entries().items() if size is None]
-        committed: list[int] = []
-        killed: list[int] = []
-        for step in sorted(int(found[1]) for found in map(_STEP.fullmatch, names) if found):
-            inside = self._folder(step).entries()
-            (committed if _RECEIPT in inside or _has_metadata(inside) else killed).append(step)
-        return committed, killed
+    def _pass_over(self, number: int) -> None:
+        self._run.note(self._run.committed(number), whole=False)
 
-    def _prune(self, saved: int) -> None:
-        if not (receipt := self._folder(saved) / _RECEIPT).kind():
-            with receipt.create():  # not `put`, whose draft a kill would leave there for ever
-                pass
-        self._damaged.discard(saved)
-        committed, killed = self._steps()
-        doomed = [step for step in killed if not commit.is_link(self._folder(step))]
-        if self._keep_last or self._keep_every:
-            # Later steps, left by a run that was rolled back, neither count nor go.
-            earlier = [step for step in committed if step < saved]
-            sound = [step for step in reversed(earlier) if step not in self._damaged]
-            old = sorted(set(earlier) - set(sound[: (self._keep_last or 1) - 1]))
-            doomed += [step for step in old if not self._keep_every or step % self._keep_every]
-        for step in doomed:
-            if commit.is_link(folder := self._folder(step)):  # to what another run still needs
-                folder.remove()
-            else:
-                (folder / _RECEIPT).remove()
-                commit.delete(folder)
+
+def _on_first(team: Team, work: Callable[[], T]) -> T:
+    """Only the first rank looks at the run's folder, so that all decide alike."""
+    return team.decide(lambda: None, lambda _: [work()] * team.size)
 
 
 def _whole(what: str, value: Any, least: int) -> int:
@@ -162,12 +174,3 @@ def _whole(what: str, value: Any, least: int) -> int:
         if (number := operator.index(value)) >= least:
             return number
     raise UnsupportedError(f"{what} is a whole number from {least} up, not {value!r:.80}.")
-
-
-def _has_metadata(names: Collection[str]) -> bool:
-    return METADATA in names or any(map(RANK_METADATA.fullmatch, names))
-
-
-def _require_metadata(folder: Place) -> None:
-    if not _has_metadata(folder.entries()):
-        raise damaged(folder, "this checkpoint was committed, but its .metadata file is missing")

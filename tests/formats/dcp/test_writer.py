@@ -218,7 +218,7 @@ def test_saves_that_race_leave_one_of_them_whole(tmp_path):
             stored.save(tmp_path, stored.state(version))
             won.append(stored.flat(stored.state(version)))
         except reshard.StorageError:
-            pass  # the winner removed its files
+            pass  # the winner revoked its claim
 
     for _ in range(10):
         won = []

@@ -1,16 +1,22 @@
 """The order of operations that makes a save atomic, and the naming of files that it relies on.
 
-Data files get fresh names and are synced. Replacing `.metadata` is the one commit. Only then are
-other files removed, and only those whose names show that they are a checkpoint's.
+Data files get fresh names and are synced. Moving a draft onto `.metadata` is the one commit. Only
+files whose names show that they are a checkpoint's are ever removed.
+
+There are no locks, since a store may have none and a stopped job would hold them. A save puts a
+claim into the folder, above those that are there, and only the highest claim may go on. It removes
+the other saves' drafts, so that none can be moved, and only then their files and claims. To commit,
+it writes its draft before it looks at the claims. So an earlier save sees the higher claim, or
+loses its draft, or has committed before the later one reads `.metadata`.
 """
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from typing import Literal
 
 from zlib_ng.zlib_ng import crc32
 
@@ -20,33 +26,151 @@ from reshard.formats.dcp.contents import METADATA
 from reshard.storage.places import Buffer, Place
 from reshard.storage.threads import run_all, run_requests, thread_count
 
+#: The empty file by which a run tells a step that has lost `.metadata` from a killed save.
+RECEIPT = "committed"
+
 _UNSAFE = re.compile(r"[^A-Za-z0-9_-]")
 _FOLDER_LENGTH = 64
 _DATA_FILE = re.compile(r"__\d+_\d+\.([0-9a-f]{16})([0-9a-f]{8})\.distcp")
 _STOCK_METADATA = re.compile(r"__\d+\.metadata")
 _STOCK_FILE = re.compile(r"__\d+_\d+\.distcp|(__\d+)?\.metadata\.tmp|__\d+\.metadata")
-# A claim to the commit, or a `.metadata` that is still being written.
 _DRAFT = re.compile(r"\.metadata\.[0-9a-f]{16}\.tmp")
+_CLAIM = re.compile(r"\.metadata\.(?P<turn>\d{1,18})\.(?P<token>[0-9a-f]{16})\.(?P<by>save|step)")
+
+#: What is in a checkpoint's folder, by path: a file's size, or None for a folder.
+Listing = dict[str, int | None]
 
 
-@dataclass(frozen=True)
 class Attempt:
-    """One save or drop, from its start to its commit."""
+    """One save or drop, from its start to its commit. A run's is `by` "step".
 
-    token: str
-    #: The drafts that were there at the start. One that lasts to the commit is a dead save's.
-    drafts: frozenset[str]
+    `allowed` is called just before the commit, and can still refuse it.
+    """
+
+    def __init__(
+        self,
+        place: Place,
+        by: Literal["save", "step"] = "save",
+        allowed: Callable[[], object] = lambda: None,
+    ) -> None:
+        self.place, self.token, self._allowed = place, os.urandom(8).hex(), allowed
+        self._draft = place / f"{METADATA}.{self.token}.tmp"
+        self._by, self._in_doubt = by, False
+
+    def begin(self) -> Attempt:
+        """Claim the folder. Any earlier save to it fails from now on, and its room is freed."""
+        if (kind := self.place.kind()) == "file":
+            raise StorageError(
+                "this is a file, and a checkpoint is a folder.",
+                "Remove the file, or save somewhere else.",
+                self.place,
+            )
+        self.place.make_folder()
+        earlier = _claims(self.place.entries()) if kind else []
+        turn = int(earlier[-1]["turn"]) + 1 if earlier else 0
+        self._claim = self.place / f"{METADATA}.{turn}.{self.token}.{self._by}"
+        self._claim.touch()
+        try:
+            self.place.sync_folder()  # no crash may leave the files without their claim
+            self._revoke_others()
+        except BaseException:
+            with suppress(ReshardError):
+                self._claim.remove()
+            raise
+        return self
+
+    def _revoke_others(self) -> None:
+        place, found = self.place, scan(self.place)
+        drafts = list(filter(_DRAFT.fullmatch, found))
+        claims = self._outranked(found)
+        files = {name: token for name in _disposable(place, found) if (token := _token(name))}
+        tokens = set(files.values())
+        if not (drafts or claims or len(tokens) > 1):
+            return
+        self._outranked(place.entries())  # or else what was listed may be a later save's
+        _remove(place, drafts)
+        index = place.afresh() / METADATA
+        text = index.read() if tokens and index.kind() == "file" else b""
+        live = {token for token in tokens if token.encode() in text}
+        # Without a sound index, files that nobody claims may be all that is left of a checkpoint.
+        dead = tokens - live if live else {claim["token"] for claim in claims}
+        _remove(place, [name for name, token in files.items() if token in dead])
+        place.sync_folder()
+        for claim in claims:  # lowest first: while one is there, so is whichever revoked it
+            (place / claim[0]).remove()
+
+    def _outranked(self, found: Listing) -> list[re.Match[str]]:
+        """The other claims. Raises unless this one is there, and is the highest."""
+        claims = _claims(found)
+        if not claims or claims[-1][0] != self._claim.name:
+            raise StorageError(
+                "another save has taken over this folder, or a later step of its run.",
+                "Nothing was committed. Let one job at a time save here.",
+                self.place,
+            )
+        return claims[:-1]
+
+    def confirm(self, files: Mapping[str, int]) -> Listing:
+        found = scan(self.place, files)
+        self._outranked(found)
+        require_seen(self.place, files, found)
+        return found
+
+    def commit(
+        self, metadata: Buffer, files: Mapping[str, int], obsolete: Collection[str] = ()
+    ) -> None:
+        """Make `metadata`, which refers to `files`, the checkpoint. Then remove what it replaced.
+
+        `obsolete` names files to remove that the replaced checkpoint did not name in the usual way.
+        """
+        place = self.place
+        with self._draft.create() as write:
+            write(metadata)
+        place.sync_folder()  # what the new bytes refer to must outlast a crash too
+        found = self.confirm(files)
+        self._allowed()
+        self._in_doubt = True  # a move that reports a failure may have taken effect
+        self._draft.move(place / METADATA)
+        place.sync_folder()
+        try:
+            _remove(place, _disposable(place, found, obsolete) - {*files, self._claim.name})
+            self._claim.remove()
+        except ReshardError as error:
+            log.warning("The checkpoint is committed, but old files remain. %s", error)
+
+    def give_up(self) -> None:
+        """Remove all that was written, once no rank writes. What stays, the next save removes."""
+        if not self._in_doubt:
+            with suppress(ReshardError):
+                self._draft.remove()
+                _remove(self.place, [n for n in scan(self.place) if _token(n) == self.token])
+                self._claim.remove()
+
+    @contextmanager
+    def running(self) -> Iterator[Attempt]:
+        self.begin()
+        try:
+            yield self
+        except BaseException:
+            self.give_up()
+            raise
 
 
-def begin(place: Place) -> Attempt:
-    if place.kind() == "file":
+def _claims(found: Listing) -> list[re.Match[str]]:
+    claims = [match for match in map(_CLAIM.fullmatch, found) if match]
+    return sorted(claims, key=lambda claim: (int(claim["turn"]), claim["token"]))
+
+
+def require_seen(place: Place, files: Mapping[str, int], found: Listing) -> None:
+    """Raise unless a listing shows each of `files` at its size."""
+    if absent := [name for name, size in files.items() if found.get(name) != size]:
         raise StorageError(
-            "this is a file, and a checkpoint is a folder.",
-            "Remove the file, or save somewhere else.",
+            f"the committing rank does not see {count(len(absent), 'data file')} as written: "
+            f"{listing(absent[:4])}.",
+            "Nothing was committed. Every rank must save to the same shared folder, and no other "
+            "save to it may run at the same time.",
             place,
         )
-    place.make_folder()
-    return Attempt(os.urandom(8).hex(), frozenset(filter(_DRAFT.fullmatch, place.entries())))
 
 
 def folder_names(entries: Iterable[str]) -> list[str]:
@@ -55,7 +179,7 @@ def folder_names(entries: Iterable[str]) -> list[str]:
     for entry in entries:
         name = base = _UNSAFE.sub("_", entry)[:_FOLDER_LENGTH] or "_"
         number = len(taken)
-        while name.lower() in taken:
+        while name.lower() in taken or name.lower() == RECEIPT:
             name, number = f"{base}-{number}", number + 1
         taken[name.lower()] = name
     return list(taken.values())
@@ -75,19 +199,35 @@ def _joined(folder: str, name: str) -> str:
     return f"{folder}/{name}" if folder else name
 
 
-def _is_disposable(path: str) -> bool:
+def _token(path: str) -> str | None:
+    """Of the save that wrote a data file, if the file lies where that put it."""
     folder, _, name = path.rpartition("/")
-    if match := _DATA_FILE.fullmatch(name):
-        return match[2] == _check(folder, match[1])
-    return not folder and bool(_STOCK_FILE.fullmatch(name) or _DRAFT.fullmatch(name))
+    match = _DATA_FILE.fullmatch(name)
+    return match[1] if match and match[2] == _check(folder, match[1]) else None
 
 
-def _scan(place: Place, needed: Collection[str] = ()) -> dict[str, int | None]:
+def _is_disposable(path: str) -> bool:
+    return bool(_token(path)) or any(kind.fullmatch(path) for kind in (_STOCK_FILE, _DRAFT, _CLAIM))
+
+
+def has_own_files(found: Listing) -> bool:
+    return any(map(_token, found))
+
+
+def has_metadata(found: Listing) -> bool:
+    return METADATA in found or any(map(_STOCK_METADATA.fullmatch, found))
+
+
+def is_claimed_by_a_run(found: Listing) -> bool:
+    return any(claim["by"] == "step" for claim in _claims(found))
+
+
+def scan(place: Place, needed: Collection[str] = ()) -> Listing:
     """What is in the folder, and then in each folder of it that could be an entry's."""
     found = place.entries()
     required = {name.partition("/")[0] for name in needed}
 
-    def inside(folder: str) -> dict[str, int | None]:
+    def inside(folder: str) -> Listing:
         try:
             return {
                 _joined(folder, name): size for name, size in (place / folder).entries().items()
@@ -106,81 +246,8 @@ def _scan(place: Place, needed: Collection[str] = ()) -> dict[str, int | None]:
 
 def sizes(place: Place, files: Collection[str]) -> dict[str, int]:
     """The size now of each of `files` that is there."""
-    found = _scan(place, files)
+    found = scan(place, files)
     return {name: size for name in files if (size := found.get(name)) is not None}
-
-
-def confirm(place: Place, files: Mapping[str, int]) -> dict[str, int | None]:
-    """Raise unless this process sees each of `files` at its size. Returns all that it saw."""
-    found = _scan(place, files)
-    if absent := [name for name, size in files.items() if found.get(name) != size]:
-        raise StorageError(
-            f"the committing rank does not see {count(len(absent), 'data file')} as written: "
-            f"{listing(absent[:4])}.",
-            "Nothing was committed. Every rank must save to the same shared folder, and no other "
-            "save to it may run at the same time.",
-            place,
-        )
-    return found
-
-
-@contextmanager
-def _alone(place: Place, attempt: Attempt) -> Iterator[str]:
-    """Lock the folder and, because not all storage has locks, put a claim into it.
-
-    Each save claims before it looks, so of two that commit at once at least one sees the other.
-    """
-    claim = place / f"{METADATA}.{attempt.token}.tmp"
-    with place.locked():
-        try:
-            with claim.create():
-                pass
-            yield claim.name
-        finally:
-            with suppress(ReshardError):  # the next save removes it
-                claim.remove()
-
-
-def commit(
-    place: Place,
-    attempt: Attempt,
-    metadata: Buffer,
-    files: Mapping[str, int],
-    replaces: Place | None = None,
-    obsolete: Collection[str] = (),
-) -> None:
-    """Make `metadata`, which refers to `files`, the checkpoint. Then remove what it has replaced.
-
-    `replaces` is the file that `metadata` was derived from, which must not have changed since.
-    `obsolete` names files to remove that the replaced checkpoint did not name in the usual way.
-    """
-    in_doubt = False
-
-    def sending() -> None:
-        nonlocal in_doubt
-        in_doubt = True  # a replacement that reports a failure may have taken effect
-
-    try:
-        with _alone(place, attempt) as claim:
-            found = confirm(place, files)
-            del found[claim]
-            if rivals := set(filter(_DRAFT.fullmatch, found)) - attempt.drafts:
-                raise StorageError(
-                    f"another save is committing to this folder ({listing(rivals)}).",
-                    "Nothing was committed. Let one save to a folder run at a time.",
-                    place,
-                )
-            if replaces:
-                replaces.confirm()
-            (place / METADATA).put(metadata, sending)
-            try:
-                _remove(place, _disposable(place, found, obsolete) - set(files))
-            except ReshardError as error:
-                log.warning("The checkpoint is committed, but old files remain. %s", error)
-    except BaseException:
-        if not in_doubt:
-            abandon(place, [name for name in files if attempt.token in name])
-        raise
 
 
 def abandon(place: Place, files: Collection[str]) -> None:
@@ -189,9 +256,7 @@ def abandon(place: Place, files: Collection[str]) -> None:
         _remove(place, files)
 
 
-def _disposable(
-    place: Place, found: Mapping[str, int | None], obsolete: Collection[str] = ()
-) -> set[str]:
+def _disposable(place: Place, found: Listing, obsolete: Collection[str] = ()) -> set[str]:
     folders = [name for name, size in found.items() if size is None]
     # Behind a link to a folder lie the files of some other checkpoint.
     links = {name for name in folders if is_link(place / name)}
@@ -218,13 +283,16 @@ def delete(place: Place) -> None:
     """Remove a checkpoint, or what a killed save left of one. Other files stay."""
     if place.kind() != "folder":
         return
-    with place.locked():
-        found = _scan(place)
-        for name in (*filter(_STOCK_METADATA.fullmatch, found), METADATA):
-            (place / name).remove()
-        place.sync_folder()  # no crash may bring the commit back without its files
-        _remove(place, _disposable(place, found))
-        for name, size in found.items():
-            if size is None and not _UNSAFE.search(name):
-                (place / name).remove_folder()
+    found = scan(place)
+    for name in (*filter(_STOCK_METADATA.fullmatch, found), METADATA):
+        (place / name).remove()
+    place.sync_folder()  # no crash may bring the commit back without its files
+    _remove(place, _disposable(place, found))
+    remove_if_empty(place, found)
+
+
+def remove_if_empty(place: Place, found: Listing) -> None:
+    for name, size in found.items():
+        if size is None and not _UNSAFE.search(name):
+            (place / name).remove_folder()
     place.remove_folder()

@@ -46,7 +46,7 @@ class _Edit(NamedTuple):
 
 def drop(folder: Place, paths: _Paths, meter: Meter) -> int:
     """Remove what lies at `paths`, whose keys are given as text. Returns the bytes freed."""
-    attempt = commit.begin(folder)
+    attempt = commit.Attempt(folder, allowed=lambda: old.confirm())
 
     def renamed(name: str, number: int) -> str:
         inside, _, base = name.rpartition("/")
@@ -66,16 +66,12 @@ def drop(folder: Place, paths: _Paths, meter: Meter) -> int:
         )
     fresh = {name: sum(map(len, parts)) for name, parts in edit.copied.values()}
     meter.expect(sum(fresh.values()))
-    try:
+    with attempt.running():
         jobs = [(folder / name, folder / new, parts) for name, (new, parts) in edit.copied.items()]
         run_all(lambda job: _copy(*job, meter), jobs, thread_count(folder.remote))
         for inside in {name.rpartition("/")[0] for name in fresh} - {""}:
             (folder / inside).sync_folder()
-    except BaseException:
-        commit.abandon(folder, fresh)
-        raise
-    files = {name: before[name] for name in edit.kept} | fresh
-    commit.commit(folder, attempt, edit.metadata, files, replaces=old, obsolete=before)
+        attempt.commit(edit.metadata, {name: before[name] for name in edit.kept} | fresh, before)
     after = commit.sizes(folder, [*before, *fresh])
     return sum(before.values()) + old.size() - sum(after.values()) - len(edit.metadata)
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from reshard.core.errors import UnsupportedError
+from reshard.core.errors import ReshardError, UnsupportedError
 from reshard.core.progress import Meter, Progress, phase
-from reshard.core.team import Team
+from reshard.core.team import LostContact, Team
 from reshard.core.tree import Path
 from reshard.core.version import VERSION
 from reshard.formats.codecs import plain_records
@@ -26,6 +27,8 @@ from reshard.storage.threads import thread_count
 # A job saves a few different states over and over. Their plans are kept, newest last.
 _KEPT_PLANS = 4
 _plans: dict[Hashable, Division] = {}
+
+Begin = Callable[[], commit.Attempt]
 
 
 @dataclass(frozen=True)
@@ -52,17 +55,19 @@ def write(
     plain: bool = False,
     progress: Progress | None = None,
     memory: int | None = None,
+    begin: Begin | None = None,
 ) -> Written:
     """Save the union of the ranks' trees, whose tensors have only the pieces that each holds.
 
     Replicas must be equal, except under `lenient` paths or with `replicas="first"`, where the
     lowest holder's is written. With `spread`, every rank passes the same whole tree. With `plain`,
     what `weights_only=True` would refuse is written as plain records. `memory` bounds the
-    tensor data that is held at once.
+    tensor data that is held at once. Rank 0 calls `begin`, if a run has its own way to.
     """
     rules = Rules(bare, replicas == "first", spread)
-    leader, worker = Leader(place, rules), Worker(place, team.rank, memory)
-    with phase(f"write {place}", progress) as meter:
+    leader = Leader(begin or (lambda: commit.Attempt(place).begin()), rules)
+    worker = Worker(place, team.rank, memory)
+    with phase(f"write {place}", progress) as meter, leader.giving_up(team):
         start = team.decide(lambda: worker.describe(tree, lenient, spread, plain), leader.begin)
         work = start.work or team.decide(lambda: worker.offer(start.send_schema), leader.plan)
         try:
@@ -130,17 +135,28 @@ def _portable(key: Any) -> Any:
 class Leader:
     """What rank 0 does between those steps. Each method returns an answer for every rank."""
 
-    _attempt: commit.Attempt
+    _attempt: commit.Attempt | None = None
     _digests: tuple[tuple[bytes, bytes], ...]
     _plan: Division | None
     _metadata: bytes
     _files: dict[str, int]
 
-    def __init__(self, place: Place, rules: Rules) -> None:
-        self._place, self._rules = place, rules
+    def __init__(self, begin: Begin, rules: Rules) -> None:
+        self._begin, self._rules = begin, rules
+
+    @contextmanager
+    def giving_up(self, team: Team) -> Iterator[None]:
+        """While other ranks may still be writing, the claim stays, to show whose the files are."""
+        try:
+            yield
+        except BaseException as error:
+            is_agreed = isinstance(error, ReshardError) and not isinstance(error, LostContact)
+            if self._attempt and (is_agreed or team.size == 1):
+                self._attempt.give_up()
+            raise
 
     def begin(self, digests: list[tuple[bytes, bytes]]) -> list[_Start]:
-        self._attempt, self._digests = commit.begin(self._place), tuple(digests)
+        self._attempt, self._digests = self._begin(), tuple(digests)
         known = self._plan = _plans.get((self._digests, self._rules))
         senders: dict[bytes, int] = {}
         return [
@@ -162,18 +178,19 @@ class Leader:
         return made.assignments
 
     def check(self, results: list[tuple[Receipt, list]]) -> list[tuple[list, list]]:
-        assert self._plan
+        assert self._plan and self._attempt
         receipts = [receipt for receipt, _ in results]
         differing = compare_replicas(self._plan, receipts)
         index = gather(self._plan, receipts)
         self._metadata, self._files = encode(index), dict(index.files)
         if len(results) > 1:  # now, while each rank can still remove what only it can see
-            commit.confirm(self._place, self._files)
+            self._attempt.confirm(self._files)
         opaque = list(dict.fromkeys(found for _, more in results for found in more))
         return [(differing, opaque)] * len(results)
 
     def commit(self, ready: list[None]) -> list[None]:
-        commit.commit(self._place, self._attempt, self._metadata, self._files)
+        assert self._attempt
+        self._attempt.commit(self._metadata, self._files)
         return ready
 
 

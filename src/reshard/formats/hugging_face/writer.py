@@ -200,7 +200,8 @@ def write(place: Place, folder: Folder, team: Team, meter: Meter, memory: int) -
         return {name: (draft / name).size() for name, _ in mine}
 
     def finish(_: list[None]) -> list[None]:
-        commit.confirm(draft, {name: size for sizes in written for name, size in sizes.items()})
+        files = {name: size for sizes in written for name, size in sizes.items()}
+        commit.require_seen(draft, files, draft.entries())
         index = [name for name in folder.small if name.endswith(_INDEX)]
         for name in index:
             (draft / name).put(folder.small[name])

@@ -33,6 +33,7 @@ class Job:
     place: Place
     captured: Captured
     bare: bool
+    begin: writer.Begin | None = None
 
 
 def save(
@@ -97,9 +98,8 @@ def write(
     )
     root = shared.into(job.captured.tree) if team.rank == 0 else job.captured.tree
     buffers = job.captured.buffers
-    written = writer.write(
-        job.place, root, team, bare=job.bare, replicas=replicas, lenient=buffers, progress=progress
-    )
+    options: dict[str, Any] = {"replicas": replicas, "progress": progress, "begin": job.begin}
+    written = writer.write(job.place, root, team, bare=job.bare, lenient=buffers, **options)
     if differing := [dotted(path) for path in written.differing if buffers.get(path, True)]:
         warnings.warn(
             f"{job.place}: {count(len(differing), 'buffer')} differed between ranks, and the "

@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 from reshard.core import errors
 from reshard.core.errors import ReshardError, UnsupportedError, listing
-from reshard.core.team import Alone, Team, as_reshard_error
+from reshard.core.team import Alone, LostContact, Team, as_reshard_error
 
 T = TypeVar("T")
 S = TypeVar("S")
@@ -224,7 +224,7 @@ class Ranks:
             self._line.hang_up()
             if not isinstance(error, RuntimeError):
                 raise
-            raise ReshardError(
+            raise LostContact(
                 f"Rank {self.rank} lost contact with the other ranks: {error}",
                 "One of them died, was interrupted or did not make this call in time. Every rank "
                 "of the group must make it; pass collective=False to act alone.",

@@ -1,0 +1,226 @@
+"""A run's folder of steps: which of them count, and how the run goes back to an earlier one."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+from itertools import count
+
+from reshard.core.errors import DamageError, MismatchError, ReshardError, StorageError, listing
+from reshard.formats.dcp import commit
+from reshard.formats.dcp.commit import RECEIPT, Listing
+from reshard.formats.dcp.contents import METADATA
+from reshard.offline import opening
+from reshard.storage import folders
+from reshard.storage.places import Place
+
+ROLLED_BACK = "rolled-back"
+
+_STEP = re.compile(r"step-(0|[1-9][0-9]*)")
+# An empty file. While it is there, the steps above the first number are no part of the run.
+_RECORD = re.compile(r"rollback-to-([0-9]+)\.([0-9]+)")
+
+
+class Status(Enum):
+    #: It has been committed, and may since have been damaged.
+    COMMITTED = auto()
+    #: A `Checkpointer` is writing it, or was when it died.
+    CLAIMED = auto()
+    #: A link that leads nowhere, or a folder that cannot be listed. It may well be a checkpoint.
+    UNREACHABLE = auto()
+    #: Anything else, such as a copy that is under way.
+    UNKNOWN = auto()
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int
+    place: Place
+    status: Status
+    found: Listing
+
+    def require(self) -> None:
+        """Raise for the faults of a committed step that opening it would not call by their name."""
+        if self.status is Status.UNREACHABLE:
+            self.place.entries()
+            raise _leads_nowhere(self.place)
+        if not commit.has_metadata(self.found):
+            raise DamageError(
+                "this checkpoint was committed, but its .metadata file is missing.",
+                "Copy it again with its hidden files, or use an earlier step.",
+                self.place,
+            )
+
+
+@dataclass(frozen=True)
+class Overview:
+    """What one listing of the root shows."""
+
+    #: The numbers of the run's folders, whatever is in them, newest first.
+    numbers: list[int]
+    #: Those above the step that an unfinished rollback goes to.
+    abandoned: list[int]
+    records: list[re.Match[str]]
+    broken: list[str]
+    has_rolled_back: bool
+
+
+class Run:
+    """Steps are looked into one by one, newest first, so a call's cost does not grow with them."""
+
+    def __init__(self, root: Place) -> None:
+        self.root = root
+        #: What the folder of each whole step held when it was checked.
+        self._whole: dict[int, Listing] = {}
+        self._damaged: dict[int, Listing] = {}
+
+    def folder(self, number: int) -> Place:
+        return self.root.afresh() / f"step-{number}"
+
+    def overview(self) -> Overview:
+        root = self.root.afresh()
+        if not (entries := root.entries()):
+            _require_reachable(root)
+        broken = root.broken_links()
+        names = [*broken, *(name for name, size in entries.items() if size is None)]
+        numbers = sorted((int(m[1]) for m in map(_STEP.fullmatch, names) if m), reverse=True)
+        records = [match for match in map(_RECORD.fullmatch, entries) if match]
+        abandoned = [n for n in numbers if any(n > int(record[1]) for record in records)]
+        kept = numbers[len(abandoned) :]
+        return Overview(kept, abandoned, records, broken, ROLLED_BACK in entries)
+
+    def step(self, number: int, seen: Overview) -> Step:
+        place = self.folder(number)
+        try:
+            found = None if place.name in seen.broken else commit.scan(place)
+        except StorageError:
+            found = None
+        if found is None:
+            return Step(number, place, Status.UNREACHABLE, {})
+        if commit.has_metadata(found) or found.get(RECEIPT) is not None:
+            return Step(number, place, Status.COMMITTED, found)
+        is_claimed = commit.is_claimed_by_a_run(found) and not commit.is_link(place)
+        return Step(number, place, Status.CLAIMED if is_claimed else Status.UNKNOWN, found)
+
+    def steps(self, seen: Overview, below: int | None = None) -> Iterator[Step]:
+        return (self.step(n, seen) for n in seen.numbers if below is None or n < below)
+
+    def newest(self, below: int | None = None) -> Step | None:
+        """The newest step that was committed, or may have been."""
+        for step in self.steps(self.overview(), below):
+            if step.status in (Status.COMMITTED, Status.UNREACHABLE):
+                return step
+        return None
+
+    def committed(self, number: int) -> Step:
+        seen = self.overview()
+        step = self.step(number, seen) if number in seen.numbers else None
+        if step and step.status in (Status.COMMITTED, Status.UNREACHABLE):
+            return step
+        others = listing(other for other in seen.numbers if other != number)
+        remedy = f"Its newest folders are those of {others}." if others else "It has no steps."
+        raise MismatchError(f"the run has no committed step {number}.", remedy, self.root)
+
+    def is_gone(self, number: int) -> bool:
+        return not commit.has_metadata(self.folder(number).entries())
+
+    def is_whole(self, step: Step) -> bool:
+        """Whether all its files are there at their sizes, and no load has found it damaged."""
+        files = _files(step)
+        if not commit.has_metadata(files) or self._damaged.get(step.number) == files:
+            return False
+        if self._whole.get(step.number) != files:
+            self._whole.pop(step.number, None)
+            try:
+                if any(not one.name for one in opening.read(step.place, None).problems):
+                    return False
+            except DamageError:
+                return False
+            self._whole[step.number] = files
+        return True
+
+    def was_whole(self, number: int) -> bool:
+        return number in self._whole
+
+    def note(self, step: Step, whole: bool) -> None:
+        """What is known from having written the step, or from having loaded it."""
+        self._whole.pop(step.number, None)
+        self._damaged.pop(step.number, None)
+        (self._whole if whole else self._damaged)[step.number] = _files(step)
+
+    def forget(self, number: int) -> None:
+        self._whole.pop(number, None)
+        self._damaged.pop(number, None)
+
+    def clear(self, step: Step) -> None:
+        """Revoke the claim of an uncommitted step, so that its writer fails, and free its room."""
+        if step.status is Status.CLAIMED:
+            commit.Attempt(step.place, "step").begin().give_up()
+        if step.status is Status.CLAIMED or not step.found:
+            commit.remove_if_empty(step.place, step.found)
+
+    def set_aside(self, seen: Overview) -> set[str]:
+        """The names of the steps that have been rolled back."""
+        folder = self.root.afresh() / ROLLED_BACK
+        return {*folder.entries(), *folder.broken_links()} if seen.has_rolled_back else set()
+
+    def rollback(self, number: int) -> None:
+        """Make `number` the newest step. The later ones are moved aside, and not deleted."""
+        self.finish_rollback()
+        (step := self.committed(number)).require()
+        if not self.is_whole(step):
+            remedy = "Choose a step that reshard.verify passes."
+            raise DamageError("the run cannot go back to this damaged step.", remedy, step.place)
+        seen = self.overview()
+        if later := [other for other in seen.numbers if other > number]:
+            taken = self.set_aside(seen)
+            turn = next(n for n in count(1) if taken.isdisjoint(_aside(one, n) for one in later))
+            (self.root / f"rollback-to-{number}.{turn}").touch()
+            self.root.sync_folder()
+            self.finish_rollback()
+
+    def finish_rollback(self) -> Overview:
+        """The records go last, and nothing may be saved until they have gone."""
+        while (seen := self.overview()).records:
+            record = min(seen.records, key=lambda record: int(record[1]))
+            for number in seen.abandoned:
+                self.forget(number)
+                self.clear(self.step(number, seen))
+                folder = self.folder(number)
+                is_there = folder.name in seen.broken or folder.kind()
+                # Another job may have finished, and given the number to a step of the new branch.
+                if is_there and (self.root.afresh() / record[0]).kind():
+                    target = self.root.afresh() / ROLLED_BACK / _aside(number, int(record[2]))
+                    folders.move(folder, target, METADATA)
+            for one in seen.records:
+                (self.root / one[0]).remove()
+            self.root.sync_folder()
+        return seen
+
+
+def _aside(number: int, turn: int) -> str:
+    """A number that is rolled back more than once gets a suffix."""
+    return f"step-{number}" if turn == 1 else f"step-{number}.{turn}"
+
+
+def _files(step: Step) -> Listing:
+    return {name: size for name, size in step.found.items() if name != RECEIPT}
+
+
+def _require_reachable(root: Place) -> None:
+    """An empty listing is no proof of an empty run, if a link on the way to it leads nowhere."""
+    place = root
+    while not root.remote and place.kind() is None:
+        if place.name in place.parent.broken_links():
+            raise _leads_nowhere(place)
+        place = place.parent
+
+
+def _leads_nowhere(link: Place) -> ReshardError:
+    return StorageError(
+        "this link leads nowhere, so nothing shows what the run has saved there.",
+        "Mount the volume that it leads to or, if that is gone for good, remove the link.",
+        link,
+    )
