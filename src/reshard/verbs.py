@@ -26,14 +26,14 @@ def outline(model: Any) -> Outline | None:
     return census.outline_of(model)
 
 
-def _stored(source: Any) -> Any:
+def _stored(source: Any) -> tuple[Any, Outline | None]:
     """A source with modules, optimizers or the like in it, as the tree that `save` would write."""
     root = source if isinstance(source, checkpoint.Checkpoint) else tree.plain(source)
     kinds = {type(leaf) for _, leaf in tree.leaves(root)}
     if not any(
         hasattr(k, "state_dict") or k.__module__.startswith("reshard.training") for k in kinds
     ):
-        return source
+        return source, None
     from reshard.training.loading import sources
 
     return sources.of_this_process(root)
@@ -44,8 +44,11 @@ def _taking_live(verb: Verb, *sources: str) -> Verb:
     def call(*args: Any, **kwargs: Any) -> Any:
         bound = signature(verb).bind(*args, **kwargs)
         given = bound.arguments
-        given |= {name: _stored(given[name]) for name in sources}
         given["model"] = outline(given.get("model"))
+        for name in sources:
+            given[name], live = _stored(given[name])
+            # In a comparison, the live side can name the ids of the stored one.
+            given["model"] = given["model"] or live
         return verb(*bound.args, **bound.kwargs)
 
     call.__module__ = __name__

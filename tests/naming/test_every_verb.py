@@ -234,6 +234,11 @@ def by_rekeying(path, job, truth, **options):
     return moments(job)
 
 
+def by_load_without_weights(path, job, truth, **options):
+    reshard.load(path, {"optimizer": job["optimizer"]}, model=job["model"], **options)
+    return moments(job)
+
+
 def by_open(path, job, truth, **options):
     state = reshard.open(path, model=tuple(job.values()), **options).optimizer["state"]
     return {name: one["exp_avg"].torch() for name, one in state.items()}
@@ -241,6 +246,7 @@ def by_open(path, job, truth, **options):
 
 VERBS = {
     "load": by_load,
+    "load, optimizer alone": by_load_without_weights,
     "open, load": by_opened_load,
     "to torch, load": by_conversions("torch"),
     "to dcp, load": by_conversions("dcp"),
@@ -273,3 +279,66 @@ def test_each_parameter_gets_its_own_moments(name, verb, tmp_path):
             answer()
     else:
         assert_close(answer(), moments(truth), rtol=0, atol=0)
+
+
+@pytest.fixture
+def trained(tmp_path):
+    """A function that saves a job by id, and returns it and the file."""
+
+    def save(build, parameters=every, name="saved"):
+        job = job_of(build, parameters)
+        for parameter in trainable(job["model"]):
+            parameter.grad = torch.randn_like(parameter)
+        job["optimizer"].step()
+        torch.save({key: part.state_dict() for key, part in job.items()}, tmp_path / name)
+        return job, tmp_path / name
+
+    return save
+
+
+def test_diff_pairs_ids_only_for_models_in_one_order(trained):
+    (job, first), (_, second) = trained(layers()), trained(CHANGED, name="changed")
+    with pytest.raises(reshard.MismatchError, match="another order"):
+        reshard.diff(first, second)
+    assert reshard.diff(first, first).equal and reshard.diff(job, first).equal
+
+
+def test_a_state_dict_by_id_is_filled_only_for_a_model_in_the_saved_order(trained):
+    def asked(job):
+        request = {key: part.state_dict() for key, part in job.items()}
+        dcp.load(request, storage_reader=reshard.StorageReader(path))
+        return request["optimizer"]["state"]
+
+    def with_frozen(order):
+        model = layers(order)()
+        model["b"].requires_grad_(False)
+        return model
+
+    truth, path = trained(lambda: with_frozen("bca"), trainable)
+    same, changed = (trained(lambda: with_frozen(o), trainable, o)[0] for o in ("bca", "bac"))  # noqa: B023
+    assert_close(asked(same), truth["optimizer"].state_dict()["state"], rtol=0, atol=0)
+    with pytest.raises(dcp.CheckpointException, match="another order"):
+        asked(changed)
+
+
+class Momentum(torch.optim.Optimizer):
+    """Its state is one tensor for each parameter, with no dict around it."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+
+
+@pytest.mark.parametrize("write", [as_saved, own_save])
+def test_state_that_is_a_bare_tensor(write, tmp_path):
+    source, target = (
+        {"model": (m := layers()()), "optimizer": Momentum(m.parameters())} for _ in "st"
+    )
+    expected = [torch.randn_like(one) for one in source["model"].parameters()]
+    source["optimizer"].state.update(zip(source["model"].parameters(), expected))
+    write({key: part.state_dict() for key, part in source.items()}, source, tmp_path / "saved")
+    reshard.convert(tmp_path / "saved", tmp_path / "converted.pt")
+    for name in ("saved", "converted.pt"):
+        target["optimizer"].state.clear()
+        reshard.load(tmp_path / name, target)
+        found = [target["optimizer"].state[one] for one in target["model"].parameters()]
+        assert_close(found, expected, rtol=0, atol=0)

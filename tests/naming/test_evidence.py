@@ -145,3 +145,12 @@ def test_a_tie_that_only_the_config_declares(tied_folder):
     assert safetensors.torch.load_file(through(folder, ["safetensors"])).keys() == stored.keys()
     exported = through(folder, ["hf"]) / "model.safetensors"
     assert safetensors.torch.load_file(exported).keys() == stored.keys()
+
+
+@pytest.mark.parametrize("to", [None, "safetensors", "hf"])
+def test_versions_of_a_model_that_is_stored_in_parts(tmp_path, old, to):
+    path = tmp_path / "old"
+    expected = old(lambda model: torch.save({"model": {"part": model.state_dict()}}, path))
+    whole = nn.ModuleDict({"part": versioned()})
+    reshard.load(through(path, [to], as_is=True) if to else path, {"model": whole})
+    assert torch.equal(whole["part"]["layer"].weight, expected)

@@ -267,3 +267,171 @@ def test_param_names_of_a_submodule(path, load):
     torch_save(path, source)
     load(path, target)
     same(held(*target.values()), held(*source.values()))
+
+
+SWAP = {"b": "c", "c": "b"}
+
+
+@ways
+@pytest.mark.parametrize("spelt", ["", "module."])
+def test_a_rename_reaches_what_lacks_the_models_wrapper(path, load, spelt):
+    model, average, shadow = net(), net(), net()
+    optimizer = stepped(torch.optim.Adam(model.named_parameters()))
+    tree = {"model": nn.DataParallel(model), "ema": average, "optimizer": optimizer}
+    tree = {key: part.state_dict() for key, part in tree.items()}
+    torch.save(tree | {"kept": {"shadow": dict(shadow.state_dict()), "decay": 0.9}}, path)
+    target = job() | {"ema": net(), "kept": None}
+    load(path, target, at="model", rename={spelt + old: spelt + new for old, new in SWAP.items()})
+    same(held(target["model"]["b"], target["optimizer"]), held(model["c"], optimizer))
+    same(held(target["ema"]["b"]), held(average["c"]))
+    same(target["kept"]["shadow"]["b.weight"], shadow["c"].weight)
+
+
+@ways
+def test_a_rename_reaches_an_average_without_buffers(path, load):
+    def norms():
+        return nn.ModuleDict({name: nn.BatchNorm1d(4) for name in "bc"})
+
+    average = {name: torch.randn(4) for name, _ in norms().named_parameters()}
+    torch.save({"model": norms().state_dict(), "ema": average | {"step": torch.tensor(3)}}, path)
+    load(path, target := {"model": norms(), "ema": None}, at="model", rename=SWAP)
+    same(target["ema"]["b.weight"], average["c.weight"])
+
+
+@ways
+def test_a_rename_reaches_an_average_inside_the_model(path, load):
+    source, target = (nn.ModuleDict({"net": net(), "ema": AveragedModel(net())}) for _ in range(2))
+    reshard.save(path, {"model": source})
+    load(path, {"model": target}, rename={f"net.{old}": f"net.{new}" for old, new in SWAP.items()})
+    same(held(target["ema"].module["b"]), held(source["ema"].module["c"]))
+
+
+@ways
+def test_the_state_of_a_tied_weight_stays_with_its_other_name(path, load):
+    model, target = net(), job("ca")
+    model["c"].weight = model["b"].weight
+    optimizer = stepped(torch.optim.Adam(model.parameters()))
+    reshard.save(path, {"model": model, "optimizer": optimizer})
+    load(path, target, rename={"b": None})
+    same(held(target["model"]["c"], target["optimizer"]), held(model["c"], optimizer))
+
+
+@ways
+def test_a_layer_that_is_reset_still_shows_the_order(path, load):
+    tree = {key: part.state_dict() for key, part in trained("ba").items()}
+    torch.save(tree | {"model": dict(tree["model"])}, path)
+    with pytest.raises(reshard.MismatchError, match="keyed by position"):
+        load(path, job("ab"), rename={"b": None}, strict=False)
+
+
+@ways
+def test_a_rename_neither_makes_nor_unmakes_a_sorted_order(path, load):
+    def bare(order):
+        model = nn.ModuleDict({name: nn.Linear(4, 4, bias=False) for name in order})
+        return {"model": model, "optimizer": stepped(torch.optim.Adam(model.parameters()))}
+
+    source = bare("ba")
+    weights, ids = source["model"].state_dict(), source["optimizer"].state_dict()
+    torch.save({"model": dict(sorted(weights.items())), "optimizer": ids}, path)
+    load(path, target := bare("bz"), rename={"a": "z"})
+    same(
+        held(target["model"]["z"], target["optimizer"]),
+        held(source["model"]["a"], source["optimizer"]),
+    )
+    (other := path.parent / "other/saved").parent.mkdir()
+    torch.save({"model": dict(weights), "optimizer": ids}, other)
+    with pytest.raises(reshard.MismatchError, match="another order"):
+        load(other, bare("zb"), rename={"a": "z"})
+
+
+@ways
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ("model", "optimizer", "best_model", "best_optimizer"),
+        ("model1", "optimizer1", "model2", "optimizer2"),
+    ],
+)
+def test_at_takes_the_optimizer_along(path, load, keys):
+    last, best, target = trained(), trained(), job()
+    torch_save(path, dict(zip(keys, [*last.values(), *best.values()])))
+    load(path, target, at=keys[2])
+    same(held(*target.values()), held(*best.values()))
+
+
+@pytest.mark.parametrize("key", ["optimizer", "teacher_optimizer"])
+def test_an_optimizer_stays_its_models_when_that_is_dropped_or_left_out(path, key):
+    state = trained() | {"teacher": net()}
+    reshard.save(path, state)
+    reshard.drop(path, "model")
+    torch_save(path.with_name("whole.pt"), state)
+    for source in (path, path.with_name("whole.pt")):
+        with pytest.raises(reshard.MismatchError, match='was saved with "model"'):
+            reshard.load(source, dict(zip(("teacher", key), job().values())))
+
+
+def test_keys_that_all_match_outweigh_the_words_in_them(path):
+    def distilling(state):
+        return {"model": state["model"], "teacher": net(), "teacher_optimizer": state["optimizer"]}
+
+    source, target = trained(), job()
+    torch_save(path, distilling(source))
+    reshard.load(path, distilling(target))
+    same(held(*target.values()), held(*source.values()))
+
+
+@pytest.mark.parametrize("others", [{}, {"other": nn.Linear(9, 9)}], ids=["model", "two networks"])
+def test_names_reach_each_of_several_optimizers_in_a_conversion(path, others):
+    def split(order):
+        model = net(order)
+        ranks = {"matrices": 2, "vectors": 1}
+        return {"net": model} | {
+            key: torch.optim.Adam(p for p in model.parameters() if p.ndim == ndim)
+            for key, ndim in ranks.items()
+        }
+
+    source, target, out = split("ba"), split("ab"), path.with_name("out")
+    stepped(source["matrices"]), stepped(source["vectors"])
+    tree = {key: part.state_dict() for key, part in (source | others).items()}
+    torch.save(tree | {"net": dict(sorted(tree["net"].items()))}, path)
+    given = {"matrices": ["b.weight", "a.weight"], "vectors": ["b.bias", "a.bias"]}
+    for options, words in [
+        ({"optimizer_names": given["matrices"]}, "whose it has"),
+        ({"optimizer_names": {"matrix": given["matrices"]}}, "no such optimizer"),
+        ({"optimizer_names": given, "as_is": True}, "one or the other"),
+    ]:
+        with pytest.raises(reshard.ReshardError, match=words):
+            reshard.convert(path, out, **options)
+    with pytest.raises(reshard.MismatchError, match="no such optimizer"):
+        reshard.load(path, target, optimizer_names={"matrix": given["matrices"]})
+    reshard.convert(path, out, optimizer_names=given)
+    reshard.load(out, target)
+    same(held(*target.values()), held(*source.values()))
+
+
+def test_param_names_of_two_entries(path):
+    def joint():
+        models = {"encoder": net("ab"), "decoder": net("xy")}
+        named = [pair for model in models.values() for pair in model.named_parameters()]
+        return models | {"optimizer": torch.optim.Adam(named)}
+
+    source, target = joint(), joint()
+    stepped(source["optimizer"])
+    torch_save(path, source)
+    reshard.load(path, target)
+    for key in ("encoder", "decoder"):
+        same(held(target[key], target["optimizer"]), held(source[key], source["optimizer"]))
+
+
+@pytest.mark.parametrize(
+    "options", [{"only": "*.weight"}, {"rename": {"up.weight": "down.weight"}}]
+)
+def test_codes_are_not_parted_from_their_scales(path, options):
+    codes = {
+        "up.weight": torch.ones(4, 4).to(torch.float8_e4m3fn),
+        "up.weight_scale": torch.ones(1),
+    }
+    with pytest.raises(reshard.MismatchError, match="would lose their scales"):
+        reshard.convert(codes, path, **options)
+    reshard.convert(codes, path, rename={"up": "down"})
+    assert list(reshard.open(path).model) == ["down.weight", "down.weight_scale"]

@@ -21,11 +21,10 @@ from reshard.naming.names import join
 from reshard.naming.optimizer_ids import Named
 from reshard.naming.optimizers import StoredOptimizer
 from reshard.naming.placement import Absent, Placement
+from reshard.naming.positions import GET_STATE_DICT
 from reshard.naming.resolution import Resolution
 from reshard.naming.targets import Target, WantedModel, WantedOptimizer
 from reshard.training.layouts.tensors import is_view_of, tie_key
-
-_GET_STATE_DICT = "Take it with get_state_dict, or load with reshard.load."
 
 _Tensors = dict[str, torch.Tensor]
 
@@ -143,7 +142,7 @@ class _Asked:
         shapes = {key: _shape(state.state.get(key, {}), weights.get(key)) for key in state.members}
         listed = [name for group in state.groups for name in group.get("param_names", ())]
         stated = optimizers.stated_names(state) if len(set(listed)) == len(listed) else None
-        called = stated or _by_shape(shapes, weights)
+        called = stated or {key: f"#{key}" for key in shapes}
         plain = names.plain_names(called.values(), state.where)
         called = {key: plain[name] for key, name in called.items()}
         groups = tuple(tuple(called[key] for key in g.get("params", ())) for g in state.groups)
@@ -161,9 +160,9 @@ class _Asked:
         stored = named.stored
         if stored.state and not self.state.state:
             cause = "the optimizer's state dict is empty, so it has no room for the stored state."
-            raise MismatchError(cause, _GET_STATE_DICT, stored.where)
+            raise MismatchError(cause, GET_STATE_DICT, stored.where)
         for name, values in stored.state.items():
-            for at, value in flattened(values):
+            for at, value in flattened(optimizers.unboxed(values)):
                 found = Found(join(label, "state", str(named.labels[name]), dotted(at)), value)
                 yield dotted(("state", self.keys[name], *at)), found
         owners: Any = range(len(self.state.groups))
@@ -189,14 +188,6 @@ def _shape(state: Mapping[Any, Any], weight: Shape | None) -> Shape | None:
     """A parameter has the shape of its largest piece of state, or else of its weight."""
     sizes = [tuple(value.shape) for value in state.values() if torch.is_tensor(value)]
     return max(sizes, key=lambda shape: (len(shape), shape), default=weight)
-
-
-def _by_shape(shapes: Mapping[Any, Shape | None], weights: Mapping[str, Shape]) -> dict[Any, str]:
-    """For ids: the weights that they would be in the model's order, to tell if that has changed."""
-    free: dict[Shape | None, list[str]] = {}
-    for name, shape in reversed(list(weights.items())):
-        free.setdefault(shape, []).append(name)
-    return {key: (free.get(shape) or [f"#{key}"]).pop() for key, shape in shapes.items()}
 
 
 def _homes(members: Collection[str], models: Mapping[Path, _Tensors]) -> dict[Path, dict[str, str]]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from reshard.core.errors import UnsupportedError
+from reshard.core.errors import MismatchError, UnsupportedError, listing
+from reshard.core.tree import dotted
+from reshard.naming import optimizers
 from reshard.naming.renaming import Rename
 
 At = str | Mapping[str, str] | None
@@ -35,6 +37,15 @@ class Choices:
         """`optimizer_names` for the optimizer that goes by any of these keys."""
         given = self.optimizer_names
         return next((given[k] for k in keys if k in given), None) if _is_by_entry(given) else given
+
+    def require_used(self, entries: Iterable[str], root: Any, where: str) -> None:
+        """A key of `optimizer_names` is one of the target's `entries`, or a stored optimizer's."""
+        if _is_by_entry(self.optimizer_names):
+            known = dict.fromkeys([*entries, *map(dotted, optimizers.find(root))])
+            alone = ["optimizer"] * (len(known) <= 2)
+            if strays := [key for key in self.optimizer_names if key not in (*known, *alone)]:
+                cause = f"optimizer_names= has {listing(strays)}, and there is no such optimizer."
+                raise MismatchError(cause, f"Its keys can be {listing(known)}.", where)
 
 
 def is_position(given: Any) -> bool:

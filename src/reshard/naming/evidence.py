@@ -14,6 +14,8 @@ from typing import Any
 from reshard.core import tree
 from reshard.naming.names import WRAPPERS, join, owner
 
+SORTED, KEPT = "sorted", "kept"
+
 
 @dataclass(frozen=True)
 class Evidence:
@@ -26,6 +28,8 @@ class Evidence:
     ties: Mapping[str, str] = field(default_factory=dict)
     #: For an optimizer: the dotted path of the model that it was saved with.
     model: str = ""
+    #: "sorted" or "kept", where a conversion has made the order of the keys look like the other.
+    keys: str = ""
 
     def on(self, node: dict) -> dict:
         """A copy of `node` that carries this evidence."""
@@ -93,9 +97,20 @@ def of(node: Any) -> Evidence:
         pairs = found.items() if isinstance(found, dict) else ()
         return {key: value for key, value in pairs if type(key) is str and isinstance(value, kind)}
 
-    model = said.get("_model")
-    tables = table("_metadata", dict), table("_header", str), table("_ties", str)
-    return Evidence(*tables, model if type(model) is str else "")
+    texts = [text if type(text) is str else "" for text in (said.get("_model"), said.get("_keys"))]
+    return Evidence(table("_metadata", dict), table("_header", str), table("_ties", str), *texts)
+
+
+def gathered(node: Any) -> Evidence:
+    """The evidence for a tree's dotted names: with the versions of the state dicts inside it."""
+    said = of(node)
+    inner = {
+        join(str(key), module): facts
+        for key, child in (tree.children(node) if isinstance(node, dict) else ())
+        if isinstance(child, dict)
+        for module, facts in gathered(child).metadata.items()
+    }
+    return replace(said, metadata={**said.metadata, **inner}) if inner else said
 
 
 def is_tie(root: Any, path: tree.Path) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from reshard.core import tree
@@ -12,7 +13,7 @@ from reshard.core.lazy import LazyTensor
 from reshard.core.values import RankValues
 from reshard.naming import evidence, names, optimizers, renaming
 from reshard.naming.lookup import Found
-from reshard.naming.names import EXTRA_STATE, WRAPPERS, inside, join
+from reshard.naming.names import EXTRA_STATE, WRAPPERS, inside, join, plain
 from reshard.naming.renaming import Renamer
 
 Segments = tuple[str, ...]
@@ -47,6 +48,8 @@ class Match:
     modules: Mapping[str, dict] = field(default_factory=dict)
     #: Live names that such a file is not meant to have: beside an adapter, the base model's.
     spared: frozenset[str] = frozenset()
+    #: `Evidence.keys` of the stored dict.
+    keys: str = ""
 
     @property
     def versions(self) -> dict[str, dict]:
@@ -57,6 +60,13 @@ class Match:
     def sources(self) -> dict[str, str]:
         """The stored name of each live name."""
         return {live: inside(leaf.stored, self.label) for live, leaf in self.pairs.items()}
+
+    @cached_property
+    def moves(self) -> dict[str, str | None]:
+        """What `rename=` has made of each plain stored name that it changed."""
+        moved = {old: None for old, leaf in self.stored.items() if leaf.dropped}
+        new = {old: name for name, old in self.sources.items() if self.pairs[name].renamed}
+        return {plain(old): to for old, to in (moved | new).items() if plain(old) != to}
 
     def views(self, tensors: Mapping[str, Any], lies_in: Callable[[Any, Any], bool]) -> set[str]:
         """Declared ties that the target has as a view of the other tensor, and fills through it.
@@ -80,6 +90,8 @@ class Search:
     expected: tuple[str, ...] = ("",)
     #: Whether every leaf counts as a name, as among the members of an optimizer.
     all_weights: bool = False
+    #: Whether the first of several places that have the names will do.
+    any_rival: bool = False
 
     def within(self, scope: Found, anywhere: bool = False) -> Match | None:
         """The names in `scope`. With `anywhere`, its top level is one candidate among others."""
@@ -138,7 +150,7 @@ class Search:
         for expected in () if anywhere else self.expected:
             if chosen := [prefix for prefix in rivals if join(*prefix) == expected]:
                 return chosen[0]
-        if len(rivals) > 1:
+        if len(rivals) > 1 and not self.any_rival:
             labels = [f'"{join(label, *prefix)}"' for prefix in rivals]
             raise MismatchError(
                 f"{self.where} could come from any of {listing(labels)}.",
@@ -204,7 +216,8 @@ class Search:
             pairs,
             rest,
             {inside(leaf.stored, label): leaf for _, leaf in own},
-            evidence.of(node).renamed(new).metadata,
+            evidence.gathered(node).renamed(new).metadata,
+            keys=evidence.of(node).keys,
         )
 
     def _under(self, leaves: list[Leaf], prefix: Segments) -> list[tuple[str, Leaf]]:
@@ -219,7 +232,7 @@ class Search:
                 name = ".".join(segments[len(prefix) :])
             if self.rename and name != leaf.key and leaf.is_weight and not leaf.renamed:
                 new = renaming.tentatively(self.rename, name)
-                name, leaf = new or name, leaf._replace(dropped=new is None)
+                name, leaf = new or name, leaf._replace(renamed=new != name, dropped=new is None)
             found.append((name, leaf))
         return found
 

@@ -15,7 +15,7 @@ from reshard.naming import names, optimizers, positions, renaming
 from reshard.naming.choices import is_position
 from reshard.naming.lookup import Found
 from reshard.naming.matching import Match, Search
-from reshard.naming.names import is_within, join, plain
+from reshard.naming.names import inside, is_within, join, plain
 from reshard.naming.optimizers import StoredOptimizer
 from reshard.naming.positions import Home, Keys
 from reshard.naming.renaming import Renamer, tentatively
@@ -52,12 +52,9 @@ def name(
     """`given` is `optimizer_names=`. `homes` are the optimizer's models, where they are loaded."""
     vouched = is_position(given)
     given = None if vouched else given
-    if not live.has_names and stored.by_name and stored.members:
-        raise MismatchError(
-            "the stored optimizer is keyed by name, and the state dict by position.",
-            "Take it with get_state_dict, or load with reshard.load.",
-            stored.where,
-        )
+    if not live.has_names and (given is not None or (stored.by_name and stored.members)):
+        cause = "the stored optimizer has names, and the state dict is keyed by position."
+        raise MismatchError(cause, positions.GET_STATE_DICT, stored.where)
     are_ends = given is None and not stored.by_name and _are_ends(stored, live, homes)
     if are_ends or not live.has_names or (spelt := optimizers.stated_names(stored, given)) is None:
         keys = positions.named(stored, live, homes, vouched)
@@ -68,6 +65,8 @@ def name(
     if any(one != own for home in homes for one, own in home.names.items()):
         (texts, dropped), rename, weights = _by_entry(spelt, homes), None, set()
     wanted = {one: one for one in live.shapes} | dict(live.aliases)
+    if rename and len(homes) == 1:
+        rename = renaming.following(_moves(homes[0].match), rename)
     if rename is None and weights.union(wanted).isdisjoint(map(plain, texts.values())):
         texts = _completed(texts, wanted) or texts
     places = [place for home in homes for place in (home.match.prefix, home.match.label) if place]
@@ -96,6 +95,13 @@ def name(
     return Named(
         stored.rekeyed(keys), labels, unexpected, False, match.label, forms, stored.has_lost_stages
     )
+
+
+def _moves(match: Match) -> dict[str, str | None]:
+    """The state of a tied weight stays as long as one of its names does."""
+    kept = {id(leaf.value): name for name, leaf in match.pairs.items()}
+    dropped = ((plain(old), id(leaf.value)) for old, leaf in match.stored.items() if leaf.dropped)
+    return match.moves | {old: kept[tie] for old, tie in dropped if tie in kept}
 
 
 def _completed(texts: Keys, whole: Collection[str]) -> Keys | None:
@@ -139,8 +145,9 @@ def _by_entry(spelt: Keys, homes: Sequence[Home]) -> tuple[Keys, set[Any]]:
     texts, dropped = {}, set()
     for key, text in spelt.items():
         place = max((one for one in places if one and is_within(text, one)), key=len, default="")
-        if place:
-            entry, inner = places[place].entry, text[len(place) + 1 :]
+        holding = [entry for entry, table in tables.items() if plain(text) in table]
+        if place or len(holding) == 1:
+            entry, inner = places[place].entry if place else holding[0], inside(text, place)
             if (new := tables[entry].get(plain(inner), inner)) is None:
                 dropped.add(key)
             else:

@@ -61,7 +61,17 @@ class StoredOptimizer:
         return replace(self, state=state, groups=groups)
 
     def as_tree(self) -> dict[str, Any]:
-        return {"state": self.state | self.loose, "param_groups": self.groups, **self.extras}
+        state = {key: unboxed(values) for key, values in self.state.items()}
+        return {"state": state | self.loose, "param_groups": self.groups, **self.extras}
+
+
+def boxed(state: Any) -> Any:
+    """A parameter's state as a dict, which it is unless an optimizer keeps one bare value."""
+    return state if isinstance(state, Mapping) else {"": state}
+
+
+def unboxed(state: Mapping[Any, Any]) -> Any:
+    return state[""] if state.keys() == {""} else state
 
 
 def settings(group: Mapping[str, Any]) -> dict[str, Any]:
@@ -114,7 +124,7 @@ def read(node: dict, where: str) -> StoredOptimizer:
         state = {ids.get(key, key): values for key, values in node.get("state", {}).items()}
         extras = {key: value for key, value in node.items() if key not in ("state", "param_groups")}
         loose = _loose(state, set(ids.values()))
-        state = {key: dict(values) for key, values in state.items() if key not in loose}
+        state = {key: dict(boxed(v)) for key, v in state.items() if key not in loose}
         return StoredOptimizer(where, state, groups, extras=extras, loose=loose)
 
 
@@ -127,7 +137,7 @@ def _loose(state: dict, listed: Collection[Any]) -> dict:
 
     def is_parameters(key: Any, values: Any) -> bool:
         if not isinstance(values, dict) or key in listed or not listed:
-            return isinstance(values, dict)
+            return isinstance(values, dict) or key in listed
         if not by_name:
             return not isinstance(key, str | tuple)
         return isinstance(key, str) and ("." in key or values.keys() in kinds)
@@ -175,7 +185,8 @@ def stated_names(stored: StoredOptimizer, given: Any = None) -> dict[Any, str] |
     if isinstance(given, Mapping):
         names = [given[key] for key in ids if key in given]
     else:
-        names = [n for item in given for n in ([item] if isinstance(item, str) else item)]
+        names = [n for item in given for n in (item if tree.is_container(item) else [item])]
+    names = [name for name in names if isinstance(name, str)]
     if not len(names) == len(set(names)) == len(ids):
         raise MismatchError(
             f"the optimizer has {count(len(ids), 'parameter')}, but "

@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from reshard.core import tree
 from reshard.core.errors import MismatchError, ReshardError, extended, listing
 from reshard.core.index import Index
 from reshard.core.tree import Path, dotted
-from reshard.naming import adapters, lookup, optimizer_ids, optimizers, positions, renaming
+from reshard.naming import (
+    adapters,
+    evidence,
+    lookup,
+    optimizer_ids,
+    optimizers,
+    positions,
+    renaming,
+)
 from reshard.naming.choices import Choices, is_position
 from reshard.naming.lookup import Found
 from reshard.naming.matching import Leaf, Match, Search
-from reshard.naming.names import is_within, join, owner
+from reshard.naming.names import is_within, join, owner, plain
 from reshard.naming.optimizer_ids import Named
 from reshard.naming.optimizers import StoredOptimizer
-from reshard.naming.owners import Twins
+from reshard.naming.owners import Twins, is_just_the_model
 from reshard.naming.positions import Home
 from reshard.naming.targets import MODEL, OPTIMIZER, Target, WantedModel, WantedOptimizer
 
@@ -94,16 +102,21 @@ class _Placer:
         models, stepped = self._target.models, self._target.optimizers
         if self._choices.adapter_name is not None and not any(self._target.adapters.values()):
             raise MismatchError("adapter_name= is given, and the target has no PEFT adapter.")
+        self._choices.require_used(map(dotted, stepped), self._root, self._where)
         for path in self._target.paths:
             with self._noting(path):
                 self._look_up(path)
         # Optimizers follow the other entries. What has its own key goes before any search.
-        for path in sorted(
-            self._found, key=lambda p: (p in stepped, p not in models, not self._found[p])
-        ):
-            step = self._model if path in models else self._other
+        order = sorted(self._found, key=lambda p: (p in stepped, not self._found[p]))
+        for path in (path for path in order if path in models):
             with self._noting(path):
-                (self._optimizer if path in stepped else step)(path)
+                self._model(path, self._rename)
+        for path in (path for path in order if path in models and self._rename):
+            with self._noting(path):
+                self._follow(path)
+        for path in (path for path in order if path not in models):
+            with self._noting(path):
+                (self._optimizer if path in stepped else self._other)(path)
         return self._result
 
     @contextmanager
@@ -147,23 +160,33 @@ class _Placer:
             hint = f"It may be {listing(places)}." if places else lookup.contents(self._root)
             raise self._absent(path, hint)
         for match in self._result.models.values() if self._rename else ():
-            table = {n: None for n, leaf in match.stored.items() if leaf.dropped}
-            table |= {old: name for name, old in match.sources.items()}  # type: ignore[misc]
-            shapes = {
-                name: getattr(leaf.value, "shape", None) for name, leaf in match.stored.items()
-            }
-            node = renaming.in_copies(found.node, table, shapes, self._where)
+            stored = match.stored.items()
+            shapes = {plain(name): getattr(leaf.value, "shape", None) for name, leaf in stored}
+            node = renaming.in_copies(found.node, match.moves, shapes, self._where)
             if node is not found.node:
                 found = found._replace(node=node)
                 break
         self._result.others[path] = found
 
-    def _model(self, path: Path) -> None:
+    def _follow(self, path: Path) -> None:
+        """A copy of a model is renamed alike, though the rule spells a wrapper that it lacks."""
+        matches, ties = self._result.models, self._target.models[path].ties
+        if path in matches and matches[path].moves:
+            return
+        for at, match in list(matches.items()):
+            like = dict.fromkeys(self._target.models[at].ties)
+            if match.moves and renaming.copies(like, dict.fromkeys(ties)):
+                self._model(path, renaming.following(match.moves, None))
+                self._result.faults.pop(path, None)
+                return
+
+    def _model(self, path: Path, rename: renaming.Renamer | None) -> None:
         wanted, found = self._target.models[path], self._found[path]
-        ties, rename = wanted.ties, self._rename
+        ties = wanted.ties
         if rename:
             others = [one.ties for at, one in self._target.models.items() if at != path]
             rename = renaming.reaching(rename, ties, renaming.holders(ties, others))
+            rename = renaming.with_averages(rename, ties)
         search = Search(self._called(path), ties, rename, {*self._taken(path), adapters.BY_NAME})
         found, everything = found and _merged(found, wanted), Found("", self._root)
         match = found and search.within(found) if ties else search.at_top(found or Found("", {}))
@@ -209,6 +232,22 @@ class _Placer:
                 homes.append(Home(dotted(path), WantedModel({"": ""}), match, names))
         return homes
 
+    def _unloaded_home(self, live: WantedOptimizer) -> list[Home]:
+        """Weights show the order that they were saved in, also where they are not asked for."""
+        if not live.has_names:
+            loaded = self._result.models.items()
+            return [Home(dotted(at), self._target.models[at], match, {}) for at, match in loaded]
+        # Without the model, only the order within each group is known, and it may be the program's.
+        listed = [name for group in reversed(live.groups or ()) for name in group]
+        model = live.model or WantedModel({name: name for name in listed})
+        search = Search(self._where, model.ties, self._rename, any_rival=True)
+        with suppress(MismatchError):
+            match = search.within(Found("", self._root))
+            if match and live.shapes.keys() <= match.pairs.keys():
+                match = match if live.model else replace(match, modules={})
+                return [Home("", model, match, {name: name for name in live.shapes})]
+        return []
+
     def _optimizer(self, path: Path) -> None:
         live, items = self._target.optimizers[path], self._target.lists.get(path, ())
         found = self._candidates(path, self._homes(live))
@@ -238,13 +277,20 @@ class _Placer:
         twins = Twins.of(self._root, models)
         owners = {at: twins.owner(at, one) for at, one in (every | own).items()}
         mine = {at: one for at, one in every.items() if twins.is_mine(owners[at])}
-        # With the keys that they were saved under, at= may give a model other weights on purpose.
-        paired = () if mine else [home.entry for home in homes]
-        found = {
-            at: one
-            for at, one in (own or free).items()
-            if not twins.is_anothers(owners[at]) or (own and owners[at] in paired)
-        }
+        entries = [home.entry for home in homes]
+        is_as_saved = entries == list(models)
+
+        def may_take(at: str) -> bool:
+            if not twins.is_anothers(owner := owners[at]):
+                return True
+            if not own or (mine and not is_as_saved):
+                return False
+            # Under its own key, it is the program's. at= may give its model other weights.
+            is_loaded = owner in (match.label for match in self._result.models.values())
+            is_guess = is_as_saved and is_loaded and not evidence.of(own[at]).model
+            return is_guess or owner in entries or all(map(is_just_the_model, [owner, *entries]))
+
+        found = {at: one for at, one in (own or free).items() if may_take(at)}
         if found := found or (mine if own else {}):
             return found
         if own or free:
@@ -278,10 +324,12 @@ class _Placer:
 
     def _name(self, path: Path, live: WantedOptimizer, label: str, node: dict) -> Named:
         stored = optimizers.read(node, f"{self._where}: {label}" if label else self._where)
-        given, homes = self._choices.names_for(dotted(path), label), self._homes(live)
+        alone = [OPTIMIZER] * (len(self._target.optimizers) == 1)
+        given, homes = self._choices.names_for(dotted(path), label, *alone), self._homes(live)
         if given is None or is_position(given):
             stored = self._prepare(stored, label, live, homes)
-        named = optimizer_ids.name(stored, live, homes, given, self._rename)
+        witnesses = homes or ([] if stored.by_name else self._unloaded_home(live))
+        named = optimizer_ids.name(stored, live, witnesses, given, self._rename)
         if len(homes) == 1 and path not in self._at:
             self._require_own_names(named.prefix, homes[0].match, label)
         return named

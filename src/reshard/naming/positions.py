@@ -13,15 +13,21 @@ from typing import Any, NamedTuple
 
 from reshard.core.boxes import Shape
 from reshard.core.errors import MismatchError, count, listing
-from reshard.naming import optimizers, renaming
+from reshard.naming import evidence, optimizers, renaming
+from reshard.naming.evidence import SORTED, Evidence
 from reshard.naming.matching import Match
 from reshard.naming.names import is_within, owner, plain
 from reshard.naming.optimizers import StoredOptimizer
 from reshard.naming.targets import WantedModel, WantedOptimizer
 
-_NAMES = "optimizer_names= with the stored name of each saved parameter, in the order of the groups"
+_NAMES = (
+    "optimizer_names= (--optimizer-names) with the stored name of each saved parameter, in the "
+    "order of the groups"
+)
 _REBUILD = f"Use an optimizer built as it was when saving, or pass {_NAMES}."
 _VOUCH = f'Pass optimizer_names="position" if the order has not changed, or else {_NAMES}.'
+
+GET_STATE_DICT = "Take it with get_state_dict, or load with reshard.load."
 
 Keys = dict[Any, str]  # the name of each id
 
@@ -50,6 +56,9 @@ def named(
             f"Pass {_NAMES}. Give optimizers that were saved apart a key each.",
         )
     keys = _in_order(stored, live.groups, live.frozen)
+    for home in () if live.has_names else homes:
+        _require_same_order(stored, home, vouched)
+    homes = homes if live.has_names else ()
     fresh = [_fresh(keys, home) for home in homes]
     lost = {key for found in fresh for key in found if stored.state.get(key)}
     kept = {key: name for key, name in keys.items() if key not in lost}
@@ -108,15 +117,56 @@ def _require_own_places(stored: StoredOptimizer, homes: Sequence[Home]) -> None:
         raise _doubt(stored, f"at= gives {listing(moved)} one another's places")
 
 
+def _require_same_order(stored: StoredOptimizer, home: Home, vouched: bool) -> None:
+    """For a target that has only ids itself, so that any weight may be any id's."""
+    match, live = home.match, {old: name for name, old in home.match.sources.items()}
+    weights = {live[old]: leaf.value for old, leaf in match.stored.items() if old in live}
+    then = shown_order(Evidence(match.modules, keys=match.keys).on(weights), vouched)
+    now = {name: at for at, name in enumerate(home.model.ties)}
+    if moved := swapped(then, now, weights, stored):
+        cause = f"{listing(moved)} came in another order in the saved model"
+        raise _doubt(stored, cause, GET_STATE_DICT)
+
+
+def shown_order(weights: Mapping[str, Any], vouched: bool) -> dict[str, int]:
+    """The rank of each name in the saved model, as far as a dict of weights shows it."""
+    said = evidence.of(weights)
+    if vouched or is_imposed(weights, said.keys):
+        return _by_module(weights, said.metadata)
+    return {name: at for at, name in enumerate(weights)}
+
+
+def swapped(
+    first: Mapping[str, int],
+    second: Mapping[str, int],
+    weights: Mapping[str, Any],
+    stored: StoredOptimizer,
+) -> list[str]:
+    """Weights of one shape, which has state, that come in one order here and in another there."""
+    alike: dict[Any, list[str]] = {}
+    for name in (name for name in weights if name in first and name in second):
+        alike.setdefault(getattr(weights[name], "shape", None), []).append(name)
+    found = []
+    for shape, names in alike.items():
+        one = sorted(names, key=lambda name: (first[name], second[name]))
+        other = sorted(names, key=lambda name: (second[name], first[name]))
+        states = (values for values in stored.state.values() if values and one != other)
+        if shape and any(optimizers.misfit_of(values, shape) is None for values in states):
+            found += [a for a, b in zip(one, other) if a != b]
+    return found
+
+
 def _require_order(
     stored: StoredOptimizer, keys: Keys, live: WantedOptimizer, home: Home, vouched: bool
 ) -> None:
     match, sources = home.match, home.match.sources
     now = {name: at for at, name in enumerate(home.model.ties)}
-    imposed = is_imposed({name: leaf.value for name, leaf in match.stored.items()})
+    imposed = is_imposed({name: leaf.value for name, leaf in match.stored.items()}, match.keys)
     saved = sorted(match.stored, key=natural) if imposed else match.stored
     by_key = {name: at for at, name in enumerate(saved)}
     by_name = {name: by_key[old] for name, old in sources.items() if not match.pairs[name].tied_to}
+    reset = {plain(old): at for old, at in by_key.items() if match.stored[old].dropped}
+    by_name = {name: at for name, at in reset.items() if name not in sources} | by_name
     owners = dict.fromkeys(map(owner, sorted(by_name, key=by_name.__getitem__)))
     recorded = _by_module(now, match.modules)
 
@@ -199,8 +249,13 @@ def natural(name: str) -> list[Any]:
     return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d{1,18})", name))]
 
 
-def is_imposed(weights: Mapping[str, Any]) -> bool:
-    """Whether a writer sorted these names, as safetensors does within each dtype."""
+def is_imposed(weights: Mapping[str, Any], keys: str = "") -> bool:
+    """Whether a writer sorted these names, as safetensors does within each dtype.
+
+    `keys` is what a conversion has recorded of that.
+    """
+    if keys:
+        return keys == SORTED
     by_dtype: dict[Any, list[str]] = {}
     for name, value in weights.items():
         by_dtype.setdefault(getattr(value, "dtype", None), []).append(name)

@@ -11,7 +11,7 @@ from typing import Any
 from reshard.core import tree
 from reshard.core.errors import MismatchError, listing
 from reshard.naming import evidence, optimizers
-from reshard.naming.names import is_within, join, plain
+from reshard.naming.names import heads, inside, is_within, join, owner, plain
 
 Rename = Mapping[str, str | None] | Mapping[re.Pattern, str | None] | Callable[[str], str | None]
 Renamer = Callable[[str], str | None]
@@ -81,6 +81,37 @@ def reaching(rename: Renamer, wanted: Collection[str], copies: Collection[str]) 
     return apply if copies else rename
 
 
+def following(moves: Table, rename: Renamer | None) -> Renamer:
+    """What became of a weight becomes of all that has its name, whatever wrappers that spells."""
+
+    def apply(name: str) -> str | None:
+        if plain(name) in moves:
+            return moves[plain(name)]
+        return rename(name) if rename else name
+
+    return apply
+
+
+def with_averages(rename: Renamer, names: Collection[str]) -> Renamer:
+    """`rename` for a model that has an `AveragedModel` of itself, or of a part, as a submodule."""
+    sources: dict[str, str] = {}
+    bare = dict.fromkeys(map(plain, names))
+    for holder in (owner(name) for name in bare if name.endswith(".n_averaged")):
+        inner = [inside(name, holder) for name in bare if is_within(name, holder)]
+        found = set(heads([name for name in inner if name != "n_averaged"], bare)) - {holder}
+        sources |= {holder: found.pop()} if len(found) == 1 else {}
+
+    def apply(name: str) -> str | None:
+        new = rename(name)
+        for holder, source in sources.items():
+            if new == name and is_within(name, holder) and name != f"{holder}.n_averaged":
+                to = tentatively(rename, twin := join(source, inside(plain(name), holder)))
+                new = name if to == twin else to and join(holder, inside(to, source))
+        return new
+
+    return apply if sources else rename
+
+
 def holders(wanted: Collection[str], models: Iterable[Collection[str]]) -> list[str]:
     """Where a module with these names keeps a whole model: one of `models`, or its `module`."""
     own = dict.fromkeys(wanted)
@@ -96,13 +127,14 @@ def copies(model: Mapping[str, Any], others: Mapping[str, Any]) -> list[str]:
         for at in range(len(parts)):
             if model.get(".".join(parts[at:]), ...) == shape:
                 votes[".".join(parts[:at])] += 1
-    # An average may leave out the buffers, and then it has nothing but the model's names.
-    return [
-        head
-        for head, number in votes.most_common()
-        if number == max(votes.values())
-        and (2 * number > len(model) or 1 < number == sum(is_within(n, head) for n in others))
-    ]
+
+    def is_copy(head: str, number: int) -> bool:
+        """An average may leave out the buffers, and then it has little but the model's names."""
+        own = sum(is_within(name, head) for name in others)
+        return 2 * number > min(len(model), max(2, own))
+
+    most = max(votes.values(), default=0)
+    return [head for head, number in votes.items() if number == most and is_copy(head, number)]
 
 
 def applied(table: Table, node: dict, where: str) -> dict:

@@ -25,7 +25,7 @@ from reshard.naming.lookup import Found
 from reshard.naming.matching import Search
 from reshard.naming.optimizer_ids import Named
 from reshard.naming.optimizers import StoredOptimizer
-from reshard.naming.owners import Twins
+from reshard.naming.owners import Twins, is_just_the_model
 from reshard.naming.placement import Placement
 from reshard.naming.positions import Home, Keys
 from reshard.naming.targets import MODEL, OPTIMIZER, Target, WantedOptimizer
@@ -69,12 +69,13 @@ class Resolution:
         members, path = self.model.members, self.model.path
         plain = names.plain_names(members, self.index.where)
         keys = {tree.dotted(at[len(path) :]): plain[name] for name, (at, _) in members.items()}
-        said = evidence.of(tree.get(self.root, path)).renamed(keys)
+        said = evidence.gathered(tree.get(self.root, path)).renamed(keys)
         return said.on({plain[name]: value for name, (_, value) in members.items()})
 
     @cached_property
     def optimizer_paths(self) -> list[tree.Path]:
         at = self.choices.at.get(OPTIMIZER)
+        self.choices.require_used((), self.root, self.index.where)
         return stored_models.find_optimizers(self.root, at, self.index.where)
 
     @cached_property
@@ -99,7 +100,7 @@ class Resolution:
         if path is None or self.choices.at.keys() != {MODEL}:
             return path
         owner = self.owner(path)
-        is_paired = (owner, path) == (MODEL, (OPTIMIZER,))  # as `load` would pair them
+        is_paired = is_just_the_model(owner) and path == (OPTIMIZER,)  # as `load` would pair them
         return None if self.twins.is_anothers(owner) and not is_paired else path
 
     def stored_optimizer(self, path: tree.Path) -> StoredOptimizer:
@@ -111,14 +112,29 @@ class Resolution:
         stored = self.named(self.stored_optimizer(path), path)
         if stored.by_name or not self.knows_groups(stored):
             return stored
-        named = self._onto_given(stored, self.choices.names_for(tree.dotted(path), OPTIMIZER))
+        named = self._onto_given(stored, self._names_for(path))
         return stored.rekeyed({k: self._spelling.get(n, n) for n, k in named.labels.items()})
 
     def named(self, stored: StoredOptimizer, path: tree.Path) -> StoredOptimizer:
         """Under the names that the file or `optimizer_names=` states, if either does."""
-        given = self.choices.names_for(tree.dotted(path), OPTIMIZER)
+        given = self._names_for(path)
         keys = self._stated(stored, None if is_position(given) else given)
         return stored if keys is None else stored.rekeyed(keys)
+
+    def _names_for(self, path: tree.Path) -> Any:
+        """A list of names is that of the one optimizer, or of the one that `at=` has chosen."""
+        label, given = tree.dotted(path), self.choices.optimizer_names
+        if self.optimizer_paths == [path] or is_position(given):
+            return self.choices.names_for(label, OPTIMIZER)
+        if (own := self.choices.names_for(label)) is not given or given is None:
+            return own
+        if OPTIMIZER in self.choices.at:
+            return None
+        raise MismatchError(
+            "there are several optimizers, and optimizer_names= does not say whose it has.",
+            f'Pass a dict such as {{"{label}": names}}.',
+            self.index.where,
+        )
 
     def with_names(self, path: tree.Path) -> StoredOptimizer:
         if not (stored := self.optimizer(path)).by_name:

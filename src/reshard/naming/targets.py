@@ -37,8 +37,10 @@ class WantedOptimizer:
     homes: Mapping[Path, Mapping[str, str]] = field(default_factory=dict)
     #: For each position of a group: the settings that the stages have there, as text.
     settings: frozenset[tuple[int, str]] = frozenset()
-    #: False for a state dict that is keyed by id. Its names are then only what the shapes suggest.
+    #: False for a state dict that is keyed by id. Its names are then made up.
     has_names: bool = True
+    #: The model that names its parameters, where that is no entry.
+    model: WantedModel | None = None
 
     def __or__(self, other: WantedOptimizer) -> WantedOptimizer:
         return WantedOptimizer(
@@ -51,6 +53,7 @@ class WantedOptimizer:
                 for path in (*self.homes, *other.homes)
             },
             self.settings | other.settings,
+            model=self.model,
         )
 
     @property

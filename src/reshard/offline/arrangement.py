@@ -14,8 +14,9 @@ from reshard.core.errors import listing
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred
 from reshard.naming import evidence, lookup, names, optimizers, stored_models
-from reshard.naming.evidence import Evidence
+from reshard.naming.evidence import KEPT, SORTED, Evidence
 from reshard.naming.optimizers import StoredOptimizer
+from reshard.naming.positions import is_imposed
 from reshard.naming.resolution import Resolution
 from reshard.naming.stored_models import SeveralModels
 from reshard.naming.targets import MODEL, OPTIMIZER
@@ -55,7 +56,9 @@ def has_model(source: Resolution, tolerated: type[SeveralModels]) -> bool:
 def as_stored(source: Resolution, selection: Selection) -> Arranged:
     """For a checkpoint of several networks, of which none is the model."""
     note = "No one entry is the model, so all keep their keys. Choose one with at= (--at)."
-    return Arranged(source.index.where, None, None, selection.apply(source.root, {}), notes=[note])
+    return Arranged(
+        source.index.where, None, None, selection.apply(_named(source), {}), notes=[note]
+    )
 
 
 def arrange(source: Resolution, selection: Selection, keys: str | None = None) -> Arranged:
@@ -63,6 +66,7 @@ def arrange(source: Resolution, selection: Selection, keys: str | None = None) -
     model, notes = source.model, []
     taken = [path for path, _ in model.members.values()]
     said = evidence.of(source.weights)
+    said = replace(said, keys=SORTED if is_imposed(source.weights, said.keys) else KEPT)
     implied = said.implied(source.weights)
     weights = said.on(source.weights | implied)
     root: dict[Any, Any] = {MODEL: weights} if taken else {}
@@ -83,7 +87,7 @@ def arrange(source: Resolution, selection: Selection, keys: str | None = None) -
         spare = (f"{key}_{number}" for number in range(2, len(others) + 3))
         moved[key] = next(name for name in spare if name not in others)
         notes.append(f'The other entry called "{key}" is now "{moved[key]}".')
-    if len(source.twins.labels) > 1:
+    if any(optimizers.find(others)):
         others = stored_models.without(_with_owners(source, moved), taken)
     root |= {moved[key] if key in ours else key: value for key, value in others.items()}
     rest = dict(selection.apply(root, aliases))
@@ -100,8 +104,7 @@ def _keyed(source: Resolution, path: tree.Path, keys: str | None) -> dict:
             stored = source.with_ids(source.optimizer(path))
     else:
         stored = source.with_names(path) if keys == "names" else source.optimizer(path)
-    is_models = source.twins.is_mine(source.owner(path))
-    return Evidence(model=MODEL * is_models).on(stored.as_tree())
+    return Evidence(model=MODEL * source.twins.is_mine(source.owner(path))).on(stored.as_tree())
 
 
 def _in_order(weights: dict[str, Any], order: list[str]) -> dict[str, Any]:
@@ -109,12 +112,21 @@ def _in_order(weights: dict[str, Any], order: list[str]) -> dict[str, Any]:
     said = evidence.of(weights)
     modules = {name: said.metadata.get(name, {}) for name in ("", *map(names.owner, order))}
     ordered = {name: weights[name] for name in order if name in weights} | weights
-    return replace(said, metadata={**modules, **said.metadata}).on(ordered)
+    return replace(said, metadata={**modules, **said.metadata}, keys=KEPT).on(ordered)
+
+
+def _named(source: Resolution) -> Any:
+    """The tree in which each optimizer has the names that `optimizer_names=` gives it."""
+    root = source.root
+    for path in optimizers.find(root) if source.choices.optimizer_names is not None else ():
+        node = source.named(source.stored_optimizer(path), path).as_tree()
+        root = tree.replaced(root, path, evidence.of(tree.get(root, path)).on(with_own_state(node)))
+    return root
 
 
 def _with_owners(source: Resolution, moved: Mapping[str, str]) -> Any:
     """The tree in which each optimizer names its model, by the key that this is about to get."""
-    root = source.root
+    root = _named(source)
     for path in optimizers.find(source.root):
         if (owner := source.owner(path)) is not None:
             first, _, below = owner.partition(".")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -20,6 +20,7 @@ from reshard.formats.safetensors import writer as safetensors_writer
 from reshard.formats.torch_save import writer as torch_save_writer
 from reshard.naming import evidence, lookup, names, optimizers, scales, stored_models
 from reshard.naming.choices import At
+from reshard.naming.positions import is_imposed
 from reshard.naming.renaming import Rename
 from reshard.naming.stored_models import SeveralNetworks
 from reshard.naming.targets import MODEL, OPTIMIZER
@@ -122,6 +123,7 @@ def convert(
         casting = _Cast(cast, found.root)
         needs_model = alone or rename or optimizer_keys or found.choices.at or cast is not None
         if as_is:
+            _check_options(kind, as_is, {"optimizer_names": found.choices.optimizer_names}, None)
             content = _as_stored(opened, selection, casting, kind)
         else:
             if needs_model or arrangement.has_model(found, SeveralNetworks):
@@ -133,6 +135,7 @@ def convert(
             # Another config may not tie what the source's does.
             content = _arranged(arranged, casting, alone, kind, config_from is not None)
         content.notes += casting.notes()
+        casting.require_scales(content.root, opened.index.where)
         opened.require(content.root)
         content.notes += [*opened.admitted.notes, *map(str, opened.problems)]
         if team.rank == 0:
@@ -172,7 +175,7 @@ def _check_options(kind: str, as_is: bool, reshaping: dict[str, Any], config_fro
             f"as_is (--as-is) keeps the stored tree, which {listing(given)} would change.",
             "Pass one or the other.",
         )
-    if (keys := reshaping["optimizer_keys"]) not in (None, "names", "ids"):
+    if (keys := reshaping.get("optimizer_keys")) not in (None, "names", "ids"):
         raise UnsupportedError(f'optimizer_keys is "names" or "ids", not {keys!r}.')
     if config_from is not None and kind != "hf":
         raise UnsupportedError(
@@ -192,7 +195,9 @@ def _arranged(arranged: Arranged, cast: _Cast, flat: bool, kind: str, keep_ties:
         content.left_out = [f"{MODEL}.{name}" for name in others]
         omitted = {*others, *(() if keep_ties else arranged.implied)}
         weights = {name: value for name, value in weights.items() if name not in omitted}
-    weights = evidence.of(arranged.weights).on(weights)
+    said = evidence.of(arranged.weights)
+    is_evident = flat or is_imposed(weights) == is_imposed(weights, said.keys)
+    weights = replace(said, keys="" if is_evident else said.keys).on(weights)
     if flat:
         content.root = weights
         content.left_out += [*optimizer, *map(str, arranged.rest)]
@@ -219,7 +224,7 @@ def _as_stored(opened: Opened, selection: Selection, cast: _Cast, kind: str) -> 
         root = tree.rebuilt(stored, root.items()) if tree.is_container(stored) else root["value"]
     if kind not in ("safetensors", "hf"):
         return _Content(root)
-    content = _Content(evidence.of(root).on({}))
+    content = _Content(evidence.gathered(root).on({}))
     for path, leaf in tree.leaves(tree.fetched(root)):
         if not isinstance(leaf, LazyTensor):
             content.left_out.append(tree.dotted(path))
@@ -250,8 +255,9 @@ class _Cast:
     """`dtype=`. Quantisation codes mean nothing without their scales, so both stay as they are."""
 
     def __init__(self, dtype: np.dtype | None, root: dict) -> None:
-        found = {tree.dotted(at): t for at, t in tree.tensors(root if dtype is not None else {})}
+        found = _by_name(root)
         pairs = scales.scaled(found)
+        self._codes = {id(found[codes]) for codes in pairs}
         self.dtype = dtype
         self._spared: list[str] = []
         self._kept = {id(found[n]) for codes, own in pairs.items() for n in (codes, *own)}
@@ -274,9 +280,24 @@ class _Cast:
             node, [(k, self.outside_optimizers(v, k)) for k, v in tree.children(node)]
         )
 
+    def require_scales(self, root: Any, where: str) -> None:
+        """Without their scales beside them, any later reader would take codes for values."""
+        found = _by_name(root) if self._codes else {}
+        lost = self._codes - {id(found[codes]) for codes in scales.scaled(found)}
+        if bare := [name for name, one in found.items() if id(one) in lost]:
+            raise MismatchError(
+                f"these are quantised weights, and would lose their scales: {listing(bare)}.",
+                "Keep, drop or rename each one's scale with it.",
+                where,
+            )
+
     def notes(self) -> list[str]:
         spared = listing(self._spared)
         return [f"Quantised weights and their scales were not cast: {spared}."] * bool(spared)
+
+
+def _by_name(root: Any) -> dict[str, LazyTensor]:
+    return {tree.dotted(path): tensor for path, tensor in tree.tensors(root)}
 
 
 def _side_files(

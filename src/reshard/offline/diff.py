@@ -14,14 +14,14 @@ import numpy as np
 
 from reshard.core import dtypes, tree
 from reshard.core.equality import same
-from reshard.core.errors import MismatchError, UnsupportedError, count, printable
+from reshard.core.errors import MismatchError, UnsupportedError, count, listing, printable
 from reshard.core.lazy import LazyTensor
 from reshard.core.progress import Meter, Progress, phase
 from reshard.core.revive import Reviver
 from reshard.core.values import TorchConstant
 from reshard.formats.codecs import plain_records
-from reshard.naming import lookup, optimizers, stored_models
-from reshard.naming.choices import At, places
+from reshard.naming import lookup, optimizers, positions, stored_models
+from reshard.naming.choices import At, is_position, places
 from reshard.naming.optimizers import StoredOptimizer
 from reshard.naming.stored_models import SeveralModels
 from reshard.naming.targets import MODEL, OPTIMIZER
@@ -104,6 +104,7 @@ def diff(
         is_one = any(arrangement.has_model(one.names, SeveralModels) for one in pair)
         form = arrangement.arrange if is_one else arrangement.as_stored
         roots = _arranged([form(one.names, selection) for one in pair])
+        _require_one_order(pair, roots)
     where = [one.index.where for one in pair]
     selection.require_used(" and ".join(where))
     for one, root in zip(pair, roots):
@@ -156,6 +157,29 @@ def _arranged(sides: list[arrangement.Arranged]) -> list[dict]:
             root[OPTIMIZER] = _comparable(optimizer) if optimizer else unpaired
         root |= side.rest
     return roots
+
+
+def _require_one_order(pair: list[Opened], roots: list[dict]) -> None:
+    """Ids are compared by position, which is right only for models in the same order."""
+    if not all(MODEL in root for root in roots):
+        return
+    weights = [one.names.weights for one in pair]
+    vouched = any(is_position(one.choices.optimizer_names) for one in pair)
+    by_id = [
+        stored
+        for path in optimizers.find(roots[0])
+        if not (stored := optimizers.read(tree.get(roots[0], path), "")).by_name
+    ]
+    first, second = (positions.shown_order(one, vouched) if by_id else {} for one in weights)
+    for stored in by_id:
+        if moved := positions.swapped(first, second, weights[0], stored):
+            raise MismatchError(
+                f"the optimizer state is keyed by position, and {listing(moved)} come in another "
+                "order in the other checkpoint.",
+                'Open each with its own model= or optimizer_names=, or compare with only="model" '
+                "(--only model).",
+                pair[0].index.where,
+            )
 
 
 def _comparable(stored: StoredOptimizer) -> dict:

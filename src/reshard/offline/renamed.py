@@ -61,7 +61,8 @@ def renamed(source: Resolution, arranged: Arranged, rename: Rename | None, whole
 def _table(source: Resolution, rename: Rename | None) -> dict[str, str | None]:
     """What each plain name becomes. As in `load`, a rule may also spell it as it is stored."""
     weights, where = source.weights, source.index.where
-    table = _by_rule([*weights, *evidence.of(weights).implied(weights)], rename, where)
+    old = [*weights, *evidence.of(weights).implied(weights)]
+    table = _by_rule(old, renaming.with_averages(renaming.renamer(rename or {}), old), where)
     if isinstance(rename, Mapping):
         rule = renaming.renamer(rename)
         for stored, name in zip(source.model.members, weights):
@@ -105,6 +106,10 @@ class _Follower:
             self._require_places(stored)
             return stored
         table, model = dict(self._table), self._source.model
+        # The state of a tied weight stays as long as one of its names does.
+        ties = {name: id(value) for name, value in self._source.weights.items()}
+        kept = {ties[k]: table[k] for k in ties if table.get(k) and k not in stored.state}
+        table |= {k: kept.get(ties[k]) for k in stored.state if k in ties and not table.get(k)}
         # An optimizer of several entries has each one's key before its names.
         for head in {model.label, model.prefix} - {""}:
             if not all(names.is_within(key, head) or key in table for key in stored.members):

@@ -21,6 +21,7 @@ from reshard.naming.resolution import Resolution
 from reshard.naming.targets import MODEL, OPTIMIZER, Target
 from reshard.offline import checkpoint
 from reshard.training.live import census, entries
+from reshard.training.live.per_rank import is_stateful
 
 _WHERE = "rekey_optimizer"
 _SLICES = (
@@ -87,7 +88,8 @@ def rekey_optimizer(
 def _resolution(saved: Any) -> Resolution:
     if isinstance(saved, checkpoint.Checkpoint):
         return checkpoint.opened(saved).names
-    root = tree.map_leaves(tree.plain(saved), lambda v: _Carried(v) if torch.is_tensor(v) else v)
+    root = tree.map_leaves(tree.plain(saved), lambda v: v.state_dict() if is_stateful(v) else v)
+    root = tree.map_leaves(root, lambda v: _Carried(v) if torch.is_tensor(v) else v)
     return Resolution(Index(root, "memory", _WHERE), None, Choices())
 
 

@@ -213,6 +213,19 @@ def _stages_through_stock(path):
     with live.refused(unlike, 'hyperparameters="keep"'):
         reshard.load(path, unlike)
     before = live.settings(unlike)
+    lost = (
+        saved["model"]
+        .state_dict()
+        .keys()
+        .isdisjoint(
+            name
+            for group in reshard.open(path).optimizer["param_groups"]
+            for name in group["params"]
+        )
+    )
+    if lost:  # by itself, a stage cannot know that the others were built alike
+        with pytest.raises(reshard.MismatchError, match="only one pipeline stage"):
+            reshard.load(path, unlike, strict=False, collective=False)
     reshard.load(path, unlike, hyperparameters="keep")
     assert live.settings(unlike) == before
 

@@ -219,7 +219,7 @@ class _Capture:
                     self.result.stepped[self._slot(slot)] = parameter.tensor
                     if state and parameter.has_state_here:
                         values = dict(self._state(parameter, slot, state, (*path, "state", name)))
-                        _put(found["state"], name, values, path)
+                        _put(found["state"], name, optimizers.unboxed(values), path)
             self.result.shared.groups[path] += enumerate(_groups(one))
             for key, value in _beside_parameters(one):
                 holder = found["state"] if len(key) == 2 else found

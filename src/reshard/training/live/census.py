@@ -70,6 +70,7 @@ def _optimizer(live: LiveOptimizer, entries: Entries) -> WantedOptimizer:
         live.aliases,
         homes([live], entries),
         frozenset(enumerate(map(_settings, live.optimizer.param_groups))),
+        model=_model(Weights(entries.given[0])) if entries.given else None,
     )
 
 

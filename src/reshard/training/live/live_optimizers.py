@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from reshard.core.errors import MismatchError, UnsupportedError, count
 from reshard.naming.names import join
-from reshard.naming.optimizers import SCALAR_STATE
+from reshard.naming.optimizers import SCALAR_STATE, boxed
 from reshard.training.layouts import zero
 from reshard.training.layouts.tensors import is_distributed
 from reshard.training.live.models import Model, Slot
@@ -71,9 +71,9 @@ class LiveOptimizer:
     def states(self) -> Iterator[tuple[Parameter, Mapping[Any, Any]]]:
         """The state that each parameter has now. Looking creates none."""
         if self.custom is None:
-            return ((one, self.stepper.state.get(one.tensor, {})) for one in self.parameters)
+            return ((one, boxed(self.stepper.state.get(one.tensor, {}))) for one in self.parameters)
         ids = [key for group in self.custom["param_groups"] for key in group["params"]]
-        return ((one, self.custom["state"].get(key, {})) for one, key in zip(self.parameters, ids))
+        return zip(self.parameters, (boxed(self.custom["state"].get(key, {})) for key in ids))
 
 
 def describe(

@@ -62,7 +62,10 @@ class Planner:
                 and len(named.stored.groups) > len(live.names)
             ):
                 named = group_settings.for_schedulers(named, live.names, schedulers)
-            if named.has_lost_stages and not (self.keep_settings or everyone.stages_agree):
+            # The stage whose settings were kept has to be among those that agree.
+            has_kept = any(group.get("params") for group in named.stored.groups)
+            is_shared = everyone.stages_agree and has_kept
+            if named.has_lost_stages and not (self.keep_settings or is_shared):
                 raise group_settings.lost_stages(named.stored)
             Restorer(self.plan, live, named, entry, label).restore(
                 self.keep_settings, bool(schedulers)

@@ -19,7 +19,7 @@ from reshard.core.values import RankValues
 from reshard.naming import group_settings
 from reshard.naming.names import join
 from reshard.naming.optimizer_ids import Named
-from reshard.naming.optimizers import SCALAR_STATE
+from reshard.naming.optimizers import SCALAR_STATE, unboxed
 from reshard.training.layouts.tensors import is_distributed, local_of, memory_of
 from reshard.training.live.live_optimizers import LiveOptimizer, Parameter
 from reshard.training.live.models import Slot
@@ -263,7 +263,7 @@ class Restorer:
             self._plan.own.update(groups, settings)
         for key in [*self._live.loose, *(parameter.tensor for parameter in states)]:
             stepper.state.pop(key, None)
-        stepper.state.update({one.tensor: state for one, state in states.items() if state} | loose)
+        stepper.state.update({one.tensor: unboxed(v) for one, v in states.items() if v} | loose)
         # As after load_state_dict, the optimizer gets to bring old state up to date.
         stepper.__setstate__({"state": stepper.state, "param_groups": stepper.param_groups})
 
@@ -274,12 +274,12 @@ class Restorer:
         optimizer = self._live.optimizer
         groups = [dict(group) | new for group, new in zip(custom["param_groups"], settings)]
         ids = [key for group in groups for key in group["params"]]
-        state = {key: dict(values) for key, values in zip(ids, states.values()) if values}
+        state = {key: unboxed(dict(values)) for key, values in zip(ids, states.values()) if values}
         saved = custom | extras | {"state": state | loose, "param_groups": groups}
         self._plan.own.hand_over(optimizer, saved)
         for parameter, built in states.items():  # torch casts all state to its parameter's dtype
             now = optimizer.state.get(parameter.tensor, {})
-            for key, tensor in built.items():
+            for key, tensor in built.items() if isinstance(now, dict) else ():
                 was_cast = getattr(now.get(key), "dtype", None) == parameter.tensor.dtype
                 if isinstance(tensor, torch.Tensor) and was_cast and tensor.dtype != now[key].dtype:
                     now[key] = tensor

@@ -15,7 +15,7 @@ import torch
 from reshard.core import lazy, torch_bridge, tree
 from reshard.core.errors import StorageError, UnsupportedError
 from reshard.core.findings import Finding
-from reshard.core.index import Hints, Index
+from reshard.core.index import Hints, Index, Outline
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import MemoryBlock, PieceTable
 from reshard.core.team import Alone, Team
@@ -25,7 +25,7 @@ from reshard.offline.checkpoint import Checkpoint
 from reshard.offline.opening import Opened
 from reshard.storage.places import Place
 from reshard.training.layouts.local import Local
-from reshard.training.live import capture, entries
+from reshard.training.live import capture, census, entries
 from reshard.training.live.capture import Captured, Shared
 from reshard.training.loading import adapter_folders
 from reshard.training.transport import devices, pooling
@@ -88,9 +88,12 @@ def open_source(
     return Given(captured=capture.capture(entries.describe(state, model), team))
 
 
-def of_this_process(state: Any) -> Any:
-    """Live state as a tree of lazy tensors, for a verb that is not collective."""
-    captured = capture.capture(entries.describe(state), Alone())
+def of_this_process(state: Any) -> tuple[Any, Outline | None]:
+    """Live state as a tree of lazy tensors, for a verb that is not collective.
+
+    With it comes its `model=`, if it has one model and that model's optimizer.
+    """
+    captured = capture.capture(described := entries.describe(state), Alone())
     devices.synchronize()
 
     def whole(local: Local, label: str) -> LazyTensor:
@@ -101,7 +104,11 @@ def of_this_process(state: Any) -> Any:
             )
         return local.lazy(label)
 
-    return capture.merge([capture.summary(captured)]).into(capture.to_lazy(captured.tree, whole))
+    shared = capture.merge([capture.summary(captured)])
+    model = census.outline(described)
+    own = {weight.name for weight in model.weights} if model else set()
+    is_one_pair = model and model.groups and all(own.issuperset(group) for group in model.groups)
+    return shared.into(capture.to_lazy(captured.tree, whole)), model if is_one_pair else None
 
 
 def compare(summaries: list[Any]) -> Agreement:
