@@ -286,7 +286,7 @@ class _Placer:
             if not own or (mine and not is_as_saved):
                 return False
             # Under its own key, it is the program's. at= may give its model other weights.
-            is_loaded = owner in (match.label for match in self._result.models.values())
+            is_loaded = any(match.label == owner for match in self._result.models.values())
             is_guess = is_as_saved and is_loaded and not evidence.of(own[at]).model
             return is_guess or owner in entries or all(map(is_just_the_model, [owner, *entries]))
 
