@@ -8,6 +8,8 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 _QUICK_CASES = 3
+# Few files use a larger world, and each idle rank holds about 100 MB.
+_KEPT_RANKS = 4
 
 
 def pytest_addoption(parser):
@@ -53,14 +55,22 @@ def pytest_collection():
 
 
 @pytest.fixture(scope="session")
-def ranks():
+def worlds():
+    by_size = {}
+    yield by_size
+    for world in by_size.values():
+        world.stop()
+
+
+@pytest.fixture(scope="module")
+def ranks(worlds):
     """`ranks(n)` is a world of n processes, kept for later tests."""
     from ranks import World
 
-    worlds = {}
     yield lambda size: worlds.setdefault(size, World(size))
-    for world in worlds.values():
-        world.stop()
+    for size, world in worlds.items():
+        if size > _KEPT_RANKS:
+            world.stop()
 
 
 @pytest.fixture(scope="session")
