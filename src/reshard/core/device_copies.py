@@ -28,6 +28,13 @@ def host_memory(nbytes: int, pinned: bool) -> np.ndarray:
     return np.empty(nbytes, np.uint8)
 
 
+def free_memory(on: device) -> int:
+    """What no process has claimed of a device's memory, or 0 if that is not known."""
+    import torch
+
+    return torch.cuda.mem_get_info(on)[0] if on.type == "cuda" else 0
+
+
 def mark(tensors: Iterable[Tensor]) -> list[Event]:
     """Events after which these tensors hold what the program has so far asked for."""
     import torch

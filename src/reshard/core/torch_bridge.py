@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 # A larger copy from a device is no slab of a save, and is not worth keeping pinned memory for.
 _PINNED_BYTES = 16 << 20
+
+_exposed: set[weakref.ref[_Exposed]] = set()
 
 
 def is_tensor(value: object) -> bool:
@@ -74,7 +77,7 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
 class _Exposed:
     """Offers a tensor's memory to numpy, and keeps the tensor alive while the array is."""
 
-    __slots__ = ("__array_interface__", "tensor")
+    __slots__ = ("__array_interface__", "__weakref__", "tensor")
 
     def __init__(self, tensor: torch.Tensor, dtype: np.dtype) -> None:
         self.tensor = tensor.detach()
@@ -86,6 +89,12 @@ class _Exposed:
             "shape": tuple(tensor.shape),
             "strides": strides and tuple(stride * dtype.itemsize for stride in strides),
         }
+        _exposed.add(weakref.ref(self, _exposed.discard))
+
+
+def exposed_storages() -> set[int]:
+    """The ids of the storages whose address an array from `to_numpy` still has."""
+    return {id(one.tensor.untyped_storage()) for ref in _exposed.copy() if (one := ref())}
 
 
 def from_numpy(array: np.ndarray) -> torch.Tensor:

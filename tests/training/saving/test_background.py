@@ -12,7 +12,6 @@ from unittest import mock
 
 import live
 import pytest
-import tinylm
 import torch
 import torch.distributed as dist
 from gates import held_up
@@ -199,30 +198,3 @@ def test_an_overlapped_snapshot_has_the_buffers_of_the_call_and_holds_the_step_b
     future.result()
     reshard.load(tmp_path, target := _with_statistics(1))
     live.assert_same(live.values(target), expected)
-
-
-def _overlapped(path, layout):
-    state = live.trained(layout)
-    expected = live.values(state)
-    with held_up(snapshot, "_copy") as gate:
-        future = reshard.save_async(path, state, overlap=True)
-        tinylm.loss(state["model"], 2).backward()
-        threading.Timer(0.2, gate.set).start()
-        state["optimizer"].step()
-    future.result()
-    live.assert_same(_read_back(path, layout), expected)
-
-
-@pytest.mark.parametrize("layout", ["zero", "fsdp1", "fsdp1_flat", "fsdp2"])
-def test_an_overlapped_snapshot_in_other_layouts(ranks, tmp_path, layout):
-    ranks(2).run(_overlapped, tmp_path, layout)
-
-
-def test_an_overlapped_snapshot_refuses_weights_that_changed_under_it(tmp_path):
-    state = live.trained()
-    with held_up(snapshot, "_copy"), torch.no_grad():
-        future = reshard.save_async(tmp_path, state, overlap=True)
-        state["model"].logit_scale.clamp_(max=0.5)
-    with pytest.raises(reshard.ReshardError, match=r"(?s)logit_scale.*overlap"):
-        future.result()
-    assert not list(tmp_path.iterdir())

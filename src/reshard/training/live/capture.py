@@ -6,6 +6,7 @@ import copy
 import pickle
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from reshard.core.tree import Path, dotted
 from reshard.core.values import Elsewhere, RankValues
 from reshard.naming import evidence, groups, optimizers
 from reshard.naming.evidence import Evidence
+from reshard.naming.names import join
 from reshard.offline.checkpoint import Checkpoint
 from reshard.training.layouts.local import Local
 from reshard.training.layouts.tensors import is_distributed, local_of, tie_key
@@ -58,6 +60,14 @@ class Shared:
         return root
 
 
+class Stepped(IntEnum):
+    """What an optimizer changes. The lower, the likelier it is to change outside `step()` too."""
+
+    UNANNOUNCED = 0  # known to: by a replayed CUDA graph, or in an embedding's forward pass
+    PARAMETER = 1
+    STATE = 2
+
+
 @dataclass
 class Captured:
     """Tensors in the tree are `Local`s until `to_lazy` has been applied."""
@@ -67,9 +77,7 @@ class Captured:
     #: Module buffers, and whether a difference between ranks deserves a warning.
     buffers: dict[Path, bool] = field(default_factory=dict)
     unused_shards: set[str] = field(default_factory=set)
-    #: The live tensor behind each `Local` that only an optimizer's step should change.
-    stepped: dict[Local, torch.Tensor] = field(default_factory=dict)
-    optimizers: list[torch.optim.Optimizer] = field(default_factory=list)
+    stepped: dict[Local, Stepped] = field(default_factory=dict)
 
 
 def capture(entries: Entries, team: Team) -> Captured:
@@ -212,14 +220,20 @@ class _Capture:
         self.result.shared.groups[path] = []
         if len(self._entries.weights) > 1 and len(homes := census.homes(live, self._entries)) == 1:
             self.result.shared.evidence[path] = Evidence(model=dotted(*homes))
+        stepped, renormed = self.result.stepped, _renormed(self._entries)
         for one in live:
-            self.result.optimizers.append(one.stepper)
+            is_graphed = any(group.get("capturable") for group in one.optimizer.param_groups)
+            of_state = Stepped.UNANNOUNCED if is_graphed else Stepped.STATE
             for parameter, state in one.states():
                 for name, slot in parameter.slots.items():
-                    self.result.stepped[self._slot(slot)] = parameter.tensor
+                    is_quiet = not is_graphed and slot not in renormed
+                    stepped[self._slot(slot)] = (
+                        Stepped.PARAMETER if is_quiet else Stepped.UNANNOUNCED
+                    )
                     if state and parameter.has_state_here:
                         values = dict(self._state(parameter, slot, state, (*path, "state", name)))
                         _put(found["state"], name, optimizers.unboxed(values), path)
+                        stepped |= {v: of_state for v in values.values() if isinstance(v, Local)}
             self.result.shared.groups[path] += enumerate(_groups(one))
             for key, value in _beside_parameters(one):
                 holder = found["state"] if len(key) == 2 else found
@@ -245,8 +259,18 @@ class _Capture:
             else:
                 yield key, self._value(value, (*path, key))
                 continue
-            self.result.stepped[local] = value
             yield key, local
+
+
+def _renormed(entries: Entries) -> set[Slot | None]:
+    """The weights of embeddings with a `max_norm`, whose rows a forward pass rewrites."""
+    return {
+        model.slots.get(join(name, "weight"))
+        for weights in entries.weights.values()
+        for model in weights.models
+        for name, module in model.modules.items()
+        if vars(module).get("max_norm") is not None
+    }
 
 
 def _is_clear(key: Any, value: Any, slot: Slot) -> bool:

@@ -37,7 +37,8 @@ def save_async(
     A save that is still being written is waited for first, so that one copy is all it takes.
 
     With `overlap`, even the copy of the optimizers' parameters and state runs in the background,
-    during the next forward and backward pass, and `optimizer.step()` waits for it to end.
+    during the next forward and backward pass, and `optimizer.step()` waits for it to end. A
+    save never holds later values: where they cannot be kept out, it fails.
     """
     describe = partial(prepare, path, state, model, shards, replicas, storage_options)
     return in_flight.start(lambda: begin(describe, group, collective, overlap, replicas, progress))
@@ -81,6 +82,6 @@ def _snapshot(job: Job, overlap: bool) -> Snapshot:
     with phase("save: snapshot") as meter:
         snapshot = Snapshot(captured.stepped if overlap else {})
         captured.tree = capture.to_lazy(captured.tree, snapshot.reserve)
-        meter.tick(snapshot.take(captured.optimizers))
-    snapshot.stepped = captured.stepped = {}  # let go of the live tensors
+        meter.tick(snapshot.take())
+    captured.stepped = {}  # let go of the live tensors
     return snapshot

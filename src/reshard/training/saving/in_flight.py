@@ -42,6 +42,10 @@ def _running() -> threading.Event | None:
     return last.ended if last.thread in threading.enumerate() else None  # or else it never began
 
 
+def is_running() -> bool:
+    return _running() is not None
+
+
 def wait() -> None:
     """Return once the last save has ended, so that saves commit in the order of their calls."""
     while ended := _running():  # a signal handler or another thread may have started one more

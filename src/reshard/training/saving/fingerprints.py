@@ -1,0 +1,31 @@
+"""What is noted of a tensor at the call, to prove later that its copy has the same values."""
+
+from __future__ import annotations
+
+from math import isqrt
+
+import numpy as np
+import torch
+
+# Each costs a cache miss, during the stall.
+_SAMPLES = 16
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
+
+
+def sample(array: np.ndarray) -> bytes:
+    """A few elements, evenly spread."""
+    return array.flat[:: array.size // _SAMPLES | 1].tobytes()
+
+
+def sums(tensor: torch.Tensor) -> torch.Tensor:
+    """The sums of the rows and of the columns of a tensor's bits, laid out as a square.
+
+    Integers wrap around, so every device gets the same. Changes go unseen only if they cancel in
+    each row and each column. The width is odd, so that the same change to all elements does not.
+    """
+    values = tensor.resolve_conj().resolve_neg().contiguous().view(-1)
+    words = values.view(_WORDS[tensor.element_size()])
+    width = isqrt(len(words)) | 1
+    height = len(words) // width
+    square, rest = words[: height * width].view(height, width), words[height * width :]
+    return torch.cat([square.sum(0, dtype=words.dtype), square.sum(1, dtype=words.dtype), rest])
