@@ -1,13 +1,17 @@
 """`Checkpointer`: what it keeps, and what it resumes from."""
 
+import errno
 import multiprocessing
 import os
+import shutil
 import sys
 import threading
+from pathlib import Path
 from unittest import mock
 
 import live
 import pytest
+import stored
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -209,3 +213,207 @@ def test_a_run_that_is_resumed_twice_is_bit_equal(ranks, tmp_path, stops, worker
         assert [loss for leg in legs for loss in leg[rank][0]] == losses
         live.assert_same(legs[-1][rank][1], values)
         assert list(legs[-1][rank][2:]) == rest
+
+
+def _run_of(root, steps, value=None, **options):
+    with reshard.Checkpointer(root, **options) as checkpoints:
+        for step in steps:
+            checkpoints.save(step, {"n": step if value is None else value})
+
+
+def _value(path):
+    return reshard.open(path)["n"]
+
+
+@pytest.mark.parametrize("step", [1, 2, 3])
+def test_a_second_history_is_refused_at_the_call(tmp_path, step):
+    _run_of(tmp_path, [1, 3])
+    before = stored.files(tmp_path)
+    with pytest.raises(reshard.MismatchError, match="rollback"):
+        reshard.Checkpointer(tmp_path).save(step, {"n": "other"})
+    assert stored.files(tmp_path) == before
+
+
+def test_the_step_that_a_job_wrote_or_resumed_can_be_replaced(tmp_path):
+    _run_of(tmp_path, [1, 1])
+    with reshard.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.save(checkpoints.resume({"n": None}), {"n": "again"})
+    assert _value(tmp_path / "step-1") == "again"
+
+
+def test_a_step_of_another_job_is_not_replaced(tmp_path):
+    with pytest.raises(reshard.MismatchError, match="neither wrote nor resumed"):  # noqa: SIM117
+        with reshard.Checkpointer(tmp_path) as checkpoints:
+            checkpoints.save(1, {"n": 1})
+            _run_of(tmp_path, [2], "theirs")
+            checkpoints.save(2, {"n": 2})
+    assert _value(tmp_path / "step-2") == "theirs"
+
+
+def _go_back(root, way):
+    state = {"n": None}
+    with reshard.Checkpointer(root, keep_last=3) as checkpoints:
+        if way == "rollback":
+            checkpoints.rollback(1)
+        assert checkpoints.resume(state, **({} if way == "rollback" else way)) == 1 == state["n"]
+        checkpoints.save(2, {"n": "new"})
+    assert reshard.Checkpointer(root).resume(state) == 2 and state["n"] == "new"
+
+
+@pytest.mark.filterwarnings("ignore:Step . is damaged")
+@pytest.mark.parametrize("way", ["rollback", {"step": 1}, {"fallback": True}], ids=str)
+def test_going_back_sets_the_later_steps_aside(tmp_path, way):
+    _run_of(tmp_path, [1, 2, 3])
+    for step in (2, 3) if "fallback" in way else ():
+        next(tmp_path.glob(f"step-{step}/n/*")).write_bytes(b"cut short")
+    later = {f"step-{step}": stored.files(tmp_path / f"step-{step}") for step in (2, 3)}
+    _go_back(tmp_path, way)
+    assert _steps(tmp_path) == [1, 2]
+    assert {path.name: stored.files(path) for path in (tmp_path / "rolled-back").iterdir()} == later
+
+
+def test_going_back_twice_on_two_ranks(ranks, tmp_path):
+    _run_of(tmp_path, [1, 2])
+    for way in ("rollback", {"step": 1}):
+        ranks(2).run(_go_back, tmp_path, way)
+    aside = {path.name: _value(path) for path in (tmp_path / "rolled-back").iterdir()}
+    assert aside == {"step-2": 2, "step-2.2": "new"}
+
+
+def test_a_rollback_needs_a_whole_step_and_keeps_links_alive(tmp_path):
+    _run_of(tmp_path / "run", [1, 2])
+    _run_of(tmp_path / "other", [3])
+    (tmp_path / "run/step-3").symlink_to("../other/step-3")
+    next(tmp_path.glob("run/step-2/n/*")).unlink()
+    checkpoints = reshard.Checkpointer(tmp_path / "run")
+    for step, words in ((7, "no committed step 7"), (2, "damaged step")):
+        with pytest.raises(reshard.ReshardError, match=words):
+            checkpoints.rollback(step)
+    assert _steps(tmp_path / "run") == [1, 2, 3]
+    checkpoints.rollback(1)
+    assert _value(tmp_path / "run/rolled-back/step-3") == _value(tmp_path / "other/step-3") == 3
+
+
+def test_a_job_that_outlives_a_rollback_does_not_bring_its_branch_back(tmp_path):
+    old = reshard.Checkpointer(tmp_path)
+    for step in (1, 2):
+        old.save(step, {"n": step})
+    reshard.Checkpointer(tmp_path).rollback(1)
+    _run_of(tmp_path, [2], "new")
+    with pytest.raises(reshard.MismatchError, match="another has rolled back"), old:
+        old.save(3, {"n": 3})
+    with old:
+        assert old.resume({"n": None}) == 2
+        old.save(3, {"n": 3})
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_what_is_unknown_or_unreachable_stays(tmp_path):
+    reshard.save(tmp_path / "step-1", {"n": 1})
+    (tmp_path / "step-1/.metadata").unlink()
+    dcp.save({"t": torch.ones(2)}, checkpoint_id=tmp_path / "step-2")
+    (tmp_path / "step-3").symlink_to(tmp_path / "unmounted/step-3")
+    before = [stored.files(tmp_path / f"step-{step}") for step in (1, 2)]
+    for root in (tmp_path, tmp_path / "step-3/run"):
+        with pytest.raises(reshard.StorageError, match="step-3: this link leads nowhere"):
+            reshard.Checkpointer(root).resume({"n": None}, fallback=True)
+    _run_of(tmp_path, [4, 5], keep_last=1)
+    assert sorted(os.listdir(tmp_path)) == ["step-1", "step-2", "step-3", "step-5"]
+    assert [stored.files(tmp_path / f"step-{step}") for step in (1, 2)] == before
+
+
+def test_a_step_that_is_damaged_after_its_save_does_not_count(tmp_path):
+    with reshard.Checkpointer(tmp_path, keep_last=3) as checkpoints:
+        for step in (1, 2, 3):
+            checkpoints.save(step, {"n": step})
+        checkpoints.wait()
+        next(tmp_path.glob("step-2/n/*")).write_bytes(b"cut short")
+        checkpoints.save(4, {"n": 4})
+    assert _steps(tmp_path) == [1, 2, 3, 4]
+
+
+def test_a_step_that_cannot_be_removed_holds_up_nothing(tmp_path, monkeypatch, caplog):
+    def unlink(path, real=os.unlink):
+        if "/step-1/" in str(path):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        real(path)
+
+    _run_of(tmp_path, [1])
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "unlink", unlink)
+        _run_of(tmp_path, [2, 3, 4], keep_last=1)
+    assert _steps(tmp_path) == [1, 4] and "could not be removed" in caplog.text
+    _run_of(tmp_path, [5], keep_last=1)
+    assert _steps(tmp_path) == [5]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("step", [5, 6, None], ids=["same step", "next step", "save"])
+def test_a_killed_saves_room_is_free_before_it_is_needed(tmp_path, step):
+    child = multiprocessing.get_context("fork").Process(
+        target=_killed_before_commit, args=[tmp_path]
+    )
+    child.start()
+    child.join()
+    dead, seen = list(tmp_path.rglob("*.distcp")), []
+
+    def progress(done, total):
+        seen.append(any(path.exists() for path in dead))
+
+    if step:
+        with reshard.Checkpointer(tmp_path) as checkpoints:
+            checkpoints.save(step, {"t": torch.ones(3)}, progress=progress)
+    else:
+        reshard.save(tmp_path / "step-5", {"t": torch.ones(3)}, progress=progress)
+    assert dead and seen and not any(seen)
+
+
+@pytest.mark.parametrize(
+    "policy", [{"keep_last": 2, "keep_every": 1}, {"keep_last": 99}, {}], ids=str
+)
+def test_requests_do_not_grow_with_the_steps_that_are_kept(s3, tmp_path, policy):
+    def cost(kept):
+        options = policy | {"keep_last": kept} if policy.get("keep_last") == 99 else policy
+        _run_of(tmp_path / str(kept), range(kept))
+        root = s3.upload(tmp_path / str(kept), str(kept))
+        with reshard.Checkpointer(root, storage_options=s3.options, **options) as checkpoints:
+            checkpoints.save(kept, {"n": 0})
+            checkpoints.wait()
+            with s3.watching() as traffic:
+                checkpoints.save(kept + 1, {"n": 0})
+                checkpoints.resume({"n": None})
+        return len(traffic)
+
+    assert cost(9) == cost(5)
+
+
+def test_an_entry_may_be_called_committed(tmp_path):
+    with reshard.Checkpointer(tmp_path, keep_last=1) as checkpoints:
+        for step in (1, 2):
+            checkpoints.save(step, {"committed": {"w": torch.ones(2)}, "n": step})
+    assert _steps(tmp_path) == [2] and (tmp_path / "step-2/committed").is_file()
+
+
+def test_a_run_of_the_first_release_resumes_and_is_pruned(tmp_path):
+    for step in (1, 2):
+        shutil.copytree(Path(__file__).parents[1] / "fixtures/format-1", tmp_path / f"step-{step}")
+        (tmp_path / f"step-{step}/committed").touch()
+    with reshard.Checkpointer(tmp_path, keep_last=2) as checkpoints:
+        assert checkpoints.resume({"rows": None}) == 2
+        checkpoints.save(3, {"n": 3})
+    assert _steps(tmp_path) == [2, 3]
+
+
+def test_resume_goes_on_where_a_running_job_prunes_its_step(tmp_path):
+    with reshard.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.save(1, {"model": {"a.w": torch.ones(2)}})
+
+    def meanwhile(name):
+        if _steps(tmp_path) == [1]:
+            with reshard.Checkpointer(tmp_path, keep_last=1) as running:
+                running.save(2, {"model": {"a.w": torch.full((2,), 2.0)}})
+        return name
+
+    state = {"model": {"a.w": torch.zeros(2)}}
+    assert checkpoints.resume(state, rename=meanwhile) == 2
+    assert state["model"]["a.w"].tolist() == [2, 2]

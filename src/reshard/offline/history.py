@@ -49,8 +49,7 @@ class History:
         self._require_own_branch(number, seen)
         above = []
         for step in run.steps(seen):
-            is_step = step.status in (Status.COMMITTED, Status.UNREACHABLE)
-            if is_step and step.number >= number and (step.number, number) != (own, own):
+            if step.counts and step.number >= number and (step.number, number) != (own, own):
                 if own is not None and self._went_back and own <= number:
                     self.rollback(own)
                     return self.admit(number)
@@ -58,7 +57,7 @@ class History:
                     step.require()
                 if step.number == number or run.is_whole(step):
                     raise self._second_history(number, step.number)
-            if is_step and step.number <= number:
+            if step.counts and step.number <= number:
                 break
             above.append(step)
         return above

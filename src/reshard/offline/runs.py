@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import count
 
-from reshard.core.errors import DamageError, MismatchError, ReshardError, StorageError, listing
+from reshard.core.errors import DamageError, ReshardError, StorageError, listing
 from reshard.formats.dcp import commit
 from reshard.formats.dcp.commit import RECEIPT, Listing
 from reshard.formats.dcp.contents import METADATA
@@ -40,6 +40,10 @@ class Step:
     place: Place
     status: Status
     found: Listing
+
+    @property
+    def counts(self) -> bool:
+        return self.status in (Status.COMMITTED, Status.UNREACHABLE)
 
     def require(self) -> None:
         """Raise for the faults of a committed step that opening it would not call by their name."""
@@ -108,23 +112,30 @@ class Run:
         return (self.step(n, seen) for n in seen.numbers if below is None or n < below)
 
     def newest(self, below: int | None = None) -> Step | None:
-        """The newest step that was committed, or may have been."""
-        for step in self.steps(self.overview(), below):
-            if step.status in (Status.COMMITTED, Status.UNREACHABLE):
-                return step
-        return None
+        """The newest step that was committed, or may have been.
+
+        While the folders are looked into, a running job may commit one and prune the next. So if
+        any is passed over, the answer counts only once it has held for a second look.
+        """
+        before, seen = None, self.overview()
+        while True:
+            found = next((step for step in self.steps(seen, below) if step.counts), None)
+            numbers = [number for number in seen.numbers if below is None or number < below]
+            if numbers[:1] == ([found.number] if found else []):
+                return found
+            now, seen = (seen.numbers, found and found.number), self.overview()
+            if now == before and seen.numbers == now[0]:
+                return found
+            before = now
 
     def committed(self, number: int) -> Step:
         seen = self.overview()
         step = self.step(number, seen) if number in seen.numbers else None
-        if step and step.status in (Status.COMMITTED, Status.UNREACHABLE):
+        if step and step.counts:
             return step
         others = listing(other for other in seen.numbers if other != number)
         remedy = f"Its newest folders are those of {others}." if others else "It has no steps."
-        raise MismatchError(f"the run has no committed step {number}.", remedy, self.root)
-
-    def is_gone(self, number: int) -> bool:
-        return not commit.has_metadata(self.folder(number).entries())
+        raise StorageError(f"the run has no committed step {number}.", remedy, self.root)
 
     def is_whole(self, step: Step) -> bool:
         """Whether all its files are there at their sizes, and no load has found it damaged."""
@@ -136,8 +147,10 @@ class Run:
             try:
                 if any(not one.name for one in opening.read(step.place, None).problems):
                     return False
-            except DamageError:
-                return False
+            except ReshardError as error:
+                if isinstance(error, DamageError) or not commit.has_metadata(step.place.entries()):
+                    return False  # it may have been pruned just now
+                raise
             self._whole[step.number] = files
         return True
 

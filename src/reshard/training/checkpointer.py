@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from reshard.core.errors import DamageError, ReshardError, UnsupportedError
 from reshard.core.progress import Progress
 from reshard.core.team import Team
+from reshard.formats.dcp.commit import Listing
 from reshard.offline.history import History, Retention
 from reshard.offline.runs import Run
 from reshard.storage.locating import locate
@@ -27,8 +28,8 @@ from reshard.training.transport.teams import Group, team_for
 
 T = TypeVar("T")
 
-# How often `resume` goes on to a newer step, where a running job prunes the one that it reads.
-_CHASES = 5
+# How often `resume` starts again, where a running job prunes or replaces the step that it reads.
+_CHASES = 20
 
 
 class Checkpointer:
@@ -119,11 +120,14 @@ class Checkpointer:
         team, run = self._enter(), self._run
         chosen = None if step is None else _whole("step", step, 0)
 
-        def newest(below: int | None = None) -> int | None:
-            return _on_first(team, lambda: found.number if (found := run.newest(below)) else None)
+        def newest(below: int | None = None) -> tuple[int | None, Listing]:
+            def look() -> tuple[int | None, Listing]:
+                return (found.number, found.found) if (found := run.newest(below)) else (None, {})
 
-        latest, modified = newest(), False
-        number, chases = latest if chosen is None else chosen, repeat(True, _CHASES)
+            return _on_first(team, look)
+
+        latest, modified, chases = newest(), False, repeat(True, _CHASES)
+        number = latest[0] if chosen is None else chosen
         while number is not None:
             try:
                 _on_first(team, partial(self._require, number))
@@ -131,11 +135,11 @@ class Checkpointer:
                 load(folder, state, group=self._group, collective=self._collective, **options)
             except ReshardError as error:
                 error.target_modified = modified = modified or error.target_modified
-                is_pruned = chosen is None and _on_first(team, partial(run.is_gone, number))
-                if is_pruned and (now := newest()) not in (latest, None) and next(chases, False):
-                    number = latest = now
+                now = newest() if chosen is None and next(chases, False) else latest
+                if now != latest and now[0] is not None:
+                    number, latest = now[0], now
                     continue
-                earlier = newest(number) if fallback and isinstance(error, DamageError) else None
+                earlier = newest(number)[0] if fallback and isinstance(error, DamageError) else None
                 if earlier is None:
                     raise
                 _on_first(team, partial(self._pass_over, number))
@@ -143,7 +147,7 @@ class Checkpointer:
                 warnings.warn(text, stacklevel=2)
                 number = earlier
             else:
-                _on_first(team, partial(self._history.resumed, number, number != latest))
+                _on_first(team, partial(self._history.resumed, number, number != latest[0]))
                 break
         return number
 

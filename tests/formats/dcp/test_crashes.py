@@ -20,6 +20,7 @@ from s3 import refusal
 
 import reshard
 from reshard.core import tree
+from reshard.storage.local import LocalPlace
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -149,7 +150,39 @@ class Prune:
         assert _tidy(_names(root, options)) == sorted([*_files_of("step-3"), "step-3/committed"])
 
 
-@pytest.fixture(params=[Save, Overwrite, OverwriteStock, Drop, DropStock, DropFile, Prune])
+class Rollback(Prune):
+    """The run is wholly the old branch or the new, and no later step is ever lost."""
+
+    old, new = _whole(2), _whole(1)
+
+    def prepare(self, root):
+        with reshard.Checkpointer(root) as checkpoints:
+            for step in (1, 2):
+                checkpoints.save(step, _tensors(step))
+
+    def act(self, root, options):
+        reshard.Checkpointer(str(root), storage_options=options).rollback(1)
+
+    def observe(self, root, options):
+        names = _names(root, options)
+        places = [at for at in ("step-2", "rolled-back/step-2") if f"{at}/.metadata" in names]
+        assert stored.read(f"{root}/{places[0]}", options) == _whole(2)
+        return super().observe(root, options)
+
+    def check_recovery(self, root, options):
+        with reshard.Checkpointer(str(root), storage_options=options) as checkpoints:
+            checkpoints.resume(_tensors(0), step=1)
+            checkpoints.save(2, _tensors(3))
+        folders = ("step-1", "step-2", "rolled-back/step-2")
+        expected = [name for at in folders for name in (*_files_of(at), f"{at}/committed")]
+        assert _tidy(_names(root, options)) == sorted(expected)
+        found = [stored.read(f"{root}/{at}", options) for at in folders]
+        assert found == [_whole(1), _whole(3), _whole(2)]
+
+
+@pytest.fixture(
+    params=[Save, Overwrite, OverwriteStock, Drop, DropStock, DropFile, Prune, Rollback]
+)
 def scenario(request, tmp_path):
     made = request.param()
     made.prepare(tmp_path)
@@ -165,6 +198,8 @@ def _check(scenario, root, options=None):
 
 
 def test_a_kill_or_a_power_loss_at_every_operation(scenario, tmp_path, monkeypatch):
+    # A rename is one step, and `Disk` would take it for many. Copying is the harder way.
+    monkeypatch.setattr(LocalPlace, "rename_folder", lambda *_: False)
     disk = crashes.Disk(tmp_path)
     states = disk.states_during(lambda: scenario.act(tmp_path, None))
     monkeypatch.setattr(os, "fsync", lambda _: None)  # only to save time from here on
