@@ -1,5 +1,9 @@
 """A real `Trainer` that saves and resumes through the plugin."""
 
+import io
+import multiprocessing
+import os
+
 import lightning
 import pytest
 import tinylm
@@ -62,3 +66,27 @@ def test_removing_a_link_leaves_the_checkpoint_behind_it(tmp_path):
     plugin.remove_checkpoint(tmp_path / "last.ckpt")
     assert [path.name for path in tmp_path.iterdir()] == ["best.ckpt"]
     assert plugin.load_checkpoint(tmp_path / "best.ckpt") == {"epoch": 3}
+
+
+def _killed_save(path):
+    os.replace = lambda *_: os._exit(9)
+    reshard.LightningCheckpointIO().save_checkpoint({"state_dict": {"w": torch.ones(2)}}, path)
+
+
+def test_a_killed_first_save_is_no_last_checkpoint(tmp_path):
+    child = multiprocessing.get_context("fork").Process(
+        target=_killed_save, args=[tmp_path / "last.ckpt"]
+    )
+    child.start()
+    child.join()
+    assert child.exitcode == 9 and any(tmp_path.rglob("*.distcp"))
+    assert len(_fit(tmp_path, 1, 0, plugin=True, resume="last").losses) == 2
+    assert sorted(os.listdir(tmp_path)) == ["epoch=0-step=2.ckpt", "last.ckpt"]
+
+
+def test_storage_options_reach_a_checkpoint_that_is_one_file(s3):
+    torch.save({"epoch": 1}, old := io.BytesIO())
+    s3.fs.pipe(s3.url("last.ckpt"), old.getvalue())
+    plugin = reshard.LightningCheckpointIO(storage_options=s3.options)
+    plugin.save_checkpoint({"epoch": 2}, s3.url("last.ckpt"))
+    assert torch.load(io.BytesIO(s3.fs.cat(s3.url("last.ckpt")))) == {"epoch": 2}

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
+
 from reshard.core.errors import UnsupportedError
 from reshard.formats.dcp import commit
+from reshard.formats.dcp.contents import METADATA
 from reshard.offline.checkpoint import open as open_checkpoint
+from reshard.storage import drafts, folders
 from reshard.storage.locating import locate
 from reshard.training.loading.load import load
 from reshard.training.saving.save import save
@@ -41,10 +46,18 @@ class LightningCheckpointIO(TorchCheckpointIO):
 
     def save_checkpoint(self, checkpoint: dict, path: Any, storage_options: Any = None) -> None:
         place = locate(path, storage_options or self._storage_options)
-        if place.kind() == "file":  # an older run's last.ckpt: no folder can replace it atomically
-            super().save_checkpoint(checkpoint, path)
-        else:  # Lightning calls this on one rank, with whole tensors
-            save(place, checkpoint, collective=False)  # type: ignore[arg-type]
+        kind = place.kind()
+        if kind == "file":  # an older run's last.ckpt: no folder can replace it atomically
+            torch.save(checkpoint, buffer := io.BytesIO())
+            with drafts.whole_file(place) as write:
+                write(buffer.getbuffer())
+            return
+        # Lightning takes any last.ckpt for a checkpoint, so a new one is named only once whole.
+        is_direct = kind or place.in_object_store
+        draft: Any = place if is_direct else place.parent / f".{place.name}.draft"
+        save(draft, checkpoint, collective=False)  # it is called on one rank, with whole tensors
+        if not is_direct:
+            folders.move(draft.afresh(), place, METADATA)
 
     def load_checkpoint(
         self, path: Any, map_location: Any = None, weights_only: bool | None = None
