@@ -1,9 +1,13 @@
 """Framework checkpoints beyond the corpus, and comparing an opened one with its truth."""
 
+import json
 import tarfile
 
 import torch
+import torch.distributed.checkpoint as dcp
 from corpus import REPOSITORY, assert_same_bits
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
+from torch.distributed.checkpoint.planner import WriteItemType
 
 import reshard
 
@@ -14,6 +18,34 @@ def variant(name, folder):
         wanted = [entry for entry in archive if entry.name.startswith(f"{name}/")]
         archive.extractall(folder, wanted, filter="data")
     return folder / name / "checkpoint", torch.load(folder / name / "truth.pt")
+
+
+class _ByLayer(dcp.DefaultSavePlanner):
+    """Writes each layer of a stack as a chunk of its own, as Megatron's layers do."""
+
+    def create_local_plan(self):
+        plan = super().create_local_plan()
+        for item in [item for item in plan.items if ".layers." in item.index.fqn]:
+            plan.items.remove(item)
+            layers, *rest = item.tensor_data.size
+            for layer in range(layers):
+                at = torch.Size([layer] + [0] * len(rest))
+                chunk = ChunkStorageMetadata(at, torch.Size([1, *rest]))
+                data = type(item.tensor_data)(chunk, item.tensor_data.properties, (layers, *rest))
+                index = MetadataIndex(item.index.fqn, at)
+                plan.items.append(type(item)(index, WriteItemType.SHARD, tensor_data=data))
+        return plan
+
+    def lookup_object(self, index):
+        whole = self.state_dict[index.fqn]
+        return whole[index.offset[0], None].clone() if ".layers." in index.fqn else whole
+
+
+def save_megatron(folder, items, common):
+    dcp.save(items, checkpoint_id=folder, planner=_ByLayer(flatten_state_dict=False), no_dist=True)
+    torch.save(common, folder / "common.pt")
+    (folder / "metadata.json").write_text(json.dumps({"sharded_backend": "torch_dist"}))
+    return folder
 
 
 def index_of(path, **hints):

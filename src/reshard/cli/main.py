@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import traceback
+import warnings
 from typing import NoReturn
 
 from reshard.cli import terminal
@@ -24,6 +25,7 @@ def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+    warnings.formatwarning = lambda message, *_, **__: f"reshard: warning: {message}\n"
     terminal.stop_on(signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     status = run(sys.argv[1:])
     gc.freeze()  # or leaving would first walk every object of a large index

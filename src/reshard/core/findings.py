@@ -14,7 +14,8 @@ from reshard.core.pieces import Piece, PieceTable
 from reshard.core.values import Deferred, Opaque, RankValues
 
 #: The names of the findings that are only inferred, which `despite=` can pass.
-INFERENCES = MIXED_SAVES, EMPTY_WEIGHTS = "mixed-saves", "empty-weights"
+INFERENCES = "mixed-saves", "empty-weights", "wrong-masters"
+MIXED_SAVES, EMPTY_WEIGHTS, WRONG_MASTERS = INFERENCES
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ from zlib_ng.zlib_ng import crc32
 
 from reshard.core.boxes import Shape
 from reshard.core.findings import Finding
+from reshard.core.lazy import LazyTensor
+from reshard.core.tree import Path
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,19 @@ class Hints:
 
 
 @dataclass(frozen=True)
+class Masters:
+    """A tree's weights are an optimizer's masters, and the files hold the model's own as well."""
+
+    path: Path  # of the weights, beside which lies "optimizer"
+    #: A name, its master, and the model's copy that should be that master, rounded.
+    pairs: Sequence[tuple[str, LazyTensor, LazyTensor]]
+    #: What to read if any pair disagrees. A name that it lacks is then refused.
+    own_weights: Callable[[], Mapping[str, Any]]
+    advice: str  # how this producer's files come to disagree
+    notes: tuple[str, ...] = ()  # those of the index that hold only while the masters stand
+
+
+@dataclass(frozen=True)
 class Index:
     """A checkpoint, described.
 
@@ -67,11 +82,14 @@ class Index:
     #: For files that do not describe themselves: the index that they have, given some hints.
     #: It raises, naming what to pass, if the hints do not settle the matter.
     refine: Callable[[Hints], Index] | None = None
+    #: Still to be compared, which takes tensor data and so is left to the gate.
+    masters: Masters | None = None
 
     def under(self, key: str) -> Index:
         """This checkpoint as one entry of a larger one. What concerns all of it spreads to all."""
         moved = (replace(f, paths=tuple(p and (key, *p) for p in f.paths)) for f in self.problems)
-        return replace(self, tree={key: self.tree}, problems=tuple(moved))
+        masters = self.masters and replace(self.masters, path=(key, *self.masters.path))
+        return replace(self, tree={key: self.tree}, problems=tuple(moved), masters=masters)
 
 
 def fingerprint_of(facts: object) -> int:

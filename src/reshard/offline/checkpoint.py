@@ -26,10 +26,10 @@ class Checkpoint(Mapping[Any, Any]):
 
     def __init__(self, source: Opened) -> None:
         self._source, self._where = source, source.index.where
-        self._root, self._revive = tree.as_dict(source.admitted.tree), Reviver(source.allow)
+        self._root, self._revive = tree.as_dict(source.index.tree), Reviver(source.allow)
 
     def __getitem__(self, key: Any) -> Any:
-        return self._revive(self._root[key], f"{self._where}: {key}")
+        return self._revive(self._source.entry(key), f"{self._where}: {key}")
 
     def __contains__(self, key: object) -> bool:
         return key in self._root

@@ -47,7 +47,7 @@ def drop(
     if place.kind() == "file":
         place = dcp.folder_of(place) or place
     opened = opening.read(place, None).passing(despite)
-    index, kind = opened.admitted, place.kind()
+    index, kind = opened.index, place.kind()
     remove: Callable[..., int]
     if kind == "folder" and index.format == "dcp" and commit.is_committed(place):
         remove = dcp_dropping.drop
@@ -60,6 +60,7 @@ def drop(
             _CONVERT,
             place,
         )
+    index = opened.admitted
     paths = {keys for entry in entries for keys in _paths(index, entry)}
     if all((str(key),) in paths for key, _ in tree.children(index.tree)):
         raise MismatchError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -15,7 +16,7 @@ from reshard.core.revive import Allowed
 from reshard.core.values import Deferred
 from reshard.naming.choices import Choices
 from reshard.naming.resolution import Resolution
-from reshard.offline import placeholders
+from reshard.offline import masters, placeholders
 from reshard.storage.locating import locate
 from reshard.storage.places import Place
 
@@ -39,9 +40,23 @@ class Opened:
     def remote(self) -> bool:
         return bool(self.place and self.place.remote)
 
+    def compared(self, differing: list[str], warn: bool = True) -> Opened:
+        """The source, once it is known which weights differ from their masters."""
+        index = masters.settled(self.index, differing, self.despite)
+        for found in index.problems if warn else ():
+            if found.name == findings.WRONG_MASTERS and found.name not in self.despite:
+                warnings.warn(str(found), stacklevel=1)
+        return replace(self, index=index)
+
+    @cached_property
+    def sampled(self) -> Opened:
+        """The source, once both ends of each chunk of its masters have been compared."""
+        stored = self.index.masters if self.gated else None
+        return self.compared(masters.differing_at_ends(stored)) if stored else replace(self)
+
     @cached_property
     def _found(self) -> tuple[Finding, ...]:
-        index = self.index
+        index = self.sampled.index
         return (*index.problems, *placeholders.never_gathered(index.tree, index.where))
 
     @cached_property
@@ -51,13 +66,27 @@ class Opened:
         passed = [
             f"Passed on request: {f.error.summary}" for f in self._found if f.name in self.despite
         ]
-        root = findings.guarded(self.index.tree, standing)
-        notes = (*self.index.notes, *passed)
-        return replace(self.index, tree=root, problems=tuple(standing), notes=notes)
+        index = self.sampled.index
+        root, notes = findings.guarded(index.tree, standing), (*index.notes, *passed)
+        return replace(index, tree=root, problems=tuple(standing), notes=notes)
+
+    def entry(self, key: Any) -> Any:
+        """One entry of the admitted tree. Masters are compared only for those that they concern."""
+        stored = self.index.masters
+        apart = stored and key not in (stored.path[0], "optimizer")
+        return (self._uncompared if apart else self)._entries[key]
+
+    @cached_property
+    def _uncompared(self) -> Opened:
+        return self.compared([])
+
+    @cached_property
+    def _entries(self) -> Mapping[Any, Any]:
+        return tree.as_dict(self.admitted.tree)
 
     @cached_property
     def problems(self) -> tuple[Finding, ...]:
-        """All that shows without reading tensors. This may list files, which a load need not."""
+        """All that shows short of `verify`. This may list files, which a load need not."""
         from reshard.formats import dcp
 
         own = self.index.format == "dcp" and (self.index.producer or "").startswith("reshard")

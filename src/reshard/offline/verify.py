@@ -16,7 +16,7 @@ from reshard.core.findings import Finding
 from reshard.core.lazy import LazyTensor
 from reshard.core.progress import Meter, Progress, phase
 from reshard.naming import stored_models
-from reshard.offline import checkpoint, checksums
+from reshard.offline import checkpoint, checksums, masters
 from reshard.offline.opening import Despite, Opened
 from reshard.offline.remarks import Remarks
 from reshard.storage.engine import FileBlock
@@ -59,7 +59,7 @@ def verify(
     progress: Progress | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Verification:
-    """Check coverage, lengths and every checksum that the format has. Damage is not raised.
+    """Check coverage, lengths, every checksum and every master weight. Damage is not raised.
 
     Args:
         path: A path, a URL or an opened checkpoint.
@@ -73,8 +73,10 @@ def verify(
         opened = checkpoint.opened(path, storage_options=storage_options, **hints)
     except DamageError as error:
         return Verification([str(Finding(error))], [])
-    audit = _Audit(opened)
     with phase(f"verify {opened.index.where}", progress) as meter:
+        if stored := opened.index.masters:
+            opened = opened.compared(masters.differing_anywhere(stored, meter), warn=False)
+        audit = _Audit(opened)
         audit.find_tensors()
         audit.find_other_checksums()
         audit.read(meter, finite)

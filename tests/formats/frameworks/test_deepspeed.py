@@ -156,15 +156,12 @@ def test_client_state_that_differs_stays_by_rank(tmp_path):
     assert (checkpoint["epoch"], checkpoint["position"]) == (4, [10, 11])
 
 
-@pytest.mark.parametrize(
-    ("name", "word"),
-    [("pipeline", "pipeline"), ("experts", "expert"), ("universal-round-robin", "round_robin")],
-)
+@pytest.mark.parametrize(("name", "word"), [("pipeline", "pipeline"), ("experts", "expert")])
 def test_variants_whose_optimizer_is_refused_by_name(tmp_path, name, word):
     path, truth = variant(name, tmp_path)
     checkpoint = reshard.open(path.parent.rename(tmp_path / "run") / "checkpoint")
     assert_truth(checkpoint, truth)
-    with pytest.raises(reshard.UnsupportedError, match=rf"pt.*{word}|uses.*{word}|under {word}"):
+    with pytest.raises(reshard.UnsupportedError, match=f"uses {word}"):
         _ = checkpoint.optimizer
 
 

@@ -1,47 +1,14 @@
-import json
-
 import corpus
 import pytest
 import tinylm
 import torch
-import torch.distributed.checkpoint as dcp
-from frameworks import assert_truth, assert_weights, index_of
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
-from torch.distributed.checkpoint.planner import WriteItemType
+from frameworks import assert_truth, assert_weights, index_of, save_megatron
 
 import reshard
 
 CASE = corpus.Case("megatron-torchdist-tp2")
 FC1 = "decoder.layers.mlp.linear_fc1.weight"
 NORM = "decoder.final_layernorm.weight"
-
-
-class _ByLayer(dcp.DefaultSavePlanner):
-    """Writes each layer of a stack as a chunk of its own, as Megatron's layers do."""
-
-    def create_local_plan(self):
-        plan = super().create_local_plan()
-        for item in [item for item in plan.items if ".layers." in item.index.fqn]:
-            plan.items.remove(item)
-            layers, *rest = item.tensor_data.size
-            for layer in range(layers):
-                at = torch.Size([layer] + [0] * len(rest))
-                chunk = ChunkStorageMetadata(at, torch.Size([1, *rest]))
-                data = type(item.tensor_data)(chunk, item.tensor_data.properties, (layers, *rest))
-                index = MetadataIndex(item.index.fqn, at)
-                plan.items.append(type(item)(index, WriteItemType.SHARD, tensor_data=data))
-        return plan
-
-    def lookup_object(self, index):
-        whole = self.state_dict[index.fqn]
-        return whole[index.offset[0], None].clone() if ".layers." in index.fqn else whole
-
-
-def _save(folder, items, common):
-    dcp.save(items, checkpoint_id=folder, planner=_ByLayer(flatten_state_dict=False), no_dist=True)
-    torch.save(common, folder / "common.pt")
-    (folder / "metadata.json").write_text(json.dumps({"sharded_backend": "torch_dist"}))
-    return folder
 
 
 def _by_layer(stacked):
@@ -75,7 +42,7 @@ def test_megatrons_own_names_and_masters_need_no_model(tmp_path, stacked):
     items |= {f"optimizer.state.fp32_param.{key}": value for key, value in stacked.items()}
     items |= {f"optimizer.state.exp_avg.{key}": -value for key, value in stacked.items()}
     settings = {"optimizer": {"param_groups": [{"lr": 0.1, "step": 7}]}}
-    _save(tmp_path / "iter_0000007", items, {"optimizer": settings, "iteration": 7})
+    save_megatron(tmp_path / "iter_0000007", items, {"optimizer": settings, "iteration": 7})
     (tmp_path / "latest_checkpointed_iteration.txt").write_text("7\n")
     checkpoint, whole = reshard.open(tmp_path), _by_layer(stacked)
     moments = {f"optim/{name}/exp_avg": -value for name, value in whole.items()}
@@ -94,7 +61,7 @@ def test_megatrons_own_names_and_masters_need_no_model(tmp_path, stacked):
     ],
 )
 def test_flat_buckets_are_refused_and_the_weights_are_not(tmp_path, stacked, key):
-    checkpoint = reshard.open(_save(tmp_path, stacked | {key: torch.zeros(26)}, {}))
+    checkpoint = reshard.open(save_megatron(tmp_path, stacked | {key: torch.zeros(26)}, {}))
     assert_weights(checkpoint, _by_layer(stacked))
     with pytest.raises(reshard.UnsupportedError, match="distributed optimizer is in flat buckets"):
         _ = checkpoint.optimizer

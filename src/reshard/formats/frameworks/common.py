@@ -8,11 +8,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from reshard.core import limits, tree
+from reshard.core import dtypes, limits, tree
 from reshard.core.equality import all_same
 from reshard.core.errors import DamageError, ReshardError, damaged, listing, parsing
 from reshard.core.findings import Finding
 from reshard.core.index import Hints, Index, fingerprint_of
+from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred, RankValues
 from reshard.formats import torch_save
 from reshard.storage.places import Place
@@ -101,6 +102,25 @@ def fingerprint(parts: Iterable[Index]) -> int:
 def unavailable(error: ReshardError) -> dict[str, Deferred]:
     """Stands for an optimizer that cannot be read, so that the weights still can."""
     return {"state": Deferred.failing(error), "param_groups": Deferred.failing(error)}
+
+
+def rounded_pairs(
+    weights: Mapping[str, Any], own: Mapping[str, Any]
+) -> list[tuple[str, LazyTensor, LazyTensor]]:
+    """Each master among `weights` whose copy in `own` needs no scale to be compared with it."""
+    return [
+        (name, master, copy)
+        for name, master in weights.items()
+        if isinstance(copy := own.get(name), LazyTensor)
+        and copy is not master
+        and same_shape(master, copy)
+        and all(dtypes.is_float(one.dtype) for one in (master, copy))
+        and 1 < copy.dtype.itemsize <= master.dtype.itemsize
+    ]
+
+
+def same_shape(a: Any, b: Any) -> bool:
+    return isinstance(a, LazyTensor) and isinstance(b, LazyTensor) and a.shape == b.shape
 
 
 def lost(error: ReshardError) -> Index:

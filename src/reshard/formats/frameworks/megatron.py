@@ -9,7 +9,7 @@ from itertools import combinations, product
 from math import prod
 from typing import Any
 
-from reshard.core import lazy, limits, tree
+from reshard.core import dtypes, lazy, limits, tree
 from reshard.core.equality import all_same
 from reshard.core.errors import (
     MismatchError,
@@ -19,7 +19,7 @@ from reshard.core.errors import (
     listing,
     parsing,
 )
-from reshard.core.index import Hints, Index, Outline
+from reshard.core.index import Hints, Index, Masters, Outline
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred
 from reshard.formats import dcp, torch_save
@@ -31,7 +31,15 @@ from reshard.storage.places import Place
 
 _OPTIMIZER = re.compile(r"(?:chained_\d+\.)*optimizer\.(?:state\.(\w+)\.(.+)|.*)", re.DOTALL)
 _MASTERS = ("fp32_param", "param")
-_ALONE = 'Load the model alone (--only model), or save again with a "fully_reshardable" optimizer.'
+_FROM_MASTERS = "The weights are the optimizer's fp32 masters."
+_NO_MEMBERS = (
+    "Megatron does not record which group each parameter was in. "
+    'Load this optimizer with hyperparameters="keep".'
+)
+_SHIFTED = (
+    'Megatron Core 0.15 to 0.19 can save a "fully_reshardable" optimizer at wrong offsets; '
+    "0.20.1 has the fix."
+)
 
 #: For a stacked tensor's key: where its leading indices go among the segments of a layer's name.
 Stacking = Mapping[str, tuple[int, ...]]
@@ -84,7 +92,7 @@ def _read(folder: Place, entries: Entries) -> Index:
     weights, state, flat = {}, {}, []
     for key, value in items.items():
         if match := _OPTIMIZER.fullmatch(key):
-            if match[1] and _same_shape(value, items.get(match[2])):
+            if match[1] and common.same_shape(value, items.get(match[2])):
                 state[match[2], match[1]] = value
             else:
                 flat.append(key)
@@ -95,9 +103,14 @@ def _read(folder: Place, entries: Entries) -> Index:
         else:
             weights[key] = value
     notes = list(stored.notes)
-    if masters := {key[0]: state.pop(key) for key in list(state) if key[1] in _MASTERS}:
-        weights |= masters
-        notes.append("The weights are the optimizer's fp32 masters.")
+    kept = {key[0]: state.pop(key) for key in list(state) if key[1] in _MASTERS}
+    masters = {key: value for key, value in kept.items() if dtypes.is_float(value.dtype)}
+    if masters:
+        notes.append(_FROM_MASTERS)
+    if len(masters) < len(kept):
+        notes.append("The optimizer keeps only the low bits of its masters, which are not read.")
+    own, weights = weights, weights | masters
+    pairs = common.rounded_pairs(masters, own)
     settings, refusal = rest.pop("optimizer", None), _flat_buckets(folder, flat)
     if refusal:
         notes.append(refusal.summary)
@@ -107,12 +120,17 @@ def _read(folder: Place, entries: Entries) -> Index:
         stacking = _by_convention(weights) if model is None else _by_model(weights, model, folder)
         unknown = [k for k in weights if k not in stacking and _looks_stacked(weights[k])]
         error = _ask(folder, unknown) if unknown and model is None else None
-        found: dict[str, Any] = {"model": {}}
-        for key, value in weights.items():
-            if error and key in unknown:
-                found["model"][key] = Deferred.failing(error)
-            else:
-                found["model"].update(_unstacked(key, value, stacking))
+
+        def by_layer(stacks: Mapping[str, Any]) -> dict[str, Any]:
+            layers = {}
+            for key, value in stacks.items():
+                if error and key in unknown:
+                    layers[key] = Deferred.failing(error)
+                else:
+                    layers.update(_unstacked(key, value, stacking))
+            return layers
+
+        found: dict[str, Any] = {"model": by_layer(weights)}
         if state or refusal:
             failure = refusal or error or lost
             found["optimizer"] = (
@@ -120,12 +138,11 @@ def _read(folder: Place, entries: Entries) -> Index:
             )
         more = ["Layers are stacked: pass model= (--model) to name them."] if error else []
         if state and not (refusal or error or lost) and len(found["optimizer"]["param_groups"]) > 1:
-            more.append(
-                "Megatron does not record which group each parameter was in. "
-                'Load this optimizer with hyperparameters="keep".'
-            )
+            more.append(_NO_MEMBERS)
         found |= {key: value for key, value in rest.items() if key not in found}
-        return replace(base, tree=found, notes=(*notes, *more), refine=refine)
+        said = _FROM_MASTERS, _NO_MEMBERS
+        both = Masters(("model",), pairs, lambda: by_layer(own), _SHIFTED, said) if pairs else None
+        return replace(base, tree=found, notes=(*notes, *more), refine=refine, masters=both)
 
     def refine(hints: Hints) -> Index:
         with parsing(folder, "Megatron checkpoint"):
@@ -134,17 +151,13 @@ def _read(folder: Place, entries: Entries) -> Index:
     return index(None)
 
 
-def _same_shape(a: Any, b: Any) -> bool:
-    return isinstance(a, LazyTensor) and isinstance(b, LazyTensor) and a.shape == b.shape
-
-
 def _flat_buckets(folder: Place, keys: list[str]) -> ReshardError | None:
     if not keys:
         return None
     return UnsupportedError(
         f"the state of Megatron's distributed optimizer is in flat buckets (such as {keys[0]}), "
         "which do not say where each parameter lies.",
-        _ALONE,
+        'Load the model alone (--only model), or save again as "fully_reshardable". ' + _SHIFTED,
         folder,
     )
 

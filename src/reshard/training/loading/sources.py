@@ -15,12 +15,12 @@ import torch
 from reshard.core import lazy, torch_bridge, tree
 from reshard.core.errors import StorageError, UnsupportedError
 from reshard.core.findings import Finding
-from reshard.core.index import Hints, Index, Outline
+from reshard.core.index import Hints, Index, Masters, Outline
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import MemoryBlock, PieceTable
 from reshard.core.team import Alone, Team
 from reshard.formats.rank_files import flat, units
-from reshard.offline import checkpoint
+from reshard.offline import checkpoint, masters
 from reshard.offline.checkpoint import Checkpoint
 from reshard.offline.opening import Opened
 from reshard.storage.places import Place
@@ -143,9 +143,12 @@ def resolve(
 
     def refined() -> Opened | None:
         one = given.opened
-        return one.hinted(said) if one and one.index.refine and (said := hints()) else one
+        one = one.hinted(said) if one and one.index.refine and (said := hints()) else one
+        return one.sampled if one and not agreed.same_files else one
 
     opened = attempt(team, refined)
+    if opened and opened.index.masters:
+        opened = _sampled_together(opened, opened.index.masters, team)
     index = opened.admitted if opened else None
     if index and not agreed.pooled and index.format != "memory":
         return Pooled(index, given.opened or Opened(index))
@@ -162,6 +165,13 @@ def resolve(
     if not index and any(units.is_flat(key) for _, node in flat.dicts(root) for key in node):
         base = replace(base, problems=(Finding(UnsupportedError(_FLAT)),))
     return Pooled(replace(base, tree=root), given.opened or Opened(base), offered)
+
+
+def _sampled_together(opened: Opened, stored: Masters, team: Team) -> Opened:
+    """Collective. Ranks that read the same files each compare a share of the masters."""
+    shares = team.share(lambda: masters.differing_at_ends(stored, team.rank, team.size))
+    differing = list(dict.fromkeys(name for names in shares for name in names))
+    return attempt(team, lambda: opened.compared(differing))
 
 
 def _apart_from(root: Any, targets: Iterable[torch.Tensor]) -> Any:

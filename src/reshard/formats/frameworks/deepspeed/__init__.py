@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from reshard.core.errors import DamageError, ReshardError, UnsupportedError, parsing
-from reshard.core.index import Hints, Index
+from reshard.core.index import Hints, Index, Masters
 from reshard.core.lazy import LazyTensor, concat
 from reshard.core.values import Deferred, RankValues
 from reshard.formats import clocks, hugging_face
@@ -19,6 +19,7 @@ from reshard.naming import evidence
 from reshard.storage.places import Place
 
 _CLOCK = "global_steps"
+_APART = "The files may be from two saves, or the program changed its weights after the last step."
 # What the engine saves in order to put the tensors together again. The rest is training state.
 _LAYOUT = frozenset(
     {
@@ -60,6 +61,7 @@ def _read(folder: Place, entries: Entries) -> Index | None:
         base = _described(files, parts)
         said = evidence.of(files.model_states(0)[0].get("module"))
     if len(parts) == 1:
+        base = replace(base, masters=_masters(base, parts, lambda: parts[0].copies))
         return _holding(base, said.on(parts[0].weights), parts[0].optimizer)
 
     def index(hints: Hints, strict: bool = True) -> Index:
@@ -69,7 +71,9 @@ def _read(folder: Place, entries: Entries) -> Index | None:
         with parsing(base.where, "DeepSpeed checkpoint"):
             optimizer = _joined_optimizer(parts, joined, base.where)
         more = ["Tensor-parallel slices: pass split_dims= (--split-dim)."] if joined.error else []
-        refined = replace(base, notes=(*base.notes, *more), refine=index)
+        copies = [part.copies for part in parts]
+        masters = _masters(base, parts, lambda: slices.join(copies, base.where, hints, {}).weights)
+        refined = replace(base, notes=(*base.notes, *more), refine=index, masters=masters)
         return _holding(refined, said.on(joined.weights), optimizer)
 
     return index(Hints(), strict=False)
@@ -104,8 +108,20 @@ def _described(files: Files, parts: Sequence[ModelRank]) -> Index:
     )
 
 
+def _model_key(base: Index) -> str:
+    return "module" if "model" in base.tree else "model"
+
+
+def _masters(
+    base: Index, parts: Sequence[ModelRank], own: Callable[[], Mapping[str, Any]]
+) -> Masters | None:
+    pairs = [pair for part in parts for pair in common.rounded_pairs(part.weights, part.copies)]
+    advice = universal.SCRAMBLED if parts[0].kind == universal.KIND else _APART
+    return Masters((_model_key(base),), pairs, own, advice) if pairs else None
+
+
 def _holding(base: Index, weights: dict[str, Any], optimizer: Any) -> Index:
-    found = {"module" if "model" in base.tree else "model": weights}
+    found = {_model_key(base): weights}
     if optimizer is not None:
         failed = isinstance(optimizer, ReshardError)
         found["optimizer"] = common.unavailable(optimizer) if failed else optimizer

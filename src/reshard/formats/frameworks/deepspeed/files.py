@@ -30,6 +30,8 @@ class ModelRank:
     extras: Mapping[str, Any] = field(default_factory=dict)
     notes: Sequence[str] = ()
     problems: Sequence[Finding] = ()
+    #: The module's own weights, where they should be the masters among `weights`, rounded.
+    copies: Mapping[str, Any] = field(default_factory=dict)
 
 
 def tag_folder(folder: Place, entries: Entries) -> tuple[Place, Entries] | None:

@@ -7,18 +7,24 @@ from math import prod
 from typing import Any
 
 from reshard.core import lazy
-from reshard.core.equality import same
 from reshard.core.errors import ReshardError, UnsupportedError, damaged, listing
-from reshard.core.findings import Finding
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred, RankValues
 from reshard.formats.frameworks import common
 from reshard.formats.frameworks.deepspeed.files import Files, ModelRank
-from reshard.formats.frameworks.deepspeed.weights import parameter_shapes, state_dict, zero_setting
+from reshard.formats.frameworks.deepspeed.weights import (
+    parameter_shapes,
+    rounded_copies,
+    state_dict,
+)
 from reshard.formats.frameworks.deepspeed.zero import ALONE, named_groups
 from reshard.storage.places import Place
 
-_KIND = "Universal"
+KIND = "Universal"
+SCRAMBLED = (
+    "ds_to_universal mixes up the parameters under round_robin_gradients; the checkpoint that "
+    "this was converted from is read exactly."
+)
 _SETTINGS = "optimizer_state.pt"
 
 
@@ -36,21 +42,14 @@ def read(files: Files) -> ModelRank:
     stored = _stored(files, shapes, sliced=len(every) > 1)
     masters = {name: values.pop("fp32") for name, values in stored.items()}
     stage3 = "mp_rank_00_model_states.pt" not in files.entries
-    if not stage3 and len(every) == 1 and _scrambled(first, masters):
-        refusal = UnsupportedError(
-            "ds_to_universal mixed up the parameters, as it does under round_robin_gradients, so "
-            "only the module's own weights are offered.",
-            "Open the checkpoint that it was converted from, which reshard reads exactly.",
-            where,
-        )
-        return ModelRank(_KIND, dict(first["module"]), refusal, problems=[Finding(refusal)])
     weights, problems = state_dict(every[0], masters, stage3, where)
     if len(every) > 1:
         merged = set(map(id, masters.values()))
         for name in [name for name, value in weights.items() if id(value) not in merged]:
             weights[name] = _unmerged(name, [states[0] for states in every], where)
     optimizer = _optimizer(files, stored, [parameter_shapes(states[0]) for states in every])
-    return ModelRank(_KIND, weights, optimizer, problems=problems)
+    copies = {} if stage3 or len(every) > 1 else rounded_copies(first, weights)
+    return ModelRank(KIND, weights, optimizer, problems=problems, copies=copies)
 
 
 def _stored(files: Files, shapes: Mapping[str, Any], sliced: bool) -> dict[str, dict[str, Any]]:
@@ -75,14 +74,6 @@ def _stored(files: Files, shapes: Mapping[str, Any], sliced: bool) -> dict[str, 
             value = lazy.unflatten(value, lazy.checked_shape(shapes[name], value.dtype, name))
         found.setdefault(name, {})[kind] = value
     return found
-
-
-def _scrambled(state: Mapping[str, Any], masters: Mapping[str, LazyTensor]) -> bool:
-    """Whether a round-robin run's masters disagree with the module's copies of them."""
-    if not zero_setting(state, "round_robin_gradients"):
-        return False
-    copies = {name: copy for name, copy in state["module"].items() if name in masters}
-    return not all(same(masters[k].astype(v.dtype), v) for k, v in copies.items())
 
 
 def _unmerged(name: str, states: Sequence[Mapping[str, Any]], where: object) -> Any:

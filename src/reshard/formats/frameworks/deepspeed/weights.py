@@ -12,6 +12,7 @@ from reshard.core.errors import UnsupportedError, damaged, listing
 from reshard.core.findings import Finding
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred
+from reshard.formats.frameworks.common import same_shape
 from reshard.formats.frameworks.deepspeed import flat
 from reshard.naming import names
 
@@ -19,10 +20,15 @@ _QUANTIZED = "zero_quantized_nontrainable_weights"
 
 
 def zero_setting(state: Mapping[str, Any], key: str) -> Any:
-    """One of the ZeRO settings that were saved, or 0. The config may be a mere path."""
-    config = state.get("ds_config")
-    zero = config.get("zero_optimization") if isinstance(config, dict) else None
-    return zero.get(key, 0) if isinstance(zero, dict) else 0
+    return _setting(state, "zero_optimization", key)
+
+
+def _setting(state: Mapping[str, Any], *path: str) -> Any:
+    """One of the settings that were saved, or 0. The config may be a mere path."""
+    node = state.get("ds_config")
+    for key in path:
+        node = node.get(key, 0) if isinstance(node, dict) else 0
+    return node
 
 
 def parameter_shapes(state: Mapping[str, Any]) -> list[flat.Shapes]:
@@ -70,6 +76,21 @@ def state_dict(
         return module | whole, []
     error = damaged(where, f"ZeRO stage 3 saved only empty placeholders for {listing(hollow)}")
     return module | whole | dict.fromkeys(hollow, Deferred.failing(error)), [Finding(error)]
+
+
+def rounded_copies(state: Mapping[str, Any], weights: Mapping[str, Any]) -> dict[str, Any]:
+    """The module's counterparts of `weights`, unless the run kept them apart by design.
+
+    ZenFlow updates the two at different steps, and compression quantizes the module's in place.
+    """
+    quantizing = ("compression_training", "weight_quantization", "shared_parameters", "enabled")
+    if zero_setting(state, "zenflow") not in (0, None) or _setting(state, *quantizing):
+        return {}
+    return {
+        name: copy
+        for name, copy in (state["module"] or {}).items()
+        if copy is weights[name] or same_shape(copy, weights[name])
+    }
 
 
 def _state_dict_keys(module: Mapping[str, Any]) -> Callable[[str], str]:

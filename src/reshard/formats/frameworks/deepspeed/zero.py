@@ -14,7 +14,12 @@ from reshard.formats import clocks
 from reshard.formats.frameworks import common
 from reshard.formats.frameworks.deepspeed import flat
 from reshard.formats.frameworks.deepspeed.files import Files, ModelRank
-from reshard.formats.frameworks.deepspeed.weights import parameter_shapes, state_dict, zero_setting
+from reshard.formats.frameworks.deepspeed.weights import (
+    parameter_shapes,
+    rounded_copies,
+    state_dict,
+    zero_setting,
+)
 from reshard.naming import optimizers
 from reshard.storage.engine import FileBlock
 
@@ -60,7 +65,8 @@ def read(files: Files, mp_rank: int) -> ModelRank:
     extras = {"loss_scaler": fields(scaler)} if isinstance(scaler, Opaque) else {}
     stage = ranks[0].get("zero_stage", zero_setting(states[0], "stage"))
     stage = stage.args[0] if isinstance(stage, Opaque) and stage.args else stage
-    return ModelRank(f"ZeRO stage {stage}", weights, optimizer, extras, notes, problems)
+    copies = {} if stage3 else rounded_copies(states[0], weights)
+    return ModelRank(f"ZeRO stage {stage}", weights, optimizer, extras, notes, problems, copies)
 
 
 def _without_partitions(files: Files, mp_rank: int) -> ModelRank:
@@ -107,7 +113,8 @@ def _fused(kind: str, state: Mapping[str, Any], where: object) -> ModelRank:
 
     masters = {k: v for n, one in enumerate(flats) for k, v in cut(n, [one], "fp32").items()}
     optimizer = _by_name([saved["optimizer_state_dict"]], shapes, [[f] for f in flats], cut, where)
-    return ModelRank(kind, state_dict([state], masters, False, where)[0], optimizer)
+    weights, _ = state_dict([state], masters, False, where)
+    return ModelRank(kind, weights, optimizer, copies=rounded_copies(state, weights))
 
 
 def _storage_layouts(module: Mapping[str, Any]) -> list[flat.Shapes]:
