@@ -18,6 +18,7 @@ from reshard.formats import (
     safetensors,
     torch_save,
 )
+from reshard.formats.dcp import commit
 from reshard.storage.globs import expand
 from reshard.storage.locating import locate
 from reshard.storage.places import Place
@@ -27,7 +28,7 @@ _PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
 def read(path: Any, storage_options: Mapping[str, Any] | None = None) -> Index:
     """The index of the checkpoint at a path, a URL, a glob or a `Place`."""
-    place = locate(path, storage_options)
+    place = locate(path, storage_options).pinned()
     with parsing(place, "checkpoint"), collector_paused():
         return _read(place)
 
@@ -38,9 +39,19 @@ def _read(place: Place) -> Index:
         return _read_glob(place)
     if kind == "file" and (folder := dcp.folder_of(place)):
         place, kind = folder, "folder"
-    index = plugins.read(place) or frameworks.read(place)
+    index = plugins.read(place)
+    if index is None and kind == "folder" and (found := dcp.uncommitted(place)):
+        return frameworks.annotate(_read_beside_data(place, found), place)
+    index = index or frameworks.read(place)
     index = index or (_read_folder(place) if kind == "folder" else _read_file(place))
     return frameworks.annotate(index, place)
+
+
+def _read_beside_data(place: Place, found: commit.Listing) -> Index:
+    """What lies beside DCP's data is not the checkpoint, unless an unfinished save came later."""
+    if commit.is_claimed(found) and (index := hugging_face.read(place)):
+        return index
+    raise dcp.lacks_metadata(place)
 
 
 def _read_file(place: Place) -> Index:

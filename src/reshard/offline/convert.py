@@ -30,7 +30,7 @@ from reshard.offline.opening import Despite, Opened
 from reshard.offline.renamed import renamed
 from reshard.offline.selection import Patterns, Selection
 from reshard.storage import drafts, stream
-from reshard.storage.locating import locate
+from reshard.storage.locating import locate, pinned_together
 from reshard.storage.places import Place
 
 _LEAST_MEMORY = 1 << 20
@@ -114,6 +114,7 @@ def convert(
     _check_options(kind, as_is, reshaping, config_from)
     tensors_only = kind in ("safetensors", "hf")
     prepared: list[Any] = []
+    source = pinned_together(source, storage_options, team)
 
     def prepare() -> int:
         hints = {"at": at, "model": model, "units": units, "split_dims": split_dims}

@@ -131,5 +131,5 @@ class Opened:
 def read(path: Any, storage_options: Mapping[str, Any] | None) -> Opened:
     from reshard.formats import registry
 
-    place = locate(path, storage_options)
+    place = locate(path, storage_options).pinned()
     return Opened(registry.read(place, storage_options), place)

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from reshard.core.errors import ReshardError
-from reshard.storage.places import Place, Write
+from reshard.core.errors import ReshardError, UnsupportedError
+from reshard.storage.places import Place, Write, cannot_replace
 
 # Leaves room for the rest of a draft's name within the 255 bytes that file systems allow.
 _STEM_LENGTH = 48
@@ -35,6 +35,18 @@ def discard(draft: Place) -> None:
             draft.remove_folder()
         else:
             draft.remove()
+
+
+def require_replacing(draft: Place, place: Place) -> None:
+    """Raise unless the files of a draft folder will be able to replace those in `place`."""
+    first, second = draft / ".trial", draft / ".tried"
+    first.touch()
+    second.touch()
+    try:
+        first.move(second)
+    except UnsupportedError:
+        raise cannot_replace(place) from None
+    second.remove()
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Literal
 
 from reshard.core.errors import damaged, printable
-from reshard.storage.places import Buffer, Place, ReadInto, Write
+from reshard.storage.places import Buffer, Place, ReadInto, Write, cannot_replace, tidy
 
 # Start writing back this often, so that the disk works while more is being written and the
 # final fsync finds little left to do.
@@ -21,6 +21,8 @@ _WRITEBACK_BYTES = 8 << 20
 # Small writes (zip headers, tiny tensors) are gathered up to this size.
 _BUFFER_BYTES = 256 << 10
 _SYNC_FILE_RANGE_WRITE = 2
+# How a mounted bucket says that it lacks an operation.
+_LACKING = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
 if _sync_file_range:
@@ -58,7 +60,7 @@ class LocalPlace(Place):
             for entry in listed:
                 with suppress(FileNotFoundError):  # just removed, or a dangling link
                     found[entry.name] = None if entry.is_dir() else entry.stat().st_size
-        return dict(sorted(found.items()))
+        return tidy(found)
 
     def _read(self, start: int, stop: int) -> bytes:
         with self._reading(), open(self.path, "rb") as file:
@@ -113,7 +115,24 @@ class LocalPlace(Place):
             with suppress(OSError):  # a private file stays private, where there are permissions
                 if target.kind() == "file":
                     shutil.copymode(target.path, self.path)
-            os.replace(self.path, target.path)
+            try:
+                os.replace(self.path, target.path)
+            except OSError as error:
+                if error.errno not in _LACKING:
+                    raise
+                self._move_by_copy(target)
+
+    def _move_by_copy(self, target: Place) -> None:
+        if target.kind():
+            raise cannot_replace(target) from None
+        self.afresh().copy(target)
+        try:
+            os.unlink(self.path)
+        except FileNotFoundError:  # it was removed meanwhile, so that it should not be moved
+            target.remove()
+            raise
+        except PermissionError:  # such a mount may also forbid deleting
+            pass
 
     def rename_folder(self, target: Place) -> bool:
         if os.path.islink(self.path):  # a relative one would lead elsewhere from there
@@ -156,7 +175,7 @@ class LocalPlace(Place):
             except OSError as error:
                 # Network file systems have nothing to sync here, and an unreadable parent
                 # folder cannot be opened.
-                if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):
+                if error.errno not in (errno.EINVAL, errno.EACCES, *_LACKING):
                     raise
 
 

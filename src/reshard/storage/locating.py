@@ -3,36 +3,71 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Any
+from urllib.parse import unquote
 
-from reshard.core.errors import StorageError, UnsupportedError
+from reshard.core.errors import ReshardError, StorageError, UnsupportedError
+from reshard.core.team import Team
 from reshard.storage.local import LocalPlace
 from reshard.storage.places import Place
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "hf": "hub"}
+_FILE_URI = re.compile(r"(?:file|local):(?://localhost(?=/)|//|(?=/))(.*)", re.DOTALL)
+
+
+def is_path(source: Any) -> bool:
+    return isinstance(source, str | bytes | os.PathLike | Place)
 
 
 def locate(path: Any, storage_options: Mapping[str, Any] | None = None) -> Place:
     """The place that a user's path or fsspec URL names."""
     if isinstance(path, Place):
         return path
-    if not isinstance(path, str | bytes | os.PathLike) or not os.fspath(path):
+    if not is_path(path) or not os.fspath(path):
         raise UnsupportedError(f"Expected a path or a URL, not {path!r:.80}.")
-    text = os.fsdecode(path).removeprefix("file://").removeprefix("local://")
+    text = os.fsdecode(path)
+    if uri := _FILE_URI.fullmatch(text):
+        return LocalPlace.from_path(_unescaped(uri[1]))
     return _remote(text, storage_options or {}) if "://" in text else LocalPlace.from_path(text)
 
 
-def _remote(url: str, options: Mapping[str, Any]) -> Place:
-    import fsspec  # which is slow to import
+def pinned_together(source: Any, storage_options: Mapping[str, Any] | None, team: Team) -> Any:
+    """Collective. A path as a place, at rank 0's revision where the storage keeps revisions."""
+    if team.size == 1:
+        return source
+    mine: Place | None = None
 
-    from reshard.storage.hub import HubPlace
-    from reshard.storage.remote import RemotePlace
+    def pin() -> tuple[str, Any]:
+        nonlocal mine
+        mine = locate(source, storage_options) if is_path(source) else None
+        if team.rank or mine is None:
+            return "", None
+        mine = mine.pinned()
+        return str(mine), mine.survey()
+
+    where, survey = team.decide(pin, lambda ranks: ranks[:1] * team.size)
+    return mine.pinned(survey) if mine and survey and str(mine) == where else mine or source
+
+
+def _unescaped(path: str) -> str:
+    """`Path.as_uri` escapes and fsspec does not, so `a%20b` is "a b" unless it exists as it is."""
+    parts = PurePath(path).parts
+    first = next((at for at, part in enumerate(parts) if unquote(part) != part), None)
+    if first is None or os.path.lexists(PurePath(*parts[: first + 1])):
+        return path
+    return unquote(path, errors="surrogateescape")
+
+
+def _remote(url: str, options: Mapping[str, Any]) -> Place:
+    from reshard.storage import chains  # fsspec is slow to import
 
     try:
-        fs, path = fsspec.url_to_fs(url, **options)
-        in_repository = fs.protocol == "hf" and not path.startswith("buckets/")
-        return HubPlace(fs, path) if in_repository else RemotePlace(fs, path)
+        return chains.resolve(url, options, locate)
+    except ReshardError:
+        raise
     except Exception as error:
         extra = _EXTRAS.get(url.partition("://")[0])
         remedy = "Check the URL and storage_options."

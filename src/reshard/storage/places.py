@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import Literal
+from typing import Any, Literal, NoReturn
 
-from reshard.core.errors import ReshardError, StorageError, damaged, printable
+from reshard.core.errors import ReshardError, StorageError, UnsupportedError, damaged, printable
 
 Buffer = bytes | bytearray | memoryview
 #: Fills a buffer from an offset, completely, or raises.
@@ -17,6 +18,8 @@ ReadInto = Callable[[int, memoryview], None]
 Write = Callable[[Buffer], None]
 
 _COPY_BYTES = 16 << 20
+# What macOS leaves in the folders and archives that it touches. The draft of `_x` is not of those.
+_CLUTTER = re.compile(r"\._(?!.*\.draft$).*|\.DS_Store|__MACOSX")
 _REMEDIES = {
     errno.ENOENT: "Check the path, and that every rank can see it.",
     errno.ENOSPC: "Free some space, or write somewhere else.",
@@ -146,6 +149,21 @@ class Place(Source):
                 self._seen = self._stat()
         return self._seen[0]
 
+    def version(self) -> Hashable:
+        """Of the content at the first look, or None if the storage does not tell."""
+        self.size()
+        return self._seen and self._seen[1]
+
+    def pinned(self, survey: Any = None) -> Place:
+        """The same path at one revision for good, where the storage keeps revisions.
+
+        Given another process's `survey`, it is that one's revision.
+        """
+        return self
+
+    def survey(self) -> Any:
+        """What spares other processes from asking the storage about a pinned place again."""
+
     def confirm(self) -> None:
         with self._reading():
             if self._seen not in (None, self._stat()):
@@ -186,7 +204,7 @@ class Place(Source):
 
     @abstractmethod
     def entries(self) -> dict[str, int | None]:
-        """The folder's content now, by name: a file's size, or None for a folder."""
+        """The folder's content now, by name: a file's size, or None for a folder. See `tidy`."""
 
     @abstractmethod
     def create(self) -> AbstractContextManager[Write]:
@@ -216,6 +234,7 @@ class Place(Source):
         """Give the file another name in the same storage, in place of any file of that name.
 
         A reader of `target` sees the old bytes or the new. It fails if the file has been removed.
+        Storage that cannot replace a file so raises `cannot_replace`, with nothing changed.
         """
 
     def copy(self, target: Place) -> None:
@@ -244,3 +263,33 @@ class Place(Source):
 
     def sync_folder(self) -> None:
         """Make the names in the folder durable."""
+
+
+class ReadOnlyPlace(Place):
+    """In storage that is never written."""
+
+    remote = True
+    #: What it is, as in "an archive".
+    storage: str
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise UnsupportedError(
+            f"{self.storage} can only be read.",
+            "Write to a folder or an object store, and pack or publish the result from there.",
+            self,
+        )
+
+    create = move = remove = make_folder = _refuse
+
+
+def tidy(found: dict[str, int | None]) -> dict[str, int | None]:
+    """A listing as `entries` gives it: sorted, and without the files that macOS adds."""
+    return {name: found[name] for name in sorted(found) if not _CLUTTER.fullmatch(name)}
+
+
+def cannot_replace(target: Place) -> UnsupportedError:
+    return UnsupportedError(
+        "this storage cannot rename, so what is there cannot be replaced atomically.",
+        "It is unchanged. Write to a new name or, for a mounted bucket, to the bucket's URL.",
+        target,
+    )

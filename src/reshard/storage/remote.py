@@ -2,84 +2,99 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
+from datetime import datetime, timezone
+from email.utils import parsedate_to_datetime
 from typing import Any, Literal
 
-import fsspec
-from fsspec.implementations.cached import CachingFileSystem
-from fsspec.implementations.dirfs import DirFileSystem
-
 from reshard.core.errors import ReshardError, printable
-from reshard.storage.places import Buffer, Place, Write
+from reshard.storage.clients import Client
+from reshard.storage.places import Buffer, Place, Write, cannot_replace, tidy
 
-# One part of a multipart upload. S3 allows 10,000 parts, so one file can reach 160 GB.
-_PART_BYTES = 16 << 20
-_VERSION_KEYS = ("ETag", "etag", "generation", "blob_id", "mtime", "created")
+#: One part of a multipart upload. S3 allows 10,000 parts, so one file can reach 160 GB.
+PART_BYTES = 16 << 20
+# What clients call a file's version, and failing that, the time of its last change.
+_VERSIONS = ("ETag", "etag", "generation", "blob_id", "xet_hash")
+_TIMES = ("mtime", "modify", "Last-Modified", "LastModified", "modificationTime", "created")
+# With a little to spare, since a kernel stamps files by a clock that lags by up to a tick.
+_SECOND = 1.02
+# A time further ahead than this comes from a wrong clock, and waiting for it would prove nothing.
+_MOST_WAIT = 3
 
 
 class RemotePlace(Place):
     remote = True
 
-    def __init__(self, fs: fsspec.AbstractFileSystem, path: str) -> None:
+    def __init__(self, client: Client, path: str) -> None:
         super().__init__(path.rstrip("/") or path)
-        self._given, self.in_object_store = fs, _is_object_store(fs)
-        # A save replaces hidden files, such as `.metadata`, in place, so a cached one is stale.
-        self.fs = fs.fs if isinstance(fs, CachingFileSystem) and self.name[:1] == "." else fs
+        self.client, self.fs = client, client.fs
+        self.in_object_store = client.traits.whole_uploads
 
     def __str__(self) -> str:
         return printable(self.fs.unstrip_protocol(self.path))
 
     def _at(self, path: str) -> RemotePlace:
-        return RemotePlace(self._given, path)
+        return type(self)(self.client, path)
 
     def _info(self) -> dict[str, Any]:
-        self.fs.invalidate_cache(self.path)
-        return self.fs.info(self.path)
+        return self.client.fresh("info", self.path)
 
     def _stat(self) -> tuple[int, Hashable]:
         info = self._info()
         if info["type"] == "directory":
             raise IsADirectoryError(self.path)
-        return info["size"], next((str(info[key]) for key in _VERSION_KEYS if key in info), None)
+        if wait := _rest_of_its_second(info):
+            time.sleep(wait)
+            info = self._info()
+        known = (str(info[key]) for key in (*_VERSIONS, *_TIMES) if info.get(key))
+        return info["size"], next(known, None)
 
     def kind(self) -> Literal["file", "folder"] | None:
-        with self._errors("look at"), suppress(FileNotFoundError):
+        with self._errors("look at"), suppress(FileNotFoundError, NotADirectoryError):
             return "folder" if self._info()["type"] == "directory" else "file"
         return None
 
     def entries(self) -> dict[str, int | None]:
         found: dict[str, int | None] = {}
         with self._errors("list"), suppress(FileNotFoundError):
-            self.fs.invalidate_cache(self.path)
-            for info in self.fs.ls(self.path, detail=True):
-                if (path := info["name"].rstrip("/")) != self.path:
+            for info in self.client.fresh("ls", self.path, detail=True):
+                if (path := info["name"].rstrip("/")) == self.path:
+                    continue
+                with suppress(FileNotFoundError):  # a link that leads nowhere
+                    is_link = info["type"] == "link" or info.get("islink")
+                    info = self._at(path)._info() if is_link else info
                     size = None if info["type"] == "directory" else info["size"]
                     found[path.rpartition("/")[2]] = size
-        return dict(sorted(found.items()))
+        return tidy(found)
 
     def _read(self, start: int, stop: int) -> bytes:
-        with self._reading():
-            if self.fs.async_impl or type(self.fs).cat_file is not _GENERIC_CAT:
+        with self._reading(), self.client.turn():
+            if self.client.traits.ranges:
                 return self.fs.cat_file(self.path, start=start, end=stop)
-            # The generic `cat_file` reads ahead by megabytes, which would download weights.
             with self.fs.open(self.path, "rb", cache_type="none") as file:
                 file.seek(start)
                 return file.read(stop - start)
 
     @contextmanager
     def create(self) -> Iterator[Write]:
+        def write(data: Buffer) -> None:
+            with turn():
+                file.write(data)
+
+        turn = self.client.turn
+        options = {"block_size": PART_BYTES, **dict(self.client.traits.writing)}
         with self._errors("write"):
             # Not a `with` block: leaving one commits what was written, even on an exception.
-            file = self.fs.open(self.path, "wb", block_size=_PART_BYTES)
+            file = self.client.call(self.fs.open, self.path, "wb", **options)
             try:
-                yield file.write
-                file.close()
+                yield write
+                with turn():
+                    file.close()
             except BaseException:
-                with suppress(Exception):
-                    file.discard()
-                with suppress(AttributeError):
-                    file.closed = True  # or its finaliser would upload the rest
+                with turn():
+                    _abandon(file)
                 if not self.in_object_store:
                     with suppress(ReshardError):
                         self.remove()
@@ -88,47 +103,74 @@ class RemotePlace(Place):
     def put(self, data: Buffer) -> None:
         if self.in_object_store:
             with self._errors("write"):
-                self.fs.pipe_file(self.path, bytes(data))
+                self.client.call(self.fs.pipe_file, self.path, bytes(data))
         else:  # a file on an SFTP or HDFS server shows while it is being written
             super().put(data)
 
+    def _copied_by_the_store(self, target: Place) -> bool:
+        if self.client.traits.copies:
+            with target._errors("write"), suppress(NotImplementedError):
+                self.client.fresh("cp_file", self.path, target.path)
+                return True
+        return False
+
     def copy(self, target: Place) -> None:
-        if self.in_object_store:
-            with target._errors("write"):
-                self.fs.cp_file(self.path, target.path)
-        else:
+        if not self._copied_by_the_store(target):
             super().copy(target)
 
     def move(self, target: Place) -> None:
-        with target._errors("write"):
-            if type(self.fs).mv is _GENERIC_MV:  # which takes a name such as run[1] for a pattern
-                self.fs.cp_file(self.path, target.path)
-                self.fs.rm_file(self.path)
-            else:
-                self.fs.mv(self.path, target.path)
+        with target._errors("write"), self.client.turn():
+            if self.client.rename(self.path, target.path):
+                return
+            if not self._copied_by_the_store(target):
+                if not self.in_object_store and target.kind():
+                    raise cannot_replace(target)
+                Place.copy(self.afresh(), target)
+            self.client.call(self.fs.rm_file, self.path)
 
     def remove(self) -> None:
-        with self._errors("remove"), suppress(FileNotFoundError):
-            self.fs.rm_file(self.path)
+        with self._errors("remove"):
+            try:
+                self.client.call(self.fs.rm_file, self.path)
+            except FileNotFoundError:
+                pass
+            except Exception:  # FTP and the Hub have other errors for a file that is not there
+                if self.kind():
+                    raise
 
     def make_folder(self) -> None:
         # Object stores need no folders, and asking for one there may try to create the bucket.
-        if not self.in_object_store:
+        if self.client.traits.folders and self.kind() != "folder":
             with self._errors("create"):
-                self.fs.makedirs(self.path, exist_ok=True)
+                try:
+                    self.client.call(self.fs.makedirs, self.path, exist_ok=True)
+                except Exception:  # another rank may have made it meanwhile
+                    if self.kind() != "folder":
+                        raise
 
     def remove_folder(self) -> None:
-        if not self.in_object_store:
-            with suppress(OSError):
-                self.fs.rmdir(self.path)
+        if self.client.traits.folders:
+            with suppress(Exception):
+                self.client.call(self.fs.rmdir, self.path)
 
 
-def _is_object_store(fs: fsspec.AbstractFileSystem) -> bool:
-    """Their clients are the asynchronous ones, but for that of the `sshfs` package."""
-    while isinstance(fs, CachingFileSystem | DirFileSystem):
-        fs = fs.fs
-    return fs.async_impl and "ssh" not in fs.protocol
+def _abandon(file: Any) -> None:
+    """Leave an open file so that its finaliser sends nothing, on whichever thread that runs."""
+    with suppress(Exception):
+        getattr(file, "discard", file.close)()
+    with suppress(AttributeError):
+        file.closed = True
 
 
-_GENERIC_CAT = fsspec.AbstractFileSystem.cat_file
-_GENERIC_MV = fsspec.AbstractFileSystem.mv
+def _rest_of_its_second(info: dict[str, Any]) -> float:
+    """SFTP, FTP and HTTP count whole seconds, so a second write within one would not show."""
+    changed = info.get("mtime")
+    with suppress(ValueError):
+        if "modify" in info:
+            changed = datetime.strptime(info["modify"], "%Y%m%d%H%M%S").replace(tzinfo=timezone.utc)
+        elif "Last-Modified" in info:
+            changed = parsedate_to_datetime(info["Last-Modified"])
+    if not isinstance(changed, datetime) or changed.microsecond:
+        return 0
+    wait = changed.timestamp() + _SECOND - time.time()
+    return wait if 0 < wait < _MOST_WAIT else 0

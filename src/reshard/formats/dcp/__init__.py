@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from reshard.core.errors import DamageError
+from reshard.core.errors import DamageError, StorageError
 from reshard.core.findings import Finding
 from reshard.core.index import Index
 from reshard.formats import lengths
-from reshard.formats.dcp import foreign, own
+from reshard.formats.dcp import commit, foreign, own
 from reshard.storage.places import Place
+from reshard.storage.threads import run_requests
 
 _DATA_SUFFIX = ".distcp"
 # A checkpoint has a folder for each top-level entry, and the first few tell whether this is one.
@@ -36,25 +37,51 @@ def folder_of(file: Place) -> Place | None:
     return above if in_entry else file.parent
 
 
+def uncommitted(folder: Place) -> commit.Listing | None:
+    """The folder's files, if it has no metadata and has data files that were written for it."""
+    if commit.is_committed(folder) or commit.has_metadata(found := folder.entries()):
+        return None
+    if any(name.endswith(_DATA_SUFFIX) for name in found):
+        return found
+    inner = _inner(folder, found)
+    for one, listed in zip(inner, run_requests(_listed, inner, folder.remote)):
+        found |= {f"{one.name}/{name}": size for name, size in listed.items()}
+    return found if commit.has_own_files(found) else None
+
+
 def require_committed(folder: Place) -> None:
-    """Raise for a folder with no metadata whose data files show that a save began in it."""
-    inner = [folder / name for name, size in folder.entries().items() if size is None]
+    """Raise for a folder whose sub-folders have data files, and none of them any metadata."""
+    inner = _inner(folder, folder.entries())
+    if not any(map(_is_committed, inner)) and any(map(_has_data, inner)):
+        raise lacks_metadata(folder)
+
+
+def lacks_metadata(folder: Place) -> DamageError:
     if _has_data(folder) and _is_committed(folder.parent):
-        raise DamageError(
+        return DamageError(
             "it has data files and no .metadata, so it is an unfinished save or one entry of the "
             "checkpoint around it.",
             f"Open {folder.parent} instead.",
             folder,
         )
-    inner = inner[:_FOLDERS_SEARCHED]
-    entries = not any(map(_is_committed, inner))
-    if _has_data(folder) or (entries and any(map(_has_data, inner))):
-        raise DamageError(
-            "it has DCP data files and no .metadata, so the save never committed, or that hidden "
-            "file was not copied (`cp dir/*` skips it).",
-            "Copy .metadata too, or use an earlier checkpoint.",
-            folder,
-        )
+    return DamageError(
+        "it has DCP data files and no .metadata, so the save never committed, or that hidden "
+        "file was not copied (`cp dir/*` skips it).",
+        "Copy .metadata too, or use an earlier checkpoint. Any other file in the folder opens by "
+        "its own path.",
+        folder,
+    )
+
+
+def _inner(folder: Place, found: commit.Listing) -> list[Place]:
+    return [folder / name for name, size in found.items() if size is None][:_FOLDERS_SEARCHED]
+
+
+def _listed(folder: Place) -> commit.Listing:
+    try:
+        return folder.entries()
+    except StorageError:  # someone else's, and closed to us
+        return {}
 
 
 def _is_committed(folder: Place) -> bool:

@@ -20,7 +20,7 @@ from typing import Literal
 
 from zlib_ng.zlib_ng import crc32
 
-from reshard.core.errors import ReshardError, StorageError, count, listing
+from reshard.core.errors import ReshardError, StorageError, UnsupportedError, count, listing
 from reshard.core.progress import log
 from reshard.formats.dcp.contents import METADATA
 from reshard.storage.places import Buffer, Place
@@ -130,7 +130,11 @@ class Attempt:
         found = self.confirm(files)
         self._allowed()
         self._in_doubt = True  # a move that reports a failure may have taken effect
-        self._draft.move(place / METADATA)
+        try:
+            self._draft.move(place / METADATA)
+        except UnsupportedError:  # unless the storage would not even try
+            self._in_doubt = False
+            raise
         place.sync_folder()
         try:
             _remove(place, _disposable(place, found, obsolete) - {*files, self._claim.name})
@@ -216,6 +220,10 @@ def has_own_files(found: Listing) -> bool:
 
 def has_metadata(found: Listing) -> bool:
     return METADATA in found or any(map(_STOCK_METADATA.fullmatch, found))
+
+
+def is_claimed(found: Listing) -> bool:
+    return bool(_claims(found))
 
 
 def is_claimed_by_a_run(found: Listing) -> bool:

@@ -226,10 +226,11 @@ def write(place: Place, folder: Folder, team: Team, meter: Meter, memory: int) -
 
 def _publish(draft: Place, place: Place, names: Collection[str]) -> None:
     draft.sync_folder()
-    if place.kind() is None and not place.remote:
-        draft.move(place)
+    if (is_new := place.kind() is None) and draft.rename_folder(place):
         place.parent.sync_folder()
         return
+    if not (is_new or place.in_object_store):
+        drafts.require_replacing(draft, place)
     # The old weights go first, so that no crash leaves some old shards among the new. A single
     # file is replaced in one step.
     place.make_folder()

@@ -22,6 +22,7 @@ from reshard.naming.choices import Choices
 from reshard.naming.resolution import Resolution
 from reshard.naming.targets import MODEL, Target
 from reshard.offline.opening import Despite
+from reshard.storage.locating import pinned_together
 from reshard.training.layouts.tensors import local_of
 from reshard.training.live import capture, census, entries
 from reshard.training.live.entries import Entries
@@ -98,6 +99,7 @@ def load(
         return plan
 
     with phase("load: open"), collector_paused():
+        source = pinned_together(source, storage_options, team)
         (target, own, given), (everyone, agreed) = agree(team, describe, _summary, _merge)
         found = sources.resolve(given, agreed, hints, _memory_of(target), team)
     with phase("load: check"):

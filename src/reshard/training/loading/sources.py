@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
@@ -23,7 +22,7 @@ from reshard.formats.rank_files import flat, units
 from reshard.offline import checkpoint, masters
 from reshard.offline.checkpoint import Checkpoint
 from reshard.offline.opening import Opened
-from reshard.storage.places import Place
+from reshard.storage.locating import is_path
 from reshard.training.layouts.local import Local
 from reshard.training.live import capture, census, entries
 from reshard.training.live.capture import Captured, Shared
@@ -76,9 +75,9 @@ def open_source(
     """`adapters` names those of the target. `options` are those of `reshard.open`."""
     if source is None:
         return Given()
-    if isinstance(source, Checkpoint | str | bytes | os.PathLike | Place):
-        is_path = adapters and not isinstance(source, Checkpoint)
-        found = adapter_folders.opened(source, adapters, options) if is_path else None
+    if isinstance(source, Checkpoint) or is_path(source):
+        look = adapters and is_path(source)
+        found = adapter_folders.opened(source, adapters, options) if look else None
         return Given(found or checkpoint.opened(source, **options))
     state = tree.plain(source)
     if not (isinstance(state, dict | list | tuple) or hasattr(state, "state_dict")):
