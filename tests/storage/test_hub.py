@@ -1,79 +1,23 @@
 """`hf://` through the real client library, against a small Hub on 127.0.0.1."""
 
-import hashlib
 import json
-import re
-import threading
 
+import hub as imitation
 import numpy as np
 import pytest
 import stored
-from huggingface_hub import HfFileSystem
+import torch
 from safetensors.numpy import save
-from werkzeug.serving import make_server
-from werkzeug.wrappers import Request, Response
 
 import reshard
 
 _URL = "hf://org/tiny"
 
 
-class Hub:
-    """One repository, `org/tiny`. Each commit is a dict of files."""
-
-    def __init__(self):
-        self.commits, self.api_calls, self.downloaded = {}, 0, 0
-        self.server = make_server("127.0.0.1", 0, Request.application(self.answer), threaded=True)
-        self.options = {"endpoint": f"http://127.0.0.1:{self.server.port}", "token": False}
-        threading.Thread(target=self.server.serve_forever, args=(0.01,), daemon=True).start()
-
-    def push(self, files):
-        self.head = f"{len(self.commits):040x}"
-        self.commits[self.head] = files
-
-    def _files(self, revision):
-        return self.commits[self.head if revision == "main" else revision]
-
-    def answer(self, request):
-        if found := re.fullmatch("/org/tiny/resolve/([^/]+)/(.+)", request.path):
-            data = self._files(found[1])[found[2]]
-            part = data[slice(*request.range.ranges[0])] if request.range else data
-            self.downloaded += len(part)
-            return Response(part, 206 if request.range else 200)
-        self.api_calls += 1
-        if found := re.fullmatch("/api/models/org/tiny/tree/([^/]+)/?(.*)", request.path):
-            listing = self._listing(self._files(found[1]), f"{found[2]}/".lstrip("/"))
-            return Response(json.dumps(listing))
-        if found := re.fullmatch("/api/models/org/tiny(?:/revision/(.+))?", request.path):
-            sha = found[1] if found[1] in self.commits else self.head
-            return Response(json.dumps({"id": "org/tiny", "sha": sha}))
-        return Response("", 404, {"X-Error-Code": "RepoNotFound"})
-
-    def _listing(self, files, folder):
-        listed = {}
-        for path in (path for path in files if path.startswith(folder)):
-            name, is_folder, _ = path.removeprefix(folder).partition("/")
-            listed[name] = {
-                "type": "directory" if is_folder else "file",
-                "path": folder + name,
-                "size": len(files[path]),
-                "oid": hashlib.sha1(files[path]).hexdigest(),
-            }
-        return list(listed.values())
-
-
 @pytest.fixture
 def hub(monkeypatch):
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
-    made = Hub()
-    made.push({})
-    # No test may go on if this client would download from anywhere but here.
-    download = HfFileSystem(**made.options).url("org/tiny/x")
-    assert download.startswith(made.options["endpoint"])
-    yield made
-    made.server.shutdown()
+    with imitation.serving(monkeypatch) as served:
+        yield served
 
 
 def _sharded(seed, shards=12):
@@ -128,3 +72,50 @@ def test_what_is_not_there_is_named(hub, url):
     hub.push({"config.json": b"{}"})
     with pytest.raises(reshard.StorageError, match="absent"):
         reshard.open(url, storage_options=hub.options)
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    monkeypatch.setattr("reshard.storage.hub.sleep", (waited := []).append)
+    return waited
+
+
+@pytest.mark.parametrize("at", ["/api/models/org/tiny", "/tree/", "/resolve/"])
+def test_too_many_requests_are_made_again_when_the_hub_says(hub, waits, at):
+    weights, files = _sharded(0, 1)
+    hub.push(files)
+    hub.busy_at, hub.busy = at, [{"Retry-After": "7"}, {"RateLimit": '"api";r=0;t=9'}, {}]
+    assert stored.read(_URL, hub.options) == stored.flat(weights)
+    assert waits == [7, 9, 4]
+
+
+@pytest.mark.parametrize("seconds", ["0", "200", "86400"])
+def test_a_hub_that_stays_busy_is_given_up_on(hub, waits, seconds):
+    hub.busy = [{"Retry-After": seconds}] * 50
+    with pytest.raises(reshard.StorageError, match=r"(?s)429.*HF_TOKEN"):
+        reshard.open(_URL, storage_options=hub.options)
+    assert sum(waits) <= 330 and len(waits) < 9
+
+
+def _load(url, options):
+    target = {"w": torch.zeros(5, 3), "b": torch.zeros(3, dtype=torch.float64)}
+    with pytest.MonkeyPatch.context() as patch:
+        imitation.allow(patch)
+        reshard.load(url, {"model": target}, storage_options=options, share_reads=False)
+    return stored.flat({name: value.numpy() for name, value in target.items()})
+
+
+def test_ranks_share_one_commit_and_its_listing(hub, ranks, tmp_path):
+    for version in (1, 2):
+        stored.save(tmp_path / f"{version}/c", stored.state(version))
+    hub.push(stored.files(tmp_path / "1"))
+    hub.api_calls = 0
+
+    def push():  # once rank 0 has asked for the commit
+        if hub.api_calls == 2:
+            hub.push(stored.files(tmp_path / "2"))
+
+    hub.after_call = push
+    loaded = ranks(2).run(_load, f"{_URL}/c", hub.options)
+    assert loaded == [stored.flat(stored.state(1)["model"])] * 2
+    assert hub.api_calls == 4

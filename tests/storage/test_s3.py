@@ -9,6 +9,7 @@ import torch.distributed as dist
 from s3 import refusal
 
 import reshard
+from reshard.storage.locating import locate
 
 _MB = 1 << 20
 
@@ -55,6 +56,26 @@ def test_large_files_go_up_in_parts_and_come_down_in_parallel_ranges(s3):
     with s3.watching() as traffic:
         assert np.array_equal(tensor[_MB + 5 : _MB + 9].numpy(), values["a"][_MB + 5 : _MB + 9])
     assert traffic.received == _MB // 2  # one checksummed block
+
+
+def test_the_parts_of_one_file_go_up_side_by_side_and_few_at_a_time(s3, monkeypatch):
+    monkeypatch.setattr("reshard.storage.s3._slots", lambda _, two=threading.Semaphore(2): two)
+    data = np.random.default_rng(0).bytes(49 * _MB)
+    flying, most = [], []
+
+    def count(call, carry_out):
+        flying.append(call)
+        most.append(len(flying))
+        try:
+            return carry_out()
+        finally:
+            flying.remove(call)
+
+    overlap, met = _overlap(s3, "PUT", "one")
+    with overlap, s3.hooked(count), locate(s3.url("one"), s3.options).create() as write:
+        write(data[:5])
+        write(data[5:])
+    assert met == [True] and max(most) == 2 and s3.fs.cat_file(f"{s3.name}/one") == data
 
 
 def test_a_failed_part_leaves_no_upload_open_and_the_old_checkpoint(s3, url):

@@ -144,8 +144,10 @@ class Bucket:
         return self.fs.list_multipart_uploads(self.name)
 
     def empty(self):
-        if keys := self.keys():
-            self.fs.rm([f"{self.name}/{key}" for key in keys])
+        if keys := self.keys():  # not `rm`, which takes a name such as run[1] for a pattern
+            self.fs.call_s3(
+                "delete_objects", Bucket=self.name, Delete={"Objects": [{"Key": k} for k in keys]}
+            )
 
     @contextmanager
     def hooked(self, hook):

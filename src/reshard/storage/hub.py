@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import re
 import threading
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
+from time import sleep
 from typing import Any
 
 from huggingface_hub import HfApi, constants, hf_hub_url
@@ -181,7 +181,7 @@ def _patiently(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
                     "Try again later. With a token (HF_TOKEN) the limit is higher.",
                 ) from error
         log.warning("The Hub answers 429, too many requests. Trying again in %.0f s.", wait)
-        time.sleep(wait)
+        sleep(wait)
         waited += wait
 
 

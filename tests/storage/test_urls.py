@@ -1,0 +1,119 @@
+"""What is particular to caches, archives, HTTP servers and `file:` URIs."""
+
+import os
+import tarfile
+import zipfile
+
+import numpy as np
+import pytest
+import stored
+import stores
+from safetensors.numpy import save_file
+
+import reshard
+from reshard.storage.local import LocalPlace
+from reshard.storage.locating import locate
+
+_MB = 1 << 20
+
+
+@pytest.fixture(autouse=True)
+def _here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+
+
+def _write(path, version, count=4, size=16):
+    random = np.random.default_rng(version)
+    weights = {f"w{n}": random.integers(0, 256, size, np.uint8) for n in range(count)}
+    path.parent.mkdir(exist_ok=True)
+    save_file(weights, path)
+    os.utime(path, (version, version))
+    return stored.flat(weights)
+
+
+def test_a_cache_downloads_a_version_once_and_keeps_only_the_newest(tmp_path):
+    options = {"filecache": {"cache_storage": "cache"}}
+    with stores.web_server(tmp_path) as (address, fetched):
+        for version in (1, 2):
+            weights = _write(tmp_path / "m.safetensors", version)
+            for _ in range(2):
+                assert stored.read(f"filecache::{address}/m.safetensors", options) == weights
+            assert len(fetched) == version and len(stored.files("cache")) == 1
+
+
+def test_a_cache_that_is_cut_short_or_cannot_be_written_is_only_slow(tmp_path):
+    weights, url = _write(tmp_path / "m", 1), f"simplecache::file://{tmp_path}/m"
+    assert stored.read(url, {"cache_storage": "cache"}) == weights
+    (block,) = stored.files("cache")
+    os.truncate(f"cache/{block}", 9)
+    assert stored.read(url, {"cache_storage": "cache"}) == weights
+    assert stored.read(url, {"cache_storage": "m/not-a-folder"}) == weights
+
+
+def test_a_server_without_ranges_sends_a_file_once(tmp_path):
+    weights = _write(tmp_path / "m", 1)
+    with stores.web_server(tmp_path, ranges=False) as (address, fetched):
+        assert stored.read(f"{address}/m") == weights and fetched == ["/m"]
+
+
+def test_a_second_write_within_a_servers_whole_second_is_noticed(tmp_path):
+    with stores.web_server(tmp_path, ranges=False) as (address, _):
+        (tmp_path / "m").write_bytes(b"old")
+        (file := locate(f"{address}/m")).size()
+        (tmp_path / "m").write_bytes(b"new")
+        with pytest.raises(reshard.StorageError, match="replaced"):
+            file.confirm()
+
+
+def test_a_server_that_is_down_is_not_a_missing_file(tmp_path):
+    with stores.web_server(tmp_path) as (address, _):
+        pass
+    with pytest.raises(reshard.StorageError, match="cannot look at it"):
+        reshard.open(f"{address}/m")
+
+
+@pytest.mark.parametrize(("name", "how"), [("a.zip", zipfile.ZIP_DEFLATED), ("a.tar.gz", "gz")])
+def test_a_compressed_archive_is_read_once_in_any_order(tmp_path, monkeypatch, name, how):
+    weights = _write(tmp_path / "f/m", 1, count=8, size=_MB)
+    stores.pack(tmp_path / "f", tmp_path / name, how)
+    spans, read = [], LocalPlace._read
+    monkeypatch.setattr(LocalPlace, "_read", lambda s, a, b: spans.append(b - a) or read(s, a, b))
+    opened = reshard.open(f"{name[2:5]}://m::{name}")
+    assert stored.flat({key: opened[key] for key in sorted(opened, reverse=True)}) == weights
+    assert sum(spans) < 1.1 * os.path.getsize(name)
+
+
+def test_links_in_a_tar_are_followed_and_the_options_may_name_it(tmp_path):
+    weights = _write(tmp_path / "f/blob", 1)
+    (tmp_path / "f/c").mkdir()
+    os.symlink("../blob", "f/c/model.safetensors")
+    os.symlink("loop", "f/c/loop")
+    os.link("f/blob", "f/hard")
+    with tarfile.open("a.tar", "w") as archive:
+        archive.add("f")
+    assert (
+        stored.read("tar://f/c::a.tar") == stored.read("tar://f/hard", {"fo": "a.tar"}) == weights
+    )
+
+
+@pytest.mark.parametrize(("name", "how"), [("a.zip", 0), ("a.tar", ""), ("a.tar.gz", "gz")])
+def test_an_archive_that_is_missing_or_cut_short_is_named(tmp_path, name, how):
+    with pytest.raises(reshard.StorageError, match="no such archive"):
+        reshard.open(f"{name[2:5]}://m::{name}")
+    _write(tmp_path / "f/m", 1, size=9999)
+    stores.pack(tmp_path / "f", tmp_path / name, how)
+    os.truncate(name, 20_000)
+    with pytest.raises(reshard.DamageError, match=name):
+        stored.read(f"{name[2:5]}://m::{name}")
+
+
+@pytest.mark.parametrize("start", ["file:", "file://", "file://localhost", "local://"])
+def test_a_file_uri_names_a_local_path(tmp_path, start):
+    (tmp_path / "as%20is").mkdir()
+    for name in ("a%20b", "as%20is"):
+        stored.save(f"{start}{tmp_path}/{name}/c", stored.state(1))
+    assert sorted(str(path.relative_to(tmp_path)) for path in tmp_path.glob("*/c")) == [
+        "a b/c",
+        "as%20is/c",
+    ]
