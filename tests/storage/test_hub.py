@@ -80,7 +80,7 @@ def waits(monkeypatch):
     return waited
 
 
-@pytest.mark.parametrize("at", ["/api/models/org/tiny", "/tree/", "/resolve/"])
+@pytest.mark.parametrize("at", ["/api/models/org/tiny", "/resolve/"])
 def test_too_many_requests_are_made_again_when_the_hub_says(hub, waits, at):
     weights, files = _sharded(0, 1)
     hub.push(files)

@@ -59,7 +59,8 @@ def test_large_files_go_up_in_parts_and_come_down_in_parallel_ranges(s3):
 
 
 def test_the_parts_of_one_file_go_up_side_by_side_and_few_at_a_time(s3, monkeypatch):
-    monkeypatch.setattr("reshard.storage.s3._slots", lambda _, two=threading.Semaphore(2): two)
+    two = threading.Semaphore(2)
+    monkeypatch.setattr("reshard.storage.s3._slots", lambda _: two)
     data = np.random.default_rng(0).bytes(49 * _MB)
     flying, most = [], []
 
