@@ -159,6 +159,7 @@ def _serve(
                 failures.append(error)
             yield rank, memory[: lengths[rank]]
 
+    team.connect(inbox.keys() | orders.keys())
     team.swap(inbox, messages())
     if failures:
         raise failures[0]

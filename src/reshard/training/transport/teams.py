@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import os
 import pickle
+import resource
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -32,7 +33,9 @@ Group = Any  # a `ProcessGroup`, or None for the default one
 # torch's own default for gloo. The timeout of the program's group is used where it can be found,
 # but that is set for a training step: a background save that all ranks have joined gets this too.
 _TIMEOUT = timedelta(minutes=30)
-_TO_LEADER, _FROM_LEADER, _DATA, _NEVER_SENT = range(4)
+_TO_LEADER, _FROM_LEADER, _DATA, _GREETING, _NEVER_SENT = range(5)
+# What a gloo group opens beside its connections, with a few to spare.
+_OTHER_DESCRIPTORS = 16
 
 _lines: WeakKeyDictionary[Any, dict[Hashable, _Line]] = WeakKeyDictionary()
 
@@ -48,9 +51,11 @@ def team_for(group: Group, collective: bool, background: bool = False) -> Team:
     known, key = _lines.setdefault(group, {}), (os.getpid(), background)
     if key not in known or known[key].broken:
         with _connecting():
-            name = [fresh_name()]
-            dist.broadcast_object_list(name, dist.get_global_rank(group, 0), group)
-            known[key] = _Line(name[0], rank, size, _timeout(group))
+            leaders: list[Any] = [(fresh_name(), _spare_descriptors())]
+            dist.broadcast_object_list(leaders, dist.get_global_rank(group, 0), group)
+            name, spare = leaders[0]
+            _require_descriptors(size, spare)
+            known[key] = _Line(name, rank, size, _timeout(group))
     return Ranks(known[key], _timeout(group), background)
 
 
@@ -69,6 +74,24 @@ def team_among(ranks: tuple[int, ...], name: str) -> Team:
 def fresh_name() -> str:
     """A restarted job may find the last one's addresses in the store, under any fixed name."""
     return f"reshard/{os.urandom(8).hex()}"
+
+
+def _spare_descriptors() -> int | None:
+    """How many more files this process may open, if there is a limit and that can be told."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(OSError):
+        return None if limit == resource.RLIM_INFINITY else limit - len(os.listdir("/dev/fd"))
+    return None
+
+
+def _require_descriptors(size: int, spare: int | None) -> None:
+    """gloo aborts the process if it cannot accept a connection."""
+    if spare is not None and spare < size + _OTHER_DESCRIPTORS:
+        raise UnsupportedError(
+            f"The first rank needs {size + _OTHER_DESCRIPTORS} file descriptors to reach the "
+            f"others, and may open only {spare} more.",
+            "Raise the limit (ulimit -n) before the job starts.",
+        )
 
 
 @contextmanager
@@ -118,19 +141,58 @@ class _Failure(NamedTuple):
 
 
 class _Line:
-    """The connections among a group's ranks, which are kept from one call to the next."""
+    """The connections among a group's ranks, which are kept from one call to the next.
+
+    Rank 0 is connected to all. Two other ranks connect only once they have bytes to swap.
+    """
 
     def __init__(self, name: str, rank: int, size: int, timeout: timedelta) -> None:
         self.rank, self.size, self.broken = rank, size, False
+        self._peers: set[int] = set()
         store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
-        self.gloo: Any = dist.ProcessGroupGloo(store, rank, size, timeout)
+        options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+        # The threads are for collectives, which this group never runs.
+        options._devices, options._timeout, options._threads = [_device()], timeout, 1
+        self.gloo: Any = dist.ProcessGroupGloo(store, rank, size, options)
+        self.connect([0] if rank else range(1, size))
+
+    def connect(self, peers: Iterable[int]) -> None:
+        """Each of `peers` names this rank in the same way.
+
+        Connecting blocks until both ends are at it. In rising order, no ranks wait in a circle.
+        """
+        for peer in sorted(set(peers) - self._peers):
+            greetings = [
+                self.gloo.recv(_one_byte(), peer, _GREETING),
+                self.gloo.send(_one_byte(), peer, _GREETING),
+            ]
+            self._peers.add(peer)
+            for work in greetings:
+                work.wait()
 
     def hang_up(self) -> None:
         """Fail the ranks that are waiting for this one. The next call connects anew."""
         self.broken = True
-        with suppress(RuntimeError):  # gloo has no `close`, but a timeout closes every connection
-            nothing = [torch.from_numpy(np.empty(1, np.uint8))]
-            self.gloo.recv_anysource(nothing, _NEVER_SENT).wait(timedelta(milliseconds=1))
+        for peer in self._peers:  # gloo has no `close`, but a timeout closes every connection
+            with suppress(RuntimeError):
+                self.gloo.recv(_one_byte(), peer, _NEVER_SENT).wait(timedelta(milliseconds=1))
+
+
+def _device() -> Any:
+    """The network interface that torch would choose, set to connect each pair on first use."""
+    gloo: Any = dist.ProcessGroupGloo
+    interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
+    create = gloo.create_default_device
+    if len(interface) > 1:
+        create = partial(gloo.create_device, interface=interface)
+    try:
+        return create(lazy_init=True)
+    except RuntimeError:  # gloo's TLS and libuv transports connect all pairs at once
+        return create(lazy_init=False)
+
+
+def _one_byte() -> list[torch.Tensor]:
+    return [torch.from_numpy(np.zeros(1, np.uint8))]
 
 
 class Ranks:
@@ -175,6 +237,11 @@ class Ranks:
         if isinstance(answer, _Failure):
             raise answer.error from (raised[0] if raised else None)
         return answer
+
+    def connect(self, peers: Iterable[int]) -> None:
+        """Comes before a `swap` with these ranks, each of which names this one."""
+        with self._talking():
+            self._line.connect(peers)
 
     def swap(self, inbox: dict[int, np.ndarray], outbox: Iterable[tuple[int, np.ndarray]]) -> None:
         """Receive bytes from some ranks while sending to others, one message at a time."""
