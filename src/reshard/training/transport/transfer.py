@@ -19,8 +19,10 @@ from reshard.training.transport import devices, exchange
 from reshard.training.transport.exchange import RemoteBlock
 from reshard.training.transport.teams import attempt
 
-# The unit in which ranks that need the same bytes divide the reading of them.
-_SHARE_BYTES = 16 << 20
+# The unit in which ranks that need the same bytes divide the reading of them. It is smaller for a
+# small state, so that each rank has a few, down to a size that is still worth a request.
+_SHARE_BYTES, _LEAST_SHARE_BYTES = 16 << 20, 256 << 10
+_SHARES_EACH = 4
 
 
 class Want(NamedTuple):
@@ -65,10 +67,14 @@ def batches(wants: Sequence[Want]) -> Iterator[list[Read]]:
 
 def run_shared(team: Team, wants: Sequence[Want], tick: Tick | None) -> None:
     """Collective. What several ranks want alike, one of them reads and passes on."""
+    unit = team.decide(
+        lambda: sum(want.nbytes for want in wants if want.common),
+        lambda totals: [_share_bytes(max(totals), team.size)] * team.size,
+    )
     slabs = [
         want.clip(box)
         for want in wants
-        for box in split(want.part.box, _SHARE_BYTES // want.part.view.element_size())
+        for box in split(want.part.box, unit // want.part.view.element_size())
     ]
     keys: list[tuple[Hashable, int] | None] = [
         ((s.label, s.part.box, s.part.view.dtype), s.nbytes) if s.common else None for s in slabs
@@ -82,6 +88,10 @@ def run_shared(team: Team, wants: Sequence[Want], tick: Tick | None) -> None:
         slab, block = slabs[number], RemoteBlock(owner, theirs, offered[number].dtype)
         passed.setdefault(owner, []).append(slab._replace(found=[block.piece(slab.part.box)]))
     exchange.run(team, batches(_in_turn(passed.values())), offered, tick)
+
+
+def _share_bytes(total: int, ranks: int) -> int:
+    return min(max(total // (_SHARES_EACH * ranks), _LEAST_SHARE_BYTES), _SHARE_BYTES)
 
 
 def _in_turn(by_reader: Iterable[list[Want]]) -> list[Want]:
