@@ -252,6 +252,12 @@ def pieces_of(tensor: LazyTensor) -> Collection[Piece]:
     return tensor._pieces
 
 
+class Spread(LazyTensor):
+    """A live tensor that some rank may not hold whole, even if this one does."""
+
+    __slots__ = ()
+
+
 def identity(tensor: LazyTensor) -> Hashable:
     """Equal for two tensors that are the same view of the same stored bytes: a tie."""
     if isinstance(tensor._pieces, PieceTable | _Untied) or not tensor._pieces:

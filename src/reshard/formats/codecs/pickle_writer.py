@@ -189,6 +189,13 @@ class _Pickler(pickle._Pickler):
         self.memoize(value)
 
     def _save_torch_tensor(self, value: Any) -> None:
+        if not torch_bridge.is_plain(value):
+            raise UnsupportedError(
+                f"{self._where} is stored as one pickle, which cannot hold the "
+                f"{type(value).__name__} ({value.layout}) inside it.",
+                "Keep a distributed tensor in a dict, list, tuple or deque, or make it a plain "
+                "dense tensor first.",
+            )
         parameter = isinstance(value, torch_bridge.require_torch().nn.Parameter)
         if parameter:
             self.write(name("torch._utils", "_rebuild_parameter") + pickle.MARK)
@@ -242,6 +249,7 @@ _SAVERS: dict[type, Any] = {
     TorchConstant: _Pickler._save_constant,
     LazyTensor: _Pickler._save_lazy,
     Array: _Pickler._save_lazy,
+    lazy.Spread: _Pickler._save_lazy,
     Opaque: _Pickler._save_record,
     Reference: _Pickler._save_reference,
     Deferred: lambda pickler, value: pickler.save(value.value()),

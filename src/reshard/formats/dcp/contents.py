@@ -51,7 +51,7 @@ class Node(NamedTuple):
     parent: int
     key: Any  # as JSON holds it; any other key is (its text, its pickle in hex)
     kind: str  # "dict", "list", "tuple", "tensor", "value" or "ranks"
-    form: str = ""  # a tensor's dtype; for a subclass of dict, an empty one's pickle in hex
+    form: str = ""  # a tensor's dtype; for a deque or a dict's subclass, an empty one pickled
     shape: Shape = ()  # for a list, a tuple or per-rank values, (length,)
     start: int = 0  # its rows in the table; tied tensors have the same
     stop: int = 0

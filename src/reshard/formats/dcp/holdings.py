@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import marshal
+from collections import deque
 from collections.abc import Collection, Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -88,6 +89,9 @@ class _Walk:
         elif _expands(value, path):
             if isinstance(value, dict):
                 nodes.append(Node(parent, key, "dict", self._form(value, path)))
+            elif isinstance(value, deque):
+                empty = self._pickled(tree.rebuilt(value, ()), path).data.hex()
+                nodes.append(Node(parent, key, "list", empty, (len(value),)))
             else:
                 nodes.append(Node(parent, key, type(value).__name__, "", (len(value),)))
             for inner, child in tree.children(value):
@@ -153,13 +157,13 @@ def _expands(value: Any, path: Path) -> bool:
             isinstance(child, LazyTensor | RankValues) or _expands(child, (*path, at))
             for at, child in enumerate(map(_resolved, value))
         )
-    return isinstance(value, dict) or (type(value) is tuple and _is_split(value))
+    return isinstance(value, dict) or (type(value) in (tuple, deque) and _is_split(value))
 
 
 def _is_split(value: Any) -> bool:
     """Whether other ranks hold part of this, so that it cannot be one pickle."""
     if isinstance(value, LazyTensor):
-        return not _is_all_here(value)
+        return isinstance(value, lazy.Spread) or not _is_all_here(value)
     return type(value) is RankValues or any(_is_split(child) for _, child in tree.children(value))
 
 

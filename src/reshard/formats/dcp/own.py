@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from math import prod
@@ -206,9 +207,10 @@ def _leaf(items: IndexedItems, node: Node, label: str, tensors: dict[tuple, Lazy
 
 
 def _container(node: Node, pairs: list[tuple[Any, Any]], where: Source) -> Any:
-    if node.kind != "dict":
-        return {"list": list, "tuple": tuple}[node.kind](value for _, value in pairs)
     empty = _unpickled(node.form, where) if node.form else {}
+    if node.kind != "dict":
+        plain: Any = {"list": [], "tuple": ()}[node.kind]
+        return tree.rebuilt(empty if isinstance(empty, deque) else plain, pairs)
     if not isinstance(empty, Opaque):
         return tree.rebuilt(empty, pairs) if isinstance(empty, dict) else dict(pairs)
 

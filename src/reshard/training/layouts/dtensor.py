@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from reshard.core.boxes import Shape
 from reshard.core.errors import UnsupportedError
@@ -35,7 +37,10 @@ def describe(tensor: Any, name: str) -> Local:
         Part(cut.box, local if cut.local.sizes == local.shape else local[cut.local.slices()])
         for cut in cuts
     ]
-    return Local(shape, tensor.dtype, tuple(parts))
+    mesh = tensor.device_mesh
+    copies = prod(mesh.size(axis) for axis, p in enumerate(tensor.placements) if p.is_replicate())
+    is_spread = dist.is_initialized() and copies < dist.get_world_size()
+    return Local(shape, tensor.dtype, tuple(parts), is_spread)
 
 
 def cuts_of(spec: Any, local_shape: Shape, name: str) -> tuple[Shape, Sequence[Cut]]:

@@ -50,7 +50,7 @@ class Original:
                 if common := intersect(box, cut.local):
                     moved = [a - b for a, b in zip(cut.box.offsets, cut.local.offsets)]
                     parts.append(Part(common.shifted(moved), view[common.slices(box)]))
-        return Local(self.shape, tensor.dtype, tuple(parts))
+        return Local(self.shape, tensor.dtype, tuple(parts), is_spread=True)
 
 
 def is_unit(module: nn.Module) -> bool:

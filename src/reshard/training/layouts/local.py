@@ -13,7 +13,7 @@ import torch
 from reshard.core import torch_bridge
 from reshard.core.boxes import Box, Shape
 from reshard.core.errors import MismatchError, UnsupportedError
-from reshard.core.lazy import LazyTensor
+from reshard.core.lazy import LazyTensor, Spread
 from reshard.core.pieces import Block, Piece
 
 
@@ -27,6 +27,8 @@ class Local:
     shape: Shape  # of the whole tensor
     dtype: torch.dtype
     parts: tuple[Part, ...]
+    #: Whether some rank may not hold it whole. All ranks say the same.
+    is_spread: bool = False
 
     @property
     def is_whole(self) -> bool:
@@ -41,14 +43,15 @@ class Local:
                 "Give the full shape and this rank's offsets, one for each dimension.",
             )
         parts = tuple(Part(box.shifted(offsets), view) for box, view in self.parts)
-        return Local(shape, self.dtype, parts)
+        return Local(shape, self.dtype, parts, is_spread=True)
 
     def lazy(
         self, label: str = "", block: Callable[[torch.Tensor], Block] = torch_bridge.block_of
     ) -> LazyTensor:
         """The whole tensor, with holes where other ranks hold it."""
         parts = [Piece.of(box, block(view)) for box, view in self.parts]
-        return LazyTensor(self.shape, torch_bridge.numpy_dtype(self.dtype), parts, label)
+        kind = Spread if self.is_spread else LazyTensor
+        return kind(self.shape, torch_bridge.numpy_dtype(self.dtype), parts, label)
 
 
 def dense(tensor: torch.Tensor, name: str) -> torch.Tensor:

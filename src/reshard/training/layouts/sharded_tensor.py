@@ -18,7 +18,7 @@ def describe(tensor: Any, name: str) -> Local:
     with internals_of("ShardedTensor"):
         parts = tuple(part for part in _parts(tensor, name) if part.box.volume)
         facts = tensor.metadata()
-        return Local(tuple(facts.size), facts.tensor_properties.dtype, parts)
+        return Local(tuple(facts.size), facts.tensor_properties.dtype, parts, is_spread=True)
 
 
 def _parts(tensor: Any, name: str) -> list[Part]:
