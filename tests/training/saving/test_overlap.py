@@ -187,10 +187,10 @@ def test_the_parameters_get_a_devices_room_before_the_optimizers_state(tmp_path)
         torch._foreach_add_(weights, 1)
 
 
-def test_the_call_copies_nothing_that_an_optimizer_steps(tmp_path, where):
+def test_the_call_copies_only_scalars_of_what_an_optimizer_steps(tmp_path, where):
     with mock.patch.object(snapshot, "_copy", wraps=snapshot._copy) as spy:
         reshard.save_async(tmp_path, _trained() | {"t": torch.ones(1)}, overlap=True).result()
-    assert [copy.label for copy in spy.call_args_list[0].args[0]] == ["t"]
+    assert [copy.label for copy in spy.call_args_list[0].args[0] if copy.out.ndim] == ["t"]
 
 
 @pytest.mark.parametrize(

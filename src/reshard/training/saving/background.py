@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
+from reshard.core.collector import collector_paused
 from reshard.core.errors import ReshardError
 from reshard.core.progress import Progress, phase
 from reshard.core.team import Team, as_reshard_error
@@ -79,7 +80,7 @@ def begin(
 
 def _snapshot(job: Job, overlap: bool) -> Snapshot:
     captured = job.captured
-    with phase("save: snapshot") as meter:
+    with phase("save: snapshot") as meter, collector_paused():
         snapshot = Snapshot(captured.stepped if overlap else {})
         captured.tree = capture.to_lazy(captured.tree, snapshot.reserve)
         meter.tick(snapshot.take())

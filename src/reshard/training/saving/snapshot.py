@@ -118,9 +118,9 @@ class Snapshot:
         for kind, copy in sorted(self._wanted, key=lambda wanted: wanted[0]):
             if not torch_bridge.is_addressable(copy.view):
                 on_devices.append((kind, copy))
-            elif copy_on_write.can_keep(copy.view, exposed):
+            elif copy.out.ndim and copy_on_write.can_keep(copy.view, exposed):
                 on_host.append(_addressed(copy))
-            else:
+            else:  # among them step counts, which cost less to copy than to keep
                 self._now.append(copy)
         # Asking for an address counts as a write, so all are known before any storage is kept.
         self._now = [_addressed(copy) for copy in self._now]
