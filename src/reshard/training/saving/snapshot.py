@@ -35,6 +35,8 @@ from reshard.training.saving import copy_on_write, fingerprints, in_flight
 _PAGE_BYTES = 256 << 20
 # One thread's copy: small enough to share out a single large tensor.
 _COPY_BYTES = 64 << 20
+# Less than this is copied sooner than a thread starts.
+_ONE_THREAD_BYTES = 1 << 20
 
 
 class _Copy(NamedTuple):
@@ -234,7 +236,7 @@ def _copy(copies: list[_Copy], ready: list[torch.cuda.Event]) -> int:
             boxes = split(Box.whole(out.shape), _COPY_BYTES // out.itemsize)
             jobs += [(out[box.slices()], source[box.slices()]) for box in boxes]
     device_copies.wait(device_copies.start(from_devices, ready))
-    run_all(
-        lambda job: np.copyto(dtypes.as_bits(job[0]), dtypes.as_bits(job[1])), jobs, thread_count()
-    )
-    return sum(copy.out.nbytes for copy in copies)
+    total = sum(copy.out.nbytes for copy in copies)
+    threads = thread_count() if total > _ONE_THREAD_BYTES else 1
+    run_all(lambda job: np.copyto(dtypes.as_bits(job[0]), dtypes.as_bits(job[1])), jobs, threads)
+    return total
