@@ -127,7 +127,7 @@ def test_a_meta_tensor_has_a_shape_and_no_values(opened):
     checkpoint = opened({"w": torch.empty(2, 3, device="meta")})
     assert checkpoint["w"].shape == (2, 3)
     assert "no data" in str(checkpoint._source.index.problems[0])
-    with pytest.raises(reshard.DamageError, match="w: "):
+    with pytest.raises(reshard.DamageError, match=r"saved with no data.*: w\."):
         checkpoint["w"].numpy()
 
 
