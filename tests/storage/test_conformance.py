@@ -1,5 +1,6 @@
 """What every kind of store must do: be right, or refuse. docs/stores.md has the table."""
 
+import pickle
 import shutil
 from contextlib import ExitStack
 
@@ -13,7 +14,7 @@ from safetensors.numpy import save_file
 import reshard
 from reshard.storage.locating import locate
 
-_KINDS = stores.WRITABLE | stores.READ_ONLY | stores.REPOSITORIES
+_KINDS = stores.WRITABLE | stores.READ_ONLY
 every = pytest.mark.parametrize("store", _KINDS, indirect=True)
 writable = pytest.mark.parametrize("store", stores.WRITABLE, indirect=True)
 
@@ -52,6 +53,8 @@ def test_a_load_gives_what_is_there_now(store, tmp_path):
         weights = _publish(store, tmp_path, version)
         assert _read(store, "dcp") == stored.flat(stored.state(version))
         assert _read(store, "one.safetensors") == _read(store, "shards") == weights
+    tensor = reshard.open(store.url("shards"), storage_options=store.options)["layers.0.weight"]
+    assert np.array_equal(pickle.loads(pickle.dumps(tensor)).numpy(), tensor.numpy())
     assert reshard.verify(store.url("dcp"), storage_options=store.options)
     with pytest.raises(reshard.StorageError, match="no such file"):
         _read(store, "absent")

@@ -57,6 +57,15 @@ def test_a_server_without_ranges_sends_a_file_once(tmp_path):
         assert stored.read(f"{address}/m") == weights and fetched == ["/m"]
 
 
+def test_a_server_that_lists_no_folders_gives_a_checkpoint_by_its_metadata(tmp_path):
+    stored.save("c", stored.state(1))
+    with stores.web_server(tmp_path, pages=False) as (address, _):
+        assert stored.read(url := f"{address}/c/.metadata") == stored.flat(stored.state(1))
+        assert reshard.verify(url)
+        next(tmp_path.glob("c/model/*")).unlink()
+        assert not reshard.verify(url)
+
+
 def test_a_second_write_within_a_servers_whole_second_is_noticed(tmp_path):
     with stores.web_server(tmp_path, ranges=False) as (address, _):
         (tmp_path / "m").write_bytes(b"old")

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 
-from huggingface_hub import HfApi, HfFileSystem
+from huggingface_hub import CommitOperationAdd, CommitOperationCopy, HfApi, HfFileSystem
 from werkzeug.serving import make_server
 from werkzeug.wrappers import Request, Response
 
@@ -72,8 +72,20 @@ class Hub:
             ]
         return "RepoNotFound"
 
-    def change_bucket(self, bucket, add=(), copy=(), delete=()):
+    def commit(self, repo_id, operations, **about):
         """In place of the client's own upload, which speaks to another service."""
+        files = dict(self.commits[self.head])
+        for one in operations:
+            if isinstance(one, CommitOperationAdd):
+                with one.as_file() as file:
+                    files[one.path_in_repo] = file.read()
+            elif isinstance(one, CommitOperationCopy):
+                files[one.path_in_repo] = files[one.src_path_in_repo]
+            else:
+                del files[one.path_in_repo]
+        self.push(files)
+
+    def change_bucket(self, bucket, add=(), copy=(), delete=()):
         for content, path in add:
             self.bucket[path] = (
                 content if isinstance(content, bytes) else Path(content).read_bytes()
@@ -110,6 +122,7 @@ def allow(patch):
 def serving(patch):
     allow(patch)
     made = Hub()
+    patch.setattr(HfApi, "create_commit", made.commit)
     patch.setattr(HfApi, "batch_bucket_files", made.change_bucket, raising=False)
     # No test may go on if this client would download from anywhere but here.
     download = HfFileSystem(**made.options).url("org/tiny/x")

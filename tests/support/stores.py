@@ -109,13 +109,15 @@ def _hub_bucket(setting):
 
 
 @contextmanager
-def web_server(root, ranges=True, lengths=True):
+def web_server(root, ranges=True, lengths=True, pages=True):
     """Gives its address, and a list of the paths whose content it has been asked for."""
     fetched = []
 
     @Request.application
     def answer(request):
         path = root / request.path[1:]
+        if path.is_dir() and not pages:
+            return Response("", 403)
         if path.is_dir() and not request.path.endswith("/"):
             return Response("", 301, {"Location": f"{request.path}/"})
         if path.is_dir():
@@ -268,11 +270,12 @@ WRITABLE = {
     "no rename": _no_rename,
     "memory": _memory,
     "s3": _s3,
+    "hub": _hub_repository,
     "hub bucket": _hub_bucket,
     "one connection": partial(_imitated, client=_OneConnection),
     "listing cache": partial(_imitated, client=_Blobs),
     "simplecache": partial(_cached, cache="simplecache", on=_file),
-    "filecache": partial(_cached, cache="filecache", on=_memory),
+    "filecache": partial(_cached, cache="filecache", on=_hub_repository),
     "blockcache": partial(_cached, cache="blockcache", on=partial(_imitated, client=_Blobs)),
 }
 READ_ONLY = {
@@ -292,9 +295,4 @@ READ_ONLY = {
     "cache of a tar": partial(
         _cached, cache="filecache", on=partial(_archive, name="a.tar", how="")
     ),
-}
-#: The imitation takes no commits.
-REPOSITORIES = {
-    "hub": _hub_repository,
-    "cached hub": partial(_cached, cache="simplecache", on=_hub_repository),
 }

@@ -17,6 +17,8 @@ def findings(ends: Iterable[tuple[Place, int]], exact: bool = False) -> tuple[Fi
     found = []
     for _, (file, end) in sorted(needed.items()):
         size = listed[file.parent.path].get(file.name)
+        if file.remote and not listed[file.parent.path] and file.kind() == "file":
+            size = file.size()  # a web server need not list its folders
         if size is None:
             found.append(of_file(file, "this file is missing"))
         elif size < end:

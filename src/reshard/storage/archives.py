@@ -51,6 +51,9 @@ class Archive(ABC):
                 path, _, name = path.rpartition("/")
                 self.folders.setdefault(path, {})[name], size = size, None
 
+    def __reduce__(self) -> tuple[type[Archive], tuple[Place, str | None]]:
+        return type(self), (self.file, self.compression)
+
     @abstractmethod
     def _index(self) -> dict[str, int | None]:
         """Each member's size, or None for a folder."""

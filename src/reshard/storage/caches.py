@@ -9,7 +9,6 @@ from __future__ import annotations
 import atexit
 import hashlib
 import tempfile
-import threading
 from collections.abc import Hashable
 from contextlib import AbstractContextManager, suppress
 from functools import cache
@@ -19,6 +18,7 @@ from reshard.core.errors import ReshardError
 from reshard.storage import drafts
 from reshard.storage.local import LocalPlace
 from reshard.storage.places import Buffer, Place, Write
+from reshard.storage.threads import Lock
 
 # As large as one of the engine's requests.
 _BLOCK_BYTES = 8 << 20
@@ -32,7 +32,7 @@ class CachedPlace(Place):
         super().__init__(inner.path)
         self.inner, self._folder, self._origin = inner, folder, origin
         self.in_object_store = inner.in_object_store
-        self._fetching: dict[int, threading.Lock] = {}
+        self._fetching: dict[int, Lock] = {}
 
     def __str__(self) -> str:
         return str(self.inner)
@@ -58,7 +58,7 @@ class CachedPlace(Place):
         stop, version = min(stop, length), _digest(self.size(), self.version())
         copies = self._copies()
         block = copies / f"{version}.{first}"
-        with self._fetching.setdefault(first, threading.Lock()):
+        with self._fetching.setdefault(first, Lock()):
             with suppress(ReshardError):
                 if block.size() == length:
                     return block.read(start, stop)

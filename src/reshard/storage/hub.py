@@ -7,7 +7,6 @@ listed once for all ranks, and a push during the read cannot mix two versions.
 from __future__ import annotations
 
 import re
-import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -24,6 +23,7 @@ from reshard.core.progress import log
 from reshard.storage.clients import Client
 from reshard.storage.places import Place, tidy
 from reshard.storage.remote import RemotePlace
+from reshard.storage.threads import Lock
 
 _TOO_MANY = 429
 # The Hub counts calls in windows of five minutes, so this outlasts one.
@@ -51,7 +51,7 @@ class HubPlace(RemotePlace):
                     survey = self._newest()
                 except FileNotFoundError:
                     return self
-        return PinnedPlace(self.client, self.path, survey, threading.Lock())
+        return PinnedPlace(self.client, self.path, survey, Lock())
 
     def _newest(self) -> Commit:
         self.client.call(self.fs.invalidate_cache)  # it also remembers what did not exist
@@ -100,7 +100,7 @@ class Commit:
 
 
 class PinnedPlace(HubPlace):
-    def __init__(self, client: Client, path: str, commit: Commit, lock: threading.Lock) -> None:
+    def __init__(self, client: Client, path: str, commit: Commit, lock: Lock) -> None:
         super().__init__(client, path)
         self._commit, self._lock = commit, lock
         self._inside = self.path.removeprefix(commit.root).strip("/")

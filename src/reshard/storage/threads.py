@@ -14,6 +14,22 @@ R = TypeVar("R")
 _MOST_THREADS = 8
 
 
+class Lock:
+    """A re-entrant lock for an object that may be pickled or copied. The copy gets its own."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+    def __reduce__(self) -> tuple[type[Lock], tuple[()]]:
+        return Lock, ()
+
+
 def thread_count(remote: bool = False) -> int:
     """This process's share of the cores; for an object store, enough to hide its latency."""
     if remote:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Hashable
 from contextlib import suppress
 from typing import Any
@@ -14,7 +13,7 @@ from reshard.storage.clients import Client
 from reshard.storage.places import ReadOnlyPlace, tidy
 from reshard.storage.remote import RemotePlace
 from reshard.storage.spool import Spool
-from reshard.storage.threads import run_requests
+from reshard.storage.threads import Lock, run_requests
 
 _STEP_BYTES = 1 << 20
 _PARTIAL, _ABSENT = 206, (404, 410)
@@ -27,7 +26,10 @@ class WebPlace(ReadOnlyPlace, RemotePlace):
         super().__init__(client, path)
         self.in_object_store = False
         self._whole: Spool | None = None
-        self._has_ranges, self._first = False, threading.Lock()
+        self._has_ranges, self._first = False, Lock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_whole": None}
 
     def _info(self) -> dict[str, Any]:
         """A folder is a page of links, at an address that ends in a slash."""
@@ -104,5 +106,5 @@ class WebPlace(ReadOnlyPlace, RemotePlace):
 
 
 def _is_absent(error: BaseException) -> bool:
-    """A server that lists no folders answers 403 for them, and a bucket for any missing key."""
-    return getattr(error, "status", None) in (*_ABSENT, 403)
+    """A server that lists no folders may answer 400 or 403 for them, and for any missing file."""
+    return getattr(error, "status", None) in (*_ABSENT, 400, 403)
