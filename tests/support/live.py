@@ -14,7 +14,7 @@ import reshard
 
 def uneven_2d(*arguments):
     """Parameters for a test that splits a dimension twice, unevenly, and compares by `values`."""
-    skip = pytest.mark.skipif(torch.__version__ < "2.9", reason="torch's own full_tensor is wrong")
+    skip = pytest.mark.skipif(torch.__version__ < "2.10", reason="torch's own full_tensor is wrong")
     return pytest.param(*arguments, marks=skip)
 
 

@@ -196,8 +196,10 @@ def test_two_groups_need_the_optimizer(ranks, tmp_path):
 
 
 def test_slices_of_tensor_parallel_shards_are_refused(ranks, tmp_path):
-    truth = ranks(4).run(produce, tmp_path, "fsdp1_flat_tp", "SHARDED", sizes={"vocab": 40})[0]
-    checkpoint = reshard.open(tmp_path, model=target(1, vocab=40))
+    # Before 2.11, torch confuses split embeddings that differ only in their number of rows.
+    sizes = {"vocab": 40, "dim": 32}
+    truth = ranks(4).run(produce, tmp_path, "fsdp1_flat_tp", "SHARDED", sizes=sizes)[0]
+    checkpoint = reshard.open(tmp_path, model=target(1, **sizes))
     assert_weights(checkpoint, truth)
     _refused(checkpoint, "tensor-parallel")
 

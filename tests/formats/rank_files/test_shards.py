@@ -20,7 +20,7 @@ WHOLE = torch.arange(7 * 5 * 3.0).reshape(7, 5, 3)
     ("layout", "size", "kind", "sizes"),
     [
         live.uneven_2d("fsdp2_tp", 6, "NAMED", {}),
-        live.uneven_2d("fsdp2_tp", 4, "RAW", {"vocab": 41, "layers": 1}),
+        live.uneven_2d("fsdp2_tp", 4, "RAW", {"vocab": 41, "dim": 8, "layers": 1}),
         ("fsdp2", 3, "RAW", {"tied": True}),
         ("hsdp", 6, "NAMED", {}),
         ("tp", 3, "NAMED", {}),
