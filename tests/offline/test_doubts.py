@@ -448,3 +448,54 @@ def test_tensors_that_are_meant_to_be_empty_are_no_sign_of_sharding(build, path)
     assert reshard.verify(path).problems == []
     reshard.load(path, target)
     live.assert_same(target.state_dict(), source.state_dict())
+
+
+def _two_ranks(path, extra):
+    path.mkdir()
+    for rank in range(2):
+        weights = {"layer.weight": torch.ones(2, 2)}
+        torch.save({"model": weights, **extra(rank)}, path / f"rank{rank}.pt")
+    return reshard.verify(path).problems
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        lambda n: {"client_state": {"step": n}},
+        lambda n: {"warmup": {"last_epoch": n, "_step_count": n + 1}},
+        lambda n: {"steps_done": n},
+        lambda n: {"epoch": 1.25 + n / 2},
+        lambda n: {"start_epoch": n, "step": 500},
+        lambda n: {"global_step": n, "epoch": 3},
+    ],
+)
+def test_counters_that_show_two_saves(path, extra):
+    (problem,) = _two_ranks(path, extra)
+    assert MIXED in problem
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        lambda n: {"global_step": 5, "epoch": n, "total_steps": 100 + n},
+        lambda n: {"step": 5, "epoch": 1 + n / 1000},
+        lambda n: {"data": {"step": n, "weight": torch.ones(3)}},
+        lambda n: {"state": {0: {"step": n}}},
+    ],
+)
+def test_counters_that_uneven_data_explains(path, extra):
+    assert _two_ranks(path, extra) == []
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        {"experts.up": (0,), "experts.down": (0,), "gate.weight": (4, 4)},
+        {"rnn.weight_ih_l0": (0,), "rnn.bias_ih_l0": (4,), "head.weight": (4, 4)},
+        {"weight_ih_l0": (0,), "bias_ih_l0": (0,)},
+    ],
+)
+def test_empty_parameters_of_other_names(path, shapes):
+    torch.save({name: torch.ones(shape) for name, shape in shapes.items()}, path)
+    with pytest.raises(reshard.DamageError, match="hold no elements"):
+        reshard.convert(path, path.with_name("out.safetensors"))

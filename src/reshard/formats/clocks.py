@@ -18,14 +18,20 @@ from reshard.naming import lookup, optimizers
 
 # A clock's name has one of the first words, and else only the second: `global_step`, `iter_num`.
 _UNITS = frozenset(
-    {"step", "steps", "iter", "iters", "iteration", "iterations", "epoch", "epochs", "updates"}
+    {"step", "steps", "it", "iter", "iters", "iteration", "iterations", "update", "updates"}
+    | {"epoch", "epochs"}
 )
-_QUALIFIERS = frozenset(
-    {"global", "train", "training", "total", "completed", "current", "cur", "last", "num", "n"}
+_STAGES = frozenset({"global", "train", "training", "total", "completed", "current", "cur", "last"})
+_QUALIFIERS = _STAGES.union(
+    ["num", "n", "count", "counter", "number", "idx", "index", "done", "seen", "taken"],
+    ["next", "start", "optim", "optimizer"],
 )
+# With uneven data, each rank may have its own of these.
+_UNEVEN = frozenset({"epoch", "epochs", "total"})
 # The words of entries that describe the whole job. Any other, such as a loader, is a rank's own.
-_OF_THE_JOB = _QUALIFIERS.union(
-    ["trainer", "state", "dict", "meta", "metadata", "progress", "extra"],
+_OF_THE_JOB = _STAGES.union(
+    ["trainer", "engine", "run", "job", "client", "checkpoint", "ckpt"],
+    ["state", "dict", "meta", "metadata", "info", "progress", "extra"],
     ["lr", "scheduler", "schedulers"],
 )
 _STEPS_SHOWN = 4
@@ -44,9 +50,14 @@ def is_clock(key: object) -> bool:
 
 def mixed_saves(trees: Sequence[Any], where: str, entry: tree.Path = ()) -> tuple[Finding, ...]:
     """A finding about the whole checkpoint, if a clock differs between the ranks' `trees`."""
-    for path in _clocks(trees[0], (), _is_of_the_job(entry)) if len(trees) > 1 else ():
+    paths = list(_clocks(trees[0], (), _is_of_the_job(entry))) if len(trees) > 1 else []
+    even = [path for path in paths if not _is_uneven(path, _at(trees[0], path))]
+    # A count from the run's start settles the matter, whatever the ranks' epochs say.
+    for path in even if any(_is_global(path, _at(trees[0], path)) for path in even) else paths:
         held = [_at(one, path) for one in trees]
-        if len(stated := _readings(held)) > 1:
+        stated = _readings(held)
+        is_progress = even and path not in even and any(number % 1 for number in stated)
+        if len(stated) > 1 and not is_progress:
             label = tree.dotted((*entry, *path))
             label = f"the step of {label or 'the optimizer'}" if _steps(held[0]) else label
             shown = listing(sorted(stated)[:_STEPS_SHOWN]) + ", ..." * (len(stated) > _STEPS_SHOWN)
@@ -69,6 +80,7 @@ def _clocks(node: Any, path: tree.Path, trusted: bool) -> Iterator[tree.Path]:
         yield path
         return
     keys = [key for key, child in tree.children(node) if not tree.is_container(child)]
+    trusted = trusted or {"last_epoch", "_step_count"} <= set(keys)  # one of torch's schedulers
     if (found := list(filter(is_clock, keys))) and (trusted or _holds_a_network(node)):
         yield from ((*path, key) for key in found)
     for key, child in tree.children(node):
@@ -76,13 +88,27 @@ def _clocks(node: Any, path: tree.Path, trusted: bool) -> Iterator[tree.Path]:
             yield from _clocks(child, (*path, key), trusted and _is_of_the_job([key]))
 
 
+def _is_global(path: tree.Path, held: Any) -> bool:
+    return bool(_steps(held)) or "global" in words(path[-1] if path else "")
+
+
+def _is_uneven(path: tree.Path, held: Any) -> bool:
+    """A scheduler calls its count of steps `last_epoch`."""
+    is_counter = not tree.is_container(held) and path[-1] != "last_epoch"
+    return is_counter and not _UNEVEN.isdisjoint(words(path[-1]))
+
+
 def _is_of_the_job(keys: Sequence[Any]) -> bool:
-    return all(_OF_THE_JOB.issuperset(words(key)) for key in keys)
+    """What lies under a number may well be a rank's, or a worker's."""
+    return all(words(key) and _OF_THE_JOB.issuperset(words(key)) for key in keys)
 
 
 def _holds_a_network(node: Any) -> bool:
-    tensors = (path for path, leaf in tree.leaves(node) if getattr(leaf, "shape", None))
-    has_weights = any(str(path[-1]).rpartition(".")[2] == "weight" for path in tensors)
+    """A vector that is just called `weight` may be a sampler's."""
+    tensors = ((str(path[-1]), leaf.ndim) for path, leaf in tree.tensors(node))
+    has_weights = any(
+        name.endswith(".weight") or (name == "weight" and ndim > 1) for name, ndim in tensors
+    )
     return has_weights or bool(list(optimizers.find(node)))
 
 

@@ -43,7 +43,8 @@ def find(
         return _one_of(rivals, search.where) if rivals else None
 
     if chosen is not None:
-        if chosen not in names or not (match := among(chosen, scope)):
+        own = lookup.by_key(index.tree, (BY_NAME, chosen))
+        if chosen not in names or not (match := among(chosen, own or scope)):
             raise MismatchError(
                 f"the checkpoint holds no adapter for adapter_name={chosen!r}.",
                 f"Pass a folder that save_pretrained wrote, and one of {listing(names)}.",

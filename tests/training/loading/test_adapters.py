@@ -117,6 +117,15 @@ def test_all_adapters_come_back_from_their_folders(tmp_path, names, method):
     live.assert_same(target.state_dict(), source.state_dict())
 
 
+def test_adapter_name_takes_the_sub_folder_of_that_name(tmp_path):
+    source, target = (_adapted(seed, default="lora", other="lora") for seed in (1, 2))
+    source.save_pretrained(tmp_path)
+    before = _values(target, "default")
+    reshard.load(tmp_path, target, adapter_name="other")
+    live.assert_same(_values(target, "other"), _values(source, "other"))
+    live.assert_same(_values(target, "default"), before)
+
+
 @pytest.mark.parametrize(
     ("folder", "other", "options"),
     [("other", "lora", {}), ("a", "narrow", {}), ("default", "lora", {"adapter_name": "other"})],

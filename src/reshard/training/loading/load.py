@@ -74,7 +74,8 @@ def load(
         options = {"despite": despite, "storage_options": storage_options}
         described = entries.describe(state, model, shards)
         own = census.target_of(described)
-        named = {one.name for found in own.adapters.values() for one in found if not adapter_name}
+        named = {one.name for found in own.adapters.values() for one in found}
+        named &= {adapter_name} if adapter_name else named
         return described, own, sources.open_source(source, team, adapters=named, **options)
 
     def hints() -> Hints | None:
