@@ -1,9 +1,12 @@
 """What is particular to caches, archives, HTTP servers and `file:` URIs."""
 
+import errno
 import os
 import tarfile
+import time
 import zipfile
 
+import fsspec
 import numpy as np
 import pytest
 import stored
@@ -117,7 +120,9 @@ def test_an_archive_that_is_missing_or_cut_short_is_named(tmp_path, name, how):
         stored.read(f"{name[2:5]}://m::{name}")
 
 
-@pytest.mark.parametrize("start", ["file:", "file://", "file://localhost", "local://"])
+@pytest.mark.parametrize(
+    "start", ["file:", "file://", "file://LocalHost", "file://127.0.0.1", "local://"]
+)
 def test_a_file_uri_names_a_local_path(tmp_path, start):
     (tmp_path / "as%20is").mkdir()
     for name in ("a%20b", "as%20is"):
@@ -126,3 +131,82 @@ def test_a_file_uri_names_a_local_path(tmp_path, start):
         "a b/c",
         "as%20is/c",
     ]
+
+
+def test_a_uri_is_never_taken_for_a_new_relative_folder(tmp_path):
+    with pytest.raises(reshard.UnsupportedError, match="otherhost is neither"):
+        stored.save(f"file://otherhost{tmp_path}/c", stored.state(1))
+    for url in (f"simplecache::{tmp_path}/a", "file://b", "file://b/c"):
+        stored.save(url, stored.state(1))
+    assert sorted(os.listdir()) == ["a", "b"] and os.path.isdir("b/c")
+
+
+@pytest.mark.parametrize("how", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_a_zip_members_checksum_is_checked_when_most_of_it_is_read(tmp_path, how):
+    weights, url = _write(tmp_path / "f/m", 1, size=99_000), "zip://m::a.zip"
+    stores.pack(tmp_path / "f", file := tmp_path / "a.zip", how)
+    assert reshard.verify(url).unchecked_bytes == 0
+    stored.flip(file, file.read_bytes().index(weights["w0",][2][:16]))
+    assert not reshard.verify(url)
+    with pytest.raises(reshard.DamageError, match="CRC-32"):  # most of it, in one call
+        reshard.concat(list(reshard.open(url).values())[:3]).numpy()
+    with pytest.raises(reshard.DamageError, match="CRC-32"):  # all of it, in several
+        stored.read(url)
+
+
+def _telling(fields):
+    class Telling(stores.Disk):
+        known = {}
+
+        def info(self, path):
+            if path not in self.known:
+                found = super().info(path)
+                self.known[path] = {key: found[key] for key in ("name", "size", "type")}
+                self.known[path] |= fields(found["mtime"])
+            return self.known[path]
+
+        def invalidate_cache(self, path=None):
+            self.known.pop(path, None)
+
+    fsspec.register_implementation("disk", Telling, clobber=True)
+    return "disk://"
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        lambda time: {"mtime": int(time)},
+        lambda time: {"last_modified": time},
+        lambda time: {"created": 1.0, "updated": time},
+    ],
+)
+def test_a_replaced_file_shows_whatever_the_client_calls_its_time(tmp_path, fields):
+    (tmp_path / "m").write_bytes(b"old")
+    (file := locate(f"{_telling(fields)}{tmp_path}/m")).size()
+    time.sleep(0.02)
+    (tmp_path / "m").write_bytes(b"new")
+    with pytest.raises(reshard.StorageError, match="replaced"):
+        file.confirm()
+
+
+def test_a_local_file_that_is_replaced_shows_though_its_time_is_the_same(tmp_path):
+    for name in "ab":
+        _write(tmp_path / name, 1)
+    (file := locate("a")).size()
+    os.link("a", "c")
+    file.confirm()
+    os.replace("b", "a")
+    with pytest.raises(reshard.StorageError, match="replaced"):
+        file.confirm()
+
+
+@pytest.mark.parametrize(
+    ("call", "code"), [("replace", errno.EXDEV), ("replace", errno.EPERM), ("fsync", errno.ENOSYS)]
+)
+def test_a_mount_that_lacks_an_operation_takes_a_new_checkpoint(monkeypatch, call, code):
+    def lacking(*args):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, call, lacking)
+    stored.save("c", stored.state(1))
+    assert stored.read("c") == stored.flat(stored.state(1))

@@ -67,13 +67,13 @@ def _local(setting, scheme=""):
     return Store(f"{scheme}{setting.root}/{{}}", setting.mirror)
 
 
-def _no_rename(setting):
+def _no_rename(setting, on=_local):
     def unsupported(*args, **kwargs):
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
 
     for name in ("rename", "replace", "link"):
         setting.patch.setattr(os, name, unsupported)
-    return replace(_local(setting), replaces=False)
+    return replace(on(setting), replaces=False)
 
 
 def through(fs, root, folder):
@@ -178,7 +178,7 @@ def _cached(setting, cache, on):
     return replace(below, pattern=f"{cache}::{below.pattern}", options=options)
 
 
-class _Disk(LocalFileSystem):
+class Disk(LocalFileSystem):
     """The local disk under another name. Subclasses add what other clients do."""
 
     protocol, cachable = "disk", False
@@ -188,7 +188,7 @@ class _Disk(LocalFileSystem):
         return super()._strip_protocol(os.fspath(path).removeprefix("disk://"))
 
 
-class _OneConnection(_Disk):
+class _OneConnection(Disk):
     """As SFTP and FTP: two calls at once get each other's answers."""
 
     _user = threading.RLock()
@@ -210,11 +210,15 @@ class _OneConnection(_Disk):
         return alone
 
 
+class _CopyOnly(Disk):
+    mv = fsspec.AbstractFileSystem.mv
+
+
 class _Blobs(AsyncFileSystem):
     """As adlfs: `info` answers from the parent's listing, and a copy goes on after its call."""
 
     protocol = "disk"
-    _strip_protocol = _Disk._strip_protocol
+    _strip_protocol = Disk._strip_protocol
 
     async def _ls(self, path, detail=True):
         if path not in self.dircache:
@@ -273,6 +277,8 @@ WRITABLE = {
     "hub": _hub_repository,
     "hub bucket": _hub_bucket,
     "one connection": partial(_imitated, client=_OneConnection),
+    "client on no rename": partial(_no_rename, on=partial(_imitated, client=Disk)),
+    "copy and no rename": lambda setting: replace(_imitated(setting, _CopyOnly), replaces=False),
     "listing cache": partial(_imitated, client=_Blobs),
     "simplecache": partial(_cached, cache="simplecache", on=_file),
     "filecache": partial(_cached, cache="filecache", on=_hub_repository),

@@ -24,6 +24,7 @@ from reshard.storage.globs import expand
 from reshard.storage.places import Place
 from reshard.storage.records import Record
 from reshard.storage.stream import slabs
+from reshard.storage.tally import WHOLE_FILE
 from reshard.storage.threads import R, T, run_all, thread_count
 
 # What one thread reads at a time: one request to an object store, or what a CPU's cache holds.
@@ -108,7 +109,9 @@ class _Audit:
                 self._tensors[key] = found[key]
                 self._add(records)
         bare = [record for record, _ in self._records.values() if not record.has_checksum]
-        self._unchecked = sum(record.length for record in bare)
+        summed = {record.source for record in bare if record.source.crc is not None}
+        self._add((Record.whole(source), WHOLE_FILE) for source in summed)
+        self._unchecked = sum(record.length for record in bare if record.source not in summed)
 
     def _records_of(self, labelled: tuple[LazyTensor, str]) -> list[tuple[Record, str]]:
         tensor, label = labelled

@@ -23,6 +23,7 @@ from fsspec.utils import infer_compression
 from reshard.core.errors import ReshardError, StorageError, damaged, parsing, printable
 from reshard.storage.places import Place, ReadOnlyPlace, Source, tidy
 from reshard.storage.spool import Spool
+from reshard.storage.tally import Tally
 
 # Headers are read in small steps, and compressed data in large ones.
 _HEADER_BYTES, _STEP_BYTES = 16 << 10, 4 << 20
@@ -43,6 +44,8 @@ class Archive(ABC):
         self._lock = threading.RLock()
         self._unpacked: dict[str, tuple[IO[bytes], int, int]] = {}
         self._taken = 0
+        self.crcs: dict[str, int] = {}
+        self._passes: dict[str, tuple[Tally, int]] = {}
         with parsing(file, f"{self.protocol} archive"):
             self.sizes = self._index()
         self.folders: dict[str, dict[str, int | None]] = {"": {}}
@@ -73,6 +76,16 @@ class Archive(ABC):
         with self._lock, parsing(self.file, f"{self.protocol} archive"):
             source, offset = self._range(name) or self._unpack(name, stop)
         return source.read(offset + start, offset + stop)
+
+    def account(self, member: ArchivePlace, start: int, data: bytes) -> None:
+        """Check a member's CRC-32 once as much as it holds has been read, by whichever calls."""
+        with self._lock:
+            tally, done = self._passes.pop(member.path, (Tally(), 0))
+            tally.add_to_file(member, start, data)
+            if (done := done + len(data)) < member.size():
+                self._passes[member.path] = tally, done
+                return
+        tally.settle()
 
     def _unpack(self, name: str, stop: int) -> tuple[Source, int]:
         """Members share one sparse file, so that their number costs no descriptors."""
@@ -128,6 +141,7 @@ class Zip(Archive):
     def _index(self) -> dict[str, int | None]:
         self._zip = zipfile.ZipFile(_as_file(self.file, _HEADER_BYTES))
         self._members = {_plain(member.filename): member for member in self._zip.infolist()}
+        self.crcs = {name: member.CRC for name, member in self._members.items()}
         self._starts: dict[str, int] = {}
         return {name: None if m.is_dir() else m.file_size for name, m in self._members.items()}
 
@@ -160,6 +174,10 @@ class ArchivePlace(ReadOnlyPlace):
     def address(self) -> Hashable:
         return self._archive.file.address, self.path
 
+    @property
+    def crc(self) -> int | None:
+        return self._archive.crcs.get(self.path)
+
     def _at(self, path: str) -> ArchivePlace:
         return ArchivePlace(self._archive, path)
 
@@ -191,7 +209,10 @@ class ArchivePlace(ReadOnlyPlace):
 
     def _read(self, start: int, stop: int) -> bytes:
         try:
-            return self._archive.read(self.path, start, stop)
+            data = self._archive.read(self.path, start, stop)
+            if self.crc is not None:
+                self._archive.account(self, start, data)
+            return data
         except ReshardError:
             self.confirm()  # an archive that has been replaced is not a damaged one
             raise

@@ -41,6 +41,10 @@ class CachedPlace(Place):
     def address(self) -> Hashable:
         return self.inner.address
 
+    @property
+    def crc(self) -> int | None:
+        return self.inner.crc
+
     def _around(self, inner: Place) -> CachedPlace:
         return CachedPlace(inner, self._folder, self._origin)
 

@@ -41,7 +41,7 @@ def resolve(url: str, options: Options, locate: Callable[[str, Options], Place])
         rest, below = os.fspath(target), own.get("target_options") or {}
         if "://" not in rest and own.get("target_protocol"):
             rest = f"{own['target_protocol']}://{rest}"
-    inner = locate(rest if "://" in rest or "::" not in rest else _spelt_out(rest), below)
+    inner = locate(rest, below)
     if protocol in _ARCHIVES:
         return ArchivePlace(_ARCHIVES[protocol](inner.pinned(), own.get("compression")), path)
     origin = " ".join(urlsplit(link).netloc for link in rest.split("::"))
@@ -50,12 +50,6 @@ def resolve(url: str, options: Options, locate: Callable[[str, Options], Place])
 
 def _protocol(link: str) -> str:
     return link.partition("://")[0] if "://" in link or link.isalpha() else "file"
-
-
-def _spelt_out(chain: str) -> str:
-    """`simplecache::a.tar` is `simplecache::file://a.tar`."""
-    links, _, last = chain.rpartition("::")
-    return f"{links}::file://{last}"
 
 
 def _through_a_client(url: str, options: Options) -> Place:

@@ -12,6 +12,10 @@ from typing import Any
 
 from fsspec import AbstractFileSystem
 from fsspec.asyn import sync
+from fsspec.implementations.local import LocalFileSystem
+from fsspec.implementations.memory import MemoryFileSystem
+
+from reshard.storage.places import lacks_rename
 
 
 @dataclass(frozen=True)
@@ -24,8 +28,8 @@ class Traits:
     whole_uploads: bool = False
     #: Folders have to be made and removed.
     folders: bool = True
-    #: `cp_file` is done when it returns.
-    copies: bool = True
+    #: `cp_file` is done when it returns, and a reader sees the old target or the new.
+    copies: bool = False
     #: `cat_file` fetches only the range that it is asked for.
     ranges: bool = True
     #: The method that renames one file, and takes no name such as `run[1]` for a pattern.
@@ -34,21 +38,24 @@ class Traits:
     writing: tuple[tuple[str, Any], ...] = ()
 
 
-# adlfs is one of these: its `cp_file` only starts a copy, during which the target is empty.
-_OBJECT_STORE = Traits(parallel=True, whole_uploads=True, folders=False, copies=False)
+_OBJECT_STORE = Traits(parallel=True, whole_uploads=True, folders=False)
 # By the package that a client's class, or one of its bases, comes from.
 _KNOWN = {
     "s3fs": replace(_OBJECT_STORE, copies=True),
+    # Its `cp_file` only starts a copy, during which the target is empty.
+    "adlfs": _OBJECT_STORE,
     # In a zonal bucket an object shows while it grows, and stays open unless it is finalized.
     "gcsfs": Traits(
-        parallel=True, folders=False, rename="mv_file", writing=(("finalize_on_close", True),)
+        parallel=True,
+        folders=False,
+        copies=True,
+        rename="mv_file",
+        writing=(("finalize_on_close", True),),
     ),
     # Its `info` fails if another thread drops a listing from the cache.
-    "huggingface_hub": Traits(whole_uploads=True, folders=False),
+    "huggingface_hub": Traits(whole_uploads=True, folders=False, copies=True),
     # Its block is one SFTP packet, and a server hangs up on a large one.
-    "sshfs": Traits(
-        parallel=True, copies=False, ranges=False, rename="_mv", writing=(("block_size", None),)
-    ),
+    "sshfs": Traits(parallel=True, ranges=False, rename="_mv", writing=(("block_size", None),)),
 }
 
 _locks: dict[tuple, threading.RLock] = {}
@@ -90,14 +97,22 @@ class Client:
         """False if the client has no such operation."""
         if (method := getattr(self.fs, self.traits.rename or "", None)) is None:
             return False
-        with self.turn():
-            is_async = inspect.iscoroutinefunction(method)
-            sync(self.fs.loop, method, path, target) if is_async else method(path, target)
+        if type(self.fs).mv is LocalFileSystem.mv:  # which would fall back on a copy
+            method = os.replace
+        try:
+            with self.turn():
+                is_async = inspect.iscoroutinefunction(method)
+                sync(self.fs.loop, method, path, target) if is_async else method(path, target)
+        except Exception as error:
+            if lacks_rename(error):
+                return False
+            raise
         return True
 
     def _forget(self, path: str) -> None:
         """All listings, since clients differ in which of them they consult for a path."""
-        self.fs.invalidate_cache()
+        for one in (path, self.fs._parent(path), None):
+            self.fs.invalidate_cache(one)
         self.fs.dircache.clear()
 
 
@@ -109,9 +124,10 @@ def _traits(fs: AbstractFileSystem) -> Traits:
     if known := next(filter(None, map(_KNOWN.get, packages_of(fs))), None):
         return known
     if fs.async_impl and not hasattr(fs, "sync_fs"):  # which only wraps a blocking client
-        return _OBJECT_STORE
+        return Traits(parallel=True, folders=False)
     return Traits(
         parallel="pyarrow" in type(getattr(fs, "fs", None)).__module__,  # HDFS, among others
+        copies=type(fs).cp_file is MemoryFileSystem.cp_file,
         ranges=type(fs).cat_file is not AbstractFileSystem.cat_file,  # which reads far ahead
         rename=None if type(fs).mv is AbstractFileSystem.mv else "mv",
     )

@@ -253,6 +253,8 @@ class _Reader:
         return self._memory[start - self._low : stop - self._low]
 
     def _read(self, task: _Task, start: int, buffer: memoryview) -> None:
-        label = task.read.label
-        if (crc := task.record.read(self._read_into, start, buffer, label)) is not None:
-            self._tally.add(task.record, (start, start + len(buffer), crc), label)
+        record, label = task.record, task.read.label
+        if (crc := record.read(self._read_into, start, buffer, label)) is not None:
+            self._tally.add(record, (start, start + len(buffer), crc), label)
+        elif not record.has_checksum and record.source.crc is not None:
+            self._tally.add_to_file(record.source, record.start + start, buffer)

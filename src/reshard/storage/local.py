@@ -13,7 +13,16 @@ from pathlib import Path
 from typing import Literal
 
 from reshard.core.errors import damaged, printable
-from reshard.storage.places import Buffer, Place, ReadInto, Write, cannot_replace, tidy
+from reshard.storage.places import (
+    LACKING,
+    Buffer,
+    Place,
+    ReadInto,
+    Write,
+    cannot_replace,
+    lacks_rename,
+    tidy,
+)
 
 # Start writing back this often, so that the disk works while more is being written and the
 # final fsync finds little left to do.
@@ -21,8 +30,6 @@ _WRITEBACK_BYTES = 8 << 20
 # Small writes (zip headers, tiny tensors) are gathered up to this size.
 _BUFFER_BYTES = 256 << 10
 _SYNC_FILE_RANGE_WRITE = 2
-# How a mounted bucket says that it lacks an operation.
-_LACKING = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
 if _sync_file_range:
@@ -47,7 +54,7 @@ class LocalPlace(Place):
         status = os.stat(self.path)
         if not stat.S_ISREG(status.st_mode):  # opening a pipe or a device could block for ever
             raise damaged(self, "this should be a file, and is not")
-        return status.st_size, status.st_mtime_ns
+        return status.st_size, (status.st_mtime_ns, status.st_ino)
 
     def kind(self) -> Literal["file", "folder"] | None:
         with self._errors("look at"), suppress(FileNotFoundError, NotADirectoryError):
@@ -104,7 +111,7 @@ class LocalPlace(Place):
                 with file:
                     yield write
                     file.flush()
-                    os.fsync(file.fileno())
+                    _sync(file.fileno())
             except BaseException:
                 with suppress(OSError):
                     os.unlink(self.path)
@@ -118,7 +125,7 @@ class LocalPlace(Place):
             try:
                 os.replace(self.path, target.path)
             except OSError as error:
-                if error.errno not in _LACKING:
+                if not lacks_rename(error):
                     raise
                 self._move_by_copy(target)
 
@@ -168,15 +175,17 @@ class LocalPlace(Place):
             os.rmdir(self.path)
 
     def sync_folder(self) -> None:
-        with self._errors("sync"):
-            try:
-                with _opened(self.path) as descriptor:
-                    os.fsync(descriptor)
-            except OSError as error:
-                # Network file systems have nothing to sync here, and an unreadable parent
-                # folder cannot be opened.
-                if error.errno not in (errno.EINVAL, errno.EACCES, *_LACKING):
-                    raise
+        # An unreadable parent folder cannot be opened.
+        with self._errors("sync"), suppress(PermissionError), _opened(self.path) as descriptor:
+            _sync(descriptor)
+
+
+def _sync(descriptor: int) -> None:
+    try:
+        os.fsync(descriptor)
+    except OSError as error:  # some network file systems have nothing to sync
+        if error.errno not in (errno.EINVAL, *LACKING):
+            raise
 
 
 @contextmanager

@@ -9,13 +9,15 @@ from pathlib import PurePath
 from typing import Any
 from urllib.parse import unquote
 
-from reshard.core.errors import ReshardError, StorageError, UnsupportedError
+from reshard.core.errors import ReshardError, StorageError, UnsupportedError, printable
 from reshard.core.team import Team
 from reshard.storage.local import LocalPlace
 from reshard.storage.places import Place
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "hf": "hub"}
-_FILE_URI = re.compile(r"(?:file|local):(?://localhost(?=/)|//|(?=/))(.*)", re.DOTALL)
+_FILE_URI = re.compile(r"(?:file|local):(?://([^/]*)|(?=/))(.*)", re.DOTALL | re.IGNORECASE)
+# These chains may end in a plain path.
+_CHAIN = re.compile(r"(simplecache|filecache|blockcache|cached|tar|zip)::")
 
 
 def is_path(source: Any) -> bool:
@@ -30,8 +32,10 @@ def locate(path: Any, storage_options: Mapping[str, Any] | None = None) -> Place
         raise UnsupportedError(f"Expected a path or a URL, not {path!r:.80}.")
     text = os.fsdecode(path)
     if uri := _FILE_URI.fullmatch(text):
-        return LocalPlace.from_path(_unescaped(uri[1]))
-    return _remote(text, storage_options or {}) if "://" in text else LocalPlace.from_path(text)
+        return LocalPlace.from_path(_unescaped(_on_this_host(uri[1] or "", uri[2], text)))
+    if "://" in text or (_CHAIN.match(text) and not os.path.lexists(text)):
+        return _remote(text, storage_options or {})
+    return LocalPlace.from_path(text)
 
 
 def pinned_together(source: Any, storage_options: Mapping[str, Any] | None, team: Team) -> Any:
@@ -50,6 +54,19 @@ def pinned_together(source: Any, storage_options: Mapping[str, Any] | None, team
 
     where, survey = team.decide(pin, lambda ranks: ranks[:1] * team.size)
     return mine.pinned(survey) if mine and survey and str(mine) == where else mine or source
+
+
+def _on_this_host(host: str, path: str, uri: str) -> str:
+    """fsspec reads `file://a/b` as the relative path `a/b`, and everyone else as `/b` on `a`."""
+    if path and host.lower() in ("", "localhost", "127.0.0.1", "[::1]", os.uname()[1].lower()):
+        return path
+    if not path.strip("/") or os.path.lexists(os.path.expanduser(host)):
+        return host + path
+    raise UnsupportedError(
+        f"{printable(host)} is neither this host nor a folder here.",
+        "Write file:///absolute/path, or pass a plain path.",
+        uri,
+    )
 
 
 def _unescaped(path: str) -> str:

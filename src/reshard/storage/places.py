@@ -17,6 +17,9 @@ Buffer = bytes | bytearray | memoryview
 ReadInto = Callable[[int, memoryview], None]
 Write = Callable[[Buffer], None]
 
+#: How a mounted bucket says that it lacks an operation.
+LACKING = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
+
 _COPY_BYTES = 16 << 20
 # What macOS leaves in the folders and archives that it touches. The draft of `_x` is not of those.
 _CLUTTER = re.compile(r"\._(?!.*\.draft$).*|\.DS_Store|__MACOSX")
@@ -39,6 +42,11 @@ class Source(ABC):
     def address(self) -> Hashable:
         """What tells these bytes from others, in any process that opens them."""
         return str(self)
+
+    @property
+    def crc(self) -> int | None:
+        """The CRC-32 of all the bytes, where their storage keeps one, as a zip archive does."""
+        return None
 
     @abstractmethod
     def size(self) -> int: ...
@@ -285,6 +293,12 @@ class ReadOnlyPlace(Place):
 def tidy(found: dict[str, int | None]) -> dict[str, int | None]:
     """A listing as `entries` gives it: sorted, and without the files that macOS adds."""
     return {name: found[name] for name in sorted(found) if not _CLUTTER.fullmatch(name)}
+
+
+def lacks_rename(error: Exception) -> bool:
+    """Whether a rename failed because the storage has none. Mounts say so in several ways."""
+    codes = (*LACKING, errno.EXDEV, errno.EPERM)
+    return isinstance(error, NotImplementedError) or getattr(error, "errno", None) in codes
 
 
 def cannot_replace(target: Place) -> UnsupportedError:

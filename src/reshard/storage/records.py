@@ -44,6 +44,10 @@ class Record:
         self.crc, self.running, self.block = crc, running, block
         self._ledger: dict[int, tuple[int, int]] | None = None
 
+    @staticmethod
+    def whole(source: Source) -> Record:
+        return Record(source, 0, source.size(), source.crc)
+
     @property
     def has_checksum(self) -> bool:
         return self.crc is not None or self.running is not None

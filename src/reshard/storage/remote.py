@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 import time
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
@@ -15,9 +17,9 @@ from reshard.storage.places import Buffer, Place, Write, cannot_replace, tidy
 
 #: One part of a multipart upload. S3 allows 10,000 parts, so one file can reach 160 GB.
 PART_BYTES = 16 << 20
-# What clients call a file's version, and failing that, the time of its last change.
-_VERSIONS = ("ETag", "etag", "generation", "blob_id", "xet_hash")
-_TIMES = ("mtime", "modify", "Last-Modified", "LastModified", "modificationTime", "created")
+# What clients call a file's version, and failing that, the signs of its last change.
+_VERSION = re.compile(r"etag|generation|blob_id|xet_hash", re.IGNORECASE)
+_CHANGE = re.compile(r".*(mtime|modif|updated).*|ino", re.IGNORECASE)
 # With a little to spare, since a kernel stamps files by a clock that lags by up to a tick.
 _SECOND = 1.02
 # A time further ahead than this comes from a wrong clock, and waiting for it would prove nothing.
@@ -48,8 +50,8 @@ class RemotePlace(Place):
         if wait := _rest_of_its_second(info):
             time.sleep(wait)
             info = self._info()
-        known = (str(info[key]) for key in (*_VERSIONS, *_TIMES) if info.get(key))
-        return info["size"], next(known, None)
+        signs = _fields(info, _VERSION) or _fields(info, _CHANGE) or [info.get("created")]
+        return info["size"], " ".join(str(sign) for sign in signs if sign) or None
 
     def kind(self) -> Literal["file", "folder"] | None:
         with self._errors("look at"), suppress(FileNotFoundError, NotADirectoryError):
@@ -123,10 +125,23 @@ class RemotePlace(Place):
             if self.client.rename(self.path, target.path):
                 return
             if not self._copied_by_the_store(target):
-                if not self.in_object_store and target.kind():
-                    raise cannot_replace(target)
-                Place.copy(self.afresh(), target)
+                source, upload = self.afresh(), self._at(target.path)
+                if not upload.in_object_store and upload.kind():
+                    if not upload._would_show_whole(source.size()):
+                        raise cannot_replace(target)
+                    upload.in_object_store = True  # so a failure leaves the old file be
+                Place.copy(source, upload)
             self.client.call(self.fs.rm_file, self.path)
+
+    def _would_show_whole(self, size: int) -> bool:
+        """Of a client that is not known: whether a file stays out of sight until it is closed."""
+        trial = self._at(f"{self.path}.{os.urandom(8).hex()}.tmp")
+        try:
+            with trial.create() as write:
+                write(bytes(min(size, PART_BYTES + 1)))
+                return trial.kind() is None
+        finally:
+            trial.remove()
 
     def remove(self) -> None:
         with self._errors("remove"):
@@ -162,15 +177,32 @@ def _abandon(file: Any) -> None:
         file.closed = True
 
 
+def _fields(info: dict[str, Any], names: re.Pattern[str]) -> list[Any]:
+    return [info[key] for key in sorted(info) if names.fullmatch(key) and info[key]]
+
+
 def _rest_of_its_second(info: dict[str, Any]) -> float:
     """SFTP, FTP and HTTP count whole seconds, so a second write within one would not show."""
-    changed = info.get("mtime")
-    with suppress(ValueError):
-        if "modify" in info:
-            changed = datetime.strptime(info["modify"], "%Y%m%d%H%M%S").replace(tzinfo=timezone.utc)
-        elif "Last-Modified" in info:
-            changed = parsedate_to_datetime(info["Last-Modified"])
-    if not isinstance(changed, datetime) or changed.microsecond:
+    if _fields(info, _VERSION) and "Last-Modified" not in info:  # of which servers make their ETag
         return 0
-    wait = changed.timestamp() + _SECOND - time.time()
-    return wait if 0 < wait < _MOST_WAIT else 0
+    times = [at for at in map(_timestamp, _fields(info, _CHANGE)) if at and not at % 1]
+    waits = (at + _SECOND - time.time() for at in times)
+    return max((wait for wait in waits if 0 < wait < _MOST_WAIT), default=0)
+
+
+def _timestamp(value: Any) -> float | None:
+    if isinstance(value, str):
+        for parse in (_ftp_time, parsedate_to_datetime, _iso_time):
+            with suppress(ValueError):
+                return parse(value).timestamp()
+    if isinstance(value, datetime):
+        return value.timestamp()
+    return value if isinstance(value, int | float) else None
+
+
+def _ftp_time(text: str) -> datetime:
+    return datetime.strptime(text, "%Y%m%d%H%M%S").replace(tzinfo=timezone.utc)
+
+
+def _iso_time(text: str) -> datetime:
+    return datetime.fromisoformat(text.replace("Z", "+00:00"))

@@ -12,9 +12,11 @@ from itertools import pairwise
 from zlib_ng.zlib_ng import crc32_combine
 
 from reshard.core.team import Alone, Team
+from reshard.storage.places import Buffer, Source
 from reshard.storage.records import Record, crc_of
 from reshard.storage.threads import run_all, thread_count
 
+WHOLE_FILE = "the file"
 #: Bytes [start, stop) of a record, and their CRC-32.
 Span = tuple[int, int, int]
 #: A record as every rank knows it: its source's address, its start, its length and its CRC-32.
@@ -32,6 +34,10 @@ class Tally:
         """May be called from any thread."""
         key = record.source.address, record.start, record.length, record.crc
         self._records.setdefault(key, (record, label, []))[2].append(span)
+
+    def add_to_file(self, source: Source, start: int, data: Buffer) -> None:
+        """For bytes whose only checksum is that of their whole file."""
+        self.add(Record.whole(source), (start, start + len(data), crc_of([data])), WHOLE_FILE)
 
     def settle(self, team: Team | None = None) -> None:
         """Collective. Raise on every rank if a record that they read most of fails its checksum."""
