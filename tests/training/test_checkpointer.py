@@ -6,20 +6,24 @@ import os
 import shutil
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
+import fsspec
 import live
 import pytest
 import stored
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from fsspec.implementations.local import LocalFileSystem
 from gates import held_up
 from torch import nn
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import reshard
+from reshard.storage.local import LocalPlace
 from reshard.training.saving import background
 
 
@@ -417,3 +421,80 @@ def test_resume_goes_on_where_a_running_job_prunes_its_step(tmp_path):
     state = {"model": {"a.w": torch.zeros(2)}}
     assert checkpoints.resume(state, rename=meanwhile) == 2
     assert state["model"]["a.w"].tolist() == [2, 2]
+
+
+@pytest.mark.parametrize("theirs", [[], [2]])
+def test_a_job_that_outlives_a_rollback_does_not_save_its_step_again(tmp_path, theirs):
+    old = reshard.Checkpointer(tmp_path)
+    for step in (1, 2):
+        old.save(step, {"n": step})
+    reshard.Checkpointer(tmp_path).rollback(1)
+    _run_of(tmp_path, theirs, "new")
+    before = stored.files(tmp_path)
+    with pytest.raises(reshard.MismatchError, match="another has rolled back"), old:
+        old.save(2, {"n": 2})
+    assert stored.files(tmp_path) == before
+
+
+class _Mounted(LocalFileSystem):
+    protocol = "mounted"
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(str(path).removeprefix("mounted://"))
+
+
+@pytest.mark.parametrize("scheme", ["", "mounted://"], ids=["local", "fsspec"])
+def test_nothing_behind_a_link_is_pruned_or_moved(tmp_path, monkeypatch, scheme):
+    fsspec.register_implementation("mounted", _Mounted, clobber=True)
+    monkeypatch.setattr(LocalPlace, "rename_folder", _only_links(LocalPlace.rename_folder))
+    _run_of(tmp_path / "base", [1, 4])
+    _run_of(tmp_path / "run", [2, 3])
+    for step in (1, 4):
+        (tmp_path / f"run/step-{step}").symlink_to(tmp_path / f"base/step-{step}")
+    (tmp_path / "run/step-3/data").symlink_to(tmp_path / "base")
+    before, root = stored.files(tmp_path / "base"), f"{scheme}{tmp_path}/run"
+    reshard.Checkpointer(root).rollback(2)
+    _run_of(root, [3], keep_last=1)
+    assert _steps(tmp_path / "run") == [3] and stored.files(tmp_path / "base") == before
+    assert (tmp_path / "run/rolled-back/step-3/data").is_symlink()
+
+
+def _only_links(rename):
+    return lambda place, target: place.is_link() and rename(place, target)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_what_stock_dcp_wrote_over_a_step_is_not_pruned(tmp_path):
+    _run_of(tmp_path, [1])
+    dcp.save({"t": torch.ones(2)}, checkpoint_id=tmp_path / "step-1")
+    _run_of(tmp_path, [2], keep_last=1)
+    assert _steps(tmp_path) == [1, 2] and reshard.verify(tmp_path / "step-1").ok
+
+
+def test_a_killed_prune_is_finished_before_the_next_save_writes(tmp_path):
+    _run_of(tmp_path, [1, 2])
+    (tmp_path / "step-2/committed").unlink()
+    seen = []
+    with reshard.Checkpointer(tmp_path, keep_last=1) as checkpoints:
+        state = {"t": torch.ones(2)}
+        checkpoints.save(3, state, progress=lambda *_: seen.append(_steps(tmp_path)))
+    assert seen[0] == [2, 3]
+
+
+def test_a_commit_that_reported_a_failure_can_be_repeated(s3):
+    run = reshard.Checkpointer(s3.url("run"), storage_options=s3.options)
+    failing = s3.failing("DELETE", ".tmp", times=1)
+    with failing as hit, suppress(reshard.StorageError), run:
+        run.save(1, {"n": 1})
+    with run:
+        run.save(1, {"n": "again"})
+    assert hit and run.resume(state := {"n": None}) == 1 and state["n"] == "again"
+
+
+def test_a_run_with_only_rolled_back_steps_does_not_start_afresh(tmp_path):
+    _run_of(tmp_path, [1, 2])
+    reshard.Checkpointer(tmp_path).rollback(1)
+    shutil.rmtree(tmp_path / "step-1")
+    with pytest.raises(reshard.DamageError, match="rolled back, and no other"):
+        reshard.Checkpointer(tmp_path).resume({"n": None})

@@ -70,7 +70,7 @@ class LightningCheckpointIO(TorchCheckpointIO):
 
     def remove_checkpoint(self, path: Any) -> None:
         place = locate(path, self._storage_options)
-        if place.kind() == "file" or commit.is_link(place):  # as `save_last="link"` makes
+        if place.kind() == "file" or place.is_link():  # as `save_last="link"` makes
             place.remove()
         else:
             commit.delete(place)

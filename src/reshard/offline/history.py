@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 
-from reshard.core.errors import MismatchError, ReshardError
+from reshard.core.errors import MismatchError, ReshardError, StorageError
 from reshard.core.progress import log
 from reshard.formats.dcp import commit
 from reshard.formats.dcp.commit import RECEIPT
@@ -29,27 +30,43 @@ class History:
         self._own: int | None = None  # the step that this job last wrote or resumed
         self._went_back = False  # whether it resumed that one though there were later ones
         self._set_aside: set[str] = set()  # what had been rolled back by then
+        self._tokens: set[str] = set()  # of the saves that it has begun or resumed since
         self._looked: dict[int, int] = {}  # at which save each kept step was last looked into
         self._staying: set[int] = set()  # old folders that hold nothing to remove
 
     def resumed(self, number: int, went_back: bool) -> None:
         seen = self.run.overview()
-        self._own, self._went_back, self._staying = number, went_back, set()
-        self._set_aside = self.run.set_aside(seen) | {f"step-{n}" for n in seen.abandoned}
+        self._went_back, self._staying = went_back, set()
+        self._adopt(self.run.step(number, seen), seen)
+
+    def _adopt(self, step: Step, seen: Overview) -> None:
+        self._own, self._tokens = step.number, commit.tokens_in(step.found)
+        # If the step has been rolled back just now, that is news for the next save.
+        aside = self.run.set_aside(seen)
+        self._set_aside = aside if step.counts else aside - _turns_of(step.number, aside)
+
+    def _is_own(self, step: Step, begun: str | None) -> bool:
+        """A number is not enough: another job may have given it to a step of its own."""
+        tokens = commit.tokens_in(step.found) - {begun}
+        return bool(tokens & self._tokens) or (step.number == self._own and not tokens)
 
     def rollback(self, number: int) -> None:
         self.run.rollback(number)
         self._own = self._own if self._own is not None and self._own <= number else None
         self._went_back, self._staying = False, set()
 
-    def admit(self, number: int) -> list[Step]:
-        """Raise unless `number` may be saved. Returns the folders above the newest whole step."""
+    def admit(self, number: int, begun: str | None = None) -> list[Step]:
+        """Raise unless `number` may be saved. Returns the folders down to the last step before it.
+
+        `begun` is the token of that save, once it has files.
+        """
         run, own = self.run, self._own
         seen = run.finish_rollback()
         self._require_own_branch(number, seen)
         above = []
         for step in run.steps(seen):
-            if step.counts and step.number >= number and (step.number, number) != (own, own):
+            is_again = step.number == number and self._is_own(step, begun)
+            if step.counts and step.number >= number and not is_again:
                 if own is not None and self._went_back and own <= number:
                     self.rollback(own)
                     return self.admit(number)
@@ -57,21 +74,22 @@ class History:
                     step.require()
                 if step.number == number or run.is_whole(step):
                     raise self._second_history(number, step.number)
+            above.append(step)
             if step.counts and step.number <= number:
                 break
-            above.append(step)
         return above
 
     def _require_own_branch(self, number: int, seen: Overview) -> None:
         """A job that outlives a rollback must not put its abandoned branch on top again."""
-        if self._own is not None and number > self._own:
-            moved = self.run.set_aside(seen) - self._set_aside
-            if f"step-{self._own}" in {name.partition(".")[0] for name in moved}:
-                raise MismatchError(
-                    f"this job goes on from step {self._own}, which another has rolled back.",
-                    "Nothing was saved. Call resume, to go on from the run's newest step.",
-                    self.run.root,
-                )
+        own = self._own
+        if own is None or number < own:
+            return
+        if _turns_of(own, self.run.set_aside(seen) - self._set_aside):
+            raise MismatchError(
+                f"this job goes on from step {own}, which another has rolled back.",
+                "Nothing was saved. Call resume, to go on from the run's newest step.",
+                self.run.root,
+            )
 
     def _second_history(self, number: int, other: int) -> MismatchError:
         cause = f"the run already has step {other}, so step {number} would start a second history."
@@ -85,27 +103,39 @@ class History:
         )
 
     def begin(self, number: int) -> commit.Attempt:
-        """Start a save. The room of saves that never finished is freed before it is needed."""
+        """Start a save. First, free the room that killed saves and prunes have left taken."""
         for step in self.admit(number):
-            if step.number < number:
-                self._tidy(step)
+            if step.number >= number:
+                continue
+            self._tidy(step)
+            if _is_reshards(step) and RECEIPT not in step.found and self._is_whole(step):
+                self._prune(step, self.run.overview())
         self._went_back = False
-        return commit.Attempt(self.run.folder(number), "step", lambda: self.admit(number)).begin()
+        attempt = commit.Attempt(
+            self.run.folder(number), "step", lambda: self.admit(number, attempt.token)
+        )
+        self._tokens.add(attempt.token)  # a commit may take effect and yet report a failure
+        return attempt.begin()
 
     def committed(self, number: int) -> None:
-        """After a save's commit: leave the receipt, and remove the steps that are not kept."""
-        run = self.run
-        self._own = number
-        if not (receipt := run.folder(number) / RECEIPT).kind():
-            receipt.touch()
-        seen = run.overview()
-        self._set_aside = run.set_aside(seen)
+        seen = self.run.overview()
+        self._adopt(saved := self.run.step(number, seen), seen)
         # If another job has pruned the step or rolled it back, it is no reason to remove any.
-        if number in seen.numbers and commit.has_metadata((saved := run.step(number, seen)).found):
-            run.note(saved, whole=True)
-            self._looked[number] = number
-            for old in self._outdated(number, seen):
-                self._tidy(run.step(old, seen), outdated=True)
+        if number in seen.numbers and commit.has_metadata(saved.found):
+            self.run.note(saved, whole=True)
+            self._prune(saved, seen)
+
+    def _prune(self, newest: Step, seen: Overview) -> None:
+        """Remove the steps that are not kept. The receipt then shows that this has been done."""
+        self._looked[newest.number] = newest.number
+        for old in self._outdated(newest.number, seen):
+            step = self.run.step(old, seen)
+            if newest.number not in self.run.overview().numbers:  # it has been rolled back
+                return
+            self._tidy(step, outdated=True)
+        if RECEIPT not in newest.found and not newest.place.is_link():
+            with suppress(StorageError):  # the step is whole without it
+                (newest.place / RECEIPT).touch()
 
     def _outdated(self, saved: int, seen: Overview) -> list[int]:
         """The steps below the oldest whole one that is kept. Damaged ones above it stay."""
@@ -124,17 +154,20 @@ class History:
 
     def _counts(self, number: int, saved: int, seen: Overview) -> bool:
         self._looked[number] = saved
+        return self._is_whole(self.run.step(number, seen))
+
+    def _is_whole(self, step: Step) -> bool:
         try:
-            return self.run.is_whole(self.run.step(number, seen))
+            return self.run.is_whole(step)
         except ReshardError:  # what cannot be read is not known to be whole
             return False
 
     def _tidy(self, step: Step, outdated: bool = False) -> None:
         """A folder that cannot be removed stops neither the training nor the rest of the prune."""
         try:
-            if step.status is not Status.COMMITTED:
+            if not (outdated and _is_reshards(step)):
                 self.run.clear(step)
-            elif outdated and (RECEIPT in step.found or commit.has_own_files(step.found)):
+            else:
                 _delete(step)
                 self.run.forget(step.number)
                 self._looked.pop(step.number, None)
@@ -144,16 +177,26 @@ class History:
             self._staying |= {step.number} if outdated else set()
 
 
+def _turns_of(number: int, aside: set[str]) -> set[str]:
+    return {name for name in aside if name.partition(".")[0] == f"step-{number}"}
+
+
+def _is_reshards(step: Step) -> bool:
+    """Stock DCP may have written into a folder in which reshard had been."""
+    is_marked = step.found.get(RECEIPT) == 0 or bool(commit.tokens_in(step.found))
+    return step.status is Status.COMMITTED and is_marked and not commit.has_stock_files(step.found)
+
+
 def _delete(step: Step) -> None:
     """The receipt goes last, so that the next prune knows what a killed one has left."""
-    if commit.is_link(step.place):  # to what another run still needs
+    if step.place.is_link():  # to what another run still needs
         step.place.remove()
         return
     receipt = step.place / RECEIPT
     if RECEIPT not in step.found:
         receipt.touch()
     commit.delete(step.place)
-    if step.found.get(RECEIPT, 0) is not None:
+    if step.found.get(RECEIPT, 0) == 0:
         step.place.sync_folder()
         receipt.remove()
     step.place.remove_folder()

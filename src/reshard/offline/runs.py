@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import count
 
-from reshard.core.errors import DamageError, ReshardError, StorageError, listing
+from reshard.core.errors import DamageError, ReshardError, StorageError, extended, listing
 from reshard.formats.dcp import commit
 from reshard.formats.dcp.commit import RECEIPT, Listing
 from reshard.formats.dcp.contents import METADATA
@@ -87,7 +87,7 @@ class Run:
         root = self.root.afresh()
         if not (entries := root.entries()):
             _require_reachable(root)
-        broken = root.broken_links()
+        broken = [name for name in root.links() if name not in entries]
         names = [*broken, *(name for name, size in entries.items() if size is None)]
         numbers = sorted((int(m[1]) for m in map(_STEP.fullmatch, names) if m), reverse=True)
         records = [match for match in map(_RECORD.fullmatch, entries) if match]
@@ -103,9 +103,9 @@ class Run:
             found = None
         if found is None:
             return Step(number, place, Status.UNREACHABLE, {})
-        if commit.has_metadata(found) or found.get(RECEIPT) is not None:
+        if commit.has_metadata(found) or found.get(RECEIPT) == 0:
             return Step(number, place, Status.COMMITTED, found)
-        is_claimed = commit.is_claimed_by_a_run(found) and not commit.is_link(place)
+        is_claimed = commit.is_claimed_by_a_run(found) and not place.is_link()
         return Step(number, place, Status.CLAIMED if is_claimed else Status.UNKNOWN, found)
 
     def steps(self, seen: Overview, below: int | None = None) -> Iterator[Step]:
@@ -121,10 +121,16 @@ class Run:
         while True:
             found = next((step for step in self.steps(seen, below) if step.counts), None)
             numbers = [number for number in seen.numbers if below is None or number < below]
-            if numbers[:1] == ([found.number] if found else []):
+            if found and found.number == numbers[0]:
                 return found
             now, seen = (seen.numbers, found and found.number), self.overview()
-            if now == before and seen.numbers == now[0]:
+            if seen.numbers == now[0] and (now == before or not numbers):
+                if not found and below is None and self.set_aside(seen):
+                    raise DamageError(
+                        "the run has steps that were rolled back, and no other.",
+                        f"Move one back out of {ROLLED_BACK}/, or remove that to start afresh.",
+                        self.root,
+                    )
                 return found
             before = now
 
@@ -168,16 +174,16 @@ class Run:
         self._damaged.pop(number, None)
 
     def clear(self, step: Step) -> None:
-        """Revoke the claim of an uncommitted step, so that its writer fails, and free its room."""
-        if step.status is Status.CLAIMED:
+        """Revoke a run's claim on the folder, so that its writer fails, and free the room."""
+        if commit.is_claimed_by_a_run(step.found) and not step.place.is_link():
             commit.Attempt(step.place, "step").begin().give_up()
-        if step.status is Status.CLAIMED or not step.found:
+        if step.status is Status.CLAIMED or (step.status is Status.UNKNOWN and not step.found):
             commit.remove_if_empty(step.place, step.found)
 
     def set_aside(self, seen: Overview) -> set[str]:
         """The names of the steps that have been rolled back."""
         folder = self.root.afresh() / ROLLED_BACK
-        return {*folder.entries(), *folder.broken_links()} if seen.has_rolled_back else set()
+        return {*folder.entries(), *folder.links()} if seen.has_rolled_back else set()
 
     def rollback(self, number: int) -> None:
         """Make `number` the newest step. The later ones are moved aside, and not deleted."""
@@ -190,8 +196,13 @@ class Run:
         if later := [other for other in seen.numbers if other > number]:
             taken = self.set_aside(seen)
             turn = next(n for n in count(1) if taken.isdisjoint(_aside(one, n) for one in later))
-            (self.root / f"rollback-to-{number}.{turn}").touch()
+            (record := self.root / f"rollback-to-{number}.{turn}").touch()
             self.root.sync_folder()
+            # A prune that has not seen the record may have begun on the step.
+            if not self.is_whole(self.step(number, seen)):
+                record.remove()
+                cause = "a running job pruned this step before the run could go back to it."
+                raise StorageError(cause, "Stop that job, and choose a step again.", step.place)
             self.finish_rollback()
 
     def finish_rollback(self) -> Overview:
@@ -199,18 +210,31 @@ class Run:
         while (seen := self.overview()).records:
             record = min(seen.records, key=lambda record: int(record[1]))
             for number in seen.abandoned:
-                self.forget(number)
-                self.clear(self.step(number, seen))
-                folder = self.folder(number)
-                is_there = folder.name in seen.broken or folder.kind()
-                # Another job may have finished, and given the number to a step of the new branch.
-                if is_there and (self.root.afresh() / record[0]).kind():
-                    target = self.root.afresh() / ROLLED_BACK / _aside(number, int(record[2]))
-                    folders.move(folder, target, METADATA)
+                self._put_aside(self.step(number, seen), record)
             for one in seen.records:
                 (self.root / one[0]).remove()
             self.root.sync_folder()
         return seen
+
+    def _put_aside(self, step: Step, record: re.Match[str]) -> None:
+        def is_wanted() -> bool:
+            """Another job may have finished, and given the number to a step of the new branch."""
+            return bool((self.root.afresh() / record[0]).kind())
+
+        self.forget(step.number)
+        target = self.root.afresh() / ROLLED_BACK / _aside(step.number, int(record[2]))
+        try:
+            if is_wanted():
+                self.clear(step)
+                if step.place.kind() or step.place.is_link():
+                    folders.move(step.place.afresh(), target, METADATA, is_wanted)
+        except ReshardError as error:
+            if is_wanted():
+                more = (
+                    f"The run has been rolled back to step {record[1]}, and takes no save until "
+                    f"{step.place} is out of the way. Make it movable, or move it by hand."
+                )
+                raise extended(error, more) from error
 
 
 def _aside(number: int, turn: int) -> str:
@@ -225,8 +249,8 @@ def _files(step: Step) -> Listing:
 def _require_reachable(root: Place) -> None:
     """An empty listing is no proof of an empty run, if a link on the way to it leads nowhere."""
     place = root
-    while not root.remote and place.kind() is None:
-        if place.name in place.parent.broken_links():
+    while not root.in_object_store and place.kind() is None and place.parent.path != place.path:
+        if place.is_link():
             raise _leads_nowhere(place)
         place = place.parent
 

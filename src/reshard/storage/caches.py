@@ -104,8 +104,8 @@ class CachedPlace(Place):
     def entries(self) -> dict[str, int | None]:
         return self.inner.entries()
 
-    def broken_links(self) -> list[str]:
-        return self.inner.broken_links()
+    def links(self) -> list[str]:
+        return self.inner.links()
 
     def create(self) -> AbstractContextManager[Write]:
         return self.inner.create()

@@ -2,50 +2,70 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+from reshard.core.errors import UnsupportedError
 from reshard.storage.places import Place
 from reshard.storage.threads import run_all, thread_count
 
 
-def move(folder: Place, target: Place, last: str) -> None:
+def move(
+    folder: Place, target: Place, last: str, wanted: Callable[[], bool] = lambda: True
+) -> None:
     """At every moment one of the two has all the files, and a second call finishes the job.
 
-    `last` is the file that makes the folder count. It is copied last, and removed first.
+    `last` is the file that makes the folder count. It is copied last, and removed first. A move by
+    copying asks `wanted` before it does either, since another process may have finished it.
     """
     target.parent.make_folder()
     if not folder.rename_folder(target):
-        found = dict(_walk(folder))
-        inner = [name for name, size in found.items() if size is None]
-        files = [name for name, size in found.items() if size is not None and name != last]
-        made = [target, *(target / name for name in inner)]
-        threads = thread_count(folder.remote)
-
-        def copy(name: str) -> None:
-            (target / name).remove()  # it may have been cut short
-            (folder / name).copy(target / name)
-
-        for one in made:
-            one.make_folder()
-        # Once `last` has gone, the copy is the whole one, and must stay as it is.
-        copied = {} if last in found else dict(_walk(target))
-        run_all(copy, [name for name in files if copied.get(name) != found[name]], threads)
-        for one in made:
-            one.sync_folder()
-        if last in found:
-            copy(last)
-            target.sync_folder()
-            (folder / last).remove()
-            folder.sync_folder()
-        run_all(lambda name: (folder / name).remove(), files, threads)
-        for one in (*(folder / name for name in reversed(inner)), folder):
-            one.remove_folder()
+        _move_by_copying(folder, target, last, wanted)
     target.parent.sync_folder()
     folder.parent.sync_folder()
 
 
-def _walk(folder: Place, above: str = "") -> Iterator[tuple[str, int | None]]:
+def _move_by_copying(folder: Place, target: Place, last: str, wanted: Callable[[], bool]) -> None:
+    if folder.is_link():
+        cause = "this is a link, and the storage cannot move one."
+        raise UnsupportedError(cause, "Move it or remove it by hand.", folder)
+    links: list[str] = []
+    found, copied = dict(_walk(folder, links)), dict(_walk(target, []))
+    inner = [name for name, size in found.items() if size is None]
+    files = [name for name, size in found.items() if size is not None and name != last]
+    made, threads = [target, *(target / name for name in inner)], thread_count(folder.remote)
+
+    def copy(name: str) -> None:
+        if copied.get(name) != found[name]:
+            if name in copied:  # it was cut short
+                (target / name).remove()
+            (folder / name).copy(target / name)
+
+    for one in made:
+        one.make_folder()
+    run_all(copy, files, threads)
+    for one in made:
+        one.sync_folder()
+    if last in found and wanted():
+        copy(last)
+        target.sync_folder()
+    if not wanted():
+        return
+    if last in found:
+        (folder / last).remove()
+        folder.sync_folder()
+    for name in links:
+        move(folder / name, target / name, last)
+    run_all(lambda name: (folder / name).remove(), files, threads)
+    for one in (*(folder / name for name in reversed(inner)), folder):
+        one.remove_folder()
+
+
+def _walk(folder: Place, links: list[str], above: str = "") -> Iterator[tuple[str, int | None]]:
+    """What lies behind a link is not the folder's. Links are added to `links` instead."""
+    own = folder.links()
+    links += [above + name for name in own]
     for name, size in folder.entries().items():
-        yield above + name, size
-        if size is None:
-            yield from _walk(folder / name, f"{above}{name}/")
+        if name not in own:
+            yield above + name, size
+            if size is None:
+                yield from _walk(folder / name, links, f"{above}{name}/")

@@ -142,7 +142,7 @@ class LocalPlace(Place):
             pass
 
     def rename_folder(self, target: Place) -> bool:
-        if os.path.islink(self.path):  # a relative one would lead elsewhere from there
+        if self.is_link():  # a relative one would lead elsewhere from there
             with target._errors("write"):
                 with suppress(FileExistsError):
                     os.symlink(os.path.realpath(self.path), target.path)
@@ -154,10 +154,13 @@ class LocalPlace(Place):
             return True
         return False
 
-    def broken_links(self) -> list[str]:
+    def links(self) -> list[str]:
         with self._errors("list"), suppress(FileNotFoundError), os.scandir(self.path) as listed:
-            return [one.name for one in listed if one.is_symlink() and not os.path.exists(one)]
+            return [one.name for one in listed if one.is_symlink()]
         return []
+
+    def is_link(self) -> bool:
+        return os.path.islink(self.path)
 
     def remove(self) -> None:
         with self._errors("remove"), suppress(FileNotFoundError):

@@ -255,9 +255,12 @@ class Place(Source):
         """Give the folder a new name in one step, if the storage can."""
         return False
 
-    def broken_links(self) -> list[str]:
-        """The names in the folder that lead nowhere, and that `entries` therefore leaves out."""
+    def links(self) -> list[str]:
+        """The symbolic links in the folder. `entries` leaves out those that lead nowhere."""
         return []
+
+    def is_link(self) -> bool:
+        return self.name in self.parent.links()
 
     @abstractmethod
     def remove(self) -> None:

@@ -65,11 +65,21 @@ class RemotePlace(Place):
                 if (path := info["name"].rstrip("/")) == self.path:
                     continue
                 with suppress(FileNotFoundError):  # a link that leads nowhere
-                    is_link = info["type"] == "link" or info.get("islink")
-                    info = self._at(path)._info() if is_link else info
+                    info = self._at(path)._info() if _is_link(info) else info
                     size = None if info["type"] == "directory" else info["size"]
                     found[path.rpartition("/")[2]] = size
         return tidy(found)
+
+    def links(self) -> list[str]:
+        if self.client.traits.folders:
+            with self._errors("list"), suppress(FileNotFoundError):
+                listed = filter(_is_link, self.client.fresh("ls", self.path, detail=True))
+                return [info["name"].rstrip("/").rpartition("/")[2] for info in listed]
+        return []
+
+    def rename_folder(self, target: Place) -> bool:
+        with target._errors("write"), self.client.turn():
+            return self.is_link() and self.client.rename(self.path, target.path)
 
     def _read(self, start: int, stop: int) -> bytes:
         with self._reading(), self.client.turn():
@@ -167,6 +177,10 @@ class RemotePlace(Place):
         if self.client.traits.folders:
             with suppress(Exception):
                 self.client.call(self.fs.rmdir, self.path)
+
+
+def _is_link(info: dict[str, Any]) -> bool:
+    return info["type"] == "link" or bool(info.get("islink"))
 
 
 def _abandon(file: Any) -> None:

@@ -107,7 +107,7 @@ class Checkpointer:
             _on_first(team, partial(history.committed, step))
 
         options = self._group, self._collective, self._overlap, replicas, progress
-        self._pending = in_flight.start(lambda: background.begin(describe, *options, prune))
+        self._pending = background.start(describe, *options, prune)
         self._saved = step
 
     def resume(

@@ -1,6 +1,7 @@
 """`overlap=True`: whatever the program does next, a save has the values of its call, or fails."""
 
 import threading
+import weakref
 from contextlib import contextmanager
 from unittest import mock
 
@@ -265,3 +266,18 @@ def _in_layout(path, layout):
 @pytest.mark.parametrize("layout", ["zero", "fsdp1", "fsdp1_flat", "fsdp2"])
 def test_steps_and_other_writes_in_other_layouts(ranks, tmp_path, layout):
     ranks(2).run(_in_layout, tmp_path, layout)
+
+
+def test_kept_memory_is_let_go_only_by_the_programs_thread(tmp_path, monkeypatch):
+    """torch frees it without regard to a write on another thread, which corrupts the heap."""
+    threads, clone = [], torch._lazy_clone
+
+    def watched(view):
+        weakref.finalize(keeper := clone(view), lambda: threads.append(threading.current_thread()))
+        return keeper
+
+    monkeypatch.setattr(torch, "_lazy_clone", watched)
+    model = torch.nn.Linear(4, 4)
+    state = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), 0.1)}
+    reshard.save_async(tmp_path, state, overlap=True).result()
+    assert threads == [threading.current_thread()] * 2

@@ -46,7 +46,7 @@ def uncommitted(folder: Place) -> commit.Listing | None:
     inner = _inner(folder, found)
     for one, listed in zip(inner, run_requests(_listed, inner, folder.remote)):
         found |= {f"{one.name}/{name}": size for name, size in listed.items()}
-    return found if commit.has_own_files(found) else None
+    return found if commit.tokens_in(found) else None
 
 
 def require_committed(folder: Place) -> None:

@@ -214,8 +214,13 @@ def _is_disposable(path: str) -> bool:
     return bool(_token(path)) or any(kind.fullmatch(path) for kind in (_STOCK_FILE, _DRAFT, _CLAIM))
 
 
-def has_own_files(found: Listing) -> bool:
-    return any(map(_token, found))
+def tokens_in(found: Listing) -> set[str]:
+    """Those of the saves that wrote the folder's data files."""
+    return set(filter(None, map(_token, found)))
+
+
+def has_stock_files(found: Listing) -> bool:
+    return any(map(_STOCK_FILE.fullmatch, found))
 
 
 def has_metadata(found: Listing) -> bool:
@@ -265,9 +270,8 @@ def abandon(place: Place, files: Collection[str]) -> None:
 
 
 def _disposable(place: Place, found: Listing, obsolete: Collection[str] = ()) -> set[str]:
-    folders = [name for name, size in found.items() if size is None]
     # Behind a link to a folder lie the files of some other checkpoint.
-    links = {name for name in folders if is_link(place / name)}
+    links = {name for name in place.links() if found.get(name, 0) is None}
     files = (name for name, size in found.items() if size is not None)
     files = (name for name in files if name in obsolete or _is_disposable(name))
     return {name for name in files if name.partition("/")[0] not in links}
@@ -277,10 +281,6 @@ def _remove(place: Place, files: Collection[str]) -> None:
     run_all(lambda name: (place / name).remove(), sorted(files), thread_count(place.remote))
     for folder in sorted({name.rpartition("/")[0] for name in files} - {""}):
         (place / folder).remove_folder()
-
-
-def is_link(place: Place) -> bool:
-    return not place.remote and os.path.islink(place.path)
 
 
 def is_committed(place: Place) -> bool:

@@ -16,7 +16,7 @@ from reshard.training.live import capture
 from reshard.training.live.models import Shards
 from reshard.training.saving import in_flight
 from reshard.training.saving.save import Job, Replicas, prepare, write
-from reshard.training.saving.snapshot import Snapshot
+from reshard.training.saving.snapshot import Snapshot, let_go
 from reshard.training.transport.teams import Group, team_for
 
 
@@ -42,10 +42,10 @@ def save_async(
     save never holds later values: where they cannot be kept out, it fails.
     """
     describe = partial(prepare, path, state, model, shards, replicas, storage_options)
-    return in_flight.start(lambda: begin(describe, group, collective, overlap, replicas, progress))
+    return start(describe, group, collective, overlap, replicas, progress)
 
 
-def begin(
+def start(
     describe: Callable[[Team], Job],
     group: Group,
     collective: bool,
@@ -53,9 +53,22 @@ def begin(
     replicas: Replicas,
     progress: Progress | None,
     afterwards: Callable[[Team], None] = lambda _: None,
-) -> in_flight.Work:
-    """Take the snapshot, and return the rest of the save."""
-    team = team_for(group, collective, background=True)
+) -> Future[None]:
+    def begin() -> in_flight.Work:
+        team = team_for(group, collective, background=True)
+        finished = _begun(describe, team, overlap)
+
+        def work() -> None:
+            write(finished, team, replicas, progress)
+            afterwards(team)
+
+        return work
+
+    return in_flight.start(begin, let_go)
+
+
+def _begun(describe: Callable[[Team], Job], team: Team, overlap: bool) -> Callable[[], Job]:
+    """Take the snapshot. The result completes it, in the background."""
     # The ranks do not meet until they are in the background, so a failure here is raised there.
     failure: ReshardError | None = None
     try:
@@ -71,11 +84,7 @@ def begin(
         snapshot.finish()
         return job
 
-    def work() -> None:
-        write(finished, team, replicas, progress)
-        afterwards(team)
-
-    return work
+    return finished
 
 
 def _snapshot(job: Job, overlap: bool) -> Snapshot:

@@ -2,6 +2,9 @@
 
 Whatever asks torch for the storage's memory in order to write, through any view and from any
 kernel, first moves the live tensor to a copy. If the keeper has gone by then, nothing is copied.
+
+torch frees what the two share without regard to a write on another thread. So a keeper is let go
+only by the program's own thread, in `reclaim`, and never by the one that made the copy.
 """
 
 from __future__ import annotations
@@ -12,6 +15,7 @@ from functools import partial
 import torch
 
 _shared: list[weakref.ref[torch.UntypedStorage]] = []
+_keepers: list[torch.Tensor] = []
 
 
 def can_keep(view: torch.Tensor, exposed: set[int]) -> bool:
@@ -24,21 +28,22 @@ def can_keep(view: torch.Tensor, exposed: set[int]) -> bool:
     return is_private and not (torch.cuda.is_initialized() and view.is_pinned())
 
 
-def keep(view: torch.Tensor) -> torch.Tensor | None:
-    """The keeper: while it lives, the view's present memory is neither written nor freed."""
+def keep(view: torch.Tensor) -> bool:
+    """Whether the view's present memory will now be neither written nor freed until `reclaim`."""
     try:
-        keeper = torch._lazy_clone(view)
+        _keepers.append(torch._lazy_clone(view))
     except (AttributeError, RuntimeError):  # the memory is another allocator's
-        return None
+        return False
     reference = weakref.ref(storage := view.untyped_storage())
     # torch 2.13 breaks a storage that is resized before it has been reclaimed.
     vars(storage)["resize_"] = partial(_resize, reference)
     _shared.append(reference)
-    return keeper
+    return True
 
 
 def reclaim() -> None:
-    """Make the storages ordinary again. Not from the background: a write would race with this."""
+    """Make the storages ordinary again. Call it once nothing reads the kept memory."""
+    _keepers.clear()
     while _shared:
         if (storage := _shared.pop()()) is not None:
             _reclaim(storage)

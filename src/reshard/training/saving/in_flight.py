@@ -52,7 +52,24 @@ def wait() -> None:
         ended.wait()
 
 
-def start(prepare: Callable[[], Work]) -> Future[None]:
+class _Outcome(Future[None]):
+    """Whoever has waited for it then calls `settle`, on its own thread."""
+
+    def __init__(self, settle: Work) -> None:
+        super().__init__()
+        self._settle = settle
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self._settle()
+        return error
+
+    def result(self, timeout: float | None = None) -> None:
+        self.exception(timeout)
+        super().result()
+
+
+def start(prepare: Callable[[], Work], settle: Work) -> Future[None]:
     """Call `prepare` while no other save is running or being prepared, then start its result."""
     global _preparing
     while True:
@@ -68,14 +85,13 @@ def start(prepare: Callable[[], Work]) -> Future[None]:
                 )
             try:
                 _preparing = True
-                return _launch(prepare())
+                return _launch(prepare(), _Outcome(settle))
             finally:
                 _preparing = False
 
 
-def _launch(work: Work) -> Future[None]:
+def _launch(work: Work, future: Future[None]) -> Future[None]:
     global _last
-    future: Future[None] = Future()
     future.set_running_or_notify_cancel()  # the other ranks count on this one
     ended = threading.Event()
 

@@ -50,6 +50,7 @@ class _Copy(NamedTuple):
 _spare: dict[bool, list[np.ndarray]] = {}  # the last snapshot's pages, pinned and not
 _cloned: Counter[torch.device] = Counter()  # the bytes that its clones left in torch's cache
 _copied = threading.Event()  # clear while an overlapped snapshot still reads live memory
+_taker: threading.Thread | None = None  # of the last snapshot
 
 
 def _forget() -> None:
@@ -94,7 +95,6 @@ class Snapshot:
         self._wanted: list[tuple[Stepped, _Copy]] = []
         self._from_live: list[_Copy] = []
         self._from_clones: list[_Copy] = []
-        self._keepers: list[torch.Tensor] = []
         self._checks: list[tuple[str, Callable[[], bool]]] = []
         self._ready: list[torch.cuda.Event] = []
 
@@ -114,6 +114,8 @@ class Snapshot:
 
     def take(self) -> int:
         """Copy what cannot wait, and secure the rest. Returns the bytes that were copied."""
+        global _taker
+        _taker = threading.current_thread()
         copy_on_write.reclaim()
         on_host, on_devices = [], []
         exposed = torch_bridge.exposed_storages()
@@ -144,7 +146,7 @@ class Snapshot:
             try:
                 _copy(self._from_live, self._ready)
             finally:
-                self._from_live, self._keepers = [], []
+                self._from_live = []
                 _copied.set()
             _copy(self._from_clones, self._ready)
             changed = dict.fromkeys(label for label, holds in self._checks if not holds())
@@ -163,10 +165,9 @@ class Snapshot:
         return self._pages[view.is_cuda].take(view)
 
     def _keep(self, copy: _Copy) -> None:
-        if copy.source is None or (keeper := copy_on_write.keep(copy.view)) is None:
+        if copy.source is None or not copy_on_write.keep(copy.view):
             self._now.append(copy)
             return
-        self._keepers.append(keeper)
         self._from_live.append(copy)
         # Against a write that torch never hears of, through an address that it gave out earlier.
         noted, out = fingerprints.sample(copy.source), copy.out
@@ -223,6 +224,12 @@ def _await_copy(*_: object) -> None:
     while not _copied.is_set() and in_flight.is_running():
         _copied.wait(1)
     copy_on_write.reclaim()
+
+
+def let_go() -> None:
+    """For a program that has waited for its save, and may never step again."""
+    if _copied.is_set() and threading.current_thread() is _taker:
+        copy_on_write.reclaim()
 
 
 def _copy(copies: list[_Copy], ready: list[torch.cuda.Event]) -> int:
