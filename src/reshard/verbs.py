@@ -17,7 +17,7 @@ from reshard.offline import verify as verifying
 Verb = TypeVar("Verb", bound=Callable[..., Any])
 
 
-def outline(model: Any) -> Outline | None:
+def outline(model: object) -> Outline | None:
     """A `model=` argument. Whoever has a module has torch."""
     if model is None or isinstance(model, Outline):
         return model
@@ -26,7 +26,7 @@ def outline(model: Any) -> Outline | None:
     return census.outline_of(model)
 
 
-def _stored(source: Any) -> tuple[Any, Outline | None]:
+def _stored(source: object) -> tuple[Any, Outline | None]:
     """A source with modules, optimizers or the like in it, as the tree that `save` would write."""
     root = source if isinstance(source, checkpoint.Checkpoint) else tree.plain(source)
     kinds = {type(leaf) for _, leaf in tree.leaves(root)}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -43,7 +42,7 @@ def name_of(dtype: np.dtype) -> str:
     return _NAMES[dtype]
 
 
-def parse(spec: Any) -> np.dtype:
+def parse(spec: object) -> np.dtype:
     """The dtype that a name ("bf16", "torch.float32") or a torch or numpy dtype stands for."""
     name = str(np.dtype(spec) if isinstance(spec, type) else spec).removeprefix("torch.")
     if isinstance(spec, np.dtype) and spec in _NAMES:

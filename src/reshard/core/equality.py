@@ -20,7 +20,7 @@ TensorTest = Callable[[LazyTensor, LazyTensor], bool]
 _SLAB_BYTES = 16 << 20
 
 
-def same(a: Any, b: Any, *, exact: bool = False, tensors: TensorTest | None = None) -> bool:
+def same(a: object, b: object, *, exact: bool = False, tensors: TensorTest | None = None) -> bool:
     """Whether two values are equal all the way down. NaN equals NaN, and keys have no order.
 
     A list may equal a tuple, and a number a tensor that holds it, since writers turn one into the
@@ -49,7 +49,7 @@ def all_same(values: Iterable[Any], *, exact: bool = False) -> bool:
     return all(same(first, other, exact=exact) for other in others)
 
 
-def _pairs(a: Any, b: Any) -> list[tuple[Any, Any]] | None:
+def _pairs(a: object, b: object) -> list[tuple[Any, Any]] | None:
     """What must be equal inside two containers or objects. None for values with no inside."""
     if isinstance(a, dict) and isinstance(b, dict):
         if a.keys() == b.keys():
@@ -64,7 +64,7 @@ def _pairs(a: Any, b: Any) -> list[tuple[Any, Any]] | None:
     return [(vars(a), vars(b))] if getattr(a, "__dict__", None) and not callable(a) else None
 
 
-def _is_array(value: Any) -> bool:
+def _is_array(value: object) -> bool:
     return isinstance(value, LazyTensor | np.ndarray) or torch_bridge.is_tensor(value)
 
 

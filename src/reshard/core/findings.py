@@ -61,14 +61,14 @@ class _Refused(PieceTable):
         return 0
 
 
-def guarded(root: Any, found: Iterable[Finding]) -> Any:
+def guarded(root: object, found: Iterable[Finding]) -> Any:
     """The tree, in which every tensor and record under a finding's paths refuses to be read."""
     concerned: dict[tree.Path, Finding] = {}
     for finding in found:
         concerned = dict.fromkeys(finding.paths, finding) | concerned
     above = {path[:depth] for path in concerned for depth in range(len(path))}
 
-    def visit(node: Any, path: tree.Path) -> Any:
+    def visit(node: object, path: tree.Path) -> Any:
         if path in concerned:
             return _refusing(node, concerned[path])
         if path not in above or not tree.is_container(node):
@@ -78,7 +78,7 @@ def guarded(root: Any, found: Iterable[Finding]) -> Any:
     return visit(root, ())
 
 
-def _refusing(node: Any, finding: Finding) -> Any:
+def _refusing(node: object, finding: Finding) -> Any:
     """A plain value stays if all files agree on it, so that the tree keeps its structure."""
     if isinstance(node, RankValues | Opaque):
         return Deferred.failing(finding.error)
@@ -99,7 +99,7 @@ def admit(tensor: LazyTensor, live: Shape) -> LazyTensor:
     return LazyTensor(tensor.shape, tensor.dtype, (), lazy.label_of(tensor))
 
 
-def damage_in(node: Any) -> DamageError | None:
+def damage_in(node: object) -> DamageError | None:
     """Why a tree cannot be read whole, as far as that shows without reading a tensor's data."""
     for _, leaf in tree.leaves(node):
         try:

@@ -40,7 +40,7 @@ class LazyTensor:
     def __repr__(self) -> str:
         return f"LazyTensor(shape={self.shape}, dtype={dtypes.name_of(self.dtype)})"
 
-    def __getitem__(self, index: Any) -> LazyTensor:
+    def __getitem__(self, index: object) -> LazyTensor:
         """Index with integers, slices, `...` and `None`, as in numpy."""
         items = list(index) if isinstance(index, tuple) else [index]
         gaps = [at for at, item in enumerate(items) if item is ...] or [len(items)]
@@ -73,7 +73,7 @@ class LazyTensor:
             raise _IndexError(f"transpose takes two dimensions or all {self.ndim}, not {dims}.")
         return _rearranged(self, order)
 
-    def astype(self, dtype: Any) -> LazyTensor:
+    def astype(self, dtype: object) -> LazyTensor:
         """Cast on reading. Floats round as in torch; overflow, or any other loss, is an error."""
         target = dtypes.parse(dtype)
         if target == self.dtype:

@@ -49,7 +49,7 @@ class Reviver:
         self._allow, self._tensor, self._strict = allow, tensor, strict
         self._made: dict[int, tuple[Any, Any]] = {}
 
-    def __call__(self, node: Any, where: str, depth: int = 0) -> Any:
+    def __call__(self, node: object, where: str, depth: int = 0) -> Any:
         if isinstance(node, str | int | float | bytes) or node is None:
             return node
         limits.check(where, "the nesting of objects", depth, 2 * limits.NESTING)
@@ -58,7 +58,7 @@ class Reviver:
             self._made[id(node)] = node, value
         return self._made[id(node)][1]
 
-    def _revive(self, node: Any, where: str, inner: Callable[[Any], Any]) -> Any:
+    def _revive(self, node: object, where: str, inner: Callable[[Any], Any]) -> Any:
         if isinstance(node, LazyTensor):
             return node.numpy() if isinstance(node, Array) else self._tensor(node)
         if isinstance(node, Deferred):

@@ -5,12 +5,14 @@ from __future__ import annotations
 import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from reshard.core import limits
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred, RankValues
 
+#: A container or a leaf. A file can hold anything, so code asks `is_container` or `isinstance`.
+Node: TypeAlias = Any
 Path = tuple[Any, ...]
 
 _SEQUENCES = (list, tuple, deque, RankValues)
@@ -20,25 +22,25 @@ def dotted(path: Iterable[Any]) -> str:
     return ".".join(map(str, path))
 
 
-def is_container(node: Any) -> bool:
+def is_container(node: object) -> bool:
     return isinstance(node, dict) or type(node) in _SEQUENCES
 
 
-def children(node: Any) -> Iterable[tuple[Any, Any]]:
+def children(node: Node) -> Iterable[tuple[Any, Any]]:
     """A container's keys and values; nothing for a leaf."""
     if isinstance(node, dict):
         return node.items()
     return enumerate(node) if type(node) in _SEQUENCES else ()
 
 
-def as_dict(node: Any) -> dict:
+def as_dict(node: object) -> dict:
     """A file may hold a list, or one value, in the place of a dict."""
     if isinstance(node, dict):
         return node
     return dict(children(node)) if is_container(node) else {"value": node}
 
 
-def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def leaves(node: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     if not is_container(node):
         yield path, node
     for key, child in children(node):
@@ -48,11 +50,11 @@ def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
             yield (*path, key), child
 
 
-def tensors(node: Any, path: Path = ()) -> Iterator[tuple[Path, LazyTensor]]:
+def tensors(node: object, path: Path = ()) -> Iterator[tuple[Path, LazyTensor]]:
     return ((at, leaf) for at, leaf in leaves(node, path) if isinstance(leaf, LazyTensor))
 
 
-def rebuilt(node: Any, pairs: Iterable[tuple[Any, Any]]) -> Any:
+def rebuilt(node: Node, pairs: Iterable[tuple[Any, Any]]) -> Any:
     """A container of the same kind as `node` that holds `pairs`."""
     if type(node) is dict:
         return dict(pairs)
@@ -66,25 +68,25 @@ def rebuilt(node: Any, pairs: Iterable[tuple[Any, Any]]) -> Any:
     return deque(values, node.maxlen) if type(node) is deque else type(node)(values)
 
 
-def map_leaves(node: Any, function: Callable[[Any], Any]) -> Any:
+def map_leaves(node: object, function: Callable[[Any], Any]) -> Any:
     """A copy of the containers, with `function` applied to each leaf."""
     if not is_container(node):
         return function(node)
     return rebuilt(node, [(key, map_leaves(child, function)) for key, child in children(node)])
 
 
-def fetched(node: Any) -> Any:
+def fetched(node: object) -> Any:
     """A copy of the tree with its deferred values read. Tensors stay lazy."""
     return map_leaves(node, lambda v: fetched(v.value()) if isinstance(v, Deferred) else v)
 
 
-def get(node: Any, path: Path) -> Any:
+def get(node: Node, path: Path) -> Any:
     for key in path:
         node = (node.value() if isinstance(node, Deferred) else node)[key]
     return node
 
 
-def replaced(node: Any, path: Path, value: Any) -> Any:
+def replaced(node: object, path: Path, value: object) -> Any:
     """A tree with `value` at `path`. Only the containers on the way there are copied."""
     if not path:
         return value
@@ -104,7 +106,7 @@ def nest(items: Iterable[tuple[Path, Any]]) -> dict:
     return root
 
 
-def plain(node: Any) -> Any:
+def plain(node: object) -> Any:
     """A tree given by a user, with any kind of `Mapping` in it turned into a dict."""
     if isinstance(node, Mapping) and not isinstance(node, dict):
         node = dict(node)
@@ -113,11 +115,11 @@ def plain(node: Any) -> Any:
     return rebuilt(node, [(key, plain(child)) for key, child in children(node)])
 
 
-def check_size(root: Any, where: object) -> None:
+def check_size(root: object, where: object) -> None:
     """Refuse a tree that is too deep, that holds itself, or that is huge through sharing."""
     seen: dict[int, tuple[int, int, int]] = {}
 
-    def measure(node: Any, depth: int) -> tuple[int, int, int]:
+    def measure(node: object, depth: int) -> tuple[int, int, int]:
         limits.check(where, "the nesting of containers", depth, limits.NESTING)
         if id(node) not in seen:
             values, found, height = 1, 0, 1

@@ -34,7 +34,7 @@ class Opaque:
             raise AttributeError(name)
         return fields(self)[name]
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         return fields(self)[key]
 
     __iter__ = None  # or `__getitem__` would make it look like a sequence

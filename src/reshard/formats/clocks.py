@@ -67,14 +67,14 @@ def mixed_saves(trees: Sequence[Any], where: str, entry: tree.Path = ()) -> tupl
     return ()
 
 
-def out_of_step(model: Any, other: Any, where: str, entry: tree.Path) -> Iterator[Finding]:
+def out_of_step(model: object, other: object, where: str, entry: tree.Path) -> Iterator[Finding]:
     """A save can also die between the model's files and an optimizer's, which lie at `entry`."""
     if list(optimizers.find(other)):
         tops = [{k: v for k, v in tree.children(one) if is_clock(k)} for one in (model, other)]
         yield from (replace(finding, paths=(entry,)) for finding in mixed_saves(tops, where))
 
 
-def _clocks(node: Any, path: tree.Path, trusted: bool) -> Iterator[tree.Path]:
+def _clocks(node: object, path: tree.Path, trusted: bool) -> Iterator[tree.Path]:
     """The paths of optimizers, and of counters beside a network or in an entry about the job."""
     if optimizers.is_optimizer(node):
         yield path
@@ -88,11 +88,11 @@ def _clocks(node: Any, path: tree.Path, trusted: bool) -> Iterator[tree.Path]:
             yield from _clocks(child, (*path, key), trusted and _is_of_the_job([key]))
 
 
-def _is_global(path: tree.Path, held: Any) -> bool:
+def _is_global(path: tree.Path, held: object) -> bool:
     return bool(_steps(held)) or "global" in words(path[-1] if path else "")
 
 
-def _is_uneven(path: tree.Path, held: Any) -> bool:
+def _is_uneven(path: tree.Path, held: object) -> bool:
     """A scheduler calls its count of steps `last_epoch`."""
     is_counter = not tree.is_container(held) and path[-1] != "last_epoch"
     return is_counter and not _UNEVEN.isdisjoint(words(path[-1]))
@@ -103,7 +103,7 @@ def _is_of_the_job(keys: Sequence[Any]) -> bool:
     return all(words(key) and _OF_THE_JOB.issuperset(words(key)) for key in keys)
 
 
-def _holds_a_network(node: Any) -> bool:
+def _holds_a_network(node: object) -> bool:
     """A vector that is just called `weight` may be a sampler's."""
     tensors = ((str(path[-1]), leaf.ndim) for path, leaf in tree.tensors(node))
     has_weights = any(
@@ -112,12 +112,12 @@ def _holds_a_network(node: Any) -> bool:
     return has_weights or bool(list(optimizers.find(node)))
 
 
-def _at(node: Any, path: tree.Path) -> Any:
+def _at(node: object, path: tree.Path) -> Any:
     with suppress(LookupError, TypeError):
         return tree.get(node, path)
 
 
-def _steps(node: Any) -> list[Any]:
+def _steps(node: object) -> list[Any]:
     """An optimizer counts for each parameter or, as Apex's do, for each group."""
     tables = (node.get("state"), node.get("param_groups")) if isinstance(node, dict) else ()
     held = (one for table in tables for _, one in tree.children(table))

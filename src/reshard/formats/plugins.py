@@ -50,6 +50,6 @@ def _installed(search_path: tuple[str, ...]) -> list[EntryPoint]:
     return sorted(entry_points(group="reshard.formats"), key=lambda plugin: plugin.name)
 
 
-def _leaf(value: Any) -> Any:
+def _leaf(value: object) -> Any:
     is_tensor = isinstance(value, np.ndarray) and value.dtype in dtypes.BY_NAME.values()
     return lazy.as_lazy(value) if is_tensor or torch_bridge.is_tensor(value) else value

@@ -26,7 +26,7 @@ from reshard.storage.places import Place
 _PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
 
-def read(path: Any, storage_options: Mapping[str, Any] | None = None) -> Index:
+def read(path: object, storage_options: Mapping[str, Any] | None = None) -> Index:
     """The index of the checkpoint at a path, a URL, a glob or a `Place`."""
     place = locate(path, storage_options).pinned()
     with parsing(place, "checkpoint"), collector_paused():

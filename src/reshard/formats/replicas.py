@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -47,7 +46,7 @@ def agreed(copies: Sequence[LazyTensor]) -> LazyTensor | None:
     return first if len(probe) == first.nbytes else _compared_on_reading(copies)
 
 
-def equal(a: Any, b: Any) -> bool:
+def equal(a: object, b: object) -> bool:
     """Whether two values from files are known to be the same, types and bits included."""
     return same(a, b, exact=True, tensors=lambda x, y: agreed([x, y]) is x)
 

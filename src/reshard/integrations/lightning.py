@@ -60,7 +60,7 @@ class LightningCheckpointIO(TorchCheckpointIO):
             folders.move(draft.afresh(), place, METADATA)
 
     def load_checkpoint(
-        self, path: Any, map_location: Any = None, weights_only: bool | None = None
+        self, path: object, map_location: object = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
         """The tensors come to the CPU, from where Lightning moves them."""
         stored = open_checkpoint(path, allow=self._allow, storage_options=self._storage_options)
@@ -68,7 +68,7 @@ class LightningCheckpointIO(TorchCheckpointIO):
         load(stored, checkpoint, collective=False)
         return checkpoint
 
-    def remove_checkpoint(self, path: Any) -> None:
+    def remove_checkpoint(self, path: object) -> None:
         place = locate(path, self._storage_options)
         if place.kind() == "file" or place.is_link():  # as `save_last="link"` makes
             place.remove()

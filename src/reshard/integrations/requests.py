@@ -35,7 +35,7 @@ class Answers:
     #: Leaves that rightly keep the program's value: a group's members, and how it steps.
     kept: set[Path] = field(default_factory=set)
 
-    def assembled(self, path: Path, node: Any) -> Found | None:
+    def assembled(self, path: Path, node: object) -> Found | None:
         """A container in an optimizer, from the answers for its parts."""
         if path in self.found or path in self.kept:
             return self.found.get(path) or Found(dotted(path), node)
@@ -94,7 +94,7 @@ def answer(source: Resolution, choices: Choices, wanted: dict, leaves: Collectio
 
 
 def _beside_a_model(
-    root: Any, placed: Placement, path: Path, taken: Collection[str], at: Collection[str]
+    root: object, placed: Placement, path: Path, taken: Collection[str], at: Collection[str]
 ) -> Found | None:
     """A step count or the like lies in a model's dict, or next to it, on both sides."""
     for home, match in () if dotted(path) in at else placed.models.items():
@@ -106,7 +106,7 @@ def _beside_a_model(
     return None
 
 
-def flattened(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def flattened(node: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """The leaves of a tree as DCP sees them: a list of plain values is one."""
     inner = (child for _, child in tree.children(node))
     if isinstance(node, dict) or any(isinstance(child, dict | LazyTensor) for child in inner):
@@ -116,7 +116,7 @@ def flattened(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield path, node
 
 
-def _tensor_dicts(node: Any, path: Path, at: Collection[str]) -> Iterator[tuple[Path, _Tensors]]:
+def _tensor_dicts(node: object, path: Path, at: Collection[str]) -> Iterator[tuple[Path, _Tensors]]:
     """The tensors that each dict outside an optimizer holds itself, and `at` does not name."""
     if not isinstance(node, dict) or optimizers.is_optimizer(node):
         return

@@ -58,10 +58,10 @@ class StorageReader(dcp.StorageReader):
 
     def __init__(
         self,
-        source: Any = None,
+        source: object = None,
         *,
         at: At = None,
-        optimizer_names: Any = None,
+        optimizer_names: object = None,
         allow: Iterable[Any] | None = None,
         despite: Despite = None,
         storage_options: Mapping[str, Any] | None = None,
@@ -108,7 +108,7 @@ class StorageReader(dcp.StorageReader):
         among = tuple(plan.storage_data for plan in plans), teams.fresh_name()
         return [replace(plan, storage_data=among) for plan in plans]
 
-    def read_data(self, plan: dcp.LoadPlan, planner: Any) -> Future[None]:
+    def read_data(self, plan: dcp.LoadPlan, planner: object) -> Future[None]:
         team = teams.team_among(*plan.storage_data)
         work, values = teams.attempt(team, lambda: self._planned(planner))
         exchange.run(team, transfer.batches(work.wants), ())
@@ -173,7 +173,7 @@ def _lacking(index: Index, keys: list[str]) -> MismatchError:
     )
 
 
-def _described(leaf: Any) -> Any:
+def _described(leaf: object) -> Any:
     # DCP would compare the shapes itself, but one element may go into a scalar, and a weight
     # with none has a better error.
     if not isinstance(leaf, LazyTensor) or leaf.shape in ((0,), (1,)):
@@ -209,7 +209,7 @@ def _held_elsewhere(planner: Any) -> list[tuple[Path, Any]]:
     ]
 
 
-def _hand_over(planner: Any, item: dcp.ReadItem, value: Any) -> None:
+def _hand_over(planner: Any, item: dcp.ReadItem, value: object) -> None:
     """DCP's paths have text for integer keys, so it would put the value beside the stale one."""
     path = planner.mappings.get(item.dest_index.fqn, ())
     holder = node = planner.original_state_dict

@@ -38,7 +38,7 @@ class Choices:
         given = self.optimizer_names
         return next((given[k] for k in keys if k in given), None) if _is_by_entry(given) else given
 
-    def require_used(self, entries: Iterable[str], root: Any, where: str) -> None:
+    def require_used(self, entries: Iterable[str], root: object, where: str) -> None:
         """A key of `optimizer_names` is one of the target's `entries`, or a stored optimizer's."""
         if _is_by_entry(self.optimizer_names):
             known = dict.fromkeys([*entries, *map(dotted, optimizers.find(root))])
@@ -48,11 +48,11 @@ class Choices:
                 raise MismatchError(cause, f"Its keys can be {listing(known)}.", where)
 
 
-def is_position(given: Any) -> bool:
+def is_position(given: object) -> bool:
     return isinstance(given, str) and given == POSITION
 
 
-def _is_by_entry(given: Any) -> bool:
+def _is_by_entry(given: object) -> bool:
     """A dict has a list for each optimizer, or else a name for each id."""
     return isinstance(given, Mapping) and all(isinstance(key, str) for key in given)
 

@@ -88,7 +88,7 @@ def _moved(metadata: Mapping[str, dict], new: Mapping[str, str]) -> dict[str, di
     return {moves[old]: facts for old, facts in saved.items() if old in moves}
 
 
-def of(node: Any) -> Evidence:
+def of(node: object) -> Evidence:
     """The evidence on a node. A file can put anything there, so what is malformed is left out."""
     said = vars(node) if isinstance(node, OrderedDict) else {}
 
@@ -101,7 +101,7 @@ def of(node: Any) -> Evidence:
     return Evidence(table("_metadata", dict), table("_header", str), table("_ties", str), *texts)
 
 
-def gathered(node: Any) -> Evidence:
+def gathered(node: object) -> Evidence:
     """The evidence for a tree's dotted names: with the versions of the state dicts inside it."""
     said = of(node)
     inner = {
@@ -113,7 +113,7 @@ def gathered(node: Any) -> Evidence:
     return replace(said, metadata={**said.metadata, **inner}) if inner else said
 
 
-def is_tie(root: Any, path: tree.Path) -> bool:
+def is_tie(root: object, path: tree.Path) -> bool:
     """Whether the file only declares what lies there to be another tensor."""
     said = getattr(tree.get(root, path[:-1]), "_ties", None)
     return isinstance(said, dict) and path[-1] in said

@@ -13,7 +13,7 @@ from reshard.naming import evidence, names
 
 class Found(NamedTuple):
     label: str  # the dotted path
-    node: Any
+    node: tree.Node
     #: The leading segments that were taken off the node's keys, where those are flat and dotted.
     prefix: str = ""
     #: From `by_dotted`: the keys that lead to the node, and what its keys were with the prefix on.
@@ -21,7 +21,7 @@ class Found(NamedTuple):
     stored_keys: dict[str, Any] | None = None
 
 
-def by_key(root: Any, path: Path) -> Found | None:
+def by_key(root: object, path: Path) -> Found | None:
     """The node under the very same keys, or else under the same dotted path."""
     node = root
     for key in path:
@@ -31,12 +31,12 @@ def by_key(root: Any, path: Path) -> Found | None:
     return Found(tree.dotted(path), node)
 
 
-def by_dotted(root: Any, dotted: str) -> Found | None:
+def by_dotted(root: object, dotted: str) -> Found | None:
     found = _descend(read(root), dotted)
     return found and found._replace(label=dotted)
 
 
-def _descend(node: Any, rest: str) -> Found | None:
+def _descend(node: tree.Node, rest: str) -> Found | None:
     if not rest:
         return Found("", node)
     if isinstance(node, RankValues) and not rest.partition(".")[0].isdigit():
@@ -55,19 +55,19 @@ def _descend(node: Any, rest: str) -> Found | None:
     return None
 
 
-def read(node: Any) -> Any:
+def read(node: object) -> Any:
     while isinstance(node, Deferred):
         node = node.value()
     return node
 
 
-def contents(root: Any) -> str:
+def contents(root: object) -> str:
     """A sentence that says what a tree has at its top, for an error."""
     heads = dict.fromkeys(str(key).partition(".")[0] for key, _ in tree.children(root))
     return f"The checkpoint has {listing(heads)}." if heads else "The checkpoint is empty."
 
 
-def places_of(root: Any, key: Any) -> list[str]:
+def places_of(root: object, key: object) -> list[str]:
     """The dotted paths that end in `key`, to suggest for `at=`."""
     paths = (path[: path.index(key) + 1] for path, _ in tree.leaves(root) if key in path)
     return list(dict.fromkeys(map(tree.dotted, paths)))

@@ -105,7 +105,7 @@ class Search:
     def is_filled_by(self, found: Collection[str]) -> bool:
         return {self.wanted[name] for name in found} == set(self.wanted.values())
 
-    def _leaves(self, node: Any, owners: Segments, above: str) -> Iterator[Leaf]:
+    def _leaves(self, node: object, owners: Segments, above: str) -> Iterator[Leaf]:
         held = dict(tree.children(node)) if not isinstance(node, RankValues) else {}
         if not self.all_weights and optimizers.is_optimizer(node):
             held.pop("state", None)
@@ -126,7 +126,7 @@ class Search:
             changes = new != key, new is None
             yield Leaf(owners, new or key, stored, child, is_weight, *changes, tied_to)
 
-    def _is_value(self, key: str, node: Any) -> bool:
+    def _is_value(self, key: str, node: object) -> bool:
         """A module's hooks may save a container under one of its names."""
         return key in self.wanted and not any(
             name in self.wanted for name, _ in tree.children(node)
@@ -237,6 +237,6 @@ class Search:
         return found
 
 
-def _is_weight(key: str, value: Any) -> bool:
+def _is_weight(key: str, value: object) -> bool:
     value = value[0] if isinstance(value, RankValues) and value else value
     return isinstance(value, LazyTensor) or "." in key or key == EXTRA_STATE

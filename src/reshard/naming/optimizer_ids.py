@@ -46,7 +46,7 @@ def name(
     stored: StoredOptimizer,
     live: WantedOptimizer,
     homes: Sequence[Home] = (),
-    given: Any = None,
+    given: object = None,
     rename: Renamer | None = None,
 ) -> Named:
     """`given` is `optimizer_names=`. `homes` are the optimizer's models, where they are loaded."""

@@ -65,7 +65,7 @@ class StoredOptimizer:
         return {"state": state | self.loose, "param_groups": self.groups, **self.extras}
 
 
-def boxed(state: Any) -> Any:
+def boxed(state: object) -> Any:
     """A parameter's state as a dict, which it is unless an optimizer keeps one bare value."""
     return state if isinstance(state, Mapping) else {"": state}
 
@@ -78,7 +78,7 @@ def settings(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in MEMBER_KEYS}
 
 
-def is_optimizer(node: Any) -> bool:
+def is_optimizer(node: object) -> bool:
     if not isinstance(node, dict):
         return False
     if "param_groups" in node:  # DCP drops the empty "state" of a fresh optimizer
@@ -89,7 +89,7 @@ def is_optimizer(node: Any) -> bool:
     )
 
 
-def find(node: Any, path: tree.Path = ()) -> Iterator[tree.Path]:
+def find(node: object, path: tree.Path = ()) -> Iterator[tree.Path]:
     """The path of every optimizer in a tree."""
     if is_optimizer(node):
         yield path
@@ -135,7 +135,7 @@ def _loose(state: dict, listed: Collection[Any]) -> dict:
     ]
     by_name = all(isinstance(key, str) for key in listed)
 
-    def is_parameters(key: Any, values: Any) -> bool:
+    def is_parameters(key: object, values: object) -> bool:
         if not isinstance(values, dict) or key in listed or not listed:
             return isinstance(values, dict) or key in listed
         if not by_name:

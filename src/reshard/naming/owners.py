@@ -24,12 +24,12 @@ class Twins:
     labels: Collection[str]
 
     @staticmethod
-    def of(root: Any, models: Mapping[str, Iterable[Any]]) -> Twins:
+    def of(root: object, models: Mapping[str, Iterable[Any]]) -> Twins:
         """`models` has the tensors of each, by its label."""
         found = [one for own in models.values() for one in stored_models.copies_of(root, own)]
         return Twins(list(models), list(dict.fromkeys(found)))
 
-    def owner(self, label: str, optimizer: Any) -> str | None:
+    def owner(self, label: str, optimizer: object) -> str | None:
         """As `save` recorded it, or as the keys say: `critic_optimizer` is the critic's."""
         if recorded := evidence.of(optimizer).model:
             # The checkpoint may since have become an entry of a larger one.

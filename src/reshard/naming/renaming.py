@@ -152,7 +152,7 @@ def applied(table: Table, node: dict, where: str) -> dict:
     return said.on({to: node[name] for name, to in new.items()})
 
 
-def in_copies(node: Any, table: Table, shapes: Mapping[str, Any], where: str) -> Any:
+def in_copies(node: tree.Node, table: Table, shapes: Mapping[str, Any], where: str) -> Any:
     """A tree in which each copy of a renamed model, such as its average, is renamed alike."""
     if not tree.is_container(node) or optimizers.is_optimizer(node):
         return node

@@ -161,7 +161,7 @@ class Resolution:
         """The weights that `model=` has, in its order."""
         return list(self._spelling.values())
 
-    def _onto_given(self, stored: StoredOptimizer, given: Any = None) -> Named:
+    def _onto_given(self, stored: StoredOptimizer, given: object = None) -> Named:
         named = optimizer_ids.name(stored, *self._given, given)
         if named.unexpected:
             cause = f"the optimizer that was given lacks {listing(named.unexpected)}."
@@ -201,7 +201,7 @@ class Resolution:
             )
         return live, [Home("", model, match, live.homes[MODEL,])]
 
-    def _stated(self, stored: StoredOptimizer, given: Any) -> Keys | None:
+    def _stated(self, stored: StoredOptimizer, given: object) -> Keys | None:
         """The names that the user or the file gives, as the model's weights are called."""
         listed = [name for group in stored.groups for name in group.get("param_names", ())]
         are_keys = stored.by_name or given is not None  # and not what a program left in the groups

@@ -53,7 +53,7 @@ class StoredModel:
         return names.join(tree.dotted(self.path), self.prefix)
 
 
-def opened(node: Any) -> Any:
+def opened(node: object) -> Any:
     """The tree with those deferred values read that may hide a model or an optimizer.
 
     One that cannot be read stays deferred, to fail when it is needed.
@@ -113,7 +113,7 @@ def _require_whole(best: StoredModel, found: list[StoredModel], where: str) -> N
         )
 
 
-def copies_of(root: Any, tensors: Iterable[Any]) -> list[str]:
+def copies_of(root: object, tensors: Iterable[Any]) -> list[str]:
     """The labels of the mappings that have a twin for most of these tensors, their own included."""
     own = [tensor for tensor in tensors if isinstance(tensor, LazyTensor)]
     return [model.label for model in _mappings(root, ()) if _is_copy(model, own)]
@@ -133,7 +133,7 @@ def find_optimizers(root: dict, at: str | None, where: str) -> list[Path]:
     )
 
 
-def without(node: Any, paths: list[Path]) -> Any:
+def without(node: object, paths: list[Path]) -> Any:
     """The tree less some of its nodes, and less the containers that this leaves empty."""
     if () in paths:
         return {}
@@ -146,13 +146,13 @@ def without(node: Any, paths: list[Path]) -> Any:
     return tree.rebuilt(node, [(k, v) for k, v in pairs if k not in below or v])
 
 
-def _is_branch(node: Any) -> bool:
+def _is_branch(node: object) -> bool:
     return tree.is_container(node) and not (
         isinstance(node, RankValues) or optimizers.is_optimizer(node)
     )
 
 
-def _is_extra_state(key: Any) -> bool:
+def _is_extra_state(key: object) -> bool:
     return isinstance(key, str) and key.endswith(names.EXTRA_STATE)
 
 
@@ -183,7 +183,7 @@ def _is_copy(other: StoredModel, best: Iterable[LazyTensor]) -> bool:
     return 2 * shared > total
 
 
-def _mappings(node: Any, path: Path) -> Iterator[StoredModel]:
+def _mappings(node: object, path: Path) -> Iterator[StoredModel]:
     if not _is_branch(node):
         return
     if path and path[-1] in _MODEL_KEYS and _is_nested_model(node):
@@ -196,7 +196,7 @@ def _mappings(node: Any, path: Path) -> Iterator[StoredModel]:
             yield from _mappings(child, (*path, key))
 
 
-def _is_nested_model(node: Any) -> bool:
+def _is_nested_model(node: object) -> bool:
     """Whether this is a model with one dict for each module, in place of dotted names."""
     return isinstance(node, dict) and all(
         isinstance(leaf, LazyTensor) and (len(path) == 1 or "." not in str(path[-1]))
@@ -209,7 +209,7 @@ def _own_members(node: dict, path: Path) -> dict[str, tuple[Path, Any]]:
 
     is_bare = all(isinstance(value, LazyTensor | Deferred | RankValues) for value in node.values())
 
-    def belongs(key: str, value: Any) -> bool:
+    def belongs(key: str, value: object) -> bool:
         if isinstance(value, LazyTensor) or _is_extra_state(key):
             return True
         if isinstance(value, Deferred | RankValues) and is_bare:  # `checked_weights` decides
@@ -222,7 +222,7 @@ def _own_members(node: dict, path: Path) -> dict[str, tuple[Path, Any]]:
     return {k: ((*path, k), v) for k, v in node.items() if isinstance(k, str) and belongs(k, v)}
 
 
-def _flattened(node: Any, path: Path, prefix: str) -> Iterator[tuple[str, tuple[Path, Any]]]:
+def _flattened(node: object, path: Path, prefix: str) -> Iterator[tuple[str, tuple[Path, Any]]]:
     for key, child in tree.children(node):
         name = names.join(prefix, str(key))
         if _is_branch(child) and not _is_extra_state(key) and any(tree.tensors(child)):
@@ -231,7 +231,7 @@ def _flattened(node: Any, path: Path, prefix: str) -> Iterator[tuple[str, tuple[
             yield name, ((*path, key), child)
 
 
-def _raise_unreadable(node: Any, hints: bool, any_cause: bool) -> None:
+def _raise_unreadable(node: object, hints: bool, any_cause: bool) -> None:
     """An unreadable value may be the model, and then no smaller mapping must pass for it."""
     for key, child in tree.children(node) if _is_branch(node) else ():
         if isinstance(child, Deferred) and not _is_extra_state(key):
@@ -301,7 +301,7 @@ def checked_weights(
     return found
 
 
-def _record_in(value: Any) -> Opaque | None:
+def _record_in(value: object) -> Opaque | None:
     """A quantized layer keeps its weight and its bias in a tuple."""
     if isinstance(value, Opaque):
         return value
@@ -309,7 +309,7 @@ def _record_in(value: Any) -> Opaque | None:
     return next((record for record in records if record.name.startswith("torch._utils.")), None)
 
 
-def contents(node: Any, read: bool = False) -> Iterator[tuple[Path, Any]]:
+def contents(node: object, read: bool = False) -> Iterator[tuple[Path, Any]]:
     """Each leaf of a tree and, within each record, those of what it would be built from.
 
     With `read`, deferred values are read too, and one that cannot be gives its error as a leaf.
@@ -332,7 +332,7 @@ def contents(node: Any, read: bool = False) -> Iterator[tuple[Path, Any]]:
                 waiting += [(path, part) for part in _parts(node)]
 
 
-def _parts(record: Any) -> list[Any]:
+def _parts(record: object) -> list[Any]:
     if isinstance(record, Opaque):
         return [record.args, record.state, record._kwargs, record._items, record._elements]
     return [vars(record)]

@@ -28,7 +28,7 @@ class Checkpoint(Mapping[Any, Any]):
         self._source, self._where = source, source.index.where
         self._root, self._revive = tree.as_dict(source.index.tree), Reviver(source.allow)
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Any:
         return self._revive(self._source.entry(key), f"{self._where}: {key}")
 
     def __contains__(self, key: object) -> bool:
@@ -95,11 +95,11 @@ def open(
 
 
 def opened(
-    source: Any,
+    source: object,
     *,
     at: At = None,
     model: Outline | None = None,
-    optimizer_names: Any = None,
+    optimizer_names: object = None,
     units: Sequence[str] | None = None,
     split_dims: Mapping[str, int | None] | None = None,
     allow: Iterable[Any] | None = None,
@@ -131,7 +131,7 @@ def opened(
     return found.hinted(Hints(found.outline, units, split_dims))
 
 
-def _in_memory(node: Any, made: dict[Hashable, tuple[Any, LazyTensor]]) -> Any:
+def _in_memory(node: tree.Node, made: dict[Hashable, tuple[Any, LazyTensor]]) -> Any:
     """A user's tree with lazy tensors over its memory. Two views of the same bytes stay a tie."""
     if isinstance(node, Mapping) and not isinstance(node, dict):
         node = dict(node)

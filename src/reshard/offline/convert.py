@@ -54,7 +54,7 @@ class Conversion:
 class _Content:
     """The tree that is to be written."""
 
-    root: Any
+    root: tree.Node
     left_out: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -160,7 +160,7 @@ def convert(
     return Conversion(kind, nbytes, content.left_out, records, content.notes)
 
 
-def _float_type(dtype: Any) -> np.dtype:
+def _float_type(dtype: object) -> np.dtype:
     if not dtypes.is_float(parsed := dtypes.parse(dtype)):
         raise UnsupportedError(
             f"Weights are cast only to floating-point types, and {dtypes.name_of(parsed)} is not "
@@ -170,7 +170,7 @@ def _float_type(dtype: Any) -> np.dtype:
     return parsed
 
 
-def _check_options(kind: str, as_is: bool, reshaping: dict[str, Any], config_from: Any) -> None:
+def _check_options(kind: str, as_is: bool, reshaping: dict[str, Any], config_from: object) -> None:
     if as_is and (given := [name for name, value in reshaping.items() if value]):
         raise UnsupportedError(
             f"as_is (--as-is) keeps the stored tree, which {listing(given)} would change.",
@@ -272,7 +272,7 @@ class _Cast:
         self._spared.append(str(key))
         return value
 
-    def outside_optimizers(self, node: Any, key: Any = "") -> Any:
+    def outside_optimizers(self, node: object, key: object = "") -> Any:
         if optimizers.is_optimizer(node):
             return arrangement.with_own_state(tree.fetched(node))
         if not tree.is_container(node) or str(key).endswith(names.EXTRA_STATE):
@@ -281,7 +281,7 @@ class _Cast:
             node, [(k, self.outside_optimizers(v, k)) for k, v in tree.children(node)]
         )
 
-    def require_scales(self, root: Any, where: str) -> None:
+    def require_scales(self, root: object, where: str) -> None:
         """Without their scales beside them, any later reader would take codes for values."""
         found = _by_name(root) if self._codes else {}
         lost = self._codes - {id(found[codes]) for codes in scales.scaled(found)}
@@ -297,12 +297,12 @@ class _Cast:
         return [f"Quantised weights and their scales were not cast: {spared}."] * bool(spared)
 
 
-def _by_name(root: Any) -> dict[str, LazyTensor]:
+def _by_name(root: object) -> dict[str, LazyTensor]:
     return {tree.dotted(path): tensor for path, tensor in tree.tensors(root)}
 
 
 def _side_files(
-    opened: Opened, place: Place, config_from: Any, options: Mapping[str, Any] | None
+    opened: Opened, place: Place, config_from: object, options: Mapping[str, Any] | None
 ) -> dict[str, bytes]:
     if config_from is not None:
         named = locate(config_from, options)
@@ -326,7 +326,7 @@ def _side_files(
 
 
 def _write(
-    place: Place, kind: str, root: Any, team: Team, memory: int, progress: Progress | None
+    place: Place, kind: str, root: tree.Node, team: Team, memory: int, progress: Progress | None
 ) -> tuple[int, Replaced]:
     if kind == "dcp":
         return _write_dcp(place, root, team, memory, progress)
@@ -344,7 +344,7 @@ def _write(
     return sum(team.share(lambda: meter.done)), replaced
 
 
-def _file(place: Place, kind: str, root: Any, meter: Meter, memory: int) -> Replaced:
+def _file(place: Place, kind: str, root: tree.Node, meter: Meter, memory: int) -> Replaced:
     with drafts.whole_file(place) as write:
         if kind == "safetensors":
             meter.expect(sum(tensor.nbytes for tensor in root.values()))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from typing import Any
 
 from reshard.core import lazy
 from reshard.core.errors import ReshardError, StorageError, UnsupportedError, listing, printable
@@ -101,7 +100,7 @@ def _is_within(path: str, folder: str) -> bool:
     return f"{path}/".startswith(f"{folder.rstrip('/')}/")
 
 
-def _files(root: Any) -> Iterator[Place]:
+def _files(root: object) -> Iterator[Place]:
     for _, leaf in stored_models.contents(root):
         for piece in lazy.pieces_of(leaf) if isinstance(leaf, LazyTensor) else ():
             for block in getattr(piece.block, "blocks", [piece.block]):

@@ -201,7 +201,7 @@ class _Pair:
     b: LazyTensor
 
 
-def _walk(a: Any, b: Any, path: tree.Path, found: list, atol: float | None) -> int:
+def _walk(a: object, b: object, path: tree.Path, found: list, atol: float | None) -> int:
     """Add what differs, and the tensors that have to be read to tell. Counts common leaves."""
     name = tree.dotted(path)
     if path[:-1] == _SETTINGS and isinstance(a, dict) and isinstance(b, dict):
@@ -222,13 +222,13 @@ def _walk(a: Any, b: Any, path: tree.Path, found: list, atol: float | None) -> i
     return compared
 
 
-def _by_text(node: Any) -> dict[Any, Any]:
+def _by_text(node: tree.Node) -> dict[Any, Any]:
     """Stock DCP turns integer keys into strings."""
     found = {str(key): value for key, value in tree.children(node)}
     return found if len(found) == len(node) else dict(tree.children(node))
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     if isinstance(value, LazyTensor):
         return f"{dtypes.name_of(value.dtype)} {list(value.shape)}"
     if tensors := sum(1 for _ in tree.tensors(value)):
@@ -248,7 +248,7 @@ def _setting(name: str, a: dict, b: dict, atol: float | None) -> list[Difference
     return [Difference(name, "values", f"{values}, for {printable(first)}{more}")]
 
 
-def _is_close(a: Any, b: Any, atol: float) -> bool:
+def _is_close(a: object, b: object, atol: float) -> bool:
     """For a setting: a number, or several as in `betas`."""
     if isinstance(a, tuple | list) and isinstance(b, tuple | list):
         return len(a) == len(b) and all(_is_close(x, y, atol) for x, y in zip(a, b))
@@ -256,7 +256,7 @@ def _is_close(a: Any, b: Any, atol: float) -> bool:
     return all(type(value) in (int, float) for value in (a, b)) and not _leaves("", a, b, atol)
 
 
-def _leaves(name: str, a: Any, b: Any, atol: float | None) -> list[Difference | _Pair]:
+def _leaves(name: str, a: object, b: object, atol: float | None) -> list[Difference | _Pair]:
     against = f"{_shown(a)} against {_shown(b)}"
     if isinstance(a, LazyTensor) and isinstance(b, LazyTensor):
         return [_Pair(name, a, b) if a.shape == b.shape else Difference(name, "shape", against)]

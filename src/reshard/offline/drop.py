@@ -24,7 +24,7 @@ _CONVERT = "Write a copy without it: reshard convert SRC DST --drop NAME."
 
 
 def drop(
-    path: Any,
+    path: object,
     *entries: str,
     despite: Despite = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -73,7 +73,7 @@ def drop(
         return remove(place.afresh(), paths, meter)
 
 
-def _staying(node: Any, paths: set[_Keys], above: _Keys = ()) -> Iterator[Any]:
+def _staying(node: object, paths: set[_Keys], above: _Keys = ()) -> Iterator[Any]:
     for key, child in tree.children(node):
         if (keys := (*above, str(key))) not in paths:
             yield from _staying(child, paths, keys) if tree.is_container(child) else [child]
@@ -102,14 +102,14 @@ def _paths(index: Index, entry: str) -> list[_Keys]:
     )
 
 
-def _droppable(root: Any, path: tree.Path) -> tree.Path:
+def _droppable(root: object, path: tree.Path) -> tree.Path:
     """Lightning keeps its optimizers in a list, which goes only as a whole."""
     while path and not isinstance(tree.get(root, path[:-1]), dict):
         path = path[:-1]
     return path
 
 
-def _matches(node: Any, rest: str, above: _Keys, prefix: bool) -> Iterator[_Keys]:
+def _matches(node: object, rest: str, above: _Keys, prefix: bool) -> Iterator[_Keys]:
     """A path may lead through a list but not end in one, which would renumber the rest."""
     for key, child in tree.children(node):
         name = str(key)

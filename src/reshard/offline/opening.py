@@ -70,7 +70,7 @@ class Opened:
         root, notes = findings.guarded(index.tree, standing), (*index.notes, *passed)
         return replace(index, tree=root, problems=tuple(standing), notes=notes)
 
-    def entry(self, key: Any) -> Any:
+    def entry(self, key: object) -> Any:
         """One entry of the admitted tree. Masters are compared only for those that they concern."""
         stored = self.index.masters
         apart = stored and key not in (stored.path[0], "optimizer")
@@ -93,7 +93,7 @@ class Opened:
         lengths = dcp.wrong_lengths(self.place) if own and self.place else ()
         return tuple(one for one in (*self._found, *lengths) if one.name not in self.despite)
 
-    def require(self, node: Any) -> None:
+    def require(self, node: object) -> None:
         """Raise unless all of `node`, which is made of the admitted tree's leaves, can be read."""
         if self.problems and (error := findings.damage_in(node)):
             # A hole shows in one tensor. Its cause, such as a missing file, is a finding.
@@ -103,7 +103,7 @@ class Opened:
     def for_others(self) -> Any:
         """The admitted tree for ranks that cannot check its files: a damaged leaf says so."""
 
-        def checked(leaf: Any) -> Any:
+        def checked(leaf: object) -> Any:
             error = findings.damage_in(leaf)
             return Deferred.failing(error) if error else leaf
 
@@ -128,7 +128,7 @@ class Opened:
         return replace(self, despite=self.despite.union(named))
 
 
-def read(path: Any, storage_options: Mapping[str, Any] | None) -> Opened:
+def read(path: object, storage_options: Mapping[str, Any] | None) -> Opened:
     from reshard.formats import registry
 
     place = locate(path, storage_options).pinned()

@@ -16,7 +16,7 @@ _NAMES_SHOWN = 4
 _Tensors = dict[Any, LazyTensor]
 
 
-def never_gathered(root: Any, where: str) -> Iterator[Finding]:
+def never_gathered(root: object, where: str) -> Iterator[Finding]:
     """ZeRO-3 and FSDP leave an empty vector in the place of a parameter that they have sharded."""
     groups = list(_groups(root, ()))
     for path, tensors in groups:
@@ -56,7 +56,7 @@ def _bias_of(name: str) -> str:
     return join(owner(name), _last(name).replace("weight", "bias")) * ("weight" in _last(name))
 
 
-def _groups(node: Any, path: tree.Path) -> Iterator[tuple[tree.Path, _Tensors]]:
+def _groups(node: object, path: tree.Path) -> Iterator[tuple[tree.Path, _Tensors]]:
     """The tensors of each dict outside the optimizers."""
     if optimizers.is_optimizer(node):
         return

@@ -80,7 +80,7 @@ class Selection:
             self._unused.pop(pattern, None)
         return bool(found)
 
-    def _leads_into(self, node: Any, labels: list[str]) -> bool:
+    def _leads_into(self, node: object, labels: list[str]) -> bool:
         """An optimizer is taken apart, and a value read, only for a pattern that starts with it."""
         if isinstance(node, Deferred) or optimizers.is_optimizer(node):
             starts = tuple(f"{label}." for label in labels)

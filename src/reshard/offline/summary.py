@@ -117,7 +117,7 @@ class _Facts:
         return tensors, values
 
     def _walk(
-        self, node: Any, path: tree.Path, inside: bool
+        self, node: object, path: tree.Path, inside: bool
     ) -> Iterator[tuple[tree.Path, Any, bool]]:
         if isinstance(node, Deferred):
             try:
@@ -149,7 +149,7 @@ class _Facts:
         ]
 
 
-def _holds_more(node: Any) -> bool:
+def _holds_more(node: object) -> bool:
     """Whether a list is worth taking apart. What ranks saved is one value, unless it is tensors."""
     if isinstance(node, RankValues):
         return any(tree.tensors(node))
@@ -177,7 +177,7 @@ def _tensor(name: str, tensor: LazyTensor, tied_to: str | None) -> dict[str, Any
     }
 
 
-def _value(name: str, value: Any) -> dict[str, Any]:
+def _value(name: str, value: object) -> dict[str, Any]:
     kinds = {Deferred: "unreadable", RankValues: "per-rank"}
     kind = value.name if isinstance(value, Opaque) else kinds.get(type(value), type(value).__name__)
     is_short = type(value) is str and len(value) <= _LONGEST_TEXT

@@ -86,7 +86,7 @@ class CachedPlace(Place):
     def afresh(self) -> CachedPlace:
         return self._around(self.inner.afresh())
 
-    def pinned(self, survey: Any = None) -> CachedPlace:
+    def pinned(self, survey: object = None) -> CachedPlace:
         return self._around(self.inner.pinned(survey))
 
     def survey(self) -> Any:

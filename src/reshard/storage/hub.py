@@ -110,7 +110,7 @@ class PinnedPlace(HubPlace):
             path = self._commit.root
         return PinnedPlace(self.client, path, self._commit, self._lock)
 
-    def pinned(self, survey: Any = None) -> Place:
+    def pinned(self, survey: object = None) -> Place:
         return self
 
     def survey(self) -> Commit:

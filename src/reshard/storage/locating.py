@@ -20,7 +20,7 @@ _FILE_URI = re.compile(r"(?:file|local):(?://([^/]*)|(?=/))(.*)", re.DOTALL | re
 _CHAIN = re.compile(r"(simplecache|filecache|blockcache|cached|tar|zip)::")
 
 
-def is_path(source: Any) -> bool:
+def is_path(source: object) -> bool:
     return isinstance(source, str | bytes | os.PathLike | Place)
 
 
@@ -38,7 +38,7 @@ def locate(path: Any, storage_options: Mapping[str, Any] | None = None) -> Place
     return LocalPlace.from_path(text)
 
 
-def pinned_together(source: Any, storage_options: Mapping[str, Any] | None, team: Team) -> Any:
+def pinned_together(source: object, storage_options: Mapping[str, Any] | None, team: Team) -> Any:
     """Collective. A path as a place, at rank 0's revision where the storage keeps revisions."""
     if team.size == 1:
         return source

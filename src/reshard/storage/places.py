@@ -162,7 +162,7 @@ class Place(Source):
         self.size()
         return self._seen and self._seen[1]
 
-    def pinned(self, survey: Any = None) -> Place:
+    def pinned(self, survey: object = None) -> Place:
         """The same path at one revision for good, where the storage keeps revisions.
 
         Given another process's `survey`, it is that one's revision.

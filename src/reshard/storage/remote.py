@@ -204,7 +204,7 @@ def _rest_of_its_second(info: dict[str, Any]) -> float:
     return max((wait for wait in waits if 0 < wait < _MOST_WAIT), default=0)
 
 
-def _timestamp(value: Any) -> float | None:
+def _timestamp(value: object) -> float | None:
     if isinstance(value, str):
         for parse in (_ftp_time, parsedate_to_datetime, _iso_time):
             with suppress(ValueError):

@@ -83,9 +83,9 @@ class Checkpointer:
     def save(
         self,
         step: int,
-        state: Any,
+        state: object,
         *,
-        model: Any = None,
+        model: object = None,
         shards: Shards | None = None,
         replicas: Replicas = "equal",
         progress: Progress | None = None,
@@ -111,7 +111,7 @@ class Checkpointer:
         self._saved = step
 
     def resume(
-        self, state: Any, *, step: int | None = None, fallback: bool = False, **options: Any
+        self, state: object, *, step: int | None = None, fallback: bool = False, **options: Any
     ) -> int | None:
         """Load the newest checkpoint, or `step`, and return its number. None if there is none.
 

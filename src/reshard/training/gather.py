@@ -19,10 +19,10 @@ from reshard.training.transport.teams import Group, agree, team_for
 
 
 def state_dict(
-    state: Any,
+    state: object,
     *,
     rank0_only: bool = False,
-    model: Any = None,
+    model: object = None,
     shards: Shards | None = None,
     group: Group = None,
     collective: bool = True,
@@ -44,7 +44,7 @@ def state_dict(
     plan = Plan("the state", {})
     made: dict[int, torch.Tensor] = {}
 
-    def copy_of(leaf: Any, tied: bool) -> Any:
+    def copy_of(leaf: object, tied: bool) -> Any:
         if not isinstance(leaf, LazyTensor):
             return tree.fetched(leaf)
         if id(leaf) not in made or not tied:

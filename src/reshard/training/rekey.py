@@ -50,9 +50,9 @@ def rekey_optimizer(
     saved: Mapping[str, Any],
     *,
     to: Literal["names", "ids"],
-    model: Any,
-    optimizer: Any = None,
-    optimizer_names: Any = None,
+    model: object,
+    optimizer: object = None,
+    optimizer_names: object = None,
 ) -> dict[str, Any]:
     """The state dict `saved` under plain names, or under the ids of `optimizer`'s own order.
 
@@ -85,7 +85,7 @@ def rekey_optimizer(
     return Reviver({}, lambda tensor: tensor.torch())(stored.as_tree(), _WHERE)
 
 
-def _resolution(saved: Any) -> Resolution:
+def _resolution(saved: object) -> Resolution:
     if isinstance(saved, checkpoint.Checkpoint):
         return checkpoint.opened(saved).names
     root = tree.map_leaves(tree.plain(saved), lambda v: v.state_dict() if is_stateful(v) else v)
@@ -94,7 +94,7 @@ def _resolution(saved: Any) -> Resolution:
 
 
 def _named(
-    source: Resolution, target: Target, given: Any, model_alone: bool, to: str
+    source: Resolution, target: Target, given: object, model_alone: bool, to: str
 ) -> StoredOptimizer:
     if not source.optimizer_paths:
         raise UnsupportedError(

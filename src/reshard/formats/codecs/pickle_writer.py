@@ -110,7 +110,7 @@ class Pickled:
     names: tuple[tuple[str, str], ...]
 
 
-def dumps(value: Any, where: str) -> Pickled:
+def dumps(value: object, where: str) -> Pickled:
     file = io.BytesIO()
     pickler = _Pickler(file, where)
     try:
@@ -138,12 +138,12 @@ class _Pickler(pickle._Pickler):
         self.tensors: list[LazyTensor] = []
         self.names: dict[tuple[str, str], None] = {}
 
-    def memoize(self, obj: Any) -> None:
+    def memoize(self, obj: object) -> None:
         # Whether two equal tuples are one object is an accident of the process.
         if type(obj) is not tuple:
             super().memoize(obj)  # type: ignore[misc]
 
-    def save(self, obj: Any, save_persistent_id: bool = True) -> None:
+    def save(self, obj: object, save_persistent_id: bool = True) -> None:
         kind = type(obj)
         if kind is str or kind is bytes:
             obj = self._equal.setdefault((kind, obj), obj)
@@ -160,7 +160,7 @@ class _Pickler(pickle._Pickler):
         else:
             super().save(obj, save_persistent_id)  # type: ignore[misc]
 
-    def save_global(self, obj: Any, name: str | None = None) -> None:
+    def save_global(self, obj: object, name: str | None = None) -> None:
         super().save_global(obj, name)  # type: ignore[misc]
         module = pickle.whichmodule(obj, name := name or obj.__qualname__)  # type: ignore[attr-defined]
         self.names[module, name] = None

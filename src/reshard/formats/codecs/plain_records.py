@@ -29,7 +29,7 @@ _TORCH_ACCEPTED = ("dtype", "device", "layout", "Size")
 _CONSTANTS = frozenset((*dtypes.BY_NAME, *LAYOUTS, "qint8", "quint8", "qint32"))
 
 
-def plain(root: Any, where: str) -> tuple[Any, Replaced]:
+def plain(root: object, where: str) -> tuple[Any, Replaced]:
     """The tree with its deferred values read and its objects replaced. Tensors stay lazy."""
     converter = _Converter(where)
     result = converter.convert(root, (), 0)
@@ -45,7 +45,7 @@ def _accepted(value: Any) -> bool:
     return kind in _ACCEPTED or of_torch or torch_bridge.is_tensor(value)
 
 
-def _class_of(value: Any) -> str:
+def _class_of(value: object) -> str:
     if isinstance(value, Opaque):
         return value.name
     return f"{type(value).__module__}.{type(value).__qualname__}"
@@ -57,7 +57,7 @@ class _Converter:
         self._done: dict[int, tuple[Any, Any]] = {}
         self.replaced: Replaced = []
 
-    def convert(self, value: Any, path: Path, depth: int) -> Any:
+    def convert(self, value: object, path: Path, depth: int) -> Any:
         if isinstance(value, Deferred):
             return self.convert(value.value(), path, depth + 1)
         if _accepted(value):
@@ -105,7 +105,7 @@ def _hashable(value: Any) -> Any:
     return tuple(map(_hashable, value)) if type(value) in (list, tuple) else value
 
 
-def _stand_in(value: Any) -> Any:
+def _stand_in(value: object) -> Any:
     """The nearest plain thing, one level deep."""
     if isinstance(value, Opaque):
         parts: dict[str, Any] = {"args": value.args, "kwargs": value._kwargs}

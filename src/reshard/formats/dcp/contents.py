@@ -107,7 +107,7 @@ def corners(box: Box, shape: Shape) -> tuple[int, int]:
     return first, last
 
 
-def box_between(first: Any, last: Any, shape: Sequence[Any]) -> Box:
+def box_between(first: object, last: object, shape: Sequence[Any]) -> Box:
     """The box with these corners. Given arrays, it has an array for each offset and size."""
     offsets, sizes = [], []
     for extent in reversed(shape):

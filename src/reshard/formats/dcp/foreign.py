@@ -137,7 +137,7 @@ def _crc(items: StockItems, key: str, location: Location) -> int:
     return crc32(source.read(start, start + length))
 
 
-def _eagerly(value: Any) -> Any:
+def _eagerly(value: object) -> Any:
     try:
         return value.value() if isinstance(value, Deferred) else value
     except ReshardError as error:
@@ -169,7 +169,7 @@ def _nested(flat: Mapping[str, Any], paths: Mapping[str, Path]) -> dict:
     return {key: _with_lists(child) for key, child in root.items()}
 
 
-def _with_lists(node: Any) -> Any:
+def _with_lists(node: object) -> Any:
     if type(node) is not _Branch:
         return node
     made = {key: _with_lists(child) for key, child in node.items()}

@@ -67,7 +67,7 @@ def read_metadata(file: Place) -> Metadata:
         return Metadata(items, _paths(saved.get("planner_data"), file), files, record, crc32(data))
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if type(value) is not str:
         raise TypeError("a name is not text")
     return value
@@ -112,7 +112,7 @@ def _item(key: str, entry: Opaque, locations: dict, file: Place) -> TensorItem |
     return TensorItem(checked_shape(saved["size"], dtype, file), dtype, chunks)
 
 
-def _paths(planner_data: Any, file: Place) -> dict[str, Path]:
+def _paths(planner_data: object, file: Place) -> dict[str, Path]:
     """A custom planner may keep anything here; only the default planner's paths are used."""
     if not isinstance(planner_data, dict):
         return {}

@@ -72,7 +72,7 @@ class _Walk:
         self.items: list[Region | Pickled] = []
         self.opaque: list[tuple[Path, str]] = []
 
-    def visit(self, value: Any, parent: int, key: Any, path: Path, lenient: bool) -> None:
+    def visit(self, value: object, parent: int, key: object, path: Path, lenient: bool) -> None:
         nodes = self.schema.nodes
         number, value = len(nodes), _resolved(value)
         if lenient := lenient or path in self._lenient:
@@ -113,16 +113,16 @@ class _Walk:
                 self.rows.append((number, *corners(part, shape), part.volume * itemsize))
                 self.items.append(Region(tensor, part, label))
 
-    def _value(self, value: Any, number: int, position: int, path: Path) -> None:
+    def _value(self, value: object, number: int, position: int, path: Path) -> None:
         self.rows.append((number, position, position, 0))
         self.items.append(self._pickled(value, path))
 
-    def _pickled(self, value: Any, path: Path) -> Pickled:
+    def _pickled(self, value: object, path: Path) -> Pickled:
         pickled = pickle_writer.dumps(value, tree.dotted(path))
         self.opaque += [(path, name) for name in _opaque_classes(pickled)]
         return pickled
 
-    def _key(self, key: Any, path: Path) -> Any:
+    def _key(self, key: object, path: Path) -> Any:
         return key if type(key) in _JSON_KEYS else (str(key), self._pickled(key, path).data.hex())
 
     def _form(self, mapping: dict, path: Path) -> str:
@@ -138,7 +138,7 @@ class _Walk:
         return ""
 
 
-def _resolved(value: Any) -> Any:
+def _resolved(value: object) -> Any:
     while isinstance(value, Deferred):
         value = value.value()
     return lazy.as_lazy(value) if torch_bridge.is_tensor(value) else value
@@ -148,7 +148,7 @@ def _is_all_here(tensor: LazyTensor) -> bool:
     return sum(piece.box.volume for piece in lazy.pieces_of(tensor)) == prod(tensor.shape)
 
 
-def _expands(value: Any, path: Path) -> bool:
+def _expands(value: object, path: Path) -> bool:
     """Whether each child is stored on its own. As in stock DCP, wherever that can be right."""
     if len(path) > limits.NESTING:
         limits.check(tree.dotted(path[:3]), "the nesting of containers", len(path), limits.NESTING)
@@ -160,7 +160,7 @@ def _expands(value: Any, path: Path) -> bool:
     return isinstance(value, dict) or (type(value) in (tuple, deque) and _is_split(value))
 
 
-def _is_split(value: Any) -> bool:
+def _is_split(value: object) -> bool:
     """Whether other ranks hold part of this, so that it cannot be one pickle."""
     if isinstance(value, LazyTensor):
         return isinstance(value, lazy.Spread) or not _is_all_here(value)

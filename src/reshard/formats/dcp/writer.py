@@ -99,7 +99,7 @@ class Worker:
         self.nbytes, self.tally = 0, Tally()
 
     def describe(
-        self, tree: Any, lenient: Collection[Path], spread: bool, plain: bool
+        self, tree: object, lenient: Collection[Path], spread: bool, plain: bool
     ) -> tuple[bytes, bytes]:
         if plain:
             tree, self.replaced = plain_records.plain(tree, str(self._place))
@@ -128,7 +128,7 @@ class Worker:
         return receipt, opaque
 
 
-def _portable(key: Any) -> Any:
+def _portable(key: object) -> Any:
     return key if type(key) in (str, int) else str(key)
 
 

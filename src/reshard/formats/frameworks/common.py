@@ -119,7 +119,7 @@ def rounded_pairs(
     ]
 
 
-def same_shape(a: Any, b: Any) -> bool:
+def same_shape(a: object, b: object) -> bool:
     return isinstance(a, LazyTensor) and isinstance(b, LazyTensor) and a.shape == b.shape
 
 

@@ -174,7 +174,7 @@ def _ask(folder: Place, keys: list[str]) -> ReshardError:
     )
 
 
-def _looks_stacked(value: Any) -> bool:
+def _looks_stacked(value: object) -> bool:
     """Each layer is saved on its own, so every chunk of a stack is one deep."""
     if not isinstance(value, LazyTensor) or value.shape in ((), (1,)) or not value.nbytes:
         return False
@@ -235,7 +235,7 @@ def _unstacked(key: str, value: Any, stacking: Stacking) -> Iterator[tuple[str, 
 
 
 def _optimizer(
-    stacked: Mapping[tuple[str, str], LazyTensor], settings: Any, stacking: Stacking
+    stacked: Mapping[tuple[str, str], LazyTensor], settings: object, stacking: Stacking
 ) -> dict[str, Any]:
     """State by name. The groups have lost their members, unless there is only one."""
     saved = [tree.get(settings, path) for path in optimizers.find(settings)]

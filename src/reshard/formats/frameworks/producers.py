@@ -72,7 +72,7 @@ def _with_meta(index: Index, file: Place) -> Index:
     )
 
 
-def _at(node: Any, *path: str) -> Any:
+def _at(node: object, *path: str) -> Any:
     """The value at a path, or None if there is none that can be read."""
     for key in path:
         node = node.get(key) if isinstance(node, dict) else None

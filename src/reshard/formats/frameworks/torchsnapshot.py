@@ -62,7 +62,7 @@ def read(folder: Place, entries: Entries) -> Index:
         )
 
 
-def _ends(root: Any) -> Iterator[tuple[Place, int]]:
+def _ends(root: object) -> Iterator[tuple[Place, int]]:
     for _, tensor in tree.tensors(root):
         for block in (piece.block for piece in lazy.pieces_of(tensor)):
             if isinstance(block, FileBlock) and isinstance(block.source, Place):

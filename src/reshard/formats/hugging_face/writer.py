@@ -128,12 +128,12 @@ def _common_dtype(tensors: Mapping[str, LazyTensor]) -> str | None:
     return found.pop() if len(found) == 1 and not packed else None
 
 
-def _json(value: Any) -> bytes:
+def _json(value: object) -> bytes:
     return json.dumps(value, indent=2).encode() + b"\n"
 
 
 def _retyped(config: dict[str, Any], dtype: str) -> dict[str, Any]:
-    def value_of(key: str, old: Any) -> Any:
+    def value_of(key: str, old: object) -> Any:
         if isinstance(old, dict) and key.endswith("_config") and "model_type" in old:
             return _retyped(old, dtype)
         return dtype if key in ("dtype", "torch_dtype") and isinstance(old, str) else old

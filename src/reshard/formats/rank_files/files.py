@@ -42,7 +42,7 @@ class RankFile:
         return max((share.world for share in self.shares), default=0)
 
 
-def describe(name: str, content: Any, where: object, fingerprint: int = 0) -> RankFile:
+def describe(name: str, content: object, where: object, fingerprint: int = 0) -> RankFile:
     root = shards.interpret(content, where)
     return RankFile(name, root, dict(_weights(root)), list(shards.locals_in(root)), fingerprint)
 
@@ -53,7 +53,7 @@ def is_value(leaf: object) -> bool:
     return plain or isinstance(leaf, Share)
 
 
-def _weights(node: Any, path: tree.Path = ()) -> Iterator[tuple[tree.Path, Any]]:
+def _weights(node: object, path: tree.Path = ()) -> Iterator[tuple[tree.Path, Any]]:
     if is_value(node):
         yield path, node
     elif not optimizers.is_optimizer(node):

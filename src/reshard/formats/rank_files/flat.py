@@ -25,7 +25,7 @@ _REMEDY = (
 _NOTE = f"FSDP's flat parameters are stored with no names or shapes. {_REMEDY}"
 
 
-def dicts(node: Any, path: tree.Path = ()) -> Iterator[tuple[tree.Path, dict]]:
+def dicts(node: object, path: tree.Path = ()) -> Iterator[tuple[tree.Path, dict]]:
     """Every dict of a tree that is not part of an optimizer."""
     if optimizers.is_optimizer(node) or isinstance(node, RankValues):
         return
@@ -49,7 +49,7 @@ def offer(index: Index) -> Index:
     return replace(index, tree=root, notes=(*index.notes, _NOTE), refine=partial(_refined, index))
 
 
-def _flat_parts(root: Any) -> tuple[list[tree.Path], dict[tree.Path, Slices]]:
+def _flat_parts(root: object) -> tuple[list[tree.Path], dict[tree.Path, Slices]]:
     flat = [path for path, node in dicts(root) if any(map(units.is_flat, node))]
     return flat, {path: leaf for path, leaf in tree.leaves(root) if isinstance(leaf, Slices)}
 
@@ -62,7 +62,7 @@ def _needs_model(where: str) -> MismatchError:
     )
 
 
-def _withheld(root: Any, path: tree.Path, error: ReshardError) -> Any:
+def _withheld(root: object, path: tree.Path, error: ReshardError) -> Any:
     """The buffers go too, or they would pass for the whole model."""
     node = tree.get(root, path)
     kept = [

@@ -128,11 +128,11 @@ def _join(ranks: list[StoredOptimizer], model: SavedModel, hints: Sequence[str] 
     return _named(first, state, members, model)
 
 
-def _is_slice(name: Any, value: Any) -> bool:
+def _is_slice(name: object, value: object) -> bool:
     return isinstance(value, LazyTensor) and value.ndim > 0 and name not in optimizers.SCALAR_STATE
 
 
-def _concatenated(ranks: Sequence[StoredOptimizer], key: Any) -> dict:
+def _concatenated(ranks: Sequence[StoredOptimizer], key: object) -> dict:
     held = [one.state[key] for one in ranks if one.state.get(key)]
     held = [v for v in held if _size(v, key, ranks[0].where) != 0] or held
     if any(values.keys() != held[0].keys() for values in held):
@@ -153,7 +153,7 @@ def _concatenated(ranks: Sequence[StoredOptimizer], key: Any) -> dict:
     return joined
 
 
-def _size(values: dict, key: Any, where: str) -> int | None:
+def _size(values: dict, key: object, where: str) -> int | None:
     sizes = {value.shape[0] for name, value in values.items() if _is_slice(name, value)}
     if len(sizes) > 1:
         raise _refusal(

@@ -237,15 +237,15 @@ def _copies(held: Mapping[int, Share], ranks: Sequence[int]) -> list[list[int]]:
     return grouped(ranks, copy_of)
 
 
-def _is_nested_optimizer(node: Any) -> bool:
+def _is_nested_optimizer(node: tree.Node) -> bool:
     return optimizers.is_optimizer(node) and "param_groups" in node
 
 
-def _has_values(node: Any) -> bool:
+def _has_values(node: object) -> bool:
     return any(is_value(leaf) or "param_groups" in path for path, leaf in tree.leaves(node))
 
 
-def _is_blank(node: Any) -> bool:
+def _is_blank(node: object) -> bool:
     """What the other ranks save when one rank alone has gathered the state."""
     return node is None or (isinstance(node, dict) and not node)
 

@@ -167,7 +167,7 @@ def _index(sorting: Sorting, where: str, dims: Dims | None = None) -> Index:
     return replace(offered, refine=refine)
 
 
-def _has_unequal_matrices(root: Any) -> bool:
+def _has_unequal_matrices(root: object) -> bool:
     """Replicas differ at most in vectors, such as running statistics."""
     return any(
         isinstance(value, RankValues) and files.is_value(value[0]) and value[0].ndim > 1

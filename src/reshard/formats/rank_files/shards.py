@@ -52,7 +52,7 @@ def is_sharded(value: object) -> bool:
     )
 
 
-def interpret(root: Any, where: object) -> Any:
+def interpret(root: object, where: object) -> Any:
     """One file's tree, with a `Share` in the place of each sharded tensor."""
     meshes: dict[int, _Mesh] = {}
 
@@ -69,7 +69,7 @@ def interpret(root: Any, where: object) -> Any:
     return tree.map_leaves(root, leaf)
 
 
-def locals_in(root: Any) -> Iterator[Share]:
+def locals_in(root: object) -> Iterator[Share]:
     return (leaf for _, leaf in tree.leaves(root) if isinstance(leaf, Share))
 
 

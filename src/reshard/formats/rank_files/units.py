@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from itertools import combinations
 from math import prod
-from typing import Any
 
 from reshard.core.errors import MismatchError, listing
 from reshard.core.index import Outline, Weight
@@ -62,7 +61,7 @@ def _ancestors(module: str) -> Iterator[str]:
     yield ""
 
 
-def saved_modules(weights: Any) -> list[str]:
+def saved_modules(weights: object) -> list[str]:
     """The saved model's modules in order, wrappers included, which `state_dict()` records."""
     recorded = getattr(weights, "_metadata", None)
     return [key for key in recorded if isinstance(key, str)] if isinstance(recorded, dict) else []

@@ -63,13 +63,13 @@ def _read(source: Source, start: int, stop: int) -> tuple[Any, int]:
         return _settled(value, source), fingerprint
 
 
-def _settled(value: Any, source: Source) -> Any:
+def _settled(value: object, source: Source) -> Any:
     value = simplified(value, source)
     tree.check_size(value, source)
     return value
 
 
-def _index(place: Place, value: Any, fingerprint: int, format: str) -> Index:
+def _index(place: Place, value: object, fingerprint: int, format: str) -> Index:
     numpy_weights.mark(value)
     hollow = []
     for path, tensor in tree.tensors(value):

@@ -232,7 +232,7 @@ class Pickles:
                 return value
 
 
-def _storage_from_bytes(objects: Objects, data: Any) -> Any:
+def _storage_from_bytes(objects: Objects, data: object) -> Any:
     """A storage pickled by something other than `torch.save` is a whole file of the older kind."""
     if type(data) is not bytes or not data.startswith(LEGACY_STARTS):
         return NotImplemented

@@ -95,7 +95,7 @@ class _Verbatim(Objects):
         self.spend(len(module) + len(name))
         return Opaque(module, name)
 
-    def call(self, cls: Any, args: Any, called: bool = True, keywords: Any = None) -> Any:
+    def call(self, cls: Any, args: Any, called: bool = True, keywords: object = None) -> Any:
         if cls.args is not None:
             raise UnsupportedError(
                 f"its pickle calls the result of {cls.name}, which cannot be written back exactly.",
@@ -124,7 +124,7 @@ def _without(data: bytes, paths: _Paths, file: Place) -> bytes:
     return pickle_writer.dumps(root, str(file)).data
 
 
-def _less(node: Any, path: tuple[str, ...]) -> Any:
+def _less(node: object, path: tuple[str, ...]) -> Any:
     """A copy of `node` without `path`, or None if that is not in it.
 
     Containers on the way are copied, because another entry may hold the same ones.

@@ -11,7 +11,7 @@ from reshard.naming.evidence import Evidence
 from reshard.naming.names import owner
 
 
-def simplified(root: Any, where: object) -> Any:
+def simplified(root: object, where: object) -> Any:
     """The tree with those records replaced. Other records, and what is inside them, stay."""
     return _Simplifier(where).visit(root, 1)[0]
 
@@ -24,7 +24,7 @@ class _Simplifier:
         self._modules: dict[Opaque, dict[str, Any]] = {}
         self._entries = 0
 
-    def visit(self, node: Any, depth: int) -> tuple[Any, bool]:
+    def visit(self, node: tree.Node, depth: int) -> tuple[Any, bool]:
         """What `node` becomes, and whether there is a tensor in it."""
         is_record = type(node) is Opaque
         if not is_record and not tree.is_container(node):
@@ -38,7 +38,7 @@ class _Simplifier:
             self._done[id(node)] = made, found, node
         return self._done[id(node)][:2]
 
-    def _container(self, node: Any, depth: int) -> tuple[Any, bool]:
+    def _container(self, node: object, depth: int) -> tuple[Any, bool]:
         changed, found = {}, False
         for key, child in tree.children(node):
             made, has_tensor = self.visit(child, depth + 1)

@@ -89,7 +89,7 @@ class _View(FileBlock):
         return Stored(self.storage.record(), self._offset, self._strides)
 
 
-def storage_dtype(cls: Any) -> np.dtype:
+def storage_dtype(cls: object) -> np.dtype:
     return _STORAGE_DTYPES[class_name(cls) or ""]
 
 
@@ -105,7 +105,7 @@ def dtype_of(constant: Any, where: object) -> np.dtype:
 
 
 def in_storage(
-    where: object, flat: LazyTensor, dtype: np.dtype, offset: Any, sizes: Any, strides: Any
+    where: object, flat: LazyTensor, dtype: np.dtype, offset: object, sizes: Any, strides: object
 ) -> LazyTensor:
     """While a pickle is read, a storage is the flat tensor of all its elements."""
     for piece in lazy.pieces_of(flat):
@@ -116,14 +116,16 @@ def in_storage(
     return LazyTensor(shape, dtype, ())  # a freed storage keeps its tensor's shape
 
 
-def _tensor(objects: Objects, flat: Any, offset: Any, sizes: Any, strides: Any, *rest: Any) -> Any:
+def _tensor(
+    objects: Objects, flat: object, offset: object, sizes: object, strides: object, *rest: Any
+) -> Any:
     if type(flat) is not LazyTensor or _has_flags(rest[2:]):
         return NotImplemented
     return in_storage(objects.where, flat, flat.dtype, offset, sizes, strides)
 
 
 def _tensor_v3(
-    objects: Objects, flat: Any, offset: Any, sizes: Any, strides: Any, *rest: Any
+    objects: Objects, flat: object, offset: object, sizes: object, strides: object, *rest: Any
 ) -> Any:
     if type(flat) is not LazyTensor or _has_flags(rest[3:]) or rest[2].name not in dtypes.BY_NAME:
         return NotImplemented
@@ -140,7 +142,7 @@ def _meta_tensor(objects: Objects, dtype: Any, sizes: Any, *_: Any) -> LazyTenso
     return LazyTensor(lazy.checked_shape(sizes, dtype, objects.where), dtype, ())
 
 
-def _device_tensor(objects: Objects, data: Any, dtype: Any, *_: Any) -> Any:
+def _device_tensor(objects: Objects, data: object, dtype: object, *_: Any) -> Any:
     """XLA and some other devices pickle a CPU copy, which may have a wider dtype."""
     if not isinstance(data, LazyTensor | np.ndarray):
         return NotImplemented
@@ -158,7 +160,7 @@ def _with_state(objects: Objects, args: tuple, *state: Any) -> object:
     return state[0] if len(state) == 5 and type(state[0]) is LazyTensor else NotImplemented
 
 
-def _typed(objects: Objects, function: Any, cls: Any, args: Any, state: Any) -> Any:
+def _typed(objects: Objects, function: object, cls: Any, args: object, state: object) -> Any:
     """A tensor with attributes, or of a subclass."""
     made = objects.call(function, args)
     if class_name(made) == "_rebuild_wrapper_subclass":

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from reshard.storage.places import Buffer, Write
 
 def write(
     write: Write,
-    tree: Any,
+    tree: object,
     *,
     meter: Meter | None = None,
     where: str = "the checkpoint",

@@ -42,10 +42,10 @@ class Shared:
     #: Each model's module versions, and each optimizer's model.
     evidence: dict[Path, Evidence] = field(default_factory=dict)
 
-    def into(self, root: Any, only: Shared | None = None) -> Any:
+    def into(self, root: object, only: Shared | None = None) -> Any:
         """The tree with these, or with those at the paths of `only`."""
 
-        def as_lazy(value: Any) -> Any:
+        def as_lazy(value: object) -> Any:
             return local_of(value, "a setting").lazy() if torch.is_tensor(value) else value
 
         for path in (only or self).groups:
@@ -96,7 +96,7 @@ def capture(entries: Entries, team: Team) -> Captured:
 
 
 def to_lazy(
-    root: Any, convert: Callable[[Local, str], LazyTensor] = Local.lazy, skip_meta: bool = False
+    root: object, convert: Callable[[Local, str], LazyTensor] = Local.lazy, skip_meta: bool = False
 ) -> Any:
     """The tree with lazy tensors for its `Local`s. A tie stays one object.
 
@@ -104,7 +104,7 @@ def to_lazy(
     """
     made: dict[Local, LazyTensor] = {}
 
-    def visit(node: Any, path: Path) -> Any:
+    def visit(node: object, path: Path) -> Any:
         if isinstance(node, Local):
             if node not in made:
                 made[node] = convert(_with_data(node, path, skip_meta), dotted(path))
@@ -160,7 +160,7 @@ class _Capture:
             self._locals[key] = slot.carve(slot.tensor)
         return self._locals[key]
 
-    def _value(self, node: Any, path: Path) -> Any:
+    def _value(self, node: object, path: Path) -> Any:
         """A copy of any value, so that later changes to it are not saved."""
         if isinstance(node, str | int | float | bytes | LazyTensor) or node is None:
             return node
@@ -273,7 +273,7 @@ def _renormed(entries: Entries) -> set[Slot | None]:
     }
 
 
-def _is_clear(key: Any, value: Any, slot: Slot) -> bool:
+def _is_clear(key: object, value: object, slot: Slot) -> bool:
     """Whether state of a sharded parameter means the same on every rank, or describes itself."""
     tensors = [leaf for _, leaf in tree.leaves(value) if isinstance(leaf, torch.Tensor)]
     if key in optimizers.SCALAR_STATE or all(tensor.ndim == 0 for tensor in tensors):
@@ -288,7 +288,7 @@ def _groups(live: LiveOptimizer) -> Iterator[dict[str, Any]]:
         yield saved | {key: list(names) for key in optimizers.MEMBER_KEYS if key in group}
 
 
-def _on_host(value: Any) -> Any:
+def _on_host(value: object) -> Any:
     if isinstance(value, torch.Tensor):
         return value.detach().to("cpu", copy=True)
     return copy.deepcopy(value)
@@ -303,7 +303,7 @@ def _beside_parameters(live: LiveOptimizer) -> Iterator[tuple[Path, Any]]:
             yield (key,), value
 
 
-def _put(found: dict, name: Any, value: Any, path: Path) -> None:
+def _put(found: dict, name: object, value: object, path: Path) -> None:
     if name in found and not same(found[name], value):
         raise MismatchError(
             f"Two members of the list {dotted(path)!r} both have {name}, with different values.",

@@ -105,7 +105,7 @@ def outline(entries: Entries) -> Outline | None:
     return Outline(tuple(weights), classes, groups) if models else None
 
 
-def outline_of(model: Any) -> Outline:
+def outline_of(model: object) -> Outline:
     """A `model=` argument: a module, or a pair of it and its optimizer."""
     parts = model if isinstance(model, tuple | list) else [model]
     state = {key: part for key, part in zip((MODEL, OPTIMIZER), parts) if part is not None}

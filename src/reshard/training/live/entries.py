@@ -57,7 +57,7 @@ class Entries:
     paths: list[Path] = field(default_factory=list)  # all of them, in order
 
 
-def describe(state: Any, model: Any = None, shards: Shards | None = None) -> Entries:
+def describe(state: object, model: object = None, shards: Shards | None = None) -> Entries:
     entries = Entries(state, Declared(shards))
     optimizers: dict[Path, list[Optimizer]] = {}
     for path, node in _walk(state, ()):
@@ -87,7 +87,7 @@ def describe(state: Any, model: Any = None, shards: Shards | None = None) -> Ent
     return entries
 
 
-def _name_parameters(entries: Entries, found: dict[Path, list[Optimizer]], model: Any) -> None:
+def _name_parameters(entries: Entries, found: dict[Path, list[Optimizer]], model: object) -> None:
     owners = {dotted(path): weights.models for path, weights in entries.weights.items()}
     owners |= {dotted(path): [Model(slots={"": s})] for path, s in entries.tensors.items()}
     if model is not None:
@@ -114,7 +114,7 @@ def _modules(modules: list[nn.Module], entry: str, declared: Declared) -> Weight
     return Weights(described, [hooked for model in described for hooked in hooks.describe(model)])
 
 
-def _walk(node: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+def _walk(node: object, path: Path) -> Iterator[tuple[Path, Any]]:
     modules = _all_of(node, nn.Module)
     is_ensemble = _are_independent(modules)
     is_entry = (modules and not is_ensemble) or _all_of(node, Optimizer) or _is_state_dict(node)
@@ -138,19 +138,19 @@ def _are_independent(modules: list[nn.Module]) -> bool:
     return False
 
 
-def _holds_object(node: Any) -> bool:
+def _holds_object(node: object) -> bool:
     if isinstance(node, PerRank) or is_stateful(node) or _is_state_dict(node):
         return True
     return any(_holds_object(child) for _, child in tree.children(node))
 
 
-def _all_of(node: Any, cls: type) -> list[Any]:
+def _all_of(node: tree.Node, cls: type) -> list[Any]:
     """The object, or the members of a list, if they are all of one class."""
     members = list(node) if type(node) in (list, tuple) else [node]
     return members if all(isinstance(member, cls) for member in members) else []
 
 
-def _is_state_dict(node: Any) -> bool:
+def _is_state_dict(node: object) -> bool:
     if not isinstance(node, dict) or not all(isinstance(key, str) for key in node):
         return False
     tensors = [key for key, value in node.items() if isinstance(value, torch.Tensor)]

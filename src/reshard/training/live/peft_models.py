@@ -54,7 +54,7 @@ def _spelling(model: Model, host: str, adapter: str) -> Spelling:
     return found
 
 
-def _saved(module: Any, state: dict[str, torch.Tensor], adapter: str) -> dict[str, torch.Tensor]:
+def _saved(module: object, state: dict[str, torch.Tensor], adapter: str) -> dict[str, torch.Tensor]:
     configs = _configs(module)
     own = configs[adapter]
     configs[adapter] = copy.copy(own)  # peft may change it

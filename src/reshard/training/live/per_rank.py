@@ -23,7 +23,7 @@ _LOADER_DEPTH, _LOADER_BREADTH = 3, 100
 class Stateful(Protocol):
     def state_dict(self) -> Any: ...
 
-    def load_state_dict(self, state: Any, /) -> object: ...
+    def load_state_dict(self, state: object, /) -> object: ...
 
 
 class PerRank:
@@ -37,7 +37,7 @@ class PerRank:
     (leave the value as it is), or a function from the list of saved values to this rank's.
     """
 
-    def __init__(self, value: Any, group: Group = None, on_resize: OnResize = "error") -> None:
+    def __init__(self, value: object, group: Group = None, on_resize: OnResize = "error") -> None:
         if not callable(on_resize) and on_resize not in ("error", "fresh"):
             raise UnsupportedError(
                 'on_resize is "error", "fresh" or a function of the saved values, not '

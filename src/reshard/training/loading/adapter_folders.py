@@ -24,7 +24,7 @@ _CONFIG = "adapter_config.json"
 _OWN = (_CONFIG, ".safetensors", ".pt", ".pth", ".ckpt")
 
 
-def opened(path: Any, names: Collection[str], options: dict[str, Any]) -> Opened | None:
+def opened(path: object, names: Collection[str], options: dict[str, Any]) -> Opened | None:
     """A folder together with the sub-folders of these adapters, if it has any."""
     folder = locate(path, options.get("storage_options"))
     listed = folder.entries() if folder.kind() == "folder" else {}

@@ -38,14 +38,14 @@ from reshard.training.transport.teams import Group, agree, attempt, team_for
 
 
 def load(
-    source: Any,
-    state: Any,
+    source: object,
+    state: object,
     *,
     strict: bool = True,
     at: str | Mapping[str, str] | None = None,
     rename: renaming.Rename | None = None,
-    model: Any = None,
-    optimizer_names: Any = None,
+    model: object = None,
+    optimizer_names: object = None,
     adapter_name: str | None = None,
     hyperparameters: Literal["load", "keep"] = "load",
     device: Any = None,

@@ -22,7 +22,7 @@ class OwnTensors:
     def __init__(self) -> None:
         self._settled: dict[Hashable, torch.Tensor] = {}
 
-    def refilled(self, old: Any, new: Any, write: bool = True) -> Any:
+    def refilled(self, old: object, new: object, write: bool = True) -> Any:
         """`new`, with each tensor or number moved into the tensor at the same place in `old`.
 
         Without `write`, only tensors that were refilled before are taken.

@@ -70,7 +70,7 @@ class Pooled:
 
 
 def open_source(
-    source: Any, team: Team, model: Any = None, adapters: Collection[str] = (), **options: Any
+    source: object, team: Team, model: object = None, adapters: Collection[str] = (), **options: Any
 ) -> Given:
     """`adapters` names those of the target. `options` are those of `reshard.open`."""
     if source is None:
@@ -87,7 +87,7 @@ def open_source(
     return Given(captured=capture.capture(entries.describe(state, model), team))
 
 
-def of_this_process(state: Any) -> tuple[Any, Outline | None]:
+def of_this_process(state: object) -> tuple[Any, Outline | None]:
     """Live state as a tree of lazy tensors, for a verb that is not collective.
 
     With it comes its `model=`, if it has one model and that model's optimizer.
@@ -173,7 +173,7 @@ def _sampled_together(opened: Opened, stored: Masters, team: Team) -> Opened:
     return attempt(team, lambda: opened.compared(differing))
 
 
-def _apart_from(root: Any, targets: Iterable[torch.Tensor]) -> Any:
+def _apart_from(root: object, targets: Iterable[torch.Tensor]) -> Any:
     """The tree with a copy of each block that the load would overwrite while still reading it."""
     storages = (tensor.untyped_storage() for tensor in targets if not tensor.is_meta)
     spans = sorted((s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages)
@@ -183,7 +183,7 @@ def _apart_from(root: Any, targets: Iterable[torch.Tensor]) -> Any:
     def is_written(address: int) -> bool:
         return (at := bisect_right(starts, address)) > 0 and address < ends[at - 1]
 
-    def safe(block: Any) -> Any:
+    def safe(block: object) -> Any:
         if id(block) not in copies:
             copies[id(block)] = block
             if isinstance(block, MemoryBlock) and is_written(block.array.ctypes.data):
@@ -192,7 +192,7 @@ def _apart_from(root: Any, targets: Iterable[torch.Tensor]) -> Any:
                 copies[id(block)] = torch_bridge.block_of(block.tensor.clone())
         return copies[id(block)]
 
-    def visit(leaf: Any) -> Any:
+    def visit(leaf: object) -> Any:
         if isinstance(leaf, np.ndarray):
             return leaf.copy() if is_written(leaf.ctypes.data) else leaf
         if not isinstance(leaf, LazyTensor) or isinstance(lazy.pieces_of(leaf), PieceTable):

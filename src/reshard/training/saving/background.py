@@ -22,10 +22,10 @@ from reshard.training.transport.teams import Group, team_for
 
 def save_async(
     path: str | os.PathLike[str],
-    state: Any,
+    state: object,
     *,
     overlap: bool = False,
-    model: Any = None,
+    model: object = None,
     shards: Shards | None = None,
     replicas: Replicas = "equal",
     group: Group = None,

@@ -38,9 +38,9 @@ class Job:
 
 def save(
     path: str | os.PathLike[str],
-    state: Any,
+    state: object,
     *,
-    model: Any = None,
+    model: object = None,
     shards: Shards | None = None,
     replicas: Replicas = "equal",
     group: Group = None,
@@ -69,9 +69,9 @@ def save(
 
 
 def prepare(
-    path: Any,
-    state: Any,
-    model: Any,
+    path: object,
+    state: object,
+    model: object,
     shards: Shards | None,
     replicas: str,
     storage_options: Mapping[str, Any] | None,

@@ -46,7 +46,7 @@ class _Unreadable:
 class _Joined:
     """A value that was put together from the ranks', and so replaces each rank's own."""
 
-    node: Any
+    node: tree.Node
 
 
 def pool(team: Team, own: Callable[[], Any]) -> tuple[Any, list[LazyTensor]]:
@@ -68,8 +68,8 @@ def pool(team: Team, own: Callable[[], Any]) -> tuple[Any, list[LazyTensor]]:
     return _localised(merged, root, team.rank, offered, {}), offered
 
 
-def _skeleton(root: Any, rank: int, offered: list[LazyTensor], made: dict[int, _Stub]) -> Any:
-    def strip(leaf: Any) -> Any:
+def _skeleton(root: object, rank: int, offered: list[LazyTensor], made: dict[int, _Stub]) -> Any:
+    def strip(leaf: object) -> Any:
         if isinstance(leaf, Deferred):
             try:
                 return _skeleton(leaf.value(), rank, offered, made)
@@ -148,7 +148,7 @@ def _merge_stubs(stubs: list[_Stub]) -> _Stub | _Unreadable:
 
 
 def _localised(
-    node: Any, own: Any, rank: int, offered: list[LazyTensor], made: dict[int, LazyTensor]
+    node: tree.Node, own: Any, rank: int, offered: list[LazyTensor], made: dict[int, LazyTensor]
 ) -> Any:
     if isinstance(node, _Stub):
         if id(node) not in made:

@@ -305,7 +305,7 @@ def _timeout(group: Group) -> timedelta:
     return _TIMEOUT
 
 
-def _packed(value: Any) -> bytes:
+def _packed(value: object) -> bytes:
     return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
 
 

@@ -21,7 +21,7 @@ _TYPE_CODE = re.compile(r"[biufcSUVMmO][0-9]{1,8}")
 _SCALARS = (str, bytes, int, float, bool, complex, type(None))
 
 
-def _dtype(_: Objects, args: tuple, version: Any, order: Any, *layout: Any) -> Any:
+def _dtype(_: Objects, args: tuple, version: object, order: object, *layout: Any) -> Any:
     code = args[0]
     if type(code) is Opaque and code._module == "ml_dtypes":
         return dtypes.BY_NAME.get(code.name.removeprefix("ml_dtypes."), NotImplemented)
@@ -35,7 +35,13 @@ def _dtype(_: Objects, args: tuple, version: Any, order: Any, *layout: Any) -> A
 
 
 def _array(
-    objects: Objects, args: tuple, version: Any, shape: Any, dtype: Any, fortran: Any, data: Any
+    objects: Objects,
+    args: tuple,
+    version: object,
+    shape: Any,
+    dtype: Any,
+    fortran: object,
+    data: Any,
 ) -> Any:
     if args[0].name != "numpy.ndarray":
         return NotImplemented
@@ -62,7 +68,7 @@ def _from_buffer(
     return flat.reshape(shape, order=order) if axes is None else flat.reshape(shape).transpose(axes)
 
 
-def _scalar(objects: Objects, dtype: Any, data: Any) -> Any:
+def _scalar(objects: Objects, dtype: object, data: object) -> Any:
     if isinstance(dtype, np.dtype) and dtype.kind in "SU" and not dtype.itemsize:
         return dtype.type()
     array = _from_buffer(objects, data, dtype, (), "C")

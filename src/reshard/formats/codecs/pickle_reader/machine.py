@@ -145,7 +145,7 @@ class Machine:
         at_mark = self.marks and self.marks[-1] == len(self.stack)
         (self.marks if at_mark else self.stack).pop()
 
-    def outside(self, reference: Any) -> Any:
+    def outside(self, reference: object) -> Any:
         if self.persistent is None:
             raise ValueError("it refers to data outside itself")
         return self.persistent(reference)

@@ -66,7 +66,7 @@ class Objects:
             name = _OLD_BUILTINS.get(name, name)
         return Opaque(_OLD_MODULES.get(module, module), name)
 
-    def call(self, cls: Any, args: Any, called: bool = True, keywords: Any = None) -> Any:
+    def call(self, cls: object, args: object, called: bool = True, keywords: Any = None) -> Any:
         if type(cls) is not Opaque or not isinstance(args, tuple):
             raise TypeError("it calls something that is not a class or a function")
         name = cls.name
@@ -100,7 +100,7 @@ class Objects:
         self.spend(items)
         return args
 
-    def set_attributes(self, target: Any, state: Any) -> None:
+    def set_attributes(self, target: object, state: Any) -> None:
         if type(target) not in (OrderedDict, Namespace, SimpleNamespace):
             raise TypeError(f"it sets attributes on a {type(target).__name__}")
         self.spend(len(state))
@@ -134,7 +134,7 @@ class Objects:
             into[key] = next(pairs)
         return target
 
-    def _check_keys(self, target: Any, keys: Sequence) -> None:
+    def _check_keys(self, target: object, keys: Sequence) -> None:
         """Refuse keys that would take for ever to hash, or that were chosen to collide."""
         for key in keys:
             if type(key) in _SAFE_KEYS or (type(key) is int and abs(key) < _HASH_MODULUS):
@@ -146,7 +146,7 @@ class Objects:
             what = "the number of keys with one hash"
             limits.check(self.where, what, self._collisions[slot], limits.COLLISIONS)
 
-    def _measure(self, key: Any, depth: int) -> None:
+    def _measure(self, key: object, depth: int) -> None:
         if isinstance(key, slice):
             key = key.start, key.stop, key.step
         if isinstance(key, tuple | frozenset):

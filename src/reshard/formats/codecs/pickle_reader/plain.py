@@ -30,7 +30,7 @@ _PATHS = {
 }
 
 
-def raw_bytes(data: Any) -> Any:
+def raw_bytes(data: object) -> Any:
     """Python 2 pickled bytes as strings."""
     return data.encode("utf-8", "surrogateescape") if type(data) is str else data
 
@@ -44,7 +44,7 @@ def _set(objects: Objects, items: Any = ()) -> Any:
     return objects.add(set(), items) if type(items) in _SEQUENCES else NotImplemented
 
 
-def _frozenset(objects: Objects, items: Any = ()) -> Any:
+def _frozenset(objects: Objects, items: object = ()) -> Any:
     return frozenset(_set(objects, items)) if type(items) in _SEQUENCES else NotImplemented
 
 
@@ -69,13 +69,13 @@ def _deque(_: Objects, items: Any = (), maxlen: Any = None) -> Any:
     return deque(items, maxlen) if type(items) in _SEQUENCES else NotImplemented
 
 
-def _encode(_: Objects, text: Any, encoding: Any = None) -> Any:
+def _encode(_: Objects, text: Any, encoding: object = None) -> Any:
     """How protocols 0 to 2 spell bytes. Looking up any other codec would import a module."""
     latin = type(text) is type(encoding) is str and encoding in ("latin1", "latin-1")
     return text.encode("latin1") if latin else NotImplemented
 
 
-def _bytearray(objects: Objects, data: Any = b"", encoding: Any = None) -> Any:
+def _bytearray(objects: Objects, data: object = b"", encoding: object = None) -> Any:
     data = data if encoding is None else _encode(objects, data, encoding)
     return bytearray(data) if type(data) is bytes else NotImplemented
 
@@ -91,14 +91,14 @@ def _moment(cls: Any) -> Builder:
     return build
 
 
-def _getattr(objects: Objects, owner: Any, name: Any, *default: Any) -> Any:
+def _getattr(objects: Objects, owner: object, name: object, *default: Any) -> Any:
     """A nested class or an enum's member. It only makes a longer name."""
     if type(owner) is Opaque and owner.args is None and type(name) is str and not default:
         return objects.member(owner, name)
     return NotImplemented
 
 
-def _reconstructor(objects: Objects, cls: Any, base: Any, content: Any) -> Any:
+def _reconstructor(objects: Objects, cls: object, base: object, content: object) -> Any:
     """How protocols 0 and 1 spell `cls.__new__(cls)`."""
     if content is None:
         return objects.call(cls, (), False)
@@ -118,7 +118,7 @@ def _size(_: Objects, sizes: Any = ()) -> Any:
     return NotImplemented
 
 
-def _device(_: Objects, kind: Any, number: Any = None) -> Any:
+def _device(_: Objects, kind: object, number: object = None) -> Any:
     if type(kind) is not str or type(number) not in (int, type(None)):
         return NotImplemented
     return TorchConstant("device", kind if number is None else f"{kind}:{number}")
