@@ -297,6 +297,17 @@ def test_deepspeeds_masters_give_way_to_the_module(tmp_path, name):
     assert "masters disagree" in reshard.verify(run).problems[0]
 
 
+def test_a_copy_that_fails_its_checksum_is_no_evidence(tmp_path):
+    case = corpus.Case("deepspeed-zero2-w3-bf16")
+    master, (file,) = case.weights()["embed.weight"], (run := case.copy(tmp_path)).rglob(MODULE)
+    data = bytearray(file.read_bytes())
+    data[data.index(master.astype("bfloat16").tobytes()) + 1] ^= 0x40
+    file.write_bytes(data)
+    corpus.assert_same_bits(reshard.open(run).model["embed.weight"].numpy(), master)
+    (problem,) = reshard.verify(run).problems
+    assert "CRC-32" in problem
+
+
 def test_deepspeed_inside_a_trainers_folder(tmp_path):
     run = corpus.Case("deepspeed-zero2-w3-bf16").copy(tmp_path)
     module = _negate(run, "norm.weight")

@@ -29,6 +29,8 @@ class Finding:
     of_file: bool = False
     #: Whether a live tensor that is empty too shows that the stored one is meant to be.
     refutable: bool = False
+    #: Whether less exact weights are read because of it, which every verb then warns of.
+    warns: bool = False
 
     def __str__(self) -> str:
         text = f"{self.error.summary} {self.error.remedy}" if self.name else self.error.summary

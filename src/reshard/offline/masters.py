@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
+from functools import cache
+from itertools import dropwhile, islice
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -21,6 +22,8 @@ from reshard.core.lazy import LazyTensor
 from reshard.core.progress import Meter
 from reshard.core.values import Deferred
 from reshard.storage import stream
+from reshard.storage.engine import FileBlock
+from reshard.storage.records import Record, crc_of
 from reshard.storage.stream import Region
 from reshard.storage.tally import Tally
 
@@ -89,7 +92,7 @@ def _nbytes(spot: _Spot) -> int:
 
 
 def _differing(spots: Iterable[_Spot], meter: Meter) -> list[str]:
-    found: list[str] = []
+    found: list[_Spot] = []
     for batch in packing.batches(spots, lambda s: max(_nbytes(s), _REQUEST_BYTES), _BATCH_BYTES):
         try:
             found += _compare(batch)
@@ -98,10 +101,24 @@ def _differing(spots: Iterable[_Spot], meter: Meter) -> list[str]:
                 with suppress(*_UNREADABLE):
                     found += _compare([spot])
         meter.tick(sum(map(_nbytes, batch)))
-    return list(dict.fromkeys(found))
+    # A copy that fails its checksum is no evidence. Once one has passed, the rest need no proof.
+    is_sound = cache(_is_sound)
+    proved = dropwhile(lambda spot: not all(map(is_sound, _records_of(spot.copy))), found)
+    return list(dict.fromkeys(spot.master.label for spot in proved))
 
 
-def _compare(spots: list[_Spot]) -> list[str]:
+def _records_of(region: Region) -> list[Record]:
+    blocks = (piece.block for piece in lazy.cover(*region))
+    return [block.locate(region.label).record for block in blocks if isinstance(block, FileBlock)]
+
+
+def _is_sound(record: Record) -> bool:
+    with suppress(DamageError):
+        return record.crc is None or crc_of(record.parts("a weight")) == record.crc
+    return False
+
+
+def _compare(spots: list[_Spot]) -> list[_Spot]:
     widest = max(spot.master.tensor.dtype.itemsize for spot in spots)
     # The tallies are never settled, which would read the rest of a record for its checksum.
     with (
@@ -109,10 +126,10 @@ def _compare(spots: list[_Spot]) -> list[str]:
         stream.reading([spot.copy for spot in spots], itemsize=widest, tally=Tally()) as copies,
     ):
         return [
-            master.label
-            for master, _ in spots
-            for values in stream.of(master, masters)
-            if not _is_rounded(values.ravel(), next(copies).ravel(), _is_matrix(master.box))
+            spot
+            for spot in spots
+            for values in stream.of(spot.master, masters)
+            if not _is_rounded(values.ravel(), next(copies).ravel(), _is_matrix(spot.master.box))
         ]
 
 
@@ -188,6 +205,7 @@ def _finding(masters: Masters, differing: list[str], where: str) -> Finding:
         f"{masters.advice} {_ALONE}",
         where,
         (),
+        warns=True,
     )
 
 

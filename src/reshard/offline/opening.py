@@ -35,6 +35,7 @@ class Opened:
     allow: Allowed = field(default_factory=dict)
     despite: frozenset[str] = frozenset()
     gated: bool = True  # False for `inspect`, which reads no tensor and shows how each is stored
+    settled: bool = False  # whether `compared` made it, and so has given its warnings
 
     @property
     def remote(self) -> bool:
@@ -44,15 +45,17 @@ class Opened:
         """The source, once it is known which weights differ from their masters."""
         index = masters.settled(self.index, differing, self.despite)
         for found in index.problems if warn else ():
-            if found.name == findings.WRONG_MASTERS and found.name not in self.despite:
+            if found.warns and found.name not in self.despite:
                 warnings.warn(str(found), stacklevel=1)
-        return replace(self, index=index)
+        return replace(self, index=index, settled=True)
 
     @cached_property
     def sampled(self) -> Opened:
         """The source, once both ends of each chunk of its masters have been compared."""
-        stored = self.index.masters if self.gated else None
-        return self.compared(masters.differing_at_ends(stored)) if stored else replace(self)
+        if self.settled or not self.gated:
+            return replace(self)
+        stored = self.index.masters
+        return self.compared(masters.differing_at_ends(stored) if stored else [])
 
     @cached_property
     def _found(self) -> tuple[Finding, ...]:
@@ -78,7 +81,7 @@ class Opened:
 
     @cached_property
     def _uncompared(self) -> Opened:
-        return self.compared([])
+        return self.compared([], warn=False)
 
     @cached_property
     def _entries(self) -> Mapping[Any, Any]:

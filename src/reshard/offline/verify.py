@@ -75,9 +75,9 @@ def verify(
     except DamageError as error:
         return Verification([str(Finding(error))], [])
     with phase(f"verify {opened.index.where}", progress) as meter:
-        if stored := opened.index.masters:
-            opened = opened.compared(masters.differing_anywhere(stored, meter), warn=False)
-        audit = _Audit(opened)
+        stored = opened.index.masters
+        differing = masters.differing_anywhere(stored, meter) if stored else []
+        audit = _Audit(opened.compared(differing, warn=False))
         audit.find_tensors()
         audit.find_other_checksums()
         audit.read(meter, finite)

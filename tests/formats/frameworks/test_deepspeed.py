@@ -91,8 +91,6 @@ def test_a_placeholder_with_no_data_is_not_an_empty_weight(tmp_path, values):
 @pytest.mark.parametrize(
     ("case", "file", "rank"),
     [
-        ("deepspeed-zero1-w3", "zero_pp_rank_0_mp_rank_00_optim_states.pt", 0),
-        ("deepspeed-zero2-w3-bf16", "bf16_zero_pp_rank_2_mp_rank_00_optim_states.pt", 2),
         ("deepspeed-zero2-w2", "mp_rank_00_model_states.pt", 0),
         ("deepspeed-zero3-w3", "zero_pp_rank_2_mp_rank_00_optim_states.pt", 2),
         ("deepspeed-zero3-w3", "zero_pp_rank_0_mp_rank_00_model_states.pt", 0),
@@ -105,6 +103,27 @@ def test_a_missing_rank_is_named(tmp_path, case, file, rank):
     with pytest.raises(reshard.DamageError, match=f"rank {rank}") as caught:
         reshard.open(run)
     assert file in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("case", "file", "cut"),
+    [
+        ("deepspeed-zero1-w3", "zero_pp_rank_0_mp_rank_00_optim_states.pt", False),
+        ("deepspeed-zero2-w3-bf16", "bf16_zero_pp_rank_2_mp_rank_00_optim_states.pt", False),
+        ("deepspeed-zero2-w3-bf16", "bf16_zero_pp_rank_1_mp_rank_00_optim_states.pt", True),
+    ],
+)
+def test_before_stage_3_a_lost_partition_leaves_the_modules_weights(tmp_path, case, file, cut):
+    tag = corpus.Case(case).copy(tmp_path) / TAG
+    (tag / file).write_bytes((tag / file).read_bytes()[:999]) if cut else (tag / file).unlink()
+    module = torch.load(tag / "mp_rank_00_model_states.pt", weights_only=False)["module"]
+    with pytest.warns(UserWarning, match=f"{file}.*own weights") as caught:
+        reshard.convert(tag, tmp_path / "out.pt", only="model")
+    assert len(caught) == 1
+    torch.testing.assert_close(torch.load(tmp_path / "out.pt")["model"], module, rtol=0, atol=0)
+    with pytest.warns(UserWarning), pytest.raises(reshard.DamageError, match=file):
+        reshard.convert(tag, tmp_path / "all.pt")
+    assert file in reshard.verify(tag).problems[0]
 
 
 def test_without_optimizer_files_stage_2_has_weights_and_stage_3_has_none(tmp_path):

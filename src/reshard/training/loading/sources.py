@@ -143,7 +143,7 @@ def resolve(
     def refined() -> Opened | None:
         one = given.opened
         one = one.hinted(said) if one and one.index.refine and (said := hints()) else one
-        return one.sampled if one and not agreed.same_files else one
+        return one if one is None or (one.index.masters and agreed.same_files) else one.sampled
 
     opened = attempt(team, refined)
     if opened and opened.index.masters:

@@ -57,7 +57,7 @@ def _read(folder: Place, entries: Entries) -> Index | None:
         elif variant := variants.recognise(files):
             parts = variants.read(files, variant)
         else:
-            parts = [zero.read(files, rank) for rank in files.model_parallel_ranks()]
+            parts = zero.read(files)
         base = _described(files, parts)
         said = evidence.of(files.model_states(0)[0].get("module"))
     if len(parts) == 1:

@@ -7,7 +7,8 @@ from math import prod
 from typing import Any
 
 from reshard.core import lazy
-from reshard.core.errors import ReshardError, UnsupportedError, damaged
+from reshard.core.errors import DamageError, ReshardError, UnsupportedError, damaged
+from reshard.core.findings import Finding
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Opaque, RankValues, fields
 from reshard.formats import clocks
@@ -29,9 +30,29 @@ Cutter = Callable[[int, Sequence[LazyTensor], str], dict[str, LazyTensor]]
 ALONE = "Load the model alone (--only model)."
 
 
-def read(files: Files, mp_rank: int) -> ModelRank:
+def read(files: Files) -> list[ModelRank]:
+    """One part for each model-parallel rank."""
+    mp_ranks = files.model_parallel_ranks()
+    try:
+        saved = [files.optimizer_states(mp_rank) for mp_rank in mp_ranks]
+    except DamageError as error:
+        if "mp_rank_00_model_states.pt" not in files.entries:  # stage 3 has no other weights
+            raise
+        return [_module_alone(files.model_states(mp_rank)[0], error) for mp_rank in mp_ranks]
+    return [_read_rank(files, mp_rank, ranks) for mp_rank, ranks in enumerate(saved)]
+
+
+def _module_alone(state: Mapping[str, Any], error: DamageError) -> ModelRank:
+    """Stages 1 and 2, when the optimizer's files cannot be put together."""
+    cause = f"{error.cause} The model's own weights are read in the place of the fp32 masters."
+    lost = DamageError(cause.splitlines(), f"{error.remedy} {ALONE}".splitlines(), error.where)
+    kind = f"ZeRO stage {zero_setting(state, 'stage')}"
+    return ModelRank(kind, dict(state["module"]), lost, problems=[Finding(lost, warns=True)])
+
+
+def _read_rank(files: Files, mp_rank: int, ranks: Sequence[Mapping[str, Any]]) -> ModelRank:
     where, states = files.folder, files.model_states(mp_rank)
-    shapes, ranks = parameter_shapes(states[0]), files.optimizer_states(mp_rank)
+    shapes = parameter_shapes(states[0])
     if not ranks:
         return _without_partitions(files, mp_rank)
     stage3 = "fp32_flat_groups" in ranks[0]
