@@ -47,6 +47,9 @@ class Attempt:
     `allowed` is called just before the commit, and can still refuse it.
     """
 
+    _claim: Place
+    _before: set[str]  # what the folder held at the start
+
     def __init__(
         self,
         place: Place,
@@ -81,6 +84,7 @@ class Attempt:
 
     def _revoke_others(self) -> None:
         place, found = self.place, scan(self.place)
+        self._before = set(found)
         drafts = list(filter(_DRAFT.fullmatch, found))
         claims = self._outranked(found)
         files = {name: token for name in _disposable(place, found) if (token := _token(name))}
@@ -147,7 +151,13 @@ class Attempt:
         if not self._in_doubt:
             with suppress(ReshardError):
                 self._draft.remove()
-                _remove(self.place, [n for n in scan(self.place) if _token(n) == self.token])
+                found = scan(self.place)
+                _remove_files(self.place, [name for name in found if _token(name) == self.token])
+                with suppress(StorageError):  # a later save may be about to write into the folders
+                    self._outranked(self.place.entries())
+                    for name in found.keys() - self._before:
+                        if found[name] is None:
+                            (self.place / name).remove_folder()
                 self._claim.remove()
 
     @contextmanager
@@ -266,7 +276,7 @@ def sizes(place: Place, files: Collection[str]) -> dict[str, int]:
 def abandon(place: Place, files: Collection[str]) -> None:
     """Remove the files of a save that will not be committed. What stays, the next save removes."""
     with suppress(ReshardError):
-        _remove(place, files)
+        _remove_files(place, files)
 
 
 def _disposable(place: Place, found: Listing, obsolete: Collection[str] = ()) -> set[str]:
@@ -277,8 +287,13 @@ def _disposable(place: Place, found: Listing, obsolete: Collection[str] = ()) ->
     return {name for name in files if name.partition("/")[0] not in links}
 
 
-def _remove(place: Place, files: Collection[str]) -> None:
+def _remove_files(place: Place, files: Collection[str]) -> None:
     run_all(lambda name: (place / name).remove(), sorted(files), thread_count(place.remote))
+
+
+def _remove(place: Place, files: Collection[str]) -> None:
+    """Remove files, and the entries' folders that this leaves empty."""
+    _remove_files(place, files)
     for folder in sorted({name.rpartition("/")[0] for name in files} - {""}):
         (place / folder).remove_folder()
 
