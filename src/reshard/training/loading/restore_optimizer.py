@@ -166,7 +166,8 @@ class Restorer:
 
     def _shape(self, slot: Slot) -> Shape | None:
         """A lazy parameter has the shape that this load gives it, if any."""
-        return replace(slot, tensor=self._plan.planned(slot.tensor)).shape
+        planned = self._plan.planned(slot.tensor)
+        return (slot if planned is slot.tensor else replace(slot, tensor=planned)).shape
 
     def _needed(self, group: Mapping) -> list[str]:
         if self._kind not in _NEEDS:
