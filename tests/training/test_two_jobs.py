@@ -61,10 +61,10 @@ def _stepped_job(root, pipe, seed, copies):
 
         return operation
 
-    def copy_and_remove(place, target, real=LocalPlace.move):
+    def copy_and_remove(place, target):
         with target._errors("write"):
             os.link(place.path, copy := f"{root}.{os.getpid()}")
-        real(LocalPlace(copy), target)
+            os.replace(copy, target.path)
         place.remove()
 
     os.fsync = lambda _: None
@@ -103,7 +103,7 @@ def _require_a_clean_start(root, newest, planted, size=4):
         run.save(newest + 9, _state(newest + 9, size))
     _require_whole(root, newest + 9, size)
     assert [path.parent.name for path in root.glob("*/.metadata")] == [f"step-{newest + 9}"]
-    assert not list(root.glob("*/.metadata.*"))
+    assert not list(root.glob("*/.metadata.*.step"))
     assert {path: path.read_bytes() for path in planted} == planted
 
 

@@ -31,7 +31,7 @@ class CachedPlace(Place):
         """`origin` tells apart the servers whose paths are alike."""
         super().__init__(inner.path)
         self.inner, self._folder, self._origin = inner, folder, origin
-        self.in_object_store = inner.in_object_store
+        self.in_object_store, self.moves_at_once = inner.in_object_store, inner.moves_at_once
         self._fetching: dict[int, Lock] = {}
 
     def __str__(self) -> str:

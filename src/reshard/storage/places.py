@@ -117,6 +117,8 @@ class Place(Source):
 
     #: Whether a file shows only once it is complete, and has to be copied to be renamed.
     in_object_store = False
+    #: False where `move` reads the file and then writes the target, so that it can land late.
+    moves_at_once = True
 
     def __init__(self, path: str) -> None:
         self.path = path

@@ -32,7 +32,9 @@ class RemotePlace(Place):
     def __init__(self, client: Client, path: str) -> None:
         super().__init__(path.rstrip("/") or path)
         self.client, self.fs = client, client.fs
-        self.in_object_store = client.traits.whole_uploads
+        traits = client.traits
+        self.in_object_store = traits.whole_uploads
+        self.moves_at_once = bool(traits.rename) or (traits.copies and traits.parallel)
 
     def __str__(self) -> str:
         return printable(self.fs.unstrip_protocol(self.path))

@@ -20,6 +20,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 import reshard
 from reshard.core import dtypes
 from reshard.formats.dcp import data_files, holdings, plan
+from reshard.storage.local import LocalPlace
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -227,3 +228,22 @@ def test_saves_that_race_leave_one_of_them_whole(tmp_path):
             for thread in threads:
                 step(thread)
         assert stored.read(tmp_path) in won
+
+
+def test_a_commit_that_lands_late_is_whole(tmp_path, monkeypatch):
+    """As on Azure, the move has read its draft when another save takes over and commits."""
+    move = LocalPlace.move
+
+    def late(draft, target):
+        data = draft.afresh().read()
+        monkeypatch.setattr(LocalPlace, "move", move)
+        stored.save(tmp_path, stored.state(2))
+        assert stored.read(tmp_path) == stored.flat(stored.state(2))
+        target.put(data)
+
+    monkeypatch.setattr(LocalPlace, "moves_at_once", False)
+    monkeypatch.setattr(LocalPlace, "move", late)
+    stored.save(tmp_path, stored.state(1))
+    assert stored.read(tmp_path) == stored.flat(stored.state(1))
+    stored.save(tmp_path, stored.state(3))
+    assert len(list(tmp_path.glob("model/*"))) == 1

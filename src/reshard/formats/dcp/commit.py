@@ -59,6 +59,7 @@ class Attempt:
         self.place, self.token, self._allowed = place, os.urandom(8).hex(), allowed
         self._draft = place / f"{METADATA}.{self.token}.tmp"
         self._by, self._in_doubt = by, False
+        self._spared: set[str | None] = set()  # the tokens of commits that may yet land
 
     def begin(self) -> Attempt:
         """Claim the folder. Any earlier save to it fails from now on, and its room is freed."""
@@ -93,12 +94,14 @@ class Attempt:
             return
         self._outranked(place.entries())  # or else what was listed may be a later save's
         _remove(place, drafts)
+        if not place.moves_at_once:  # their drafts may have been read already
+            self._spared = {name.split(".")[2] for name in drafts}
         index = place.afresh() / METADATA
         text = index.read() if tokens and index.kind() == "file" else b""
         live = {token for token in tokens if token.encode() in text}
         # Without a sound index, files that nobody claims may be all that is left of a checkpoint.
         dead = tokens - live if live else {claim["token"] for claim in claims}
-        _remove(place, [name for name, token in files.items() if token in dead])
+        _remove(place, [name for name, token in files.items() if token in dead - self._spared])
         place.sync_folder()
         for claim in claims:  # lowest first: while one is there, so is whichever revoked it
             (place / claim[0]).remove()
@@ -141,7 +144,8 @@ class Attempt:
             raise
         place.sync_folder()
         try:
-            _remove(place, _disposable(place, found, obsolete) - {*files, self._claim.name})
+            old = _disposable(place, found, obsolete) - {*files, self._claim.name}
+            _remove(place, [name for name in old if _token(name) not in self._spared])
             self._claim.remove()
         except ReshardError as error:
             log.warning("The checkpoint is committed, but old files remain. %s", error)
