@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, MutableMapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -57,6 +57,7 @@ class Hooked:
                     undo.callback(_restore, table, dict(table))
             missing, unexpected = self._load(values)
             written = {n: tuple(t.shape) for n, t in stand_ins.items() if t._version}
+            _require_no_cut(values, written)
             return missing, unexpected, written
 
     def load(self, values: dict[str, object], whole: bool) -> None:
@@ -184,3 +185,11 @@ def _restore(table: dict, content: dict) -> None:
 def _takes_strict(function: Callable) -> bool:
     parameters = inspect.signature(function).parameters.values()
     return any(p.name == "strict" or p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+def _require_no_cut(values: Mapping[str, object], written: Mapping[str, Shape]) -> None:
+    """Before 2.10, torch fills a scalar with the first element of any vector."""
+    for name, shape in written.items() if torch.__version__ < "2.10" else ():
+        stored: Shape = getattr(values.get(name), "shape", ())
+        if not shape and len(stored) == 1 and stored[0] > 1:
+            raise ValueError(f"{name} is a scalar, and is stored with {stored[0]} elements")
