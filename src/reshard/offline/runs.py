@@ -165,8 +165,7 @@ class Run:
 
     def note(self, step: Step, whole: bool) -> None:
         """What is known from having written the step, or from having loaded it."""
-        self._whole.pop(step.number, None)
-        self._damaged.pop(step.number, None)
+        self.forget(step.number)
         (self._whole if whole else self._damaged)[step.number] = _files(step)
 
     def forget(self, number: int) -> None:
