@@ -28,7 +28,7 @@ from reshard.core import lazy, pieces
 from reshard.core.boxes import Box
 from reshard.core.progress import Meter
 from reshard.formats import registry
-from reshard.formats.dcp import plan, writer
+from reshard.formats.dcp import commit, plan, writer
 from reshard.storage.locating import locate
 
 _ROWS, _COLUMNS = 8, 16  # of each rank's shard
@@ -65,7 +65,8 @@ def _save_ours(folder: str, ranks: int, tensors: int) -> tuple[float, int]:
     for number, name in enumerate(_names(tensors)):
         shard = lazy.as_lazy(np.full((_ROWS, _COLUMNS), number, np.float32))
         model[name] = lazy.assemble(shape, shard.dtype, [((0, 0), shard)])
-    leader, worker = writer.Leader(place, plan.Rules()), writer.Worker(place, 0)
+    leader = writer.Leader(commit.Attempt(place).begin, plan.Rules())
+    worker = writer.Worker(place, 0)
     with watch:
         schema_digest, _ = worker.describe({"model": model}, (), False, False)
         schema, rows = worker.offer(True)
@@ -73,9 +74,9 @@ def _save_ours(folder: str, ranks: int, tensors: int) -> tuple[float, int]:
     offers = [(None if rank else schema, rows + rank * step) for rank in range(ranks)]
     digests = [(schema_digest, rank.to_bytes(32, "little")) for rank in range(ranks)]
     with watch:
-        token = leader.begin(digests)[0].token
+        start = leader.begin(digests)[0]
         work = leader.plan(offers)[0]
-    receipt, _ = worker.write(work, token, Meter())
+    receipt, _ = worker.write(work, start, Meter())
     ((first, size),) = receipt.files
     results = [(receipt, [])]
     for rank in range(1, ranks):

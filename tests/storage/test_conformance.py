@@ -142,7 +142,8 @@ def test_a_run_is_pruned_and_rolled_back(store):
 @writable
 def test_a_draft_that_was_removed_cannot_be_moved_and_a_broken_write_leaves_nothing(store):
     (folder := locate(store.url("f"), store.options)).make_folder()
-    (draft := folder / "draft").put(b"new")
+    with (draft := folder / "draft").create() as write:
+        write(b"new")
     (folder / "kept").touch()
     assert folder.entries() == {"draft": 3, "kept": 0} and draft.read() == b"new"
     (locate(store.url("f"), store.options) / "draft").remove()

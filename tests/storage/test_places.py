@@ -7,6 +7,7 @@ import pytest
 import stored
 
 import reshard
+from reshard.storage import drafts
 from reshard.storage.globs import expand
 from reshard.storage.locating import locate
 from reshard.storage.threads import run_all
@@ -28,7 +29,7 @@ def test_files_are_written_listed_read_replaced_and_removed(folder):
         write(b"0123")
         write(memoryview(b"456"))
     (folder / "inner").make_folder()
-    (folder / "inner/x").put(b"")
+    (folder / "inner/x").touch()
     assert folder.entries() == {"a b%.bin": 7, "inner": None}
     assert [(folder / n).kind() for n in ("a b%.bin", "inner", "a")] == ["file", "folder", None]
     file = folder / "a b%.bin"
@@ -36,7 +37,8 @@ def test_files_are_written_listed_read_replaced_and_removed(folder):
     with pytest.raises(reshard.DamageError, match="cut short"):
         file.read(5, 8)
     file.confirm()
-    file.afresh().put(b"new")
+    with drafts.whole_file(file.afresh()) as write:
+        write(b"new")
     with pytest.raises(reshard.StorageError, match="replaced"):
         file.confirm()
     assert file.afresh().read() == b"new"
@@ -65,7 +67,7 @@ def test_a_checkpoint_is_saved_overwritten_and_dropped_from(folder):
 
 def test_globs_are_in_numeric_order_and_skip_hidden_files(folder):
     for name in ("r10.pt", "r9.pt", ".r1.pt", "r1.txt"):
-        (folder / name).put(b"x")
+        (folder / name).touch()
     assert [place.name for place in expand(folder / "*.pt")] == ["r9.pt", "r10.pt"]
 
 

@@ -33,7 +33,7 @@ def intercepted(hook):
         return wrapper
 
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("fsync", "replace", "rename", "unlink", "mkdir", "rmdir"):
+        for name in ("fsync", "replace", "rename", "link", "unlink", "mkdir", "rmdir"):
             patch.setattr(os, name, wrap(name, getattr(os, name)))
         patch.setattr(local, "open", wrap("open", builtins.open), raising=False)
         yield

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from reshard.core.errors import UnsupportedError
 from reshard.formats.dcp import commit
 from reshard.formats.dcp.contents import METADATA
 from reshard.offline.checkpoint import open as open_checkpoint
-from reshard.storage import drafts, folders
+from reshard.storage import drafts
 from reshard.storage.locating import locate
 from reshard.training.loading.load import load
 from reshard.training.saving.save import save
@@ -47,17 +48,17 @@ class LightningCheckpointIO(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint: dict, path: Any, storage_options: Any = None) -> None:
         place = locate(path, storage_options or self._storage_options)
         kind = place.kind()
-        if kind == "file":  # an older run's last.ckpt: no folder can replace it atomically
+        if kind == "file" or place.is_link():
+            # An older run's last.ckpt, or one that links to the best. Lightning replaces a link
+            # and leaves what is behind it, and only a file can replace either in one step.
             torch.save(checkpoint, buffer := io.BytesIO())
             with drafts.whole_file(place) as write:
                 write(buffer.getbuffer())
             return
         # Lightning takes any last.ckpt for a checkpoint, so a new one is named only once whole.
-        is_direct = kind or place.in_object_store
-        draft: Any = place if is_direct else place.parent / f".{place.name}.draft"
-        save(draft, checkpoint, collective=False)  # it is called on one rank, with whole tensors
-        if not is_direct:
-            folders.move(draft.afresh(), place, METADATA)
+        folder: Any
+        with nullcontext(place) if kind else drafts.new_folder(place, METADATA) as folder:
+            save(folder, checkpoint, collective=False)  # one rank calls it, with whole tensors
 
     def load_checkpoint(
         self, path: object, map_location: object = None, weights_only: bool | None = None

@@ -11,25 +11,22 @@ import numpy as np
 from reshard.core import dtypes, sizes, tree
 from reshard.core.errors import MismatchError, StorageError, UnsupportedError, listing
 from reshard.core.lazy import LazyTensor
-from reshard.core.progress import Meter, Progress, phase
+from reshard.core.progress import Progress
 from reshard.core.team import Alone, Team
-from reshard.formats.codecs.plain_records import Replaced
-from reshard.formats.dcp import commit, foreign, writer
+from reshard.formats.hugging_face import files
 from reshard.formats.hugging_face import writer as hugging_face_writer
-from reshard.formats.safetensors import writer as safetensors_writer
-from reshard.formats.torch_save import writer as torch_save_writer
-from reshard.naming import evidence, lookup, names, optimizers, scales, stored_models
+from reshard.naming import evidence, names, optimizers, scales, stored_models
 from reshard.naming.choices import At
 from reshard.naming.positions import is_imposed
 from reshard.naming.renaming import Rename
 from reshard.naming.stored_models import SeveralNetworks
 from reshard.naming.targets import MODEL, OPTIMIZER
-from reshard.offline import arrangement, checkpoint, destination
+from reshard.offline import arrangement, checkpoint, destination, writing
 from reshard.offline.arrangement import Arranged
 from reshard.offline.opening import Despite, Opened
 from reshard.offline.renamed import renamed
 from reshard.offline.selection import Patterns, Selection
-from reshard.storage import drafts, stream
+from reshard.storage import stream
 from reshard.storage.locating import locate, pinned_together
 from reshard.storage.places import Place
 
@@ -107,6 +104,7 @@ def convert(
     """
     team, place = _team or Alone(), locate(dest, storage_options)
     kind = destination.format_of(place, to)
+    target = destination.Destination(place, kind, force)
     memory = sizes.parse(max_memory, "max_memory", _LEAST_MEMORY)
     shard_bytes = sizes.parse(max_shard_size, "max_shard_size", 1)
     cast = None if dtype is None else _float_type(dtype)
@@ -140,7 +138,7 @@ def convert(
         opened.require(content.root)
         content.notes += [*opened.admitted.notes, *map(str, opened.problems)]
         if team.rank == 0:
-            destination.check(place, kind, opened, force)
+            target.check(opened)
         if kind == "hf":
             side = _side_files(opened, place, config_from, storage_options)
             content.root = hugging_face_writer.plan(content.root, side, shard_bytes, cast)
@@ -155,7 +153,7 @@ def convert(
             source,
         )
     (content,) = prepared
-    nbytes, replaced = _write(place, kind, content.root, team, memory, progress)
+    nbytes, replaced = writing.write(target, content.root, team, memory, progress)
     records = {tree.dotted(path): name for path, name in replaced}
     return Conversion(kind, nbytes, content.left_out, records, content.notes)
 
@@ -304,75 +302,22 @@ def _by_name(root: object) -> dict[str, LazyTensor]:
 def _side_files(
     opened: Opened, place: Place, config_from: object, options: Mapping[str, Any] | None
 ) -> dict[str, bytes]:
+    """What goes beside the weights. What is at `place` stays, unless the source has its like."""
+    folders, given = [], opened.place
     if config_from is not None:
         named = locate(config_from, options)
-        folder = named.parent if named.kind() == "file" else named
-        if found := folder.kind() and hugging_face_writer.side_files(folder):
-            return found
-        raise StorageError(
-            "there is no config.json or tokenizer here.",
-            "Name the folder of the model that the training started from.",
-            named,
-        )
-    folders, given = [place], opened.place  # a config that is already at `place` stays
-    if given and given.kind() == "folder":
-        folders += [given / "huggingface", given]  # verl keeps them in the first
-    elif given and hugging_face_writer.WEIGHT_FILE.fullmatch(given.name):
-        folders.append(given.parent)
-    found = {}
-    for folder in folders:
-        found |= hugging_face_writer.side_files(folder) if folder.kind() == "folder" else {}
-    return found
-
-
-def _write(
-    place: Place, kind: str, root: tree.Node, team: Team, memory: int, progress: Progress | None
-) -> tuple[int, Replaced]:
-    if kind == "dcp":
-        return _write_dcp(place, root, team, memory, progress)
-    with phase(f"write {place}", progress) as meter:
-        replaced: Replaced = []
-        if kind == "hf":
-            hugging_face_writer.write(place, root, team, meter, memory)
-            team.share(lambda: None if team.rank else _remove_replaced_dcp(place))
-        else:
-            # One writer, because two machines that write into one file can spoil a shared page.
-            written = team.share(
-                lambda: [] if team.rank else _file(place, kind, root, meter, memory)
+        folders = [named.parent if named.kind() == "file" else named]
+        if not (folders[0].kind() and files.side_names(folders[0])):
+            raise StorageError(
+                "there is no config.json or tokenizer here.",
+                "Name the folder of the model that the training started from.",
+                named,
             )
-            replaced = written[0]
-    return sum(team.share(lambda: meter.done)), replaced
-
-
-def _file(place: Place, kind: str, root: tree.Node, meter: Meter, memory: int) -> Replaced:
-    with drafts.whole_file(place) as write:
-        if kind == "safetensors":
-            meter.expect(sum(tensor.nbytes for tensor in root.values()))
-            safetensors_writer.write(write, root, meter.tick, memory, safetensors_writer.text(root))
-            return []
-        replaced = torch_save_writer.write(
-            write, root, meter=meter, where=str(place), memory=memory
-        )
-    return [(tuple(map(str, path)), name) for path, name in replaced]
-
-
-def _write_dcp(
-    place: Place, root: dict, team: Team, memory: int, progress: Progress | None
-) -> tuple[int, Replaced]:
-    is_new = team.rank == 0 and place.kind() is None
-    bare = all(isinstance(lookup.read(value), LazyTensor) for value in root.values())
-    try:
-        written = writer.write(
-            place, root, team, bare=bare, spread=True, plain=True, progress=progress, memory=memory
-        )
-    except BaseException:
-        if is_new and not commit.is_committed(place):
-            commit.delete(place)
-        raise
-    team.share(lambda: None if team.rank else hugging_face_writer.remove_weights(place))
-    return sum(team.share(lambda: written.nbytes)), written.replaced
-
-
-def _remove_replaced_dcp(place: Place) -> None:
-    if commit.is_committed(place) or any(map(foreign.RANK_METADATA.fullmatch, place.entries())):
-        commit.delete(place)
+    elif given and given.kind() == "folder":
+        folders = [given / "huggingface", given]  # verl keeps them in the first
+    elif given and files.WEIGHT_FILE.fullmatch(given.name):
+        folders = [given.parent]
+    found: dict[str, bytes] = {}
+    for folder in folders:
+        found |= files.side_files(folder) if folder.kind() == "folder" else {}
+    return files.overlaid(files.side_files(place), found) if place.kind() == "folder" else found

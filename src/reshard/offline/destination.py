@@ -1,18 +1,31 @@
-"""What `convert` may write to: the format that a name implies, and what must not be replaced."""
+"""The one place that decides what a writer may replace, and what goes with it.
+
+Afterwards every usual reader of the path gets the new content, or an error. So old files that
+would hide it or mix with it are removed under `force`, or the call refuses. Nothing else goes.
+Each decision is made before the work, and again just before it takes effect.
+"""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 
 from reshard.core import lazy
-from reshard.core.errors import ReshardError, StorageError, UnsupportedError, listing, printable
+from reshard.core.errors import StorageError, UnsupportedError, listing, printable
 from reshard.core.lazy import LazyTensor
 from reshard.formats import frameworks
+from reshard.formats.dcp import commit
+from reshard.formats.dcp.commit import Listing
+from reshard.formats.hugging_face import files
+from reshard.formats.hugging_face.writer import Folder
 from reshard.naming import stored_models
 from reshard.offline.opening import Opened
+from reshard.storage import access, drafts, folders
+from reshard.storage.drafts import FileSet
 from reshard.storage.globs import expand
-from reshard.storage.places import Place
+from reshard.storage.places import Place, Write
 
 FOLDERS, FILES = ("dcp", "hf"), ("torch", "safetensors")
 _SUFFIXES = dict.fromkeys(("pt", "pth", "bin", "ckpt", "tar"), "torch")
@@ -20,6 +33,8 @@ _SUFFIXES |= {"safetensors": "safetensors", "dcp": "dcp"}
 # These folders say which files are theirs. Any other is read by what it contains, so that a new
 # file in it could pass for the checkpoint.
 _LISTING_THEIR_FILES = ("dcp", "deepspeed", "megatron", "torchsnapshot", "bytecheckpoint")
+# An empty volume has it.
+_LOST_AND_FOUND = "lost+found"
 
 
 def format_of(place: Place, to: str | None) -> str:
@@ -34,40 +49,159 @@ def format_of(place: Place, to: str | None) -> str:
     return to
 
 
-def check(place: Place, to: str, source: Opened, force: bool) -> None:
-    """Raise unless `place` may be written."""
-    kind, wanted = place.kind(), "folder" if to in FOLDERS else "file"
-    occupied = kind == "file" or (kind == "folder" and bool(place.entries()))
-    if harm := _harm(place, wanted, occupied, source):
-        raise StorageError(f"{harm}.", "Write somewhere else; a source is never changed.", place)
-    if kind not in (None, wanted):
+def begin_save(place: Place) -> commit.Attempt:
+    return commit.Attempt(place, guard=require_only_dcp).begin()
+
+
+def require_only_dcp(place: Place, found: Listing) -> None:
+    """A save replaces DCP, and no other checkpoint."""
+    _require_no_frameworks(place, found)
+    if old := files.weights(place, _top(found)):
         raise StorageError(
-            f"this is a {kind}, and {to} is written as a {wanted}.",
-            f"Name a {wanted}"
-            + (", or choose another format with to= (--to)." if kind == "folder" else "."),
+            f"it holds {listing(old)}, which from_pretrained would still load after this save.",
+            "Save to another folder, or delete those weights first. To replace them with the new "
+            'ones, call reshard.convert(state, folder, to="hf", force=True).',
             place,
         )
-    if kind == "file" and not place.remote and not os.path.isfile(place.path):
-        raise StorageError("this is a device or a pipe.", "Name an ordinary file.", place)
-    if occupied and kind == "folder" and _is_a_frameworks(place):
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where `convert` writes. Only the first rank calls these methods."""
+
+    place: Place
+    format: str
+    force: bool
+
+    def check(self, source: Opened) -> None:
+        """Raise unless it may be written."""
+        place, wanted = self.place, "folder" if self.format in FOLDERS else "file"
+        kind = place.kind()
+        found = commit.scan(place) if kind == "folder" else {}
+        is_link = self.format == "safetensors" and place.is_link()
+        held = [place.name] if kind == "file" or is_link else _held(found)
+        if harm := _harm(place, wanted, bool(held), source):
+            remedy = "Write somewhere else; a source is never changed."
+            raise StorageError(f"{harm}.", remedy, place)
+        if kind not in (None, wanted):
+            raise StorageError(
+                f"this is a {kind}, and {self.format} is written as a {wanted}.",
+                f"Name a {wanted}"
+                + (", or choose another format with to= (--to)." if kind == "folder" else "."),
+                place,
+            )
+        if kind == "file" and not place.remote and not os.path.isfile(place.path):
+            raise StorageError("this is a device or a pipe.", "Name an ordinary file.", place)
+        _require_no_frameworks(place, found)
+        if held and not self.force and not _is_being_written(found):
+            raise _exists(place)
+
+    def _require_allowed(self, place: Place, found: Listing) -> None:
+        """Whatever has appeared since `check`."""
+        _require_no_frameworks(place, found)
+        has_weights = files.weights(place, _top(found)) and not _is_being_written(found)
+        if not self.force and (has_weights or commit.has_metadata(found)):
+            raise _exists(place)
+
+    def file(self) -> AbstractContextManager[Write]:
+        """torch.save writes through a link, and safetensors replaces it."""
+        place = self.place.behind_links() if self.format == "torch" else self.place
+        return drafts.whole_file(place, self.force)
+
+    def begin_dcp(self) -> commit.Attempt:
+        old = files.weights(self.place, self.place.entries())
+        like = access.narrowest((self.place / name).access() for name in old)
+        return commit.Attempt(self.place.granting(like), guard=self._require_allowed).begin()
+
+    def finish_dcp(self) -> None:
+        """The config and the tokenizer stay, since no reader takes them for a checkpoint."""
+        for name in files.weights(self.place, self.place.entries()):
+            (self.place / name).remove()
+            self.place.sync_folder()
+        drafts.clear(self.place)
+
+    def begin_export(self, new: Folder) -> FileSet:
+        place, found = self.place, commit.scan(self.place)
+        old = self._replaced(new, found)
+        like = access.narrowest((place / name).access() for name in (*old, *commit.own(found)))
+        is_taken = bool(old or drafts.is_unfinished(found) or folders.sizes(place, new.names))
+        return FileSet.begin(place, is_taken, like)
+
+    def _replaced(self, new: Folder, found: Listing) -> list[str]:
+        """The old weights."""
+        self._require_allowed(self.place, found)
+        old = files.weights(self.place, _top(found))
+        if new.is_adapter and (base := [name for name in old if not files.is_adapters(name)]):
+            raise StorageError(
+                f"it holds a whole model ({listing(base)}), which readers would take in place of "
+                "the adapter.",
+                "Give the adapter a folder of its own.",
+                self.place,
+            )
+        return old
+
+    def finish_export(self, draft: FileSet, new: Folder) -> None:
+        place, mine = self.place.afresh(), new.names if draft.where == "nowhere" else []
+        found = commit.scan(place)
+        # This export's own claim is no sign of an earlier one's unfinished files.
+        found = {n: size for n, size in found.items() if n not in mine and not draft.owns(n)}
+        found |= dict.fromkeys(draft.revoked, 0)
+        old = self._replaced(new, found)
+        sides = files.side_names(place)
+        stale = files.displaced(sides, new.side)
+        if not new.is_adapter and files.ADAPTER_CONFIG in sides:
+            stale = list(dict.fromkeys([*stale, files.ADAPTER_CONFIG]))
+        sizes = folders.sizes(place, new.side)
+        same = [n for n in sizes if sizes[n] == len(new.side[n]) and n not in mine]
+        same = [name for name in same if (place / name).read() == new.side[name]]
+        may_replace = self.force or _is_being_written(found)
+        if not may_replace and (stale or sizes.keys() - {*same, *mine}):
+            raise _exists(place)
+        names = [name for name in new.names if name not in same]
+        # A lone file that leaves all else as it is takes its namesake's place in one step.
+        spared = names if len(names) == 1 and not stale else []
+        draft.publish(names, [name for name in (*old, *stale) if name not in spared], may_replace)
+
+    def remove_dcp(self) -> None:
+        """After an export, which until then it hides from `reshard.open`."""
+        found = commit.scan(self.place)
+        if commit.has_metadata(found) or commit.is_claimed(found) or commit.has_stock_files(found):
+            commit.remove_files(self.place, found)
+
+
+def _exists(place: Place) -> StorageError:
+    return StorageError("it already exists.", "Pass force=True (--force) to replace it.", place)
+
+
+def _top(found: Listing) -> Listing:
+    return {name: size for name, size in found.items() if "/" not in name}
+
+
+def _held(found: Listing) -> list[str]:
+    """A folder's entries, apart from what an unfinished write left that never counted."""
+    is_unfinished = commit.is_claimed(found) and not commit.has_metadata(found)
+    names = commit.others(found) if is_unfinished else _top(found)
+    return [name for name in names if name != _LOST_AND_FOUND and not drafts.is_leftover(name)]
+
+
+def _is_being_written(found: Listing) -> bool:
+    """Whether all that the folder has of a checkpoint is some of an unfinished export's files."""
+    is_whole = files.has_whole_set(found) or commit.has_metadata(found)
+    return drafts.is_unfinished(found) and not is_whole
+
+
+def _require_no_frameworks(place: Place, found: Listing) -> None:
+    """Those readers are asked first, and their files are not ours to remove."""
+    if not (others := commit.others(found)):
+        return
+    entries = {name: size for name, size in _top(found).items() if name in others or size}
+    if frameworks.would_claim(place, entries):
         raise StorageError(
             "it holds a training framework's checkpoint, which would still be read in place of the "
             "new one.",
             "Name another folder, or delete that checkpoint first.",
             place,
         )
-    if occupied and not force:
-        raise StorageError("it already exists.", "Pass force=True (--force) to replace it.", place)
-
-
-def _is_a_frameworks(folder: Place) -> bool:
-    """Those readers are asked first, and their files are not ours to remove."""
-    try:
-        return frameworks.read(folder) is not None
-    except StorageError:
-        raise
-    except ReshardError:
-        return True
 
 
 def _harm(place: Place, wanted: str, occupied: bool, source: Opened) -> str | None:

@@ -9,6 +9,7 @@ from reshard.core.errors import MismatchError, ReshardError, StorageError
 from reshard.core.progress import log
 from reshard.formats.dcp import commit
 from reshard.formats.dcp.commit import RECEIPT
+from reshard.offline import destination
 from reshard.offline.runs import Overview, Run, Status, Step
 
 # How many of the kept steps a prune looks into again, locally and in a store. It takes the others
@@ -112,7 +113,10 @@ class History:
                 self._prune(step, self.run.overview())
         self._went_back = False
         attempt = commit.Attempt(
-            self.run.folder(number), "step", lambda: self.admit(number, attempt.token)
+            self.run.folder(number),
+            "step",
+            lambda: self.admit(number, attempt.token),
+            destination.require_only_dcp,
         )
         self._tokens.add(attempt.token)  # a commit may take effect and yet report a failure
         return attempt.begin()

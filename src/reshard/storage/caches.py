@@ -16,8 +16,9 @@ from typing import Any, Literal
 
 from reshard.core.errors import ReshardError
 from reshard.storage import drafts
+from reshard.storage.access import Access
 from reshard.storage.local import LocalPlace
-from reshard.storage.places import Buffer, Place, Write
+from reshard.storage.places import Place, Write
 from reshard.storage.threads import Lock
 
 # As large as one of the engine's requests.
@@ -32,6 +33,7 @@ class CachedPlace(Place):
         super().__init__(inner.path)
         self.inner, self._folder, self._origin = inner, folder, origin
         self.in_object_store, self.moves_at_once = inner.in_object_store, inner.moves_at_once
+        self.granted = inner.granted
         self._fetching: dict[int, Lock] = {}
 
     def __str__(self) -> str:
@@ -71,9 +73,10 @@ class CachedPlace(Place):
             with suppress(ReshardError):  # a full cache is only slow
                 copies.make_folder()
                 for name in copies.entries():
-                    if not name.startswith(version):
+                    if version not in name:
                         (copies / name).remove()
-                block.put(data)
+                with drafts.whole_file(block) as write:
+                    write(data)
         return data[start:stop]
 
     def remove(self) -> None:
@@ -110,8 +113,17 @@ class CachedPlace(Place):
     def create(self) -> AbstractContextManager[Write]:
         return self.inner.create()
 
-    def put(self, data: Buffer) -> None:
-        self.inner.put(data)
+    def access(self) -> Access | None:
+        return self.inner.access()
+
+    def granting(self, access: Access | None) -> CachedPlace:
+        return self._around(self.inner.granting(access))
+
+    def behind_links(self) -> CachedPlace:
+        return self._around(self.inner.behind_links())
+
+    def hard_link(self, target: Place) -> bool:
+        return self.inner.hard_link(self.inner._at(target.path))
 
     def move(self, target: Place) -> None:
         self.inner.move(self.inner._at(target.path))

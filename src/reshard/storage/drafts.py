@@ -1,67 +1,331 @@
-"""Files that appear whole or not at all, however large they are."""
+"""Files and folders that take a name only once they are whole. Every writer drafts through here.
+
+A draft has a hidden name on the destination's own file system, and is as closed as what it will
+replace. Of two writers to one name the later wins: it removes the other's draft, as it does those
+of killed runs. What may be replaced is decided in `offline.destination`.
+"""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Literal
 
-from reshard.core.errors import ReshardError, UnsupportedError
-from reshard.storage.places import Place, Write, cannot_replace
+from reshard.core.errors import ReshardError, StorageError, UnsupportedError, extended
+from reshard.storage import folders
+from reshard.storage.access import Access
+from reshard.storage.places import Place, Write, appeared, cannot_replace
 
 # Leaves room for the rest of a draft's name within the 255 bytes that file systems allow.
 _STEM_LENGTH = 48
+# Inside a folder: a draft of some of its files, the claim of its writer, and what that claim
+# becomes once the draft is whole.
+_INSIDE = re.compile(r"\.(?P<token>[0-9a-f]{16})\.(?P<kind>draft|claim|whole)")
+
+#: "beside" a new folder, which it becomes. "inside" the folder, from where the files are moved up.
+#: "nowhere" if the files get their own names at once, which spares an object store a copy.
+Where = Literal["beside", "inside", "nowhere"]
 
 
-def draft_of(place: Place) -> Place:
-    """A fresh, hidden name beside `place`. What killed runs left under such names is removed."""
-    place.parent.make_folder()
-    stem = f".{place.name[:_STEM_LENGTH]}"
-    if len(place.name) <= _STEM_LENGTH:  # or else they may be another file's
-        stale = re.compile(re.escape(stem) + r"\.[0-9a-f]{16}\.draft").fullmatch
-        with suppress(ReshardError):
-            for name in filter(stale, place.parent.entries()):
-                discard(place.parent / name)
-    return place.parent / f"{stem}.{os.urandom(8).hex()}.draft"
+@contextmanager
+def whole_file(
+    place: Place, replace: bool = True, allowed: Callable[[], object] = lambda: None
+) -> Iterator[Write]:
+    """Write a file that gets its name when the block ends, if `allowed` does not raise then.
+
+    A link is replaced, and not followed.
+    """
+    if place.in_object_store:  # where an upload shows only once it is complete
+        with place.create() as write:
+            yield write
+            allowed()
+            if not replace and place.kind():
+                raise appeared(place)
+        return
+    old = place.access()
+    draft = _beside(place.granting(old.for_a_file() if old and place.kind() == "folder" else old))
+    try:
+        with draft.create() as write:
+            yield write
+        allowed()
+        draft.move(place) if replace else draft.move_unless_taken(place)
+    except BaseException:
+        discard(draft)
+        raise
+    place.parent.sync_folder()
+
+
+@contextmanager
+def new_folder(place: Place, last: str) -> Iterator[Place]:
+    """Where to write a folder that readers take for whole as soon as it has its name.
+
+    On storage that cannot rename a folder, the file `last` arrives last.
+    """
+    if place.in_object_store:
+        yield place
+        return
+    draft = _beside(place)
+    try:
+        yield draft
+        if place.kind():
+            raise appeared(place)
+        folders.move(draft.afresh(), place, last)
+    except BaseException:
+        discard(draft)
+        raise
 
 
 def discard(draft: Place) -> None:
-    """Remove a draft, which is a file or a folder of files, as far as the storage allows."""
+    """Remove a draft, which is a file or a folder, as far as the storage allows."""
     with suppress(ReshardError):
         if draft.kind() == "folder":
             for name in draft.entries():
-                (draft / name).remove()
+                discard(draft / name) if name not in draft.links() else (draft / name).remove()
             draft.remove_folder()
         else:
             draft.remove()
 
 
-def require_replacing(draft: Place, place: Place) -> None:
-    """Raise unless the files of a draft folder will be able to replace those in `place`."""
-    first, second = draft / ".trial", draft / ".tried"
-    first.touch()
-    second.touch()
-    try:
-        first.move(second)
-    except UnsupportedError:
-        raise cannot_replace(place) from None
-    second.remove()
+def _name_beside(place: Place, token: str) -> str:
+    """The checksum tells apart the drafts of long names that start alike."""
+    return f".{place.name[:_STEM_LENGTH]}.{zlib.crc32(os.fsencode(place.name)):08x}{token}.draft"
 
 
-@contextmanager
-def whole_file(place: Place) -> Iterator[Write]:
-    """Write a file that takes the place of any old one when the block ends."""
-    if place.in_object_store:  # where an upload shows only once it is complete
-        with place.create() as write:
-            yield write
+def _beside(place: Place) -> Place:
+    """A fresh name for a draft of `place`. Its other drafts are removed."""
+    parent = place.parent
+    parent.make_folder()
+    draft = parent / _name_beside(place, os.urandom(4).hex())
+    start = _name_beside(place, "").removesuffix(".draft")
+    with suppress(ReshardError):
+        for name, size in parent.entries().items():
+            if name.startswith(start) and name.endswith(".draft"):
+                # Renamed first, or its writer could give a half-emptied folder the real name.
+                is_renamed = size is None and (parent / name).rename_folder(draft)
+                discard(draft if is_renamed else parent / name)
+    return parent / _name_beside(place, os.urandom(4).hex())
+
+
+def is_leftover(name: str) -> bool:
+    return bool(_INSIDE.fullmatch(name))
+
+
+def is_unfinished(names: Iterable[str]) -> bool:
+    """Whether a folder with these entries may have only some of a `FileSet`'s files."""
+    return bool(_tokens(names, "claim", "whole"))
+
+
+def whole_drafts(folder: Place, names: Iterable[str]) -> list[Place]:
+    return [folder / f".{token}.draft" for token in _tokens(names, "whole")]
+
+
+def _tokens(names: Iterable[str], *kinds: str) -> list[str]:
+    return sorted({m["token"] for m in map(_INSIDE.fullmatch, names) if m and m["kind"] in kinds})
+
+
+def clear(folder: Place, spare: Collection[str] = (), whole_too: bool = True) -> None:
+    """Revoke the claims on a folder and remove their drafts, apart from the tokens in `spare`.
+
+    A whole draft may be the only copy of its weights, so it goes only once a newer one is whole.
+    """
+    kinds = ("claim", "whole") if whole_too else ("claim",)
+    found = folder.entries()
+    if not (others := set(_tokens(found, "draft", "claim", "whole")) - set(spare)):
         return
-    draft = draft_of(place)
-    try:
-        with draft.create() as write:
-            yield write
-        draft.move(place)
-    except BaseException:
-        discard(draft)
-        raise
-    place.parent.sync_folder()
+    for name in (f".{token}.{kind}" for token in others for kind in kinds):
+        if name in found:
+            (folder / name).remove()
+    folder.sync_folder()
+    # A claim that was moved just now has become whole. One that was removed never can.
+    for token in others - set(_tokens(folder.entries(), "whole")):
+        discard(folder / f".{token}.draft")
+
+
+@dataclass
+class FileSet:
+    """One rank's hold on a draft of several files, such as shards and their index.
+
+    The first rank calls `begin`, and later `publish`. Any rank may `create` in between.
+    """
+
+    place: Place
+    where: Where
+    #: Of the draft folder, or in the case of "nowhere" of the one that there would be.
+    name: str
+    #: For a file that has no namesake in the folder.
+    access: Access | None
+    is_new: bool
+    is_first: bool = False
+    created: list[str] = field(default_factory=list)
+    #: The claims of unfinished writes that this one has taken over.
+    revoked: list[str] = field(default_factory=list)
+    #: Whether the folder has been changed, from when on the draft is all that is whole.
+    _has_begun: bool = False
+
+    @classmethod
+    def begin(cls, place: Place, replaces: bool, access: Access | None) -> FileSet:
+        is_new = place.kind() is None
+        if is_new and not place.in_object_store:
+            trial = _beside(place)
+            draft = place.parent / _name_beside(place, os.urandom(4).hex())
+            trial.make_folder()
+            if trial.rename_folder(draft):
+                return cls(place, "beside", draft.name, None, is_new, is_first=True)
+            trial.remove_folder()
+        where: Where = "nowhere" if place.in_object_store and not replaces else "inside"
+        made = cls(place, where, _name_inside(), access, is_new, is_first=True)
+        with made.giving_up():
+            made._claim()
+        return made
+
+    def _claim(self) -> None:
+        self.place.make_folder()
+        self._mark("claim").touch()
+        earlier = set(_tokens(self.place.entries(), "claim")) - {self._token}
+        self.revoked = [f".{token}.claim" for token in earlier]
+        clear(self.place, [self._token], whole_too=False)
+        self.folder.granting(self.access).make_folder()
+
+    @property
+    def _token(self) -> str:
+        return self.name.split(".")[1]
+
+    def owns(self, name: str) -> bool:
+        return is_leftover(name) and self._token in name
+
+    def _mark(self, kind: str) -> Place:
+        return self.place.afresh() / f".{self._token}.{kind}"
+
+    @property
+    def folder(self) -> Place:
+        """Where the files are written."""
+        place = self.place.afresh()
+        if self.where == "nowhere":
+            return place
+        return (place.parent if self.where == "beside" else place) / self.name
+
+    def _require_claim(self) -> None:
+        if not (self.folder if self.where == "beside" else self._mark("claim")).kind():
+            raise StorageError(
+                "another write has taken over this folder.",
+                "Nothing was replaced by this one. Let one at a time write here.",
+                self.place,
+            )
+
+    @contextmanager
+    def create(self, name: str) -> Iterator[Write]:
+        file = self.folder.granting((self.place / name).access() or self.access) / name
+        if self.where == "nowhere":
+            with whole_file(file, False, self._require_claim) as write:
+                yield write
+        else:
+            self._require_claim()
+            if "/" in name:
+                file.parent.make_folder()
+            with file.create() as write:
+                yield write
+        self.created.append(name)
+
+    @contextmanager
+    def giving_up(self, is_alone: bool = True) -> Iterator[None]:
+        """On a failure, remove what this set has written and nothing else."""
+        try:
+            yield
+        except BaseException as error:
+            if not self._has_begun:
+                with suppress(ReshardError):
+                    self._give_up(is_alone)
+            elif isinstance(error, ReshardError):
+                more = f"The new files are whole in {self.folder}. Run the command again."
+                raise extended(error, more) from error
+            raise
+
+    def _give_up(self, is_alone: bool) -> None:
+        if self.where == "nowhere":
+            self._require_claim()  # or the files of these names are the later writer's
+            for name in reversed(self.created):
+                (self.place / name).remove()
+        elif self.is_first:
+            self._mark("whole").remove()
+            discard(self.folder)
+        # The claim stays while there may be files of an earlier write, or of another rank.
+        may_be_files = self.revoked or (self.where == "nowhere" and not is_alone)
+        if self.is_first and self.where != "beside" and not may_be_files:
+            self._mark("claim").remove()
+            if self.is_new:
+                self.place.remove_folder()
+
+    def publish(self, names: Sequence[str], remove: Sequence[str], replace: bool) -> None:
+        """Remove the files `remove` from the folder, and then give it `names`, in those orders.
+
+        The last of `names` is the one without which no reader takes the others.
+        """
+        self._require_claim()
+        if self.where == "nowhere":
+            self._remove(remove)
+            self._mark("claim").remove()
+            return
+        for inner in {name.rpartition("/")[0] for name in names} - {""}:
+            (self.folder / inner).sync_folder()
+        self.folder.sync_folder()
+        if self.where == "beside" and self._renamed():
+            return
+        if not self.place.in_object_store and (remove or folders.sizes(self.place, names)):
+            self._require_renaming()
+        self._mark("claim").move(self._mark("whole"))
+        self.place.sync_folder()
+        self._has_begun = len(names) + len(remove) > 1
+        self._remove(remove)
+        for name in names:
+            self._move_up(name, replace)
+        self._has_begun = False
+        clear(self.place)
+
+    def _renamed(self) -> bool:
+        """Give the draft the folder's name or, if a folder has appeared there, move it inside."""
+        if self.place.kind() is None and self.folder.rename_folder(self.place):
+            self.place.parent.sync_folder()
+            return True
+        name = _name_inside()
+        if not self.folder.rename_folder(self.place / name):
+            raise appeared(self.place)
+        self.where, self.name = "inside", name
+        self._claim()
+        return False
+
+    def _require_renaming(self) -> None:
+        first, second = self.folder / ".trial", self.folder / ".tried"
+        first.touch()
+        second.touch()
+        try:
+            first.move(second)
+        except UnsupportedError:
+            raise cannot_replace(self.place) from None
+        second.remove()
+
+    def _remove(self, names: Sequence[str]) -> None:
+        for name in names:
+            (file := self.place / name).remove()
+            file.parent.sync_folder()  # no crash may undo one removal and keep the next
+
+    def _move_up(self, name: str, replace: bool) -> None:
+        """The draft keeps the file too wherever that is free, and so stays whole."""
+        file, target = self.folder / name, self.place.granting(self.access) / name
+        target.parent.make_folder()
+        if target.in_object_store:
+            if not replace and target.kind():
+                raise appeared(target)
+            file.copy(target)
+            return
+        twin = self.folder / ".next"
+        moved = twin if file.hard_link(twin) else file
+        moved.move(target) if replace else moved.move_unless_taken(target)
+        target.parent.sync_folder()
+
+
+def _name_inside() -> str:
+    return f".{os.urandom(8).hex()}.draft"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from reshard.core.errors import UnsupportedError
 from reshard.storage.places import Place
@@ -58,6 +58,15 @@ def _move_by_copying(folder: Place, target: Place, last: str, wanted: Callable[[
     run_all(lambda name: (folder / name).remove(), files, threads)
     for one in (*(folder / name for name in reversed(inner)), folder):
         one.remove_folder()
+
+
+def sizes(folder: Place, names: Collection[str]) -> dict[str, int]:
+    """The size now of each of these files that is there. A name may lead through folders."""
+    found: dict[str, int | None] = {}
+    for inner in {name.rpartition("/")[0] for name in names}:
+        listed = (folder / inner if inner else folder).entries()
+        found |= {f"{inner}/{name}".lstrip("/"): size for name, size in listed.items()}
+    return {name: size for name in names if (size := found.get(name)) is not None}
 
 
 def _walk(folder: Place, links: list[str], above: str = "") -> Iterator[tuple[str, int | None]]:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import ctypes
 import errno
 import os
-import shutil
 import stat
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
 from reshard.core.errors import damaged, printable
+from reshard.storage import access
+from reshard.storage.access import Access
 from reshard.storage.places import (
     LACKING,
     Buffer,
@@ -48,7 +50,20 @@ class LocalPlace(Place):
         return printable(self.path)
 
     def _at(self, path: str) -> LocalPlace:
-        return LocalPlace(path)
+        made = LocalPlace(path)
+        made.granted = self.granted
+        return made
+
+    def access(self) -> Access | None:
+        return access.of(self.path)
+
+    def granting(self, access: Access | None) -> LocalPlace:
+        made = LocalPlace(self.path)
+        made.granted = access
+        return made
+
+    def behind_links(self) -> LocalPlace:
+        return self._at(os.path.realpath(self.path))
 
     def _stat(self) -> tuple[int, Hashable]:
         status = os.stat(self.path)
@@ -96,6 +111,7 @@ class LocalPlace(Place):
     @contextmanager
     def create(self) -> Iterator[Write]:
         written = started = 0
+        opener = partial(os.open, mode=0o600 if self.granted else 0o666)
 
         def write(data: Buffer) -> None:
             nonlocal written, started
@@ -106,9 +122,11 @@ class LocalPlace(Place):
                 started = end
 
         with self._errors("write"):
-            file = open(self.path, "xb", _BUFFER_BYTES)  # noqa: SIM115
+            file = open(self.path, "xb", _BUFFER_BYTES, opener=opener)  # noqa: SIM115
             try:
                 with file:
+                    if self.granted:
+                        access.grant(file.fileno(), self.granted)
                     yield write
                     file.flush()
                     _sync(file.fileno())
@@ -119,15 +137,18 @@ class LocalPlace(Place):
 
     def move(self, target: Place) -> None:
         with target._errors("write"):
-            with suppress(OSError):  # a private file stays private, where there are permissions
-                if target.kind() == "file":
-                    shutil.copymode(target.path, self.path)
             try:
                 os.replace(self.path, target.path)
             except OSError as error:
                 if not lacks_rename(error):
                     raise
                 self._move_by_copy(target)
+
+    def hard_link(self, target: Place) -> bool:
+        with suppress(OSError):
+            os.link(self.path, target.path)
+            return True
+        return False
 
     def _move_by_copy(self, target: Place) -> None:
         if target.kind():
@@ -171,6 +192,8 @@ class LocalPlace(Place):
             self.parent.make_folder()
             with self._errors("create"):
                 os.makedirs(self.path, exist_ok=True)
+            if self.granted and (around := self.parent.access()):
+                access.grant(self.path, around)
             self.parent.sync_folder()
 
     def remove_folder(self) -> None:

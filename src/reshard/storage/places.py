@@ -7,10 +7,11 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal, NoReturn
 
 from reshard.core.errors import ReshardError, StorageError, UnsupportedError, damaged, printable
+from reshard.storage.access import Access
 
 Buffer = bytes | bytearray | memoryview
 #: Fills a buffer from an offset, completely, or raises.
@@ -119,6 +120,8 @@ class Place(Source):
     in_object_store = False
     #: False where `move` reads the file and then writes the target, so that it can land late.
     moves_at_once = True
+    #: See `granting`.
+    granted: Access | None = None
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -225,19 +228,14 @@ class Place(Source):
         with self.create():
             pass
 
-    def put(self, data: Buffer) -> None:
-        """Replace the file in one step: a reader, or a crash, sees the old bytes or the new."""
-        draft = self._at(f"{self.path}.{os.urandom(8).hex()}.tmp")
-        try:
-            with draft.create() as write:
-                write(data)
-            self.parent.sync_folder()  # what the new bytes refer to must outlast a crash too
-            draft.move(self)
-        except BaseException:
-            with suppress(ReshardError):
-                draft.remove()
-            raise
-        self.parent.sync_folder()
+    def access(self) -> Access | None:
+        """Who may use what is there, on storage that says."""
+        return None
+
+    def granting(self, access: Access | None) -> Place:
+        """The same path. A file that is created at it or below it gets `access`, and a folder
+        that of the folder around it."""
+        return self
 
     @abstractmethod
     def move(self, target: Place) -> None:
@@ -247,8 +245,24 @@ class Place(Source):
         Storage that cannot replace a file so raises `cannot_replace`, with nothing changed.
         """
 
+    def move_unless_taken(self, target: Place) -> None:
+        """As `move`, but raises `appeared` if there is a file of that name."""
+        if self.hard_link(target):
+            self.remove()
+        elif target.kind() or target.is_link():
+            raise appeared(target)
+        else:
+            self.move(target)
+
+    def hard_link(self, target: Place) -> bool:
+        """Give the file a second name, if the storage can and the name is free."""
+        return False
+
+    def behind_links(self) -> Place:
+        return self
+
     def copy(self, target: Place) -> None:
-        """Write the file again in the same storage, where there is no such file yet."""
+        """Write the file again in the same storage. Only in an object store may `target` exist."""
         with target.create() as write:
             for start in range(0, self.size(), _COPY_BYTES):
                 write(self.read(start, min(start + _COPY_BYTES, self.size())))
@@ -304,6 +318,14 @@ def lacks_rename(error: Exception) -> bool:
     """Whether a rename failed because the storage has none. Mounts say so in several ways."""
     codes = (*LACKING, errno.EXDEV, errno.EPERM)
     return isinstance(error, NotImplementedError) or getattr(error, "errno", None) in codes
+
+
+def appeared(target: Place) -> StorageError:
+    return StorageError(
+        "it has appeared while the new one was being written, and is unchanged.",
+        "Write somewhere else, or pass force=True (--force) to replace it.",
+        target,
+    )
 
 
 def cannot_replace(target: Place) -> UnsupportedError:

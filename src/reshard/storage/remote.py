@@ -114,13 +114,6 @@ class RemotePlace(Place):
                         self.remove()
                 raise
 
-    def put(self, data: Buffer) -> None:
-        if self.in_object_store:
-            with self._errors("write"):
-                self.client.call(self.fs.pipe_file, self.path, bytes(data))
-        else:  # a file on an SFTP or HDFS server shows while it is being written
-            super().put(data)
-
     def _copied_by_the_store(self, target: Place) -> bool:
         if self.client.traits.copies:
             with target._errors("write"), suppress(NotImplementedError):

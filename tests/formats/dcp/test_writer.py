@@ -5,6 +5,7 @@ import shutil
 import threading
 import zipfile
 from io import BytesIO
+from pathlib import Path
 
 import layouts
 import live
@@ -239,7 +240,7 @@ def test_a_commit_that_lands_late_is_whole(tmp_path, monkeypatch):
         monkeypatch.setattr(LocalPlace, "move", move)
         stored.save(tmp_path, stored.state(2))
         assert stored.read(tmp_path) == stored.flat(stored.state(2))
-        target.put(data)
+        Path(target.path).write_bytes(data)
 
     monkeypatch.setattr(LocalPlace, "moves_at_once", False)
     monkeypatch.setattr(LocalPlace, "move", late)

@@ -23,6 +23,7 @@ from zlib_ng.zlib_ng import crc32
 from reshard.core.errors import ReshardError, StorageError, UnsupportedError, count, listing
 from reshard.core.progress import log
 from reshard.formats.dcp.contents import METADATA
+from reshard.storage import access
 from reshard.storage.places import Buffer, Place
 from reshard.storage.threads import run_all, run_requests, thread_count
 
@@ -44,7 +45,8 @@ Listing = dict[str, int | None]
 class Attempt:
     """One save or drop, from its start to its commit. A run's is `by` "step".
 
-    `allowed` is called just before the commit, and can still refuse it.
+    `allowed` is called just before the commit, and can still refuse it. `guard` is shown the
+    folder's content then, and also at the start.
     """
 
     _claim: Place
@@ -55,11 +57,17 @@ class Attempt:
         place: Place,
         by: Literal["save", "step"] = "save",
         allowed: Callable[[], object] = lambda: None,
+        guard: Callable[[Place, Listing], object] = lambda *_: None,
     ) -> None:
-        self.place, self.token, self._allowed = place, os.urandom(8).hex(), allowed
-        self._draft = place / f"{METADATA}.{self.token}.tmp"
+        #: The folder. What is created through it is as closed as the files that it replaces.
+        self.place = place
+        self.token, self._allowed, self._guard = os.urandom(8).hex(), allowed, guard
         self._by, self._in_doubt = by, False
         self._spared: set[str | None] = set()  # the tokens of commits that may yet land
+
+    @property
+    def _draft(self) -> Place:
+        return self.place / f"{METADATA}.{self.token}.tmp"
 
     def begin(self) -> Attempt:
         """Claim the folder. Any earlier save to it fails from now on, and its room is freed."""
@@ -85,7 +93,10 @@ class Attempt:
 
     def _revoke_others(self) -> None:
         place, found = self.place, scan(self.place)
+        self._guard(place, found)
         self._before = set(found)
+        if old := access.narrowest((place / name).access() for name in own(found)):
+            self.place = place.granting(old)
         drafts = list(filter(_DRAFT.fullmatch, found))
         claims = self._outranked(found)
         files = {name: token for name in _disposable(place, found) if (token := _token(name))}
@@ -135,6 +146,7 @@ class Attempt:
             write(metadata)
         place.sync_folder()  # what the new bytes refer to must outlast a crash too
         found = self.confirm(files)
+        self._guard(place, found)
         self._allowed()
         self._in_doubt = True  # a move that reports a failure may have taken effect
         try:
@@ -179,7 +191,7 @@ def _claims(found: Listing) -> list[re.Match[str]]:
     return sorted(claims, key=lambda claim: (int(claim["turn"]), claim["token"]))
 
 
-def require_seen(place: Place, files: Mapping[str, int], found: Listing) -> None:
+def require_seen(place: Place, files: Mapping[str, int], found: Mapping[str, int | None]) -> None:
     """Raise unless a listing shows each of `files` at its size."""
     if absent := [name for name, size in files.items() if found.get(name) != size]:
         raise StorageError(
@@ -228,6 +240,23 @@ def _is_disposable(path: str) -> bool:
     return bool(_token(path)) or any(kind.fullmatch(path) for kind in (_STOCK_FILE, _DRAFT, _CLAIM))
 
 
+def own(found: Listing) -> list[str]:
+    """The index and the data files, if the folder holds a committed checkpoint."""
+    names = filter(_is_disposable, found)
+    data = [name for name in names if not _CLAIM.fullmatch(name) and not name.endswith(".tmp")]
+    return [METADATA] * (METADATA in found) + data if has_metadata(found) else []
+
+
+def others(found: Listing) -> list[str]:
+    """The folder's entries that are no part of a checkpoint in DCP, or of a save."""
+    mine = {name for name in found if _is_disposable(name) or name in (METADATA, RECEIPT)}
+    files = [
+        name for name in found if name not in mine and ("/" in name or found[name] is not None)
+    ]
+    closed = [name for name, size in found.items() if size is None and _UNSAFE.search(name)]
+    return sorted({name.partition("/")[0] for name in (*files, *closed)})
+
+
 def tokens_in(found: Listing) -> set[str]:
     """Those of the saves that wrote the folder's data files."""
     return set(filter(None, map(_token, found)))
@@ -271,12 +300,6 @@ def scan(place: Place, needed: Collection[str] = ()) -> Listing:
     return found
 
 
-def sizes(place: Place, files: Collection[str]) -> dict[str, int]:
-    """The size now of each of `files` that is there."""
-    found = scan(place, files)
-    return {name: size for name in files if (size := found.get(name)) is not None}
-
-
 def abandon(place: Place, files: Collection[str]) -> None:
     """Remove the files of a save that will not be committed. What stays, the next save removes."""
     with suppress(ReshardError):
@@ -310,12 +333,15 @@ def delete(place: Place) -> None:
     """Remove a checkpoint, or what a killed save left of one. Other files stay."""
     if place.kind() != "folder":
         return
-    found = scan(place)
+    remove_files(place, found := scan(place))
+    remove_if_empty(place, found)
+
+
+def remove_files(place: Place, found: Listing) -> None:
     for name in (*filter(_STOCK_METADATA.fullmatch, found), METADATA):
         (place / name).remove()
     place.sync_folder()  # no crash may bring the commit back without its files
     _remove(place, _disposable(place, found))
-    remove_if_empty(place, found)
 
 
 def remove_if_empty(place: Place, found: Listing) -> None:

@@ -24,6 +24,7 @@ from reshard.formats.codecs import json_reader, pickle_writer, zip_reader
 from reshard.formats.dcp import commit, contents, own, writer
 from reshard.formats.dcp.contents import METADATA, Contents, Node
 from reshard.formats.dcp.foreign_metadata import read_metadata
+from reshard.storage import folders
 from reshard.storage.places import Place
 from reshard.storage.records import Record
 from reshard.storage.threads import run_all, thread_count
@@ -57,7 +58,7 @@ def drop(folder: Place, paths: _Paths, meter: Meter) -> int:
         old, edit = items.metadata, _edit_own(items.contents, folder, paths, renamed)
     else:
         old, edit = folder / METADATA, _edit_stock(folder, paths, renamed)
-    before = commit.sizes(folder, edit.before)
+    before = folders.sizes(folder, edit.before)
     if lost := [name for name, size in edit.kept.items() if before.get(name, -1) < size]:
         raise DamageError(
             f"data files of entries that would stay are missing or cut short: {listing(lost)}.",
@@ -67,12 +68,12 @@ def drop(folder: Place, paths: _Paths, meter: Meter) -> int:
     fresh = {name: sum(map(len, parts)) for name, parts in edit.copied.values()}
     meter.expect(sum(fresh.values()))
     with attempt.running():
-        jobs = [(folder / name, folder / new, parts) for name, (new, parts) in edit.copied.items()]
+        jobs = [(folder / n, attempt.place / new, parts) for n, (new, parts) in edit.copied.items()]
         run_all(lambda job: _copy(*job, meter), jobs, thread_count(folder.remote))
         for inside in {name.rpartition("/")[0] for name in fresh} - {""}:
             (folder / inside).sync_folder()
         attempt.commit(edit.metadata, {name: before[name] for name in edit.kept} | fresh, before)
-    after = commit.sizes(folder, [*before, *fresh])
+    after = folders.sizes(folder, [*before, *fresh])
     return sum(before.values()) + old.size() - sum(after.values()) - len(edit.metadata)
 
 

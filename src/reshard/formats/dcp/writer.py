@@ -20,6 +20,7 @@ from reshard.formats.dcp.contents import ROW, SUM, Contents
 from reshard.formats.dcp.data_files import Receipt
 from reshard.formats.dcp.holdings import Holdings, Schema
 from reshard.formats.dcp.plan import Assignment, Division, Rules
+from reshard.storage.access import Access
 from reshard.storage.places import Place
 from reshard.storage.tally import Tally
 from reshard.storage.threads import thread_count
@@ -71,7 +72,7 @@ def write(
         start = team.decide(lambda: worker.describe(tree, lenient, spread, plain), leader.begin)
         work = start.work or team.decide(lambda: worker.offer(start.send_schema), leader.plan)
         try:
-            findings = team.decide(lambda: worker.write(work, start.token, meter), leader.check)
+            findings = team.decide(lambda: worker.write(work, start, meter), leader.check)
             worker.tally.settle(team)
         except BaseException:
             # Safe, because the commit waits for this rank to take the next step.
@@ -85,6 +86,7 @@ class _Start(NamedTuple):
     token: str
     work: Assignment | None  # known already if this layout has been saved before
     send_schema: bool
+    access: Access | None
 
 
 class Worker:
@@ -115,13 +117,12 @@ class Worker:
     def offer(self, send_schema: bool) -> tuple[Schema | None, np.ndarray]:
         return self._held.schema if send_schema else None, self._held.rows
 
-    def write(self, work: Assignment, token: str, meter: Meter) -> tuple[Receipt, list]:
+    def write(self, work: Assignment, start: _Start, meter: Meter) -> tuple[Receipt, list]:
         threads = thread_count(self._place.remote)
-        batches = data_files.batches_for(self._held, work, self._rank, token, threads)
+        batches = data_files.batches_for(self._held, work, self._rank, start.token, threads)
         self.files = [batch.file for batch in batches if batch.file]
-        receipt = data_files.write(
-            self._place, self._held, batches, meter, self.tally, self._memory
-        )
+        place = self._place.granting(start.access)
+        receipt = data_files.write(place, self._held, batches, meter, self.tally, self._memory)
         self.nbytes = sum(size for _, size in receipt.files)
         # As text, because a key may be an object that only this rank can unpickle.
         opaque = [(tuple(map(_portable, path)), name) for path, name in self._held.opaque]
@@ -164,6 +165,7 @@ class Leader:
                 self._attempt.token,
                 known.assignments[rank] if known else None,
                 senders.setdefault(schema, rank) == rank,
+                self._attempt.place.granted,
             )
             for rank, (schema, _) in enumerate(digests)
         ]

@@ -6,11 +6,12 @@ import re
 from collections.abc import Sequence
 from importlib import import_module
 
+from reshard.core.errors import ReshardError, StorageError
 from reshard.core.index import Index
 from reshard.formats.frameworks.producers import CONSOLIDATED, annotate, other_folders
 from reshard.storage.places import Place
 
-__all__ = ["annotate", "read", "read_files"]
+__all__ = ["annotate", "read", "read_files", "would_claim"]
 
 # Each module, and the names that make a folder worth showing to it. It is imported only then.
 # accelerate comes before DeepSpeed because its folder can hold a DeepSpeed checkpoint.
@@ -23,6 +24,8 @@ _READERS = {
     r"|layer_\d+.*model_states\.pt|global_step\d+(_universal)?|checkpoint",
     "llama": CONSOLIDATED,
 }
+# What diffusers' pipelines and Mistral's servers read in preference to any other weights.
+_PREFERRED = re.compile(r"model_index\.json|consolidated(-\d+-of-\d+)?\.safetensors")
 
 
 def read(place: Place) -> Index | None:
@@ -30,16 +33,34 @@ def read(place: Place) -> Index | None:
     if place.kind() != "folder":
         return None
     entries = place.entries()
+    if (index := _by_names(place, entries)) is None and other_folders(entries):
+        from reshard.formats.frameworks import deepspeed
+
+        # A DeepSpeed tag can have any name, and `latest` is optional.
+        return deepspeed.read(place, entries)
+    return index
+
+
+def _by_names(place: Place, entries: dict[str, int | None]) -> Index | None:
     for module, pattern in _READERS.items():
         if any(map(re.compile(pattern).fullmatch, entries)):
             index = import_module(f"{__name__}.{module}").read(place, entries)
             if index is not None:
                 return index
-    if other_folders(entries):  # a DeepSpeed tag can have any name, and `latest` is optional
-        from reshard.formats.frameworks import deepspeed
-
-        return deepspeed.read(place, entries)
     return None
+
+
+def would_claim(folder: Place, entries: dict[str, int | None]) -> bool:
+    """Whether a framework would read its own files here, whatever is written beside them."""
+    is_stock_dcp = any(name.startswith("__") and name.endswith(".distcp") for name in entries)
+    if any(map(_PREFERRED.fullmatch, entries)) or (is_stock_dcp and "meta.pt" in entries):
+        return True
+    try:
+        return _by_names(folder, entries) is not None
+    except StorageError:
+        raise
+    except ReshardError:
+        return True
 
 
 def read_files(places: Sequence[Place]) -> Index | None:

@@ -43,6 +43,8 @@ def read(folder: Place, entries: Entries) -> Index | None:
         return None  # a published model that carries its trainer_state.json
     trainer = "trainer_state.json" in entries
     if not (models or engine):
+        if ".metadata" in entries:
+            return None  # DCP, beside which a program keeps its counters or random state
         models = _plain_models(folder, entries, trainer)
     parts = {key: load() for key, load in models.items()}
     parts |= {key: common.optional(load, folder) for key, load in optimizers.items()} | generators

@@ -17,13 +17,14 @@ from reshard.core.lazy import LazyTensor
 from reshard.formats import clocks, diagnosis, lengths, safetensors, torch_save
 from reshard.formats.codecs import json_reader
 from reshard.formats.hugging_face import ties
+from reshard.formats.hugging_face.files import INDEX, USUAL, WEIGHT_FILE, has_whole_set
 from reshard.naming import evidence
+from reshard.storage import drafts
 from reshard.storage.globs import natural
 from reshard.storage.places import Place
 from reshard.storage.threads import run_requests
 
 _FORMAT = "Hugging Face"
-_INDEX = ".index.json"
 _SHARDING = "DCP_SHARDING_INFO"
 _VERSIONS = "torch_metadata"
 _NO_FREE_TEXT = (_SHARDING, _VERSIONS, "DCP_VERSION", "format")
@@ -31,16 +32,6 @@ _FILE_NAME = re.compile(
     r"(?:shard-(?P<rank>[0-9]{1,6})-)?(?P<stem>.+?)(?:-(?P<part>[0-9]{1,6})-of-(?P<parts>[0-9]{1,6}))?"
     r"(?P<suffix>\.safetensors|\.bin)(?:\.index\.json)?"
 )
-# What transformers, diffusers, open_clip and peft look for, in the order in which they look.
-_USUAL = [
-    "model.safetensors",
-    "pytorch_model.bin",
-    "diffusion_pytorch_model.safetensors",
-    "diffusion_pytorch_model.bin",
-    "open_clip_model.safetensors",
-    "adapter_model.safetensors",
-    "adapter_model.bin",
-]
 _OTHER_CHECKPOINTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
 
 
@@ -59,12 +50,15 @@ class _Shard:
 
 def read(folder: Place, alone: bool = True) -> Index | None:
     """The model's weights in a folder. Unless they are read `alone`, the caller reads the rest."""
-    files = [n for n, size in folder.entries().items() if size is not None and n[0] != "."]
+    entries = folder.entries()
+    if drafts.is_unfinished(entries) and not has_whole_set(entries):
+        _require_finished(folder, entries)
+    files = [name for name, size in entries.items() if size is not None and name[0] != "."]
     sets: dict[str, list[str]] = {}
     for name in sorted(files, key=natural):
         if match := _FILE_NAME.fullmatch(name):
             sets.setdefault(match["stem"] + match["suffix"], []).append(name)
-    if usual := [whole for whole in _USUAL if whole in sets]:
+    if usual := [whole for whole in USUAL if whole in sets]:
         chosen = sets[usual[0]]
         index = _read_set(folder, usual[0], chosen)
     elif len(split := [whole for whole, names in sets.items() if names != [whole]]) == 1:
@@ -80,6 +74,18 @@ def read(folder: Place, alone: bool = True) -> Index | None:
     return _configured(replace(index, notes=index.notes + notes), folder, "config.json" in files)
 
 
+def _require_finished(folder: Place, entries: Mapping[str, int | None]) -> None:
+    """An export that has not begun to change the folder leaves it to be read as it was."""
+    whole = drafts.whole_drafts(folder, entries)
+    if whole or any(map(WEIGHT_FILE.fullmatch, entries)):
+        raise DamageError(
+            "an export into this folder is under way, or was interrupted.",
+            "Wait for it, or run it again."
+            + "".join(f" Its files are whole in {draft}." for draft in whole[:1]),
+            folder,
+        )
+
+
 def _configured(index: Index, folder: Place, has_config: bool) -> Index:
     root, said = index.tree, evidence.of(index.tree)
     if has_config and (declared := ties.of_config(folder / "config.json", root)):
@@ -89,12 +95,12 @@ def _configured(index: Index, folder: Place, has_config: bool) -> Index:
 
 def _read_set(folder: Place, whole: str, names: list[str]) -> Index:
     """As in transformers, a single file wins over the index that an earlier save left."""
-    if whole + _INDEX in names:
-        listed = _parse_index(folder / (whole + _INDEX))
+    if whole + INDEX in names:
+        listed = _parse_index(folder / (whole + INDEX))
         if listed is None:
-            raise diagnosis.unknown_file(folder / (whole + _INDEX))
+            raise diagnosis.unknown_file(folder / (whole + INDEX))
         if whole not in names or whole in listed[0].values():
-            return _read_listed(folder, whole + _INDEX, *listed)
+            return _read_listed(folder, whole + INDEX, *listed)
     return read_files([folder / n for n in ([whole] if whole in names else names)], str(folder))
 
 
@@ -144,7 +150,7 @@ def are_shards(places: Sequence[Place]) -> bool:
 
 def read_files(places: Sequence[Place], where: str) -> Index:
     """Files that each hold some of the names, or some boxes of each tensor."""
-    places = [place for place in places if not place.name.endswith(_INDEX)]
+    places = [place for place in places if not place.name.endswith(INDEX)]
     if len(places) > 1 or where != str(places[0]):
         _require_all_parts(places, where)
     shards = _open_all(places)

@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 from reshard.core.collector import collector_paused
@@ -14,6 +15,7 @@ from reshard.core.progress import Progress, phase
 from reshard.core.team import Team
 from reshard.core.tree import dotted
 from reshard.formats.dcp import writer
+from reshard.offline import destination
 from reshard.storage.locating import locate
 from reshard.storage.places import Place
 from reshard.training.live import capture, entries
@@ -98,7 +100,8 @@ def write(
     )
     root = shared.into(job.captured.tree) if team.rank == 0 else job.captured.tree
     buffers = job.captured.buffers
-    options: dict[str, Any] = {"replicas": replicas, "progress": progress, "begin": job.begin}
+    begin = job.begin or partial(destination.begin_save, job.place)
+    options: dict[str, Any] = {"replicas": replicas, "progress": progress, "begin": begin}
     written = writer.write(job.place, root, team, bare=job.bare, lenient=buffers, **options)
     if differing := [dotted(path) for path in written.differing if buffers.get(path, True)]:
         warnings.warn(
