@@ -79,8 +79,8 @@ class StorageReader(dcp.StorageReader):
         return isinstance(checkpoint_id, str | os.PathLike)
 
     def read_metadata(self) -> dcp.Metadata:
-        in_flight.wait()
-        opened = sources.open_source(self._source, Alone(), **self._options).opened
+        alone = in_flight.team_after(None, collective=False)
+        opened = sources.open_source(self._source, alone, **self._options).opened
         if opened is None:
             raise UnsupportedError(
                 "StorageReader takes a path, a URL or an opened checkpoint.",

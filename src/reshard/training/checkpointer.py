@@ -24,7 +24,8 @@ from reshard.training.live.models import Shards
 from reshard.training.loading.load import load
 from reshard.training.saving import background, in_flight
 from reshard.training.saving.save import Job, Replicas, prepare
-from reshard.training.transport.teams import Group, team_for
+from reshard.training.saving.snapshot import let_go
+from reshard.training.transport.teams import Group
 
 T = TypeVar("T")
 
@@ -65,12 +66,13 @@ class Checkpointer:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        # With an exception on its way, the other ranks may never join the save, and a failed
-        # one has been logged.
+        # With an exception on its way, the other ranks may never join the save, and its failure
+        # is left for the next call or the exit status.
         if error is None or (isinstance(error, SystemExit) and not error.code):
             self.wait()
         elif self._pending and isinstance(error, Exception):
-            self._pending.exception()
+            in_flight.wait()
+            let_go()
 
     def wait(self) -> None:
         """Return once the last save is committed and the old ones are pruned, or raise."""
@@ -95,8 +97,7 @@ class Checkpointer:
         step, history = _whole("A step", step, 0), self._history
         # A save that only goes on is checked in the background, where the ranks need not meet.
         if self._saved is None or step < self._saved:
-            in_flight.wait()
-            team = team_for(self._group, self._collective, background=True)
+            team = in_flight.team_after(self._group, self._collective, background=True)
             _on_first(team, lambda: bool(history.admit(step)))
 
         def describe(team: Team) -> Job:
@@ -157,9 +158,9 @@ class Checkpointer:
 
     def _enter(self) -> Team:
         self.wait()
-        in_flight.wait()  # it may be another Checkpointer's, into the same root
         self._saved = None
-        return team_for(self._group, self._collective)
+        # The last save may be another Checkpointer's, into the same root.
+        return in_flight.team_after(self._group, self._collective)
 
     def _require(self, number: int) -> None:
         self._run.committed(number).require()

@@ -34,7 +34,7 @@ from reshard.training.loading.report import LoadReport, judge
 from reshard.training.loading.sources import Given, Pooled
 from reshard.training.saving import in_flight
 from reshard.training.transport import devices, exchange, transfer
-from reshard.training.transport.teams import Group, agree, attempt, team_for
+from reshard.training.transport.teams import Group, agree, attempt
 
 
 def load(
@@ -65,8 +65,7 @@ def load(
     Every rank of `group` calls it. `source` is a path, a URL, an opened checkpoint or state in
     memory, which ranks other than the first may give as None. docs/api.md has each argument.
     """
-    team = team_for(group, collective)
-    in_flight.wait()
+    team = in_flight.team_after(group, collective)
 
     def describe() -> tuple[Entries, Target, Given]:
         if hyperparameters not in ("load", "keep"):

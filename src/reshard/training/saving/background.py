@@ -17,7 +17,7 @@ from reshard.training.live.models import Shards
 from reshard.training.saving import in_flight
 from reshard.training.saving.save import Job, Replicas, prepare, write
 from reshard.training.saving.snapshot import Snapshot, let_go
-from reshard.training.transport.teams import Group, team_for
+from reshard.training.transport.teams import Group, members
 
 
 def save_async(
@@ -36,6 +36,7 @@ def save_async(
     """`save`, with training held up only for a copy into host memory. The future has any error.
 
     A save that is still being written is waited for first, so that one copy is all it takes.
+    If that one failed and nobody asked its future, this call raises its error instead.
 
     With `overlap`, even the copy of the optimizers' parameters and state runs in the background,
     during the next forward and backward pass, and `optimizer.step()` waits for it to end. A
@@ -55,7 +56,7 @@ def start(
     afterwards: Callable[[Team], None] = lambda _: None,
 ) -> Future[None]:
     def begin() -> in_flight.Work:
-        team = team_for(group, collective, background=True)
+        team = in_flight.team_after(group, collective, background=True)
         finished = _begun(describe, team, overlap)
 
         def work() -> None:
@@ -64,7 +65,7 @@ def start(
 
         return work
 
-    return in_flight.start(begin, let_go)
+    return in_flight.start(begin, let_go, members(group, collective))
 
 
 def _begun(describe: Callable[[Team], Job], team: Team, overlap: bool) -> Callable[[], Job]:

@@ -1,6 +1,7 @@
 """The one save that a process may have running in the background.
 
 Each has a thread of its own, so a fork inherits no pool, and the interpreter waits for it on exit.
+A failure that nobody asks the future for is raised by the next call, or else fails the process.
 """
 
 from __future__ import annotations
@@ -9,12 +10,13 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
-from importlib import import_module
 from typing import NamedTuple
 
-from reshard.core.errors import UnsupportedError
+from reshard.core.errors import ReshardError, UnsupportedError, extended
 from reshard.core.progress import log
+from reshard.core.team import LostContact, Team
+from reshard.training.saving import leaving
+from reshard.training.transport.teams import Group, members, team_for
 
 Work = Callable[[], None]
 
@@ -25,6 +27,14 @@ class _Save(NamedTuple):
     ended: threading.Event
 
 
+class _Failure(NamedTuple):
+    future: _Outcome
+    error: BaseException
+    #: The process group on all of whose ranks it failed, or None if only this one knows of it.
+    group: Group
+
+
+_failures: list[_Failure] = []
 _last: _Save | None = None
 _turn = threading.RLock()
 _preparing = False
@@ -33,6 +43,7 @@ _preparing = False
 def _forget() -> None:
     global _last, _turn, _preparing
     _last, _turn, _preparing = None, threading.RLock(), False
+    _failures.clear()
 
 
 def _running() -> threading.Event | None:
@@ -52,15 +63,59 @@ def wait() -> None:
         ended.wait()
 
 
+def team_after(group: Group, collective: bool, background: bool = False) -> Team:
+    """`wait`, and the team of the next call. Raises for a failed save that nobody has asked about.
+
+    The ranks of a save that failed together meet here, so that all of them raise, or none.
+    """
+    wait()
+    team, ranks = team_for(group, collective, background), members(group, collective)
+    for failure in [one for one in _failures if ranks is None or one.group in (None, ranks)]:
+        is_seen = bool(failure.future.askers)
+        if ranks is not None and failure.group is ranks:
+            is_seen = _on_any_rank(team, is_seen)
+        elif ranks is not None and not is_seen:  # the other ranks would wait for this one
+            continue
+        if failure.group in (None, ranks):
+            _failures[:] = [one for one in _failures if one is not failure]
+        if not is_seen:
+            raise _belated(failure) from failure.error
+    return team
+
+
+def _on_any_rank(team: Team, fact: bool) -> bool:
+    return any(team.share(lambda: fact))
+
+
+def _belated(failure: _Failure) -> ReshardError:
+    failure.future.askers.append(None)
+    error = failure.error
+    return extended(
+        error if isinstance(error, ReshardError) else ReshardError(repr(error)),
+        "This is the error of an earlier background save, whose future was never asked for it.",
+    )
+
+
+def _unseen() -> str:
+    return "\n".join(str(_belated(one)) for one in _failures if not one.future.askers)
+
+
 class _Outcome(Future[None]):
     """Whoever has waited for it then calls `settle`, on its own thread."""
 
     def __init__(self, settle: Work) -> None:
         super().__init__()
         self._settle = settle
+        #: An item for each caller that has got the outcome, or is waiting for it.
+        self.askers: list[None] = []
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        error = super().exception(timeout)
+        self.askers.append(None)
+        try:
+            error = super().exception(timeout)
+        except BaseException:  # a timeout, or a signal
+            self.askers.pop()
+            raise
         self._settle()
         return error
 
@@ -69,8 +124,11 @@ class _Outcome(Future[None]):
         super().result()
 
 
-def start(prepare: Callable[[], Work], settle: Work) -> Future[None]:
-    """Call `prepare` while no other save is running or being prepared, then start its result."""
+def start(prepare: Callable[[], Work], settle: Work, group: Group) -> Future[None]:
+    """Call `prepare` while no other save is running or being prepared, then start its result.
+
+    `group` is the process group whose ranks do so together, or None.
+    """
     global _preparing
     while True:
         wait()
@@ -85,12 +143,12 @@ def start(prepare: Callable[[], Work], settle: Work) -> Future[None]:
                 )
             try:
                 _preparing = True
-                return _launch(prepare(), _Outcome(settle))
+                return _launch(prepare(), _Outcome(settle), group)
             finally:
                 _preparing = False
 
 
-def _launch(work: Work, future: Future[None]) -> Future[None]:
+def _launch(work: Work, future: _Outcome, group: Group) -> Future[None]:
     global _last
     future.set_running_or_notify_cancel()  # the other ranks count on this one
     ended = threading.Event()
@@ -99,7 +157,9 @@ def _launch(work: Work, future: Future[None]) -> Future[None]:
         try:
             work()
         except BaseException as error:
-            log.error("A background save failed: %s", error)  # nobody may ever ask the future
+            log.error("A background save failed: %s", error)
+            is_agreed = isinstance(error, ReshardError) and not isinstance(error, LostContact)
+            _failures.append(_Failure(future, error, group if is_agreed else None))
             future.set_exception(error)
         else:
             future.set_result(None)
@@ -119,8 +179,4 @@ def _launch(work: Work, future: Future[None]) -> Future[None]:
 
 
 os.register_at_fork(after_in_child=_forget)
-# On exit, Python shuts thread pools down before it waits for threads, and an object store's client
-# needs a pool. These hooks run last to first, so the pools' has to be registered before ours.
-with suppress(AttributeError, RuntimeError):
-    import_module("concurrent.futures.thread")
-    threading._register_atexit(wait)  # type: ignore[attr-defined]
+leaving.register(wait, _unseen)

@@ -23,7 +23,7 @@ from reshard.training.live.capture import Captured
 from reshard.training.live.models import Shards
 from reshard.training.saving import in_flight
 from reshard.training.transport import devices
-from reshard.training.transport.teams import Group, agree, team_for
+from reshard.training.transport.teams import Group, agree
 
 Replicas = Literal["equal", "first"]
 
@@ -57,8 +57,7 @@ def save(
     `shards` maps the name of a tensor that is split by hand to its full shape and this rank's
     offsets. Replicas that differ are an error, unless `replicas` is "first".
     """
-    team = team_for(group, collective)
-    in_flight.wait()
+    team = in_flight.team_after(group, collective)
 
     @collector_paused()
     def describe() -> Job:

@@ -40,14 +40,19 @@ _OTHER_DESCRIPTORS = 16
 _lines: WeakKeyDictionary[Any, dict[Hashable, _Line]] = WeakKeyDictionary()
 
 
+def members(group: Group, collective: bool) -> Group:
+    """The process group of a call, or None if this process acts alone."""
+    if not collective or not (dist.is_available() and dist.is_initialized()):
+        return None
+    group = dist.group.WORLD if group is None else group
+    return group if position_in(group)[1] > 1 else None
+
+
 def team_for(group: Group, collective: bool, background: bool = False) -> Team:
     """The team of a call. The first use for a group is itself collective, on that group."""
-    if not collective or not (dist.is_available() and dist.is_initialized()):
+    if (group := members(group, collective)) is None:
         return Alone()
-    group = dist.group.WORLD if group is None else group
     rank, size = position_in(group)
-    if size == 1:
-        return Alone()
     known, key = _lines.setdefault(group, {}), (os.getpid(), background)
     if key not in known or known[key].broken:
         with _connecting():
