@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -76,9 +76,10 @@ def whole(tensor: torch.Tensor, name: str) -> Local:
     return Local(shape, view.dtype, (Part(Box.whole(shape), view),) if all(shape) else ())
 
 
-def memory_key(view: torch.Tensor) -> tuple[int, int, Shape, Shape]:
-    """Equal for tensors that are the same elements of the same storage."""
-    return view.untyped_storage()._cdata, int(view.storage_offset()), view.shape, view.stride()
+def memory_key(view: torch.Tensor) -> tuple[Hashable, ...]:
+    """Equal for tensors that show the same elements of the same storage in the same way."""
+    place = view.untyped_storage()._cdata, int(view.storage_offset()), view.shape, view.stride()
+    return *place, view.dtype, view.is_conj(), view.is_neg()
 
 
 def is_a(value: object, module: str, name: str) -> bool:

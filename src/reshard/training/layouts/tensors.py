@@ -35,21 +35,22 @@ def memory_of(tensor: torch.Tensor, name: str) -> torch.Tensor:
 def tie_key(tensor: torch.Tensor, name: str) -> Hashable:
     """Equal for two tensors that are one, on every rank that has both."""
     if _is_in_memory(tensor):
-        return memory_key(tensor), tensor.dtype
+        return memory_key(tensor)
     if is_lazy(tensor) or sharded_tensor.is_sharded_tensor(tensor):
         return id(tensor)
-    return memory_key(memory_of(tensor, name)), tensor.dtype, tensor.shape
+    return memory_key(memory_of(tensor, name)), tensor.shape
 
 
 def is_view_of(view: object, other: object) -> bool:
     """Whether writing all of `other` writes all of `view`, which is not just the same tensor."""
     if not (_is_in_memory(view) and _is_in_memory(other) and other.is_contiguous()):
         return False
-    (storage, start, *_), (others, first, *_) = keys = memory_key(view), memory_key(other)
+    start, first = view.storage_offset(), other.storage_offset()
     last = start + sum((size - 1) * step for size, step in zip(view.shape, view.stride()))
     size, unit = view.element_size(), other.element_size()
     is_inside = first * unit <= start * size and (last + 1) * size <= (first + other.numel()) * unit
-    return storage == others and is_inside and (keys[0], view.dtype) != (keys[1], other.dtype)
+    key, others = memory_key(view), memory_key(other)
+    return key[0] == others[0] and is_inside and key != others
 
 
 def _is_in_memory(tensor: Any) -> TypeGuard[torch.Tensor]:

@@ -9,7 +9,9 @@ import torch
 from torch.optim import Optimizer
 
 from reshard.core import torch_bridge, tree
+from reshard.core.equality import same
 from reshard.naming.optimizers import settings
+from reshard.training.layouts import overlap
 from reshard.training.layouts.local import memory_key
 
 
@@ -20,7 +22,9 @@ class OwnTensors:
     """
 
     def __init__(self) -> None:
-        self._settled: dict[Hashable, torch.Tensor] = {}
+        self._settled: set[Hashable] = set()
+        #: Those tensors by storage, each with its span.
+        self._views: dict[Hashable, list[tuple[int, int, torch.Tensor]]] = {}
 
     def refilled(self, old: object, new: object, write: bool = True) -> Any:
         """`new`, with each tensor or number moved into the tensor at the same place in `old`.
@@ -38,10 +42,24 @@ class OwnTensors:
         if not _is_writable(new) or (new.shape, new.dtype) != (old.shape, old.dtype):
             return new
         if write and memory_key(old) not in self._settled:
-            self._settled[memory_key(old)] = old
-            return old if new is old else old.copy_(new)
+            return old if self._settle(old, new) else new
         is_settled = memory_key(old) in self._settled
         return old if is_settled and (new is old or torch.equal(old, new.to(old.device))) else new
+
+    def _settle(self, old: torch.Tensor, new: torch.Tensor) -> bool:
+        """Copy `new` into `old`, unless that would change a settled view of the same memory."""
+        key, (start, stop) = memory_key(old), overlap.span(old)
+        views = self._views.setdefault(key[0], [])
+        if new is not old:
+            near = [(one, one.clone()) for low, high, one in views if low < stop and start < high]
+            old.copy_(new)
+            if not all(same(one, before) for one, before in near):
+                for one, before in near:
+                    one.copy_(before)
+                return False
+        self._settled.add(key)
+        views.append((start, stop, old))
+        return True
 
     def update(self, groups: list[dict[str, Any]], new: list[dict[str, Any]]) -> None:
         """Give groups new settings. Those that get none keep their values."""
@@ -62,4 +80,4 @@ class OwnTensors:
 def _is_writable(value: object) -> TypeGuard[torch.Tensor]:
     if not (isinstance(value, torch.Tensor) and torch_bridge.is_plain(value)):
         return False
-    return not value.is_meta and 0 not in value.stride()
+    return not value.is_meta and not overlap.groups([value])

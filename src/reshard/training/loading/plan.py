@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Hashable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
+from itertools import product
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from reshard.core.pieces import Read
 from reshard.core.revive import Allowed, Reviver
 from reshard.core.values import Opaque, RankValues, class_name
 from reshard.naming import lookup, scales
+from reshard.training.layouts import overlap
 from reshard.training.layouts.local import Local, memory_key, whole
 from reshard.training.live.models import Slot
 from reshard.training.loading.own_tensors import OwnTensors
@@ -196,6 +198,9 @@ class Plan:
         for first, second in self._ties:
             if lossy.isdisjoint((first.label, second.label)):
                 yield from self._compare(first, second)
+        for group in overlap.groups([want.part.view for want in self.wants]):
+            if lossy.isdisjoint(self.wants[at].label for at in group):
+                yield from self._rehearse([self.wants[at] for at in group])
         for check in [*self.checks, self._check_scales]:
             with self.collecting():
                 check()
@@ -264,6 +269,29 @@ class Plan:
                     )
                 )
                 return
+
+    def _rehearse(self, wants: list[Want]) -> Iterator[list[Read]]:
+        """Views that share memory can all be filled only if the stored values agree there."""
+        memory = overlap.Rehearsal([want.part.view for want in wants])
+        lost: dict[str, None] = {}
+        for is_writing, want in product((True, False), wants):
+            (offsets, sizes), view = want.part
+            for box in split(Box.whole(sizes), _CHECK_BYTES // view.element_size()):
+                values = np.empty(box.sizes, torch_bridge.numpy_dtype(view.dtype))
+                yield list(want.reads(box.shifted(offsets), values))
+                if is_writing:
+                    memory.write(view, box, values)
+                elif not memory.holds(view, box, values):
+                    lost[want.label] = None
+        if lost:
+            self.findings.refuse(
+                MismatchError(
+                    f"the target's memory for {listing(want.label for want in wants)} overlaps, "
+                    f"and the stored values differ there, so {listing(lost)} would be overwritten.",
+                    "Give each tensor memory of its own, or rename one to None with rename=.",
+                    self.where,
+                )
+            )
 
     def _fits(self, source: LazyTensor, target: Local, name: str) -> bool:
         found, dtype = self.findings, torch_bridge.numpy_dtype(target.dtype)
