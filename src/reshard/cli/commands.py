@@ -9,13 +9,28 @@ from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperGroup
 
 import reshard
 from reshard.cli import arguments, terminal
 from reshard.cli.terminal import FINE, FOUND
+from reshard.core import secrecy
 from reshard.core.errors import DamageError
 
+
+class _Verbs(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """A usage error quotes the argument, which may be a URL."""
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            if isinstance(message := vars(error).get("message"), str):
+                vars(error)["message"] = secrecy.redacted(message)
+            raise
+
+
 app = typer.Typer(
+    cls=_Verbs,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -106,7 +121,7 @@ def inspect(
             checkpoint.opened(source, at=arguments.at(at), **hints), patterns or ()
         )
     except DamageError as error:
-        facts = summary.of_unreadable(source, error)
+        facts = summary.of_unreadable(secrecy.shown(source), error)
     if as_json:
         terminal.say_json(facts)
     else:
@@ -187,7 +202,7 @@ def convert(
             **options,
         )
     if team.rank == 0:
-        _report(as_json, asdict(done), reports.conversion(done, dest))
+        _report(as_json, asdict(done), reports.conversion(done, secrecy.shown(dest)))
 
 
 @app.command(
@@ -245,7 +260,8 @@ def verify(
     with terminal.progress("verifying") as progress:
         found = reshard.verify(source, finite=finite, progress=progress, **hints)
     facts = {"ok": found.ok, **asdict(found)}
-    _report(as_json, facts, reports.verification(found, source), FINE if found.ok else FOUND)
+    lines = reports.verification(found, secrecy.shown(source))
+    _report(as_json, facts, lines, FINE if found.ok else FOUND)
 
 
 @app.command(epilog=_examples("reshard drop run/step-900 optimizer"))
@@ -259,7 +275,9 @@ def drop(
     from reshard.core import sizes
 
     freed = reshard.drop(source, *entries, despite=despite)
-    line = f"{source}: dropped {', '.join(entries)}, which freed {sizes.shown(freed)}."
+    line = (
+        f"{secrecy.shown(source)}: dropped {', '.join(entries)}, which freed {sizes.shown(freed)}."
+    )
     _report(as_json, {"freed_bytes": freed}, [line])
 
 

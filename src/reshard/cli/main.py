@@ -14,6 +14,7 @@ from typing import NoReturn
 from reshard.cli import terminal
 from reshard.cli.commands import app
 from reshard.cli.terminal import FAILED
+from reshard.core import secrecy
 from reshard.core.errors import ReshardError
 
 
@@ -44,6 +45,6 @@ def run(arguments: list[str]) -> int:
     except ReshardError as error:
         print(f"reshard: {error}", file=sys.stderr)
     except Exception:
-        traceback.print_exc()
+        print(secrecy.redacted(traceback.format_exc()), end="", file=sys.stderr)
         print("reshard: this is a fault in reshard. Please report it.", file=sys.stderr)
     return FAILED

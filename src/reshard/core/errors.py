@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from reshard.core import secrecy
+
 Text = str | list[str]
 
 # Enough to see the pattern in a list of names; past it the count says more than the names would.
@@ -15,7 +17,7 @@ class ReshardError(Exception):
     """Any failure of reshard's: what is wrong (`cause`), what to do (`remedy`), and `where`.
 
     Each may quote a file's keys and paths, so control characters are escaped here, line breaks
-    too. A text of several lines is given as a list of them.
+    too, and a URL loses its secrets. A text of several lines is given as a list of them.
     """
 
     where: str
@@ -27,7 +29,8 @@ class ReshardError(Exception):
     more: tuple[str, ...] = ()
 
     def __init__(self, cause: Text = "", remedy: Text = "", where: object = "") -> None:
-        self.cause, self.remedy, self.where = _shown(cause), _shown(remedy), printable(where)
+        self.cause, self.remedy = _shown(cause), _shown(remedy)
+        self.where = printable(secrecy.shown(where))
         self.args = (str(self),)
 
     @property
@@ -67,7 +70,7 @@ def extended(error: ReshardError, *more: object) -> ReshardError:
 
 
 def _shown(text: Text) -> str:
-    return "\n".join(map(printable, [text] if isinstance(text, str) else text))
+    return secrecy.redacted("\n".join(map(printable, [text] if isinstance(text, str) else text)))
 
 
 def printable(text: object) -> str:

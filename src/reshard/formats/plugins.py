@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from reshard.core import dtypes, lazy, torch_bridge, tree
+from reshard.core import dtypes, lazy, secrecy, torch_bridge, tree
 from reshard.core.errors import ReshardError, UnsupportedError
 from reshard.core.index import Index
 from reshard.storage.places import Place
@@ -22,9 +22,14 @@ if TYPE_CHECKING:
 
 
 def read(place: Place) -> Index | None:
+    with secrecy.concealing(place.secrets):
+        return _read(place)
+
+
+def _read(place: Place) -> Index | None:
     for plugin in _installed(tuple(sys.path)):
         try:
-            found = plugin.load()(str(place) if place.remote else place.path)
+            found = plugin.load()(place.url)
             if found is not None:
                 found = tree.plain(found)
                 tree.check_size(found, place)
@@ -35,7 +40,7 @@ def read(place: Place) -> Index | None:
             package = plugin.dist.name if plugin.dist else plugin.module
             raise UnsupportedError(
                 f"the format plugin {plugin.name!r} ({plugin.value}) failed: "
-                f"{type(error).__name__}: {error}.",
+                f"{type(error).__name__}: {secrecy.redacted(str(error), place.secrets)}.",
                 f"Update or uninstall the package {package}.",
                 place,
             ) from error

@@ -171,6 +171,10 @@ class ArchivePlace(ReadOnlyPlace):
         return f"{self._archive.protocol}://{printable(self.path)}::{self._archive.file}"
 
     @property
+    def url(self) -> str:
+        return f"{self._archive.protocol}://{self.path}::{self._archive.file.url}"
+
+    @property
     def address(self) -> Hashable:
         return self._archive.file.address, self.path
 

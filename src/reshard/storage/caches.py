@@ -40,6 +40,10 @@ class CachedPlace(Place):
         return str(self.inner)
 
     @property
+    def url(self) -> str:
+        return self.inner.url
+
+    @property
     def address(self) -> Hashable:
         return self.inner.address
 

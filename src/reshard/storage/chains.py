@@ -11,6 +11,7 @@ import fsspec
 from fsspec.implementations.cached import CachingFileSystem
 from fsspec.implementations.dirfs import DirFileSystem
 
+from reshard.core import secrecy
 from reshard.storage.archives import ArchivePlace, Tar, Zip
 from reshard.storage.caches import CachedPlace, cache_folder
 from reshard.storage.clients import Client, packages_of
@@ -61,11 +62,11 @@ def _through_a_client(url: str, options: Options) -> Place:
     while isinstance(fs, CachingFileSystem | DirFileSystem):
         fs, path = fs.fs, fs._join(path) if isinstance(fs, DirFileSystem) else path
         path = fs._strip_protocol(path)
-    packages = packages_of(fs)
+    packages, secrets = packages_of(fs), secrecy.secrets_of(url, [options, fs.storage_options])
     if "huggingface_hub" in packages:
         from reshard.storage.hub import HubClient, HubPlace
 
-        return HubPlace(HubClient(fs), path)
+        return HubPlace(HubClient(fs, secrets), path)
     if hasattr(fs, "encode_url"):  # the HTTP client, whose module needs aiohttp
-        return WebPlace(Client(fs), path)
-    return (S3Place if "s3fs" in packages else RemotePlace)(Client(fs), path)
+        return WebPlace(Client(fs, secrets), path)
+    return (S3Place if "s3fs" in packages else RemotePlace)(Client(fs, secrets), path)

@@ -62,8 +62,8 @@ _locks: dict[tuple, threading.RLock] = {}
 
 
 class Client:
-    def __init__(self, fs: AbstractFileSystem) -> None:
-        self.fs, self.traits = fs, _traits(fs)
+    def __init__(self, fs: AbstractFileSystem, secrets: frozenset[str] = frozenset()) -> None:
+        self.fs, self.traits, self.secrets = fs, _traits(fs), secrets
 
     def turn(self) -> AbstractContextManager[Any]:
         """Every use of `fs`, or of a file that it opened, lies inside this."""

@@ -9,6 +9,7 @@ from pathlib import PurePath
 from typing import Any
 from urllib.parse import unquote
 
+from reshard.core import secrecy
 from reshard.core.errors import ReshardError, StorageError, UnsupportedError, printable
 from reshard.core.team import Team
 from reshard.storage.local import LocalPlace
@@ -29,7 +30,7 @@ def locate(path: Any, storage_options: Mapping[str, Any] | None = None) -> Place
     if isinstance(path, Place):
         return path
     if not is_path(path) or not os.fspath(path):
-        raise UnsupportedError(f"Expected a path or a URL, not {path!r:.80}.")
+        raise UnsupportedError(f"Expected a path or a URL, not {secrecy.redacted(repr(path)):.80}.")
     text = os.fsdecode(path)
     if uri := _FILE_URI.fullmatch(text):
         return LocalPlace.from_path(_unescaped(_on_this_host(uri[1] or "", uri[2], text)))
@@ -81,13 +82,15 @@ def _unescaped(path: str) -> str:
 def _remote(url: str, options: Mapping[str, Any]) -> Place:
     from reshard.storage import chains  # fsspec is slow to import
 
-    try:
-        return chains.resolve(url, options, locate)
-    except ReshardError:
-        raise
-    except Exception as error:
-        extra = _EXTRAS.get(url.partition("://")[0])
-        remedy = "Check the URL and storage_options."
-        if isinstance(error, ImportError):
-            remedy = f'Install reshard\'s "{extra}" extra.' if extra else "Install its client."
-        raise StorageError(f"cannot open it: {error}.", remedy, url) from error
+    with secrecy.concealing(secrets := secrecy.secrets_of(url, options)):
+        try:
+            return chains.resolve(url, options, locate)
+        except ReshardError:
+            raise
+        except Exception as error:
+            extra = _EXTRAS.get(url.partition("://")[0])
+            remedy = "Check the URL and storage_options."
+            if isinstance(error, ImportError):
+                remedy = f'Install reshard\'s "{extra}" extra.' if extra else "Install its client."
+            cause = secrecy.redacted(str(error), secrets)
+            raise StorageError(f"cannot open it: {cause}.", remedy, url) from error

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal, NoReturn
 
+from reshard.core import secrecy
 from reshard.core.errors import ReshardError, StorageError, UnsupportedError, damaged, printable
 from reshard.storage.access import Access
 
@@ -122,6 +123,8 @@ class Place(Source):
     moves_at_once = True
     #: See `granting`.
     granted: Access | None = None
+    #: What its client was given, and an error must not repeat.
+    secrets: frozenset[str] = frozenset()
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -133,6 +136,11 @@ class Place(Source):
 
     @property
     def address(self) -> Hashable:
+        return self.path
+
+    @property
+    def url(self) -> str:
+        """What `locate` takes for this place. Unlike its `str`, this may hold secrets."""
         return self.path
 
     @property
@@ -202,6 +210,7 @@ class Place(Source):
             raise
         except Exception as error:  # client libraries raise far more than OSError
             cause = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+            cause = secrecy.redacted(str(cause), self.secrets)
             remedy = _REMEDIES.get(getattr(error, "errno", 0), "Check the storage and try again.")
             raise StorageError(f"cannot {verb} it: {cause}.", remedy, self) from error
 

@@ -11,6 +11,7 @@ from datetime import datetime, timezone
 from email.utils import parsedate_to_datetime
 from typing import Any, Literal
 
+from reshard.core import secrecy
 from reshard.core.errors import ReshardError, printable
 from reshard.storage.clients import Client
 from reshard.storage.places import Buffer, Place, Write, cannot_replace, tidy
@@ -31,13 +32,22 @@ class RemotePlace(Place):
 
     def __init__(self, client: Client, path: str) -> None:
         super().__init__(path.rstrip("/") or path)
-        self.client, self.fs = client, client.fs
+        self.client, self.fs, self.secrets = client, client.fs, client.secrets
         traits = client.traits
         self.in_object_store = traits.whole_uploads
         self.moves_at_once = bool(traits.rename) or (traits.copies and traits.parallel)
 
     def __str__(self) -> str:
-        return printable(self.fs.unstrip_protocol(self.path))
+        return printable(secrecy.shown(self.url))
+
+    @property
+    def url(self) -> str:
+        return self.fs.unstrip_protocol(self.path)
+
+    @contextmanager
+    def _errors(self, verb: str) -> Iterator[None]:
+        with secrecy.concealing(self.secrets), super()._errors(verb):
+            yield
 
     def _at(self, path: str) -> RemotePlace:
         return type(self)(self.client, path)

@@ -31,6 +31,11 @@ class WebPlace(ReadOnlyPlace, RemotePlace):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_whole": None}
 
+    @property
+    def name(self) -> str:
+        """Names are shown, and a query may hold a slash."""
+        return (str(self) if "?" in self.path else self.path).rpartition("/")[2]
+
     def _info(self) -> dict[str, Any]:
         """A folder is a page of links, at an address that ends in a slash."""
         try:

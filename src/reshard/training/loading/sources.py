@@ -46,7 +46,9 @@ class Given:
 
     def summary(self) -> Any:
         one = self.opened
-        stamp = one and (one.index.where, one.index.fingerprint, one.remote)
+        # URLs that differ only in their queries are shown alike.
+        url = one.place.url if one and one.place and one.remote else ""
+        stamp = one and (one.index.where, one.index.fingerprint, url)
         return stamp, self.captured and capture.summary(self.captured)
 
 
@@ -116,8 +118,8 @@ def compare(summaries: list[Any]) -> Agreement:
     if not stamps and not trees:
         raise UnsupportedError("The source is None on every rank.", "Pass it on rank 0 at least.")
     seen: dict[str, int] = {}
-    for where, fingerprint, _ in stamps:
-        if seen.setdefault(where, fingerprint) != fingerprint:
+    for where, fingerprint, url in stamps:
+        if seen.setdefault(url or where, fingerprint) != fingerprint:
             raise StorageError(
                 "the ranks see different checkpoints there.",
                 "If a save replaced it just now, load again. Otherwise put it where all ranks "
@@ -128,7 +130,7 @@ def compare(summaries: list[Any]) -> Agreement:
     where = stamps[0][0] if stamps else _IN_MEMORY
     same_files = not pooled and len(seen) == 1
     shared = capture.merge(trees) if trees else Shared()
-    return Agreement(where, pooled, same_files, same_files and stamps[0][2], shared)
+    return Agreement(where, pooled, same_files, same_files and bool(stamps[0][2]), shared)
 
 
 def resolve(
