@@ -3,6 +3,7 @@
 import json
 import runpy
 
+import peft
 import pytest
 import safetensors.torch
 import tinylm
@@ -136,3 +137,66 @@ def test_the_config_gets_the_dtype_of_the_weights(tmp_path):
     quantized = {"a.qweight": torch.ones(2, 2, dtype=torch.int32), "a.scales": torch.ones(2)}
     reshard.convert(quantized, tmp_path / "int", "hf", config_from=tmp_path / "base")
     assert json.loads((tmp_path / "int/config.json").read_text())["dtype"] == "bfloat16"
+
+
+def _write(folder, texts):
+    for name, text in texts.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text if isinstance(text, str) else json.dumps(text))
+
+
+def _listed(folder):
+    return {str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()}
+
+
+def test_an_export_takes_the_code_that_the_configs_name_and_no_other(tmp_path):
+    needed = {
+        "config.json": {"auto_map": {"AutoModel": "modeling.Net", "AutoConfig": "a/b--other.C"}},
+        "tokenizer_config.json": {"auto_map": {"AutoTokenizer": ["words.Words", None]}},
+        "modeling.py": "from .layers import Block\nfrom . import (\n  ops,  # and train\n)\n",
+        "layers/__init__.py": "from .block import Block",
+        "layers/block.py": "from ..words import Words\nfrom ...outside import KEY",
+        "ops.py": "import train",
+        "words.py": "",
+    }
+    private = dict.fromkeys(("train.py", "other.py", "layers/unused.py", "../outside.py"), "KEY=1")
+    _write(run := tmp_path / "run", needed | private)
+    safetensors.torch.save_file({"w": torch.ones(2)}, run / "model.safetensors")
+    reshard.convert(run, out := tmp_path / "deep/out", "hf")
+    assert _listed(out) == {*needed, "model.safetensors"}
+    assert len(_listed(out.parent)) == len(_listed(out))
+
+
+def test_an_export_names_no_local_path(tmp_path):
+    _llama(False).save_pretrained(run := tmp_path / "run")
+    config = json.loads((run / "config.json").read_text()) | {"_name_or_path": str(run)}
+    words = {"name_or_path": str(run), "vocab_file": f"{run}/vocab.txt", "model_max_length": 7}
+    _write(run, {"config.json": config, "tokenizer_config.json": words})
+    reshard.convert(run, out := tmp_path / "out", "hf")
+    assert not [file for file in out.iterdir() if str(tmp_path).encode() in file.read_bytes()]
+    assert json.loads((out / "tokenizer_config.json").read_text()) == {"model_max_length": 7}
+    _loaded(out)
+
+
+def test_an_export_replaces_a_whole_tokenizer_or_none_of_it(tmp_path):
+    (model := _llama(False)).save_pretrained(out := tmp_path / "out")
+    old = ["tokenizer.json", "chat_template.jinja", "additional_chat_templates/tools.jinja"]
+    _write(out, dict.fromkeys([*old, "README.md"], "old"))
+    kept = _listed(out)
+    model.save_pretrained(run := tmp_path / "run")
+    reshard.convert(run, out, "hf", force=True)
+    assert _listed(out) == kept
+    _write(run, {"tokenizer.model": "new", "additional_chat_templates/rag.jinja": "new"})
+    reshard.convert(run, out, "hf", force=True)
+    assert _listed(out) == _listed(run) | {"README.md"}
+
+
+def test_an_adapter_and_a_whole_model_never_share_a_folder(tmp_path):
+
+    (model := _llama(False)).save_pretrained(base := tmp_path / "base")
+    peft.get_peft_model(_llama(False), peft.LoraConfig(r=2)).save_pretrained(lora := tmp_path / "a")
+    with pytest.raises(reshard.StorageError, match="a folder of its own"):
+        reshard.convert(lora, base, "hf", force=True)
+    reshard.convert(base, lora, "hf", force=True)
+    assert not list(lora.glob("adapter_*"))
+    assert torch.equal(_loaded(lora)(TOKENS).logits, model(TOKENS).logits)

@@ -166,7 +166,8 @@ class Destination:
         """After an export, which until then it hides from `reshard.open`."""
         found = commit.scan(self.place)
         if commit.has_metadata(found) or commit.is_claimed(found) or commit.has_stock_files(found):
-            commit.remove_files(self.place, found)
+            commit.Attempt(self.place).begin()  # under a claim, readers pass over what is left
+            commit.remove_files(self.place, commit.scan(self.place))
 
 
 def _exists(place: Place) -> StorageError:

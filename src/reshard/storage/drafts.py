@@ -90,24 +90,29 @@ def discard(draft: Place) -> None:
             draft.remove()
 
 
-def _name_beside(place: Place, token: str) -> str:
-    """The checksum tells apart the drafts of long names that start alike."""
-    return f".{place.name[:_STEM_LENGTH]}.{zlib.crc32(os.fsencode(place.name)):08x}{token}.draft"
+def _start(place: Place) -> str:
+    """Of the names of its drafts. The checksum tells apart long names that start alike."""
+    return f".{place.name[:_STEM_LENGTH]}.{zlib.crc32(os.fsencode(place.name)):08x}"
+
+
+def _fresh(place: Place) -> Place:
+    return place.parent / f"{_start(place)}{os.urandom(4).hex()}.draft"
 
 
 def _beside(place: Place) -> Place:
     """A fresh name for a draft of `place`. Its other drafts are removed."""
-    parent = place.parent
-    parent.make_folder()
-    draft = parent / _name_beside(place, os.urandom(4).hex())
-    start = _name_beside(place, "").removesuffix(".draft")
+    place.parent.make_folder()
+    _clear_beside(place)
+    return _fresh(place)
+
+
+def _clear_beside(place: Place) -> None:
     with suppress(ReshardError):
-        for name, size in parent.entries().items():
-            if name.startswith(start) and name.endswith(".draft"):
+        for name, size in place.parent.entries().items():
+            if name.startswith(_start(place)) and name.endswith(".draft"):
                 # Renamed first, or its writer could give a half-emptied folder the real name.
-                is_renamed = size is None and (parent / name).rename_folder(draft)
-                discard(draft if is_renamed else parent / name)
-    return parent / _name_beside(place, os.urandom(4).hex())
+                draft, doomed = place.parent / name, _fresh(place)
+                discard(doomed if size is None and draft.rename_folder(doomed) else draft)
 
 
 def is_leftover(name: str) -> bool:
@@ -170,12 +175,13 @@ class FileSet:
     def begin(cls, place: Place, replaces: bool, access: Access | None) -> FileSet:
         is_new = place.kind() is None
         if is_new and not place.in_object_store:
-            trial = _beside(place)
-            draft = place.parent / _name_beside(place, os.urandom(4).hex())
+            trial, draft = _beside(place), _fresh(place)
             trial.make_folder()
             if trial.rename_folder(draft):
                 return cls(place, "beside", draft.name, None, is_new, is_first=True)
             trial.remove_folder()
+        elif not place.in_object_store:
+            _clear_beside(place)
         where: Where = "nowhere" if place.in_object_store and not replaces else "inside"
         made = cls(place, where, _name_inside(), access, is_new, is_first=True)
         with made.giving_up():

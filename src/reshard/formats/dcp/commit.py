@@ -341,7 +341,11 @@ def remove_files(place: Place, found: Listing) -> None:
     for name in (*filter(_STOCK_METADATA.fullmatch, found), METADATA):
         (place / name).remove()
     place.sync_folder()  # no crash may bring the commit back without its files
-    _remove(place, _disposable(place, found))
+    claims = [claim[0] for claim in _claims(found)]
+    _remove(place, _disposable(place, found) - set(claims))
+    if claims:  # which say, to the last, that the files are no checkpoint's
+        place.sync_folder()
+        _remove(place, claims)
 
 
 def remove_if_empty(place: Place, found: Listing) -> None:
