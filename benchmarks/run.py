@@ -16,6 +16,7 @@ BENCHMARKS = {
     "growth": [],
     "object_store": [],
     "per_rank_files": [],
+    "plain_values": [],
     "command_line": [],
     "zero3_export": [],
 }

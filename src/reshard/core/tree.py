@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any, TypeAlias
 
 from reshard.core import limits
@@ -16,6 +17,7 @@ Node: TypeAlias = Any
 Path = tuple[Any, ...]
 
 _SEQUENCES = (list, tuple, deque, RankValues)
+_SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
 
 
 def dotted(path: Iterable[Any]) -> str:
@@ -26,11 +28,26 @@ def is_container(node: object) -> bool:
     return isinstance(node, dict) or type(node) in _SEQUENCES
 
 
+def is_flat(node: Node) -> bool:
+    """Whether a container holds only numbers and text, so that a walk need not look inside.
+
+    No Python code runs for each item, which counts where a sampler keeps a million of them.
+    """
+    if isinstance(node, dict):
+        return _SCALARS.issuperset(map(type, chain(node.values(), node)))
+    return type(node) in (list, tuple, deque) and _SCALARS.issuperset(map(type, node))
+
+
 def children(node: Node) -> Iterable[tuple[Any, Any]]:
     """A container's keys and values; nothing for a leaf."""
     if isinstance(node, dict):
         return node.items()
     return enumerate(node) if type(node) in _SEQUENCES else ()
+
+
+def branches(node: Node) -> Iterable[tuple[Any, Any]]:
+    """`children`, for a walk that looks for more than numbers and text."""
+    return () if is_flat(node) else children(node)
 
 
 def as_dict(node: object) -> dict:
@@ -119,11 +136,13 @@ def check_size(root: object, where: object) -> None:
     """Refuse a tree that is too deep, that holds itself, or that is huge through sharing."""
     seen: dict[int, tuple[int, int, int]] = {}
 
-    def measure(node: object, depth: int) -> tuple[int, int, int]:
+    def measure(node: Node, depth: int) -> tuple[int, int, int]:
         limits.check(where, "the nesting of containers", depth, limits.NESTING)
         if id(node) not in seen:
             values, found, height = 1, 0, 1
-            for _, child in children(node):
+            if is_flat(node):
+                values += len(node)
+            for _, child in branches(node):
                 if is_container(child):
                     more, more_found, below = measure(child, depth + 1)
                     values, found = values + more, found + more_found

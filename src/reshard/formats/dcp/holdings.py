@@ -25,6 +25,8 @@ from reshard.storage.stream import Region
 
 # Stock DCP holds a whole chunk in memory, twice, to load any part of it.
 CHUNK_BYTES = 128 << 20
+# A record costs hundreds of bytes and its own read. In one container, more than this become one.
+MOST_PLAIN_RECORDS = 10_000
 _JSON_KEYS = (str, int, float, bool, type(None))
 
 
@@ -86,6 +88,9 @@ class _Walk:
             for position, item in enumerate(value):
                 if item is not Elsewhere:
                     self._value(item, number, position, path)
+        elif path and _plain_records(value, path) > MOST_PLAIN_RECORDS:
+            nodes.append(Node(parent, key, "value"))
+            self._value(self._picklable(value, path), number, 0, path)
         elif _expands(value, path):
             if isinstance(value, dict):
                 nodes.append(Node(parent, key, "dict", self._form(value, path)))
@@ -125,6 +130,15 @@ class _Walk:
     def _key(self, key: object, path: Path) -> Any:
         return key if type(key) in _JSON_KEYS else (str(key), self._pickled(key, path).data.hex())
 
+    def _picklable(self, value: object, path: Path) -> Any:
+        """A container whose dicts have the classes that they would keep if stored by item."""
+        if isinstance(value, dict) and not self._form(value, path):
+            value = dict(value)
+        if not tree.is_container(value) or tree.is_flat(value):
+            return value
+        pairs = tree.children(value)
+        return tree.rebuilt(value, [(k, self._picklable(v, (*path, k))) for k, v in pairs])
+
     def _form(self, mapping: dict, path: Path) -> str:
         """A subclass of dict is kept unless it cannot be pickled, or would hide tensors."""
         if type(mapping) is dict:
@@ -153,11 +167,28 @@ def _expands(value: object, path: Path) -> bool:
     if len(path) > limits.NESTING:
         limits.check(tree.dotted(path[:3]), "the nesting of containers", len(path), limits.NESTING)
     if type(value) is list:
-        return any(
+        return not tree.is_flat(value) and any(
             isinstance(child, LazyTensor | RankValues) or _expands(child, (*path, at))
             for at, child in enumerate(map(_resolved, value))
         )
     return isinstance(value, dict) or (type(value) in (tuple, deque) and _is_split(value))
+
+
+def _plain_records(value: tree.Node, path: Path) -> int:
+    """How many records a value would be if stored by item. 0 if it has to be stored so."""
+    # Stock DCP asks for an optimizer's groups by setting, however many there are.
+    if isinstance(value, LazyTensor | RankValues) or "param_groups" in path:
+        return 0
+    if not _expands(value, path):
+        return 1
+    if tree.is_flat(value):
+        return len(value) or 1
+    total = 0
+    for key, child in tree.children(value):
+        if not (records := _plain_records(_resolved(child), (*path, key))):
+            return 0
+        total += 1 if records > MOST_PLAIN_RECORDS else records
+    return total
 
 
 def _is_split(value: object) -> bool:

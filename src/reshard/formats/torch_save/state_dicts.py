@@ -40,7 +40,7 @@ class _Simplifier:
 
     def _container(self, node: object, depth: int) -> tuple[Any, bool]:
         changed, found = {}, False
-        for key, child in tree.children(node):
+        for key, child in tree.branches(node):
             made, has_tensor = self.visit(child, depth + 1)
             found |= has_tensor
             if made is not child:

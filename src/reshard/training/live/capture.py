@@ -109,7 +109,7 @@ def to_lazy(
             if node not in made:
                 made[node] = convert(_with_data(node, path, skip_meta), dotted(path))
             return made[node]
-        if not tree.is_container(node):
+        if not tree.is_container(node) or tree.is_flat(node):
             return node
         return tree.rebuilt(node, [(k, visit(v, (*path, k))) for k, v in tree.children(node)])
 
@@ -171,6 +171,8 @@ class _Capture:
             return self._per_rank(node, path)
         if isinstance(node, Checkpoint):
             node = dict(node)
+        if tree.is_flat(node):
+            return copy.copy(node)
         if tree.is_container(node):
             pairs = [(key, self._value(child, (*path, key))) for key, child in tree.children(node)]
             return tree.rebuilt(node, pairs)

@@ -141,7 +141,7 @@ def _are_independent(modules: list[nn.Module]) -> bool:
 def _holds_object(node: object) -> bool:
     if isinstance(node, PerRank) or is_stateful(node) or _is_state_dict(node):
         return True
-    return any(_holds_object(child) for _, child in tree.children(node))
+    return any(_holds_object(child) for _, child in tree.branches(node))
 
 
 def _all_of(node: tree.Node, cls: type) -> list[Any]:

@@ -31,7 +31,7 @@ class OwnTensors:
 
         Without `write`, only tensors that were refilled before are taken.
         """
-        if tree.is_container(new) and tree.is_container(old):
+        if tree.is_container(new) and tree.is_container(old) and not tree.is_flat(old):
             olds = dict(tree.children(old))
             pairs = [(k, self.refilled(olds.get(k), v, write)) for k, v in tree.children(new)]
             return tree.rebuilt(new, pairs)

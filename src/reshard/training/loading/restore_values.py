@@ -76,12 +76,16 @@ class Rebuilder:
 
     def _container(self, stored: Any, label: str, like: object, path: Path) -> object:
         likes = dict(tree.children(like))
+        is_flat = tree.is_flat(stored)
         if optimizers.is_optimizer(stored):
             stored = _with_integer_ids(stored)
-        pairs = {self._plan.revive(key, label): child for key, child in tree.children(stored)}
+        pairs = dict(tree.children(stored))
+        pairs = pairs if is_flat else {self._plan.revive(k, label): v for k, v in pairs.items()}
         if isinstance(stored, dict) and isinstance(like, dict):
             pairs = _under_live_keys(pairs, likes, f"{self._plan.where}: {label}")
             stored = like if type(stored) is dict else stored
+        if is_flat and (like is None or tree.is_flat(like)):
+            return tree.rebuilt(stored, pairs.items())
         built = {
             key: self(child, join(label, str(key)), likes.get(key), (*path, key))
             for key, child in pairs.items()
@@ -115,7 +119,9 @@ def _under_live_keys(stored: dict, live: dict, where: str) -> dict:
     numbered = live and all(type(key) is int for key in live)
     if numbered and all(isinstance(k, str) and k.removeprefix("-").isdecimal() for k in stored):
         return {int(key): value for key, value in stored.items()}
-    tensors = [k for k, v in live.items() if isinstance(k, str) and isinstance(v, torch.Tensor)]
+    tensors = [
+        k for k, v in tree.branches(live) if isinstance(k, str) and isinstance(v, torch.Tensor)
+    ]
     if all(key in stored for key in tensors) or not all(isinstance(key, str) for key in stored):
         return stored
     live_name = {old: new for new, old in names.pair(stored, tensors, where).items()}

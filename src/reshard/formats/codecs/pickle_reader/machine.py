@@ -48,6 +48,12 @@ class Machine:
                 elif code == 0x72:  # LONG_BINPUT
                     memo[_UINT32(data, at)[0]] = stack[-1]
                     at += 4
+                elif code == 0x58:  # BINUNICODE
+                    start = at + 4
+                    at = start + _UINT32(data, at)[0]
+                    if at > len(data):
+                        raise EOFError("it is cut short")
+                    push(data[start:at].decode("utf-8", "surrogatepass"))
                 elif code == 0x6A:  # LONG_BINGET
                     push(memo[_UINT32(data, at)[0]])
                     at += 4
@@ -233,7 +239,6 @@ _BY_OPCODE: dict[bytes, _Step] = {
     op.BINSTRING: _text(4, "surrogateescape"),
     op.UNICODE: _pushing(lambda m: m.line().decode("raw-unicode-escape")),
     op.SHORT_BINUNICODE: _text(1),
-    op.BINUNICODE: _text(4),
     op.BINUNICODE8: _text(8),
     op.SHORT_BINBYTES: _pushing(lambda m: m.counted(1)),
     op.BINBYTES: _pushing(lambda m: m.counted(4)),
