@@ -65,7 +65,6 @@ def build(published, layout):
     config = AutoConfig.from_pretrained(published)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    model.model.rotary_emb = type(model.model.rotary_emb)(config)  # its buffers are in no file
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     if layout == "tp":
         columns = ["self_attn.[qkv]_proj", "mlp.gate_proj", "mlp.up_proj"]

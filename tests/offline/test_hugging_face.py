@@ -135,7 +135,8 @@ def test_the_config_gets_the_dtype_of_the_weights(tmp_path):
     assert "is now float32" in done.notes[0]
     assert torch.equal(_loaded(tmp_path / "out")(TOKENS).logits, trained(TOKENS).logits)
     quantized = {"a.qweight": torch.ones(2, 2, dtype=torch.int32), "a.scales": torch.ones(2)}
-    reshard.convert(quantized, tmp_path / "int", "hf", config_from=tmp_path / "base")
+    options = {"config_from": tmp_path / "base", "spelling": "stored"}
+    reshard.convert(quantized, tmp_path / "int", "hf", **options)
     assert json.loads((tmp_path / "int/config.json").read_text())["dtype"] == "bfloat16"
 
 

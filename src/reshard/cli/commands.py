@@ -50,6 +50,9 @@ _UNIT = "A module that FSDP1 wrapped: a name, a glob or a class name. Repeatable
 _SPLIT = "How an unmarked tensor-parallel slice was cut. NAME may be a glob. Repeatable."
 _DESPITE = "Pass an inferred problem that you know to be a false alarm. Repeatable."
 _NAMES = "Whose each optimizer id is: the model's order, or a file with one name a line."
+_SPELLING = "Translate to this spelling, such as hf or transformers. stored translates nothing."
+_STORED_AS = "The source's spelling, where its files and names leave it open."
+_CONFIG = "Take the config here, and for an export the tokenizer."
 Source = Annotated[str, Argument(metavar="SRC", help=_SOURCE)]
 Many = list[str] | None
 At = Annotated[Many, _option("--at", "PATH", _AT)]
@@ -61,6 +64,9 @@ OptimizerNames = Annotated[str | None, _option("--optimizer-names", "position|FI
 Units = Annotated[Many, _option("--unit", "MODULE", _UNIT)]
 SplitDims = Annotated[Many, _option("--split-dim", "NAME=DIM", _SPLIT)]
 Despite = Annotated[Many, _option("--despite", "NAME", _DESPITE)]
+Spelling = Annotated[str | None, _option("--spelling", "NAME", _SPELLING)]
+SourceSpelling = Annotated[str | None, _option("--source-spelling", "NAME", _STORED_AS)]
+ConfigFrom = Annotated[str | None, _option("--config-from", "FOLDER", _CONFIG)]
 Json = Annotated[bool, _option("--json", None, "Print the result as JSON.")]
 
 
@@ -165,9 +171,9 @@ def convert(
     units: Units = None,
     split_dims: SplitDims = None,
     despite: Despite = None,
-    config_from: Annotated[
-        str | None, _option("--config-from", "FOLDER", "For hf: take config and tokenizer here.")
-    ] = None,
+    spelling: Spelling = None,
+    source_spelling: SourceSpelling = None,
+    config_from: ConfigFrom = None,
     max_shard_size: Annotated[
         str | None, _option("--max-shard-size", "SIZE", "For hf. By default 5GB.")
     ] = None,
@@ -186,6 +192,7 @@ def convert(
     options |= arguments.hints(model, units, split_dims, despite)
     options["optimizer_keys"] = optimizer_keys
     options["optimizer_names"] = arguments.optimizer_names(optimizer_names)
+    options.update(spelling=spelling, source_spelling=source_spelling, config_from=config_from)
     with launch.team() as team, terminal.progress("converting", team.rank == 0) as progress:
         done = reshard.convert(
             source,
@@ -195,7 +202,6 @@ def convert(
             flat=flat,
             as_is=as_is,
             dtype=dtype,
-            config_from=config_from,
             force=force,
             progress=progress,
             _team=team,
@@ -226,6 +232,9 @@ def diff(
     units: Units = None,
     split_dims: SplitDims = None,
     despite: Despite = None,
+    spelling: Spelling = None,
+    source_spelling: SourceSpelling = None,
+    config_from: ConfigFrom = None,
     as_json: Json = False,
 ) -> None:
     """Compare two checkpoints by plain name, whatever their formats."""
@@ -233,6 +242,7 @@ def diff(
 
     options = {"at": arguments.at(at), **arguments.hints(model, units, split_dims, despite)}
     options["optimizer_names"] = arguments.optimizer_names(optimizer_names)
+    options.update(spelling=spelling, source_spelling=source_spelling, config_from=config_from)
     with terminal.progress("comparing") as progress:
         found = reshard.diff(
             a, b, only=only or None, drop=drop, atol=atol, as_is=as_is, progress=progress, **options

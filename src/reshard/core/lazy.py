@@ -1,9 +1,10 @@
-"""`LazyTensor`, and the edits of it that read nothing: index, transpose, cast, join, unflatten."""
+"""`LazyTensor`, and the edits of it that read nothing: index, transpose, reshape, cast, join."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from itertools import product
 from math import prod
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ import numpy as np
 from reshard.core import dtypes, limits, pieces, torch_bridge
 from reshard.core.boxes import Box, Shape, flat_range, intersect, put, row_major, tiling_fault
 from reshard.core.errors import MismatchError, UnsupportedError, damaged
-from reshard.core.pieces import Block, MemoryBlock, Piece, PieceTable, Read
+from reshard.core.pieces import Block, Medium, MemoryBlock, Piece, PieceTable, Read, Tick
 
 if TYPE_CHECKING:
     import torch
@@ -73,6 +74,11 @@ class LazyTensor:
             raise _IndexError(f"transpose takes two dimensions or all {self.ndim}, not {dims}.")
         return _rearranged(self, order)
 
+    def reshape(self, *shape: Any) -> LazyTensor:
+        """The same elements, in row-major order, in another shape. One size may be -1."""
+        given = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
+        return _reshaped(self, resolved_shape(self.shape, given))
+
     def astype(self, dtype: object) -> LazyTensor:
         """Cast on reading. Floats round as in torch; overflow, or any other loss, is an error."""
         target = dtypes.parse(dtype)
@@ -102,6 +108,11 @@ class LazyTensor:
             ) from None
         pieces.copy(reads(found, box, out, label_of(self)))
         return out
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("A LazyTensor has no memory to share. Leave copy=False out.")
+        return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
 
     def torch(self) -> torch.Tensor:
         """Read the tensor, onto the CPU."""
@@ -134,9 +145,12 @@ def _sliced(tensor: LazyTensor, dim: int, kept: range) -> LazyTensor:
     if kept == range(tensor.shape[dim]):
         return tensor
     parts = []
+    least, most = sorted((kept[0], kept[-1])) if kept else (0, -1)
     for piece in tensor._pieces:
         low = piece.box.offsets[dim]
         high = low + piece.box.sizes[dim]
+        if high <= least or low > most:
+            continue
         near, far = (low, high) if kept.step > 0 else (high - 1, low - 1)
         first, last = (len(range(kept.start, edge, kept.step)) for edge in (near, far))
         if inside := kept[first:last]:
@@ -162,6 +176,121 @@ def _rearranged(tensor: LazyTensor, dims: Sequence[int | None]) -> LazyTensor:
         for p in tensor._pieces
     ]
     return LazyTensor(pick(tensor.shape, 1), tensor.dtype, parts, tensor._label)
+
+
+def resolved_shape(old: Shape, given: Sequence[Any]) -> Shape:
+    """The sizes that were given to `reshape`, with a -1 worked out."""
+    if all(hasattr(size, "__index__") for size in given) and len(given) <= limits.DIMENSIONS:
+        sizes = [operator.index(size) for size in given]
+        if sizes.count(-1) == 1 and prod(sizes) < 0:
+            sizes[sizes.index(-1)] = prod(old) // -prod(sizes)
+        if min(sizes, default=0) >= 0 and prod(sizes) == prod(old):
+            return tuple(sizes)
+    raise MismatchError(f"A tensor of shape {old} cannot be reshaped to {tuple(given)}.")
+
+
+def _reshaped(tensor: LazyTensor, shape: Shape) -> LazyTensor:
+    """[4, 6] to [4, 2, 3] only splits a dimension. To [8, 3], it first merges both into one."""
+    if shape == tensor.shape:
+        return tensor
+    if not all(shape):
+        return LazyTensor(shape, tensor.dtype, (), tensor._label)
+    tensor = _rearranged(tensor, [dim for dim, size in enumerate(tensor.shape) if size > 1])
+    groups = list(_groups(tensor.shape, tuple(size for size in shape if size > 1)))
+    if any(len(old) > 1 for old, _ in groups):
+        merged = _Merged(tensor, [old for old, _ in groups])
+        tensor = over(merged, tuple(map(prod, merged.groups)), tensor._label)
+    for dim in reversed(range(len(groups))):
+        tensor = _split(tensor, dim, groups[dim][1])
+    dims = iter(range(tensor.ndim))
+    return _rearranged(tensor, [next(dims) if size > 1 else None for size in shape])
+
+
+def _groups(old: Shape, new: Shape) -> Iterator[tuple[Shape, Shape]]:
+    """The shortest runs of dimensions that hold the same elements in both shapes."""
+    while old:
+        a = b = 1
+        while (left := prod(old[:a])) != (right := prod(new[:b])):
+            a, b = (a + 1, b) if left < right else (a, b + 1)
+        yield old[:a], new[:b]
+        old, new = old[a:], new[b:]
+
+
+def _split(tensor: LazyTensor, dim: int, sizes: Shape) -> LazyTensor:
+    """View one dimension as several. A piece's range along it becomes a few boxes."""
+
+    def spliced(values: tuple, inner: tuple) -> tuple:
+        return (*values[:dim], *inner, *values[dim + 1 :])
+
+    strides, parts = row_major(sizes), []
+    for piece in tensor._pieces:
+        offsets, lengths = piece.box
+        block_dim, step = piece.axes[dim]
+        axes = spliced(piece.axes, tuple((block_dim, step * stride) for stride in strides))
+        for box in flat_range(sizes, offsets[dim], offsets[dim] + lengths[dim]):
+            first = put(offsets, dim, sum(map(operator.mul, box.offsets, strides)))
+            whole = Box(spliced(offsets, box.offsets), spliced(lengths, box.sizes))
+            parts.append(piece._replace(box=whole, origin=piece.index_of(first), axes=axes))
+    return LazyTensor(spliced(tensor.shape, sizes), tensor.dtype, parts, tensor._label)
+
+
+class _Merged:
+    """A block that is a tensor with each group of neighbouring dimensions taken as one.
+
+    No piece can step along two dimensions of a block in turn. But the memory that a read fills
+    can always be split, so a read of this block becomes reads of the tensor's own pieces.
+    """
+
+    __slots__ = ("dtype", "groups", "tensor")
+
+    def __init__(self, tensor: LazyTensor, groups: Sequence[Shape]) -> None:
+        self.tensor, self.groups, self.dtype = tensor, groups, tensor.dtype
+
+    @property
+    def medium(self) -> Medium:
+        return _MERGED
+
+    def boxes(self, hull: Box) -> Iterator[tuple[Box, Box]]:
+        """The parts of a box of this block that are boxes of the tensor: as each of the two."""
+        runs = [flat_range(group, at, at + size) for group, at, size in zip(self.groups, *hull)]
+        for parts in product(*runs):
+            starts = (
+                sum(map(operator.mul, part.offsets, row_major(group)))
+                for part, group in zip(parts, self.groups)
+            )
+            inner = Box(sum((p.offsets for p in parts), ()), sum((p.sizes for p in parts), ()))
+            yield Box(tuple(starts), tuple(part.volume for part in parts)), inner
+
+    def reads(self, piece: Piece, out: np.ndarray, label: str) -> Iterator[Read]:
+        moving = [dim for dim, size in enumerate(piece.box.sizes) if size > 1]
+        if strided := [dim for dim in moving if piece.axes[dim][1] != 1]:
+            dim, start = strided[0], piece.box.offsets[strided[0]]
+            for at in range(start, start + piece.box.sizes[dim]):
+                box = piece.box.along(dim, at, 1)
+                yield from self.reads(piece.clip(box), out[box.slices(piece.box)], label)
+            return
+        hull = piece.hull()
+        out = out.transpose(sorted(range(out.ndim), key=piece.axes.__getitem__)).reshape(hull.sizes)
+        for box, inner in self.boxes(hull):
+            found = [p._replace(casts=p.casts + piece.casts) for p in cover(self.tensor, inner)]
+            yield from reads(found, inner, out[box.slices(hull)].reshape(inner.sizes), label)
+
+
+class _OfMerged:
+    def check(self, wanted: Sequence[tuple[Piece, str]]) -> None:
+        pieces.check(
+            (inner, label)
+            for piece, label in wanted
+            if isinstance(block := piece.block, _Merged)
+            for _, box in block.boxes(piece.hull())
+            for inner in cover(block.tensor, box)
+        )
+
+    def copy(self, wanted: Sequence[Read], tick: Tick | None) -> None:
+        pieces.copy((r for p, out, label in wanted for r in reads([p], p.box, out, label)), tick)
+
+
+_MERGED = _OfMerged()
 
 
 def concat(tensors: Iterable[Any], dim: int = 0) -> LazyTensor:
@@ -222,15 +351,7 @@ def unflatten(flat: LazyTensor, shape: Shape) -> LazyTensor:
     """View a 1-D tensor in `shape`: each of its pieces is a flat range, and so a few boxes."""
     if flat.shape != (prod(shape),):
         raise damaged(label_of(flat), f"{flat!r} does not hold a tensor of shape {shape}")
-    strides, parts = row_major(shape), []
-    for piece in flat._pieces:
-        (start,), (length,) = piece.box
-        ((block_dim, step),) = piece.axes
-        axes = tuple((block_dim, step * stride) for stride in strides)
-        for box in flat_range(shape, start, start + length):
-            first = sum(map(operator.mul, box.offsets, strides))
-            parts.append(piece._replace(box=box, origin=piece.index_of((first,)), axes=axes))
-    return LazyTensor(shape, flat.dtype, parts, flat._label)
+    return _split(flat, 0, shape)
 
 
 def checked_shape(sizes: Iterable[Any], dtype: np.dtype, where: object) -> Shape:
@@ -291,4 +412,8 @@ def cover(tensor: LazyTensor, box: Box, label: str = "") -> list[Piece]:
 def reads(found: Iterable[Piece], box: Box, out: np.ndarray, label: str) -> Iterator[Read]:
     """The reads that fill `out`, which holds `box`, from pieces that `cover` returned."""
     for piece in found:
-        yield Read(piece, out if piece.box == box else out[piece.box.slices(box)], label)
+        part = out if piece.box == box else out[piece.box.slices(box)]
+        if type(piece.block) is _Merged:
+            yield from piece.block.reads(piece, part, label)
+        else:
+            yield Read(piece, part, label)

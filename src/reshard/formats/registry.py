@@ -59,7 +59,7 @@ def _read_file(place: Place) -> Index:
     if first.startswith(torch_save.STARTS):
         return rank_files.complete(torch_save.read_index(place))
     if safetensors.starts_like(first):
-        return hugging_face.read_files([place], str(place))
+        return hugging_face.read_file(place)
     if first.startswith(_PICKLE_STARTS):
         return torch_save.read_pickle_index(place)
     if place.name.endswith(".json") and (index := hugging_face.read_index_file(place)):

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from reshard.core.errors import MismatchError, UnsupportedError, listing
-from reshard.core.tree import dotted
+from reshard.core.tree import Path, dotted
 from reshard.naming import optimizers
+from reshard.naming.lookup import Found
+from reshard.naming.matching import Match, Search
 from reshard.naming.renaming import Rename
 
 At = str | Mapping[str, str] | None
+#: For an entry, its search, the places to look in and the match of the names as they are stored:
+#: the match to take.
+Translator = Callable[[Path, Search, Sequence[Found], Match | None], Match | None]
 #: For `optimizer_names`: the model's parameters still come in the order that they did.
 POSITION = "position"
 
@@ -23,6 +28,7 @@ class Choices:
     optimizer_names: Any = None
     rename: Rename | None = None
     adapter_name: str | None = None
+    translator: Translator | None = None
 
     def __post_init__(self) -> None:
         given = self.optimizer_names

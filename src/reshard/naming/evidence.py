@@ -6,13 +6,13 @@ through any tree, a pickle keeps it, and other readers pass over it.
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from reshard.core import tree
-from reshard.naming.names import WRAPPERS, join, owner
+from reshard.naming.names import WRAPPERS, inside, is_within, join, owner
 
 SORTED, KEPT = "sorted", "kept"
 
@@ -30,6 +30,10 @@ class Evidence:
     model: str = ""
     #: "sorted" or "kept", where a conversion has made the order of the keys look like the other.
     keys: str = ""
+    #: For weights: their spelling and architecture, as text that `translation.records` reads.
+    architecture: str = ""
+    #: The submodule that `architecture` is about, where the saved module only holds the model.
+    host: str = ""
 
     def on(self, node: dict) -> dict:
         """A copy of `node` that carries this evidence."""
@@ -56,7 +60,14 @@ class Evidence:
     def renamed(self, new: Mapping[str, str]) -> Evidence:
         """For the same tensors under `new` names. What concerns none of them is left out."""
         ties = {new.get(alias, alias): new[one] for alias, one in self.ties.items() if one in new}
-        return replace(self, metadata=_moved(self.metadata, new), ties=ties)
+        return replace(self, metadata=_moved(self.metadata, new), ties=ties, host=self._host(new))
+
+    def _host(self, new: Mapping[str, str]) -> str:
+        """Where most of the model's tensors go with their own names intact."""
+        own = [old for old in new if is_within(old, self.host)] if self.architecture else []
+        ends = ((f".{new[old]}", f".{inside(old, self.host)}") for old in own)
+        votes = Counter(name.removesuffix(end)[1:] for name, end in ends if name.endswith(end))
+        return next((host for host, n in votes.items() if 2 * n > len(own)), self.host)
 
 
 def _moved(metadata: Mapping[str, dict], new: Mapping[str, str]) -> dict[str, dict]:
@@ -97,7 +108,8 @@ def of(node: object) -> Evidence:
         pairs = found.items() if isinstance(found, dict) else ()
         return {key: value for key, value in pairs if type(key) is str and isinstance(value, kind)}
 
-    texts = [text if type(text) is str else "" for text in (said.get("_model"), said.get("_keys"))]
+    found = (said.get(attribute) for attribute in ("_model", "_keys", "_architecture", "_host"))
+    texts = [text if type(text) is str else "" for text in found]
     return Evidence(table("_metadata", dict), table("_header", str), table("_ties", str), *texts)
 
 

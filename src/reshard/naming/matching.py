@@ -14,6 +14,7 @@ from reshard.core.values import RankValues
 from reshard.naming import evidence, names, optimizers, renaming
 from reshard.naming.lookup import Found
 from reshard.naming.names import EXTRA_STATE, WRAPPERS, inside, join, plain
+from reshard.naming.optimizers import StoredOptimizer
 from reshard.naming.renaming import Renamer
 
 Segments = tuple[str, ...]
@@ -36,6 +37,22 @@ class Leaf(NamedTuple):
         return (*self.owners, *self.key.split("."))
 
 
+class Translated(NamedTuple):
+    """What was done to stored weights before they were matched. See `reshard.translation`."""
+
+    note: str
+    #: The names that the architecture's own loader passes over.
+    ignored: list[str]
+    #: The live name of each stored tensor that is taken as it is.
+    renames: dict[str, str]
+    #: `Match.stored`, from before the translation.
+    stored: dict[str, Leaf]
+    moves_values: bool
+    #: For an optimizer, `optimizer_names=` and the model's entry: the state under the live names,
+    #: or None if it is to be taken as stored.
+    optimizer: Callable[[StoredOptimizer, Any, str], StoredOptimizer | None]
+
+
 @dataclass(frozen=True)
 class Match:
     label: str  # where the names were found
@@ -50,6 +67,8 @@ class Match:
     spared: frozenset[str] = frozenset()
     #: `Evidence.keys` of the stored dict.
     keys: str = ""
+    #: With this, the other fields are as if the weights had been stored in the target's spelling.
+    translated: Translated | None = None
 
     @property
     def versions(self) -> dict[str, dict]:

@@ -53,8 +53,8 @@ class Placement:
     def stored_names(self) -> list[str]:
         """All that a rule of `rename=` could have matched."""
         matches = self.models.values()
-        found = [name for match in matches for name in match.stored]
-        found += [join(match.prefix, name) for match in matches for name in match.stored]
+        stored = [(one.prefix, name) for one in matches for name in (one.translated or one).stored]
+        found = [name for _, name in stored] + [join(*pair) for pair in stored]
         named = [one for chosen in self.optimizers.values() for _, one in chosen]
         return found + [name for one in named for name in one.spelt]
 
@@ -189,15 +189,19 @@ class _Placer:
             rename = renaming.with_averages(rename, ties)
         search = Search(self._called(path), ties, rename, {*self._taken(path), adapters.BY_NAME})
         found, everything = found and _merged(found, wanted), Found("", self._root)
-        match = found and search.within(found) if ties else search.at_top(found or Found("", {}))
-        if path and path not in self._at:
-            if not match:
-                match = search.within(everything, anywhere=True)
-            elif found and found.prefix and len(match.pairs) < len(ties):
-                # The key only begins some flat names, so it may be a submodule's.
-                wider = search.within(everything, anywhere=True)
-                match = wider if wider and len(wider.pairs) > len(match.pairs) else match
-        match = self._adapter(path, search, found or everything, match) or match
+        may_search = bool(path) and path not in self._at
+        scopes = [found] if found else []
+        scopes += [everything] * (may_search and not (found and not found.prefix))
+        translator = self._choices.translator or (lambda path, search, scopes, match: match)
+        try:
+            match = _as_stored(search, found, everything if may_search else None)
+        except MismatchError:  # a few names may fit anywhere, where the others are spelt apart
+            match = translator(path, search, scopes, None)
+            if not match or match.rest:
+                raise
+        else:
+            match = self._adapter(path, search, found or everything, match) or match
+            match = translator(path, search, scopes, match)
         if not match and wanted.hooked:  # its hooks may know older names
             match = search.at_top(found or everything)
             match = (
@@ -209,7 +213,7 @@ class _Placer:
             hint += f", and the checkpoint has such as {listing(stored[:3])}." if stored else "."
             raise self._absent(path, hint)
         self._result.models[path] = match
-        self._result.served[path] = {leaf.stored for leaf in match.pairs.values()}
+        self._result.served[path] = {leaf.stored for leaf in _leaves_of(match)}
 
     def _adapter(self, path: Path, search: Search, at: Found, plain: Match | None) -> Match | None:
         """PEFT's spelling counts where it finds all that the model's own does, and more."""
@@ -273,7 +277,8 @@ class _Placer:
             return own
         every, taken = _optimizers_in(Found("", self._root)), self._taken(path)
         free = {at: one for at, one in every.items() if not _lies_in(at, taken)}
-        models = {h.match.label: [leaf.value for leaf in h.match.pairs.values()] for h in homes}
+        own_leaves = {h.match.label: _leaves_of(h.match) for h in homes}
+        models = {label: [leaf.value for leaf in leaves] for label, leaves in own_leaves.items()}
         twins = Twins.of(self._root, models)
         owners = {at: twins.owner(at, one) for at, one in (every | own).items()}
         mine = {at: one for at, one in every.items() if twins.is_mine(owners[at])}
@@ -328,8 +333,13 @@ class _Placer:
         given, homes = self._choices.names_for(dotted(path), label, *alone), self._homes(live)
         if given is None or is_position(given):
             stored = self._prepare(stored, label, live, homes)
+        rename = self._rename
+        for home in homes:
+            how, listed = home.match.translated, None if is_position(given) else given
+            if how and (respelt := how.optimizer(stored, listed, home.entry)):
+                stored, given, rename = respelt, None, None
         witnesses = homes or ([] if stored.by_name else self._unloaded_home(live))
-        named = optimizer_ids.name(stored, live, witnesses, given, self._rename)
+        named = optimizer_ids.name(stored, live, witnesses, given, rename)
         if len(homes) == 1 and path not in self._at:
             self._require_own_names(named.prefix, homes[0].match, label)
         return named
@@ -350,6 +360,24 @@ class _Placer:
             "Leave the optimizer out of the state, or name a stored one in at= to take it anyway.",
             self._where,
         )
+
+
+def _leaves_of(match: Match) -> Collection[Leaf]:
+    """The stored weights that a match takes."""
+    return (match.translated.stored if match.translated else match.pairs).values()
+
+
+def _as_stored(search: Search, found: Found | None, everything: Found | None) -> Match | None:
+    """A model's names at its own place, or else in `everything`."""
+    ties = search.wanted
+    match = found and search.within(found) if ties else search.at_top(found or Found("", {}))
+    if everything and not match:
+        return search.within(everything, anywhere=True)
+    if everything and match and found and found.prefix and len(match.pairs) < len(ties):
+        # The key only begins some flat names, so it may be a submodule's.
+        wider = search.within(everything, anywhere=True)
+        return wider if wider and len(wider.pairs) > len(match.pairs) else match
+    return match
 
 
 def _optimizers_in(scope: Found | None) -> dict[str, Any]:

@@ -17,8 +17,9 @@ from reshard.core.lazy import LazyTensor
 from reshard.core.revive import Reviver, allowed_classes
 from reshard.naming import stored_models
 from reshard.naming.choices import At, places
-from reshard.offline import opening
+from reshard.offline import configs, opening, respelt
 from reshard.offline.opening import Despite, Opened
+from reshard.translation import spellings
 
 
 class Checkpoint(Mapping[Any, Any]):
@@ -72,6 +73,9 @@ def open(
     split_dims: Mapping[str, int | None] | None = None,
     allow: Iterable[Any] | None = None,
     despite: Despite = None,
+    spelling: str | None = None,
+    source_spelling: str | None = None,
+    config_from: Any = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Checkpoint:
     """Open a checkpoint of any format. This reads no tensor data and needs no torch.
@@ -85,13 +89,16 @@ def open(
         split_dims: The dimension along which each unmarked tensor-parallel slice was cut.
         allow: Classes that may be rebuilt from the file's pickles. Others become `Opaque`.
         despite: The names of inferred problems that are known to be false alarms.
+        spelling: Show the model in this spelling: "hf", "transformers" and so on.
+        source_spelling: The stored spelling, where the files and the names leave it open.
+        config_from: The folder whose config.json says which architecture is meant.
         storage_options: Passed to fsspec for a URL.
     """
     hints = {"at": at, "model": model, "units": units, "split_dims": split_dims}
-    hints["optimizer_names"] = optimizer_names
-    return Checkpoint(
-        opened(path, allow=allow, despite=despite, storage_options=storage_options, **hints)
-    )
+    hints |= {"optimizer_names": optimizer_names, "allow": allow, "despite": despite}
+    hints |= {"source_spelling": source_spelling, "config_from": config_from}
+    found = opened(path, storage_options=storage_options, **hints)
+    return Checkpoint(respelt.view(found, spelling))
 
 
 def opened(
@@ -104,6 +111,8 @@ def opened(
     split_dims: Mapping[str, int | None] | None = None,
     allow: Iterable[Any] | None = None,
     despite: Despite = None,
+    source_spelling: str | None = None,
+    config_from: object = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Opened:
     """Any verb's source. One that is open already keeps the arguments that are not given anew."""
@@ -120,6 +129,10 @@ def opened(
     }
     choices = replace(found.choices, **{key: v for key, v in chosen.items() if v is not None})
     found = replace(found, choices=choices, outline=model or found.outline)
+    spellings.require_known("source_spelling", source_spelling)
+    found = replace(found, source_spelling=source_spelling or found.source_spelling)
+    if config_from is not None:
+        found = replace(found, config_from=configs.named(config_from, storage_options))
     if not isinstance(split_dims, Mapping | None):
         raise UnsupportedError(
             f"split_dims cannot be {split_dims!r:.80}.",

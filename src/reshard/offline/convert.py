@@ -9,26 +9,26 @@ from typing import Any, Literal
 import numpy as np
 
 from reshard.core import dtypes, sizes, tree
-from reshard.core.errors import MismatchError, StorageError, UnsupportedError, listing
+from reshard.core.errors import MismatchError, UnsupportedError, listing
 from reshard.core.lazy import LazyTensor
 from reshard.core.progress import Progress
 from reshard.core.team import Alone, Team
-from reshard.formats.hugging_face import files
-from reshard.formats.hugging_face import writer as hugging_face_writer
 from reshard.naming import evidence, names, optimizers, scales, stored_models
 from reshard.naming.choices import At
 from reshard.naming.positions import is_imposed
 from reshard.naming.renaming import Rename
 from reshard.naming.stored_models import SeveralNetworks
 from reshard.naming.targets import MODEL, OPTIMIZER
-from reshard.offline import arrangement, checkpoint, destination, writing
+from reshard.offline import arrangement, checkpoint, destination, respelt, writing
 from reshard.offline.arrangement import Arranged
+from reshard.offline.export import Export
 from reshard.offline.opening import Despite, Opened
 from reshard.offline.renamed import renamed
 from reshard.offline.selection import Patterns, Selection
 from reshard.storage import stream
 from reshard.storage.locating import locate, pinned_together
-from reshard.storage.places import Place
+from reshard.translation import spellings
+from reshard.translation.records import HF, STORED
 
 _LEAST_MEMORY = 1 << 20
 
@@ -74,6 +74,8 @@ def convert(
     units: Sequence[str] | None = None,
     split_dims: Mapping[str, int | None] | None = None,
     despite: Despite = None,
+    spelling: str | None = None,
+    source_spelling: str | None = None,
     config_from: Any = None,
     max_shard_size: int | str = "5GB",
     max_memory: int | str = stream.MEMORY_BYTES,
@@ -95,7 +97,9 @@ def convert(
         rename: New names for weights, as for `reshard.load`. Optimizers and averages follow.
         dtype: Cast the floating-point weights. Integers and optimizer state are never cast.
         optimizer_keys: Insist on names or on ids. By default, names where they are known.
-        config_from: For "hf": the folder with the config and tokenizer, if not the source's.
+        spelling: That of the output. to="hf" implies "hf", and "stored" translates nothing.
+        source_spelling: As for `reshard.open`.
+        config_from: The folder with the config and the tokenizer, if not the source's.
         max_shard_size: For "hf": bytes, or text such as "2GB".
         max_memory: The most tensor data to hold at once.
         force: Replace what is at `dest`.
@@ -109,6 +113,8 @@ def convert(
     shard_bytes = sizes.parse(max_shard_size, "max_shard_size", 1)
     cast = None if dtype is None else _float_type(dtype)
     reshaping = {"at": at, "flat": flat, "rename": rename, "optimizer_keys": optimizer_keys}
+    spellings.require_known("spelling", spelling)
+    reshaping["spelling"] = None if spelling == STORED else spelling
     _check_options(kind, as_is, reshaping, config_from)
     tensors_only = kind in ("safetensors", "hf")
     prepared: list[Any] = []
@@ -117,22 +123,35 @@ def convert(
     def prepare() -> int:
         hints = {"at": at, "model": model, "units": units, "split_dims": split_dims}
         hints |= {"optimizer_names": optimizer_names, "despite": despite}
+        hints |= {"source_spelling": source_spelling, "config_from": config_from}
         opened = checkpoint.opened(source, storage_options=storage_options, **hints)
         found, selection, alone = opened.names, Selection(only, drop), flat or tensors_only
         casting = _Cast(cast, found.root)
         needs_model = alone or rename or optimizer_keys or found.choices.at or cast is not None
+        export = Export(opened, place, found.root if as_is or kind != "hf" else found.weights)
         if as_is:
             _check_options(kind, as_is, {"optimizer_names": found.choices.optimizer_names}, None)
             content = _as_stored(opened, selection, casting, kind)
         else:
-            if needs_model or arrangement.has_model(found, SeveralNetworks):
+            if (
+                needs_model
+                or reshaping["spelling"]
+                or arrangement.has_model(found, SeveralNetworks)
+            ):
                 arranged = arrangement.arrange(found, selection, optimizer_keys)
                 arranged = renamed(found, arranged, rename, whole=not alone)
             else:
                 arranged = arrangement.as_stored(found, selection)
             selection.require_used(arranged.where)
+            asked = export.request(spelling) if kind == "hf" else None
+            asked = asked or respelt.request_for(opened, spelling)
+            if is_respelt := asked.spelling not in (None, STORED):
+                opened.require(arranged.weights)
+                before = found.weights if rename else None
+                arranged = respelt.arranged(arranged, asked, not alone, before)
             # Another config may not tie what the source's does.
-            content = _arranged(arranged, casting, alone, kind, config_from is not None)
+            keep_ties = kind == "hf" and (is_respelt or opened.config_from is not None)
+            content = _arranged(arranged, casting, alone, kind, keep_ties)
         content.notes += casting.notes()
         casting.require_scales(content.root, opened.index.where)
         opened.require(content.root)
@@ -140,8 +159,8 @@ def convert(
         if team.rank == 0:
             target.check(opened)
         if kind == "hf":
-            side = _side_files(opened, place, config_from, storage_options)
-            content.root = hugging_face_writer.plan(content.root, side, shard_bytes, cast)
+            is_hf = not as_is and spelling in (None, HF)
+            content.root = export.planned(content.root, is_hf, shard_bytes, cast)
             content.notes += content.root.notes
         prepared.append(content)
         return opened.index.fingerprint
@@ -176,10 +195,11 @@ def _check_options(kind: str, as_is: bool, reshaping: dict[str, Any], config_fro
         )
     if (keys := reshaping.get("optimizer_keys")) not in (None, "names", "ids"):
         raise UnsupportedError(f'optimizer_keys is "names" or "ids", not {keys!r}.')
-    if config_from is not None and kind != "hf":
+    if config_from is not None and kind != "hf" and not reshaping.get("spelling"):
         raise UnsupportedError(
-            f"config_from (--config-from) is for a Hugging Face folder, and the format is {kind}.",
-            'Pass to="hf" (--to hf).',
+            "config_from (--config-from) is for a Hugging Face folder or a translation, and the "
+            f"format is {kind}.",
+            'Pass to="hf" (--to hf), or spelling= (--spelling).',
         )
 
 
@@ -297,27 +317,3 @@ class _Cast:
 
 def _by_name(root: object) -> dict[str, LazyTensor]:
     return {tree.dotted(path): tensor for path, tensor in tree.tensors(root)}
-
-
-def _side_files(
-    opened: Opened, place: Place, config_from: object, options: Mapping[str, Any] | None
-) -> dict[str, bytes]:
-    """What goes beside the weights. What is at `place` stays, unless the source has its like."""
-    folders, given = [], opened.place
-    if config_from is not None:
-        named = locate(config_from, options)
-        folders = [named.parent if named.kind() == "file" else named]
-        if not (folders[0].kind() and files.side_names(folders[0])):
-            raise StorageError(
-                "there is no config.json or tokenizer here.",
-                "Name the folder of the model that the training started from.",
-                named,
-            )
-    elif given and given.kind() == "folder":
-        folders = [given / "huggingface", given]  # verl keeps them in the first
-    elif given and files.WEIGHT_FILE.fullmatch(given.name):
-        folders = [given.parent]
-    found: dict[str, bytes] = {}
-    for folder in folders:
-        found |= files.side_files(folder) if folder.kind() == "folder" else {}
-    return files.overlaid(files.side_files(place), found) if place.kind() == "folder" else found

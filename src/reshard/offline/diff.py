@@ -25,10 +25,12 @@ from reshard.naming.choices import At, is_position, places
 from reshard.naming.optimizers import StoredOptimizer
 from reshard.naming.stored_models import SeveralModels
 from reshard.naming.targets import MODEL, OPTIMIZER
-from reshard.offline import arrangement, checkpoint
+from reshard.offline import arrangement, checkpoint, respelt
 from reshard.offline.opening import Despite, Opened
 from reshard.offline.selection import Patterns, Selection
 from reshard.storage import stream
+from reshard.translation.records import STORED
+from reshard.translation.respelling import Request
 
 # Elements that are subtracted at a time, so that their float64 copies stay in the CPU's cache.
 _STEP = 1 << 15
@@ -76,6 +78,9 @@ def diff(
     units: Sequence[str] | None = None,
     split_dims: Mapping[str, int | None] | None = None,
     despite: Despite = None,
+    spelling: str | None = None,
+    source_spelling: str | None = None,
+    config_from: Any = None,
     progress: Progress | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Comparison:
@@ -88,13 +93,20 @@ def diff(
         at: As for `reshard.open`, in each checkpoint that has this path.
         as_is: Compare the trees as they are stored.
         model, optimizer_names, units, split_dims, despite: As for `reshard.open`, for both.
+        spelling: Compare both in this one. By default, in "hf" if the files say that theirs differ.
+        source_spelling: That of each checkpoint whose files do not say.
+        config_from: The folder of the config, if neither checkpoint has it.
         progress: Called with the bytes done and the bytes in all.
         storage_options: Passed to fsspec for each URL.
     """
     if atol is not None and not (isinstance(atol, Real) and atol >= 0):
         raise UnsupportedError(f"atol (--atol) cannot be {atol!r}.", "Give a number of at least 0.")
     hints = {"model": model, "units": units, "split_dims": split_dims, "despite": despite}
-    hints["optimizer_names"] = optimizer_names
+    hints |= {"optimizer_names": optimizer_names, "config_from": config_from}
+    asked = Request(spelling, source_spelling)
+    if as_is and spelling not in (None, STORED):
+        cause = "as_is (--as-is) compares the stored trees, which spelling would change."
+        raise UnsupportedError(cause, "Pass one or the other.")
     pair = [checkpoint.opened(one, storage_options=storage_options, **hints) for one in (a, b)]
     pair, selection = _chosen(pair, at), Selection(only, drop)
     if as_is:
@@ -103,7 +115,7 @@ def diff(
         # Where neither has one model, each entry is compared with the other's of its key.
         is_one = any(arrangement.has_model(one.names, SeveralModels) for one in pair)
         form = arrangement.arrange if is_one else arrangement.as_stored
-        roots = _arranged([form(one.names, selection) for one in pair])
+        roots = _arranged(respelt.alike(pair, [form(one.names, selection) for one in pair], asked))
         _require_one_order(pair, roots)
     where = [one.index.where for one in pair]
     selection.require_used(" and ".join(where))

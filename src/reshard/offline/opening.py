@@ -34,6 +34,8 @@ class Opened:
     outline: Outline | None = None  # of `model=`
     allow: Allowed = field(default_factory=dict)
     despite: frozenset[str] = frozenset()
+    source_spelling: str | None = None
+    config_from: Place | None = None  # the folder
     gated: bool = True  # False for `inspect`, which reads no tensor and shows how each is stored
     settled: bool = False  # whether `compared` made it, and so has given its warnings
 

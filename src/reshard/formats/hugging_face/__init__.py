@@ -17,17 +17,19 @@ from reshard.core.lazy import LazyTensor
 from reshard.formats import clocks, diagnosis, lengths, safetensors, torch_save
 from reshard.formats.codecs import json_reader
 from reshard.formats.hugging_face import ties
-from reshard.formats.hugging_face.files import INDEX, USUAL, WEIGHT_FILE, has_whole_set
+from reshard.formats.hugging_face.files import CONFIG, INDEX, USUAL, WEIGHT_FILE, has_whole_set
+from reshard.formats.safetensors import ARCHITECTURE, HOST
 from reshard.naming import evidence
 from reshard.storage import drafts
 from reshard.storage.globs import natural
 from reshard.storage.places import Place
 from reshard.storage.threads import run_requests
+from reshard.translation import records
 
 _FORMAT = "Hugging Face"
 _SHARDING = "DCP_SHARDING_INFO"
 _VERSIONS = "torch_metadata"
-_NO_FREE_TEXT = (_SHARDING, _VERSIONS, "DCP_VERSION", "format")
+_NO_FREE_TEXT = (_SHARDING, _VERSIONS, ARCHITECTURE, HOST, "DCP_VERSION", "format")
 _FILE_NAME = re.compile(
     r"(?:shard-(?P<rank>[0-9]{1,6})-)?(?P<stem>.+?)(?:-(?P<part>[0-9]{1,6})-of-(?P<parts>[0-9]{1,6}))?"
     r"(?P<suffix>\.safetensors|\.bin)(?:\.index\.json)?"
@@ -87,10 +89,29 @@ def _require_finished(folder: Place, entries: Mapping[str, int | None]) -> None:
 
 
 def _configured(index: Index, folder: Place, has_config: bool) -> Index:
-    root, said = index.tree, evidence.of(index.tree)
-    if has_config and (declared := ties.of_config(folder / "config.json", root)):
-        root = replace(said, ties={**declared, **said.ties}).on(root)
-    return replace(index, tree=root, format=_FORMAT)
+    config, said = _config_in(folder) if has_config else {}, evidence.of(index.tree)
+    if declared := ties.of_config(config, index.tree):
+        index = replace(index, tree=replace(said, ties={**declared, **said.ties}).on(index.tree))
+    return replace(_spelt(index, config), format=_FORMAT)
+
+
+def read_file(place: Place) -> Index:
+    """One safetensors file. Under the name that transformers gives it, its config counts."""
+    index, folder = read_files([place], str(place)), place.parent
+    has_config = place.name == USUAL[0] and (folder / CONFIG).kind() == "file"
+    return _spelt(index, _config_in(folder)) if has_config else index
+
+
+def _config_in(folder: Place) -> dict[str, Any]:
+    with suppress(DamageError):  # the weights are whole without it
+        return config if type(config := json_reader.read(folder / CONFIG)) is dict else {}
+    return {}
+
+
+def _spelt(index: Index, config: Mapping[str, Any]) -> Index:
+    if "model_type" not in config or evidence.of(index.tree).architecture:
+        return index
+    return replace(index, tree=records.of_folder(config).on(index.tree))
 
 
 def _read_set(folder: Place, whole: str, names: list[str]) -> Index:
@@ -215,6 +236,7 @@ def _index(
     header = {k: v for shard in shards for k, v in (shard.header or {}).items()}
     versions = _versions(header.get(_VERSIONS, "{}"))
     versions |= {k: v for shard in shards for k, v in evidence.of(shard.tensors).metadata.items()}
+    model = {"architecture": header.get(ARCHITECTURE, ""), "host": header.get(HOST, "")}
     header = {key: text for key, text in header.items() if key not in _NO_FREE_TEXT}
     declared = ties.of_metadata({**metadata, **header}, tensors)
     shown = {alias: tensors[declared[alias]] for alias in ties.spelt_as_weights(declared, tensors)}
@@ -225,7 +247,7 @@ def _index(
     numbered = [s for s in shards if (m := _FILE_NAME.fullmatch(s.place.name)) and m["part"]]
     mixed = clocks.mixed_saves([shard.header or {} for shard in numbered], where)
     return Index(
-        evidence.Evidence(versions, header, declared).on(tensors),
+        evidence.Evidence(versions, header, declared, **model).on(tensors),
         "safetensors",
         where,
         fingerprint=fingerprint_of([shard.fingerprint for shard in shards]),

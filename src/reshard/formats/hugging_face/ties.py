@@ -6,10 +6,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from reshard.core.errors import DamageError
-from reshard.formats.codecs import json_reader
-from reshard.storage.places import Place
-
 EMBEDDING = re.compile(r"(^|\.)(\w*embed(?!_out)\w*|wte|shared)\.weight$")
 # transformers puts `lm_head` beside a base model of one of these names.
 _BASE_MODEL = re.compile(r"(^|.*?\.)(model|transformer|backbone)\.")
@@ -31,13 +27,9 @@ def spelt_as_weights(declared: Mapping[str, str], tensors: Mapping[str, Any]) ->
     return [alias for alias in declared if "." in alias or alias in ends]
 
 
-def of_config(file: Place, tensors: Mapping[str, Any]) -> dict[str, str]:
+def of_config(config: Mapping[str, Any], tensors: Mapping[str, Any]) -> dict[str, str]:
     """The head that `tie_word_embeddings` stands for, where its name and its twin are clear."""
-    try:
-        config = json_reader.read(file)
-    except DamageError:  # the weights are whole without it
-        return {}
-    if type(config) is not dict or config.get("is_encoder_decoder") or "decoder_layers" in config:
+    if config.get("is_encoder_decoder") or "decoder_layers" in config:
         return {}  # these have several embeddings, and heads of various names
     text = config["text_config"] if type(config.get("text_config")) is dict else config
     tied = [

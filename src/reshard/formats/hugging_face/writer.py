@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -64,16 +64,18 @@ def plan(
     side: dict[str, bytes],
     shard_bytes: int,
     cast: np.dtype | None,
+    ties: Mapping[str, str] | None = None,
 ) -> Folder:
+    """`ties` are those of the config's architecture, where that is known."""
     for name, tensor in tensors.items():
         safetensors_writer.entry(name, tensor)
     side, notes = _without_origins(side)
-    if is_adapter := ADAPTER_CONFIG in side and any(map(_IN_AN_ADAPTER.match, tensors)):
+    if is_adapter := holds_adapter(side, tensors):
         side.pop(CONFIG, None)  # with it, transformers would look here for the base's weights
     else:
         side.pop(ADAPTER_CONFIG, None)
     config = stated = _parsed(CONFIG, side[CONFIG]) if CONFIG in side else None
-    aliases, untied = _aliases(tensors, config)
+    aliases, untied = _as_tied(tensors, ties) if ties else _aliases(tensors, config)
     if config is not None:
         # `from_pretrained` casts the weights to the dtype that the config gives.
         dtype = _common_dtype(tensors) if cast is None else dtypes.name_of(cast)
@@ -108,6 +110,10 @@ def plan(
     total = sum(tensor.nbytes for tensor in kept.values())
     index = _json({"metadata": {"total_size": total} | aliases, "weight_map": homes})
     return Folder(shards, aliases, text, side, {f"{stem}.safetensors{INDEX}": index}, notes)
+
+
+def holds_adapter(side: Mapping[str, bytes], names: Iterable[str]) -> bool:
+    return ADAPTER_CONFIG in side and any(map(_IN_AN_ADAPTER.match, names))
 
 
 def _parsed(name: str, data: bytes) -> dict[str, Any]:
@@ -163,6 +169,18 @@ def _retyped(config: dict[str, Any], dtype: str) -> dict[str, Any]:
         return dtype if key in ("dtype", "torch_dtype") and isinstance(old, str) else old
 
     return {key: value_of(key, old) for key, old in config.items()}
+
+
+def _as_tied(
+    tensors: Mapping[str, LazyTensor], ties: Mapping[str, str]
+) -> tuple[dict[str, str], list[str]]:
+    """The ties that hold, and the names whose values differ from those that they are tied to."""
+
+    def holds(a: LazyTensor, b: LazyTensor) -> bool:
+        return lazy.identity(a) == lazy.identity(b) or same(a, b, exact=True)
+
+    aliases = {copy: one for copy, one in ties.items() if holds(tensors[copy], tensors[one])}
+    return aliases, [copy for copy in ties if copy not in aliases]
 
 
 def _aliases(

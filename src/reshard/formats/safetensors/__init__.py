@@ -16,6 +16,8 @@ from reshard.storage.engine import FileBlock, Stored
 from reshard.storage.places import Source
 from reshard.storage.records import Record
 
+#: Keys of a header's free text, for the fields of `Evidence` that have these names.
+ARCHITECTURE, HOST = "reshard_architecture", "reshard_host"
 #: The format's name for each dtype, and ours.
 DTYPES = {
     "F64": "float64",

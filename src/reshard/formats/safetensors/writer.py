@@ -10,7 +10,7 @@ from reshard.core import dtypes
 from reshard.core.errors import UnsupportedError
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import Tick
-from reshard.formats.safetensors import DTYPES
+from reshard.formats.safetensors import ARCHITECTURE, DTYPES, HOST
 from reshard.naming import evidence
 from reshard.storage import stream
 from reshard.storage.places import Write
@@ -56,7 +56,9 @@ def text(tensors: Mapping[str, LazyTensor]) -> dict[str, str]:
         for module, facts in said.metadata.items()
     }
     packed = json.dumps(versions, separators=(",", ":"))
-    return {**said.header, **ties} | ({VERSIONS: packed} if any(versions.values()) else {})
+    own = {ARCHITECTURE: said.architecture, HOST: said.architecture and said.host}
+    own = {key: value for key, value in own.items() if value}
+    return {**said.header, **ties, **own} | ({VERSIONS: packed} if any(versions.values()) else {})
 
 
 def entry(name: str, tensor: LazyTensor) -> dict[str, Any]:

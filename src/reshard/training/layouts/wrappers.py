@@ -25,12 +25,13 @@ def _wrapper_of(cls: type) -> tuple[str, str] | None:
     return next(((kind, _WRAPPED[kind]) for kind in kinds if kind in _WRAPPED), None)
 
 
-def class_name(module: nn.Module) -> str:
+def own_class(module: nn.Module) -> type[nn.Module]:
     """FSDP2 gives a module a subclass of its own making; this is the class underneath."""
-    own = (
-        cls for cls in type(module).__mro__ if not cls.__module__.startswith("torch.distributed")
-    )
-    return next(own).__name__
+    return next(c for c in type(module).__mro__ if not c.__module__.startswith("torch.distributed"))
+
+
+def class_name(module: nn.Module) -> str:
+    return own_class(module).__name__
 
 
 def layers(module: nn.Module) -> list[nn.Module]:

@@ -25,7 +25,7 @@ from reshard.naming.names import join
 from reshard.offline.checkpoint import Checkpoint
 from reshard.training.layouts.local import Local
 from reshard.training.layouts.tensors import is_distributed, local_of, tie_key
-from reshard.training.live import census
+from reshard.training.live import census, transformers_models
 from reshard.training.live.entries import Entries, Weights
 from reshard.training.live.live_optimizers import LiveOptimizer, Parameter
 from reshard.training.live.models import Slot
@@ -213,7 +213,10 @@ class _Capture:
                 value = self._value(value, (*path, name))
             _put(found, name, value, path)
         versions = {name: facts for one in weights.models for name, facts in one.versions.items()}
-        self.result.shared.evidence[path] = evidence.of(weights.mapping).stamped(versions)
+        said = evidence.of(weights.mapping).stamped(versions)
+        is_first = self._team.rank == 0
+        said = transformers_models.described(weights, said) if is_first else said
+        self.result.shared.evidence[path] = said
         order = weights.mapping or [name for model in weights.models for name in model.slots]
         return {name: found[name] for name in order if name in found} | found
 

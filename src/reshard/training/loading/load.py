@@ -21,10 +21,11 @@ from reshard.naming import renaming
 from reshard.naming.choices import Choices
 from reshard.naming.resolution import Resolution
 from reshard.naming.targets import MODEL, Target
+from reshard.offline import configs, respelt
 from reshard.offline.opening import Despite
 from reshard.storage.locating import pinned_together
 from reshard.training.layouts.tensors import local_of
-from reshard.training.live import capture, census, entries
+from reshard.training.live import capture, census, entries, transformers_models
 from reshard.training.live.entries import Entries
 from reshard.training.live.models import Shards
 from reshard.training.loading import sources
@@ -35,6 +36,7 @@ from reshard.training.loading.sources import Given, Pooled
 from reshard.training.saving import in_flight
 from reshard.training.transport import devices, exchange, transfer
 from reshard.training.transport.teams import Group, agree, attempt
+from reshard.translation.loading import Translator
 
 
 def load(
@@ -47,6 +49,9 @@ def load(
     model: object = None,
     optimizer_names: object = None,
     adapter_name: str | None = None,
+    spelling: str | None = None,
+    source_spelling: str | None = None,
+    config_from: object = None,
     hyperparameters: Literal["load", "keep"] = "load",
     device: Any = None,
     shards: Shards | None = None,
@@ -83,13 +88,21 @@ def load(
         )
         return None if said == Hints() else said
 
+    def translator() -> Translator:
+        opened = found.opened
+        if config_from is not None:
+            opened = replace(opened, config_from=configs.named(config_from, storage_options))
+        opened = replace(opened, source_spelling=source_spelling or opened.source_spelling)
+        hosts = {path: transformers_models.hosts(one) for path, one in target.weights.items()}
+        return Translator(respelt.request_for(opened, spelling), hosts)
+
     def match() -> Plan:
         opened = found.opened
         plan = Plan(found.index.where, opened.allow | allowed_classes(allow), device, strict)
         wanted = replace(own, models=everyone.models, optimizers=everyone.optimizers)
         only = dotted(target.paths[0]) if len(target.paths) == 1 else MODEL
         places = {only: at} if isinstance(at, str) else at or {}
-        choices = Choices(places, optimizer_names, rename, adapter_name)
+        choices = Choices(places, optimizer_names, rename, adapter_name, translator())
         placed = Resolution(found.index, opened.outline, opened.choices).onto(wanted, choices)
         Planner(plan, found.index, target, wanted, placed, hyperparameters == "keep", team).run()
         if rename and not placed.faults:

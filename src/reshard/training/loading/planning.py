@@ -43,7 +43,12 @@ class Planner:
     def _model(self, path: Path) -> None:
         entry, match, findings = dotted(path), self.placed.models[path], self.plan.findings
         findings.sources[entry] = match.label
-        for new, old in match.sources.items():
+        sources = match.sources
+        if how := match.translated:
+            findings.translations |= {entry: how.note} if how.note else {}
+            findings.ignored[entry] = how.ignored
+            sources = {new: old for old, new in how.renames.items() if new in sources}
+        for new, old in sources.items():
             findings.renamed |= {join(entry, old): join(entry, new)} if old != new else {}
         ties = dict(self.target.models[path].ties)
         restore_weights.restore(self.plan, self.entries.weights[path], entry, match, ties)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from reshard.core import errors
@@ -32,6 +32,10 @@ class LoadReport:
     cast: dict[str, tuple[str, str]]
     #: Optimizers whose state had no names, and was matched by position.
     by_position: list[str]
+    #: How the stored weights were translated to the target's spelling, if they were.
+    translation: str | None = None
+    #: Stored names that transformers passes over too, such as the masks in GPT-2's file.
+    ignored: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -45,6 +49,8 @@ class Findings:
     cast: dict[str, tuple[str, str]] = field(default_factory=dict)
     narrowed: list[str] = field(default_factory=list)
     by_position: list[str] = field(default_factory=list)
+    translations: dict[str, str] = field(default_factory=dict)
+    ignored: dict[str, list[str]] = field(default_factory=dict)
     misshapen: list[str] = field(default_factory=list)
     mistyped: list[str] = field(default_factory=list)
     problems: list[ReshardError] = field(default_factory=list)
@@ -90,6 +96,9 @@ def judge(ranks: list[Findings], where: str, strict: bool, damage: Iterable[Find
             shown.append(f"There are {len(problems) - len(shown)} more such problems.")
         shown += [str(one) for one in damage if not any(map(one.is_told_by, problems))]
         raise errors.extended(problems[0], *shown[1:])
+    translations = {
+        k: text for findings in ranks[::-1] for k, text in findings.translations.items()
+    }
     report = LoadReport(
         sources,
         [join(entry, name) for entry, found in missing.items() for name in found],
@@ -97,6 +106,9 @@ def judge(ranks: list[Findings], where: str, strict: bool, damage: Iterable[Find
         {old: new for findings in ranks for old, new in findings.renamed.items()},
         {name: types for findings in ranks for name, types in findings.cast.items()},
         _union(findings.by_position for findings in ranks),
+        "\n".join(f"{entry}: {text}" if entry else text for entry, text in translations.items())
+        or None,
+        [join(e, n) for e in sources for n in _on_every_rank(ranks, e, lambda one: one.ignored)],
     )
     notes = _union(findings.warnings for findings in ranks)
     if narrowed := _union(findings.narrowed for findings in ranks):
@@ -118,10 +130,16 @@ def _names(ranks: list[Findings]) -> tuple[dict[str, list[str]], dict[str, list[
     for entry in dict.fromkeys(entry for findings in ranks for entry in findings.sources):
         involved = [findings for findings in ranks if entry in findings.sources]
         missing[entry] = _union(findings.missing.get(entry, []) for findings in involved)
-        spare = [findings.unexpected.get(entry, []) for findings in involved]
-        nobodys = set(spare[0]).intersection(*spare[1:])
-        unexpected[entry] = [name for name in spare[0] if name in nobodys]
+        unexpected[entry] = _on_every_rank(ranks, entry, lambda findings: findings.unexpected)
     return missing, unexpected
+
+
+def _on_every_rank(
+    ranks: list[Findings], entry: str, kind: Callable[[Findings], dict[str, list[str]]]
+) -> list[str]:
+    first, *others = (kind(one).get(entry, []) for one in ranks if entry in one.sources)
+    common = set(first).intersection(*others)
+    return [name for name in first if name in common]
 
 
 def _name_problems(

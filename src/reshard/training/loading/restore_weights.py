@@ -20,6 +20,7 @@ from reshard.naming.names import inside, is_within, join
 from reshard.training.layouts import fsdp2
 from reshard.training.layouts.local import whole
 from reshard.training.layouts.tensors import is_view_of
+from reshard.training.live import transformers_models
 from reshard.training.live.entries import Weights
 from reshard.training.live.hooks import Hooked
 from reshard.training.live.models import Model, Slot
@@ -107,7 +108,12 @@ def _check_meta(plan: Plan, model: Model, entry: str, missing: Collection[str]) 
         return
     if model.root is not None:
         plan.then(Stage.ADOPT, partial(fsdp2.adopt_new_storage, model.root))
-    empty = [n for n, t in tensors.items() if plan.planned(t).is_meta and n not in missing]
+    unfilled = {n: t for n, t in tensors.items() if plan.planned(t).is_meta and n not in missing}
+    for name, value in transformers_models.computed(model, unfilled).items():
+        slot = model.slots.get(name) or Slot(name, tensors[name])
+        for box, view in slot.carve(plan.memory_for(slot.tensor)).parts:
+            view.detach().copy_(value[box.slices()])
+    empty = [name for name, tensor in unfilled.items() if plan.planned(tensor).is_meta]
     if empty and plan.strict:
         raise MismatchError(
             f"no checkpoint holds {count(len(empty), 'tensor')} that "

@@ -1,0 +1,49 @@
+"""Where a source's config.json lies, with the tokenizer and the other files that go beside it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from reshard.core.errors import StorageError, parsing
+from reshard.formats.codecs import json_reader
+from reshard.formats.hugging_face import files
+from reshard.storage.locating import locate
+from reshard.storage.places import Place
+from reshard.translation.records import Config
+
+
+def named(config_from: object, storage_options: Mapping[str, Any] | None) -> Place:
+    """The folder that `config_from=` stands for."""
+    place = locate(config_from, storage_options)
+    folder = place.parent if place.kind() == "file" else place
+    if not (folder.kind() and files.side_names(folder)):
+        raise StorageError(
+            "there is no config.json or tokenizer here.",
+            "Name the folder of the model that the training started from.",
+            place,
+        )
+    return folder
+
+
+def around(source: Place | None) -> list[Place]:
+    """A source's own folders. A later one goes before an earlier."""
+    if source and source.kind() == "folder":
+        inner = source / "huggingface"  # verl's
+        return [*[inner] * (inner.kind() == "folder"), source]
+    return [source.parent] if source and files.WEIGHT_FILE.fullmatch(source.name) else []
+
+
+def holder(folders: Sequence[Place]) -> Place | None:
+    return next((one for one in folders[::-1] if (one / files.CONFIG).kind() == "file"), None)
+
+
+def read(folders: Sequence[Place]) -> Config:
+    """Empty if none of them has one."""
+    folder = holder(folders)
+    return parsed((folder / files.CONFIG).read(), folder / files.CONFIG) if folder else {}
+
+
+def parsed(data: bytes, where: object) -> Config:
+    with parsing(where, "configuration"):
+        return dict(json_reader.parse(data, unique=False))

@@ -1,0 +1,99 @@
+"""`convert(to="hf")`: the config that goes with the weights, and the proof that they fit it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from reshard.core.errors import ReshardError
+from reshard.core.lazy import LazyTensor
+from reshard.formats import hugging_face
+from reshard.formats.hugging_face import files, writer
+from reshard.formats.hugging_face.writer import Folder
+from reshard.naming import evidence, renaming
+from reshard.naming.names import inside, is_within
+from reshard.offline import configs
+from reshard.offline.opening import Opened
+from reshard.storage.places import Place
+from reshard.translation import checking, records
+from reshard.translation.architecture import Architecture
+from reshard.translation.records import HF, Config, Record
+from reshard.translation.respelling import Request
+
+_GENERATION = "generation_config.json"
+
+
+@dataclass(frozen=True)
+class Export:
+    source: Opened
+    place: Place
+    #: As they are stored.
+    weights: Mapping[str, object]
+
+    @cached_property
+    def _record(self) -> Record:
+        return records.of(self.weights, self.source.index.where)
+
+    def request(self, spelling: str | None) -> Request:
+        """An export is in the "hf" spelling, wherever a config says what that is."""
+        source = self.source.source_spelling
+        is_folder = self._record.spelling == HF and not source
+        is_known = source or self.config.get("model_type") or self._record.settings
+        is_implied = is_known and not (is_folder or writer.holds_adapter(self.side, self.weights))
+        return Request(spelling or (HF if is_implied else None), source, self.config)
+
+    @cached_property
+    def _folders(self) -> list[Place]:
+        named = self.source.config_from
+        return [named] if named else configs.around(self.source.place)
+
+    @cached_property
+    def side(self) -> dict[str, bytes]:
+        """The small files. Those at `place` stay, unless the source has their like."""
+        found: dict[str, bytes] = {}
+        for folder in self._folders:
+            found |= files.side_files(folder)
+        # A config.json in a run's folder may be the program's settings.
+        is_given = self.source.config_from or not self._record.rules
+        if self._record.config and not (files.CONFIG in found and is_given):
+            saved = {files.CONFIG: self._record.config, _GENERATION: self._record.generation}
+            found |= {name: _json(config) for name, config in saved.items() if config}
+        is_folder = self.place.kind() == "folder"
+        return files.overlaid(files.side_files(self.place), found) if is_folder else found
+
+    @cached_property
+    def config(self) -> Config:
+        data = self.side.get(files.CONFIG)
+        return {} if data is None else configs.parsed(data, files.CONFIG)
+
+    def planned(
+        self, weights: dict[str, LazyTensor], is_hf: bool, shard_bytes: int, cast: np.dtype | None
+    ) -> Folder:
+        """Weights that are meant to be in the "hf" spelling have to fit the config."""
+        if not is_hf or writer.holds_adapter(self.side, weights):
+            return writer.plan(weights, self.side, shard_bytes, cast)
+        where, said = self.source.index.where, evidence.of(weights)
+        if said.host and all(is_within(name, said.host) for name in weights):
+            table = {name: inside(name, said.host) for name in weights}
+            weights = renaming.applied(table, weights, where)
+        architecture = Architecture(where, self.config, records.of(weights, where))
+        fit = checking.require_fit(architecture, weights, self._beside)
+        bare = replace(evidence.of(weights), architecture="").on(weights)  # the config says it
+        folder = writer.plan(bare, self.side, shard_bytes, cast, fit.ties)
+        return replace(folder, notes=[*fit.notes, *folder.notes])
+
+    def _beside(self) -> Mapping[str, LazyTensor] | None:
+        folder = configs.holder(self._folders) or self.place
+        with suppress(ReshardError):  # such as pointers of Git LFS
+            index = hugging_face.read(folder) if folder.kind() == "folder" else None
+            return index.tree if index else None
+        return None
+
+
+def _json(config: Config) -> bytes:
+    return json.dumps(config, indent=2, sort_keys=True).encode() + b"\n"

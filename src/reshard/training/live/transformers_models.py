@@ -1,0 +1,124 @@
+"""The transformers models in a live model, as `translation` asks about them."""
+
+from __future__ import annotations
+
+import sys
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+
+from reshard.core import dtypes, torch_bridge
+from reshard.core.errors import ReshardError
+from reshard.naming.evidence import Evidence
+from reshard.naming.names import inside, is_within, join
+from reshard.training.layouts import wrappers
+from reshard.training.live.entries import Weights
+from reshard.training.live.models import HOOK_TABLES, Model, Slot
+from reshard.translation import records, transformers_rules
+from reshard.translation.edits import Shapes
+from reshard.translation.loading import Host
+from reshard.translation.records import TRANSFORMERS, Record
+from reshard.translation.transformers_rules import Rules, Unavailable
+
+# Recording the rules of a large MoE takes seconds, and a run saves the same model again and again.
+_RECORDED: WeakKeyDictionary[nn.Module, tuple[object, str]] = WeakKeyDictionary()
+
+
+def hosts(weights: Weights) -> list[Host]:
+    """Pipeline chunks of one class are one model."""
+    found: dict[str, Host] = {}
+    for model in weights.models:
+        for name in _outermost(model):
+            shapes = _shapes(weights, name)
+            found.setdefault(name, Host(name, shapes, cache(partial(_rules, model, name, shapes))))
+    return list(found.values())
+
+
+def described(weights: Weights, said: Evidence) -> Evidence:
+    """With the config of the one transformers model among these, and its translation to disk."""
+    if len(found := hosts(weights)) != 1:
+        return said
+    host = found[0]
+    model = next(one for one in weights.models if host.name in _outermost(one))
+    module, record = model.modules[host.name], Record(TRANSFORMERS)
+    with suppress(ReshardError):  # the save is whole without them, and an export asks again
+        config, generation = transformers_rules.configs_of(module, _dtype(model, host.name))
+        record = Record(TRANSFORMERS, config=config, generation=generation)
+        record = replace(record, rules=_recorded(module, host, config))
+    return replace(said, architecture=record.text(), host=host.name)
+
+
+def computed(model: Model, empty: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """The values that transformers gives to those of these tensors that no file holds."""
+    found: dict[str, torch.Tensor] = {}
+    for host in _outermost(model):
+        own = {inside(name, host): t.dtype for name, t in empty.items() if is_within(name, host)}
+        with suppress(Unavailable):  # they are then reported, as any other model's are
+            values = transformers_rules.computed(_skeleton(model, host), own) if own else {}
+            found |= {join(host, name): value for name, value in values.items()}
+    return found
+
+
+def _outermost(model: Model) -> Iterator[str]:
+    last = None
+    for name, module in model.modules.items() if "transformers" in sys.modules else ():
+        if (last is None or not is_within(name, last)) and transformers_rules.is_model(module):
+            yield (last := name)
+
+
+def _shapes(weights: Weights, host: str) -> Shapes:
+    slots = ((name, one) for name, one in weights.items() if isinstance(one, Slot))
+    found = {inside(name, host): one.shape for name, one in slots if is_within(name, host)}
+    return {name: shape for name, shape in found.items() if shape is not None}
+
+
+def _dtype(model: Model, host: str) -> str | None:
+    kinds = (
+        s.tensor.dtype for n, s in model.slots.items() if is_within(n, host) and s.is_parameter
+    )
+    first = next((kind for kind in kinds if kind.is_floating_point and kind.itemsize > 1), None)
+    return dtypes.name_of(torch_bridge.numpy_dtype(first)) if first else None
+
+
+def _recorded(module: nn.Module, host: Host, config: records.Config) -> str:
+    key = config, host.shapes, transformers_rules.used_rules(module)
+    if _RECORDED.get(module, (None,))[0] != key:
+        rules = Rules.of_twin(module, config) or host.rules()
+        to_disk = rules.to_disk(module)
+        optional = [to_disk.renames[name] for name in rules.optional if name in to_disk.renames]
+        _RECORDED[module] = key, records.packed(to_disk, sorted(optional))
+    return _RECORDED[module][1]
+
+
+def _rules(model: Model, host: str, shapes: Shapes) -> Rules:
+    return Rules(_skeleton(model, host), shapes)
+
+
+def _skeleton(model: Model, host: str) -> nn.Module:
+    """A copy of a module as its author wrote it: no wrappers, no hooks, and whole meta tensors."""
+    made: dict[str, nn.Module] = {}
+    tensors: dict[object, torch.Tensor] = {}
+    for name, module in model.modules.items():
+        if is_within(name, host):
+            made[name] = bare = object.__new__(wrappers.own_class(module))
+            own = {key: v for key, v in vars(module).items() if not torch.is_tensor(v)}
+            vars(bare).update(own, **{table: OrderedDict() for table in HOOK_TABLES})
+            for table in ("_parameters", "_buffers", "_modules"):
+                vars(bare)[table] = dict.fromkeys(own[table])
+            if name != host:
+                made[name.rpartition(".")[0]]._modules[name.rpartition(".")[2]] = bare
+    transient = {name: Slot(name, tensor) for name, tensor in model.transient.items()}
+    for name, slot in (model.slots | transient).items():
+        if is_within(name, host) and slot.shape is not None:
+            owner, _, key = name.rpartition(".")
+            new = torch.empty(slot.shape, dtype=slot.tensor.dtype, device="meta")
+            new = nn.Parameter(new, requires_grad=False) if slot.is_parameter else new
+            holder = made[owner]._parameters if slot.is_parameter else made[owner]._buffers
+            holder[key] = tensors.setdefault(slot.member or id(slot.tensor), new)  # type: ignore[assignment]
+    return made[host]

@@ -1,0 +1,105 @@
+"""Whether weights in the "hf" spelling are those that their config needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from reshard.core import lazy
+from reshard.core.errors import MismatchError, listing
+from reshard.core.lazy import LazyTensor
+from reshard.naming import evidence
+from reshard.translation import spellings
+from reshard.translation.architecture import Architecture
+from reshard.translation.fitting import Misfit
+from reshard.translation.respelling import shapes_of
+from reshard.translation.transformers_rules import Unavailable
+
+Weights = Mapping[str, LazyTensor]
+
+_ON_PURPOSE = 'To write these tensors as they are, pass spelling="stored" (--spelling stored).'
+# A config with none of these describes no model that a library would build.
+_NAMING = ("model_type", "architectures", "_class_name")
+
+
+@dataclass(frozen=True)
+class Fit:
+    #: The names that a folder leaves out if they equal another, and that other.
+    ties: Mapping[str, str]
+    notes: list[str]
+
+
+def require_fit(
+    architecture: Architecture, weights: Weights, beside: Callable[[], Weights | None]
+) -> Fit:
+    """`beside` gives the weights that lie beside the config, if any do."""
+    config, where = architecture.config, architecture.where
+    if not any(map(config.get, _NAMING)):
+        return Fit({}, [])
+    misfit = next(_verdicts(architecture, weights, beside), None)
+    if misfit is None and "auto_map" in config:
+        return Fit({}, ["The config has code of its own, so the weights were not checked."])
+    if misfit is None:
+        raise MismatchError(
+            "nothing is at hand to check the weights against their config: transformers is not "
+            "installed or cannot show what it needs, and no weights lie beside it.",
+            ["Name a folder that has the config and its weights (--config-from).", _ON_PURPOSE],
+            where,
+        )
+    unlike = architecture.unlike_the_saved(lacking=False) if architecture.recorded else []
+    notes = [f"The config differs from the saved model's in {listing(unlike)}."] * bool(unlike)
+    if misfit:
+        raise MismatchError(
+            ["the weights do not fit the config:", *misfit.lines(), *notes],
+            [
+                "Give this model's config with config_from= (--config-from), or mend the names "
+                "with at=, rename= or drop=.",
+                _ON_PURPOSE,
+            ],
+            where,
+        )
+    ties = misfit.ties.items()
+    return Fit({copy: one for copy, one in ties if copy in weights and one in weights}, notes)
+
+
+def _verdicts(
+    architecture: Architecture, weights: Weights, beside: Callable[[], Weights | None]
+) -> Iterator[Misfit]:
+    """Of those who know what the config needs, the surest first, and the cheapest among equals."""
+    config, shapes, as_saved, as_base = architecture.config, shapes_of(weights), None, None
+    if architecture.recorded:
+        to_disk, optional = architecture.recorded
+        as_saved = _less_copies(Misfit.of(shapes, to_disk.shapes, to_disk.ties, optional), weights)
+        if not architecture.unlike_the_saved():
+            yield as_saved
+    if (base := beside()) is not None:
+        said = evidence.of(base)
+        wanted = shapes_of({**base, **said.implied(base)})
+        if not (as_base := _less_copies(Misfit.of(shapes, wanted, said.ties), weights)):
+            yield as_base
+    if "quantization_config" not in config:  # transformers would build it unquantised
+        with suppress(Unavailable):
+            rules = architecture.rules(shapes)
+            misfit = _less_copies(rules.misfit(rules.to_memory(shapes)), weights)
+            if not (misfit and "auto_map" in config):
+                yield misfit
+        for one in spellings.SPELLINGS.values():
+            if (expected := one.expects(architecture)) is not None:
+                yield _less_copies(Misfit.of(shapes, expected, {}), weights)
+    # A config of an older release lacks settings that the saved one spells out.
+    is_alike = as_saved is not None and not architecture.unlike_the_saved(lacking=False)
+    if as_saved is not None and is_alike and not (as_base and as_base.misshapen):
+        yield as_saved
+    if as_base is not None:
+        yield as_base
+
+
+def _less_copies(misfit: Misfit, weights: Weights) -> Misfit:
+    """A second name of a tensor is not foreign. It is left out, as a tie."""
+    foreign = {*misfit.foreign, *misfit.ties}
+    own = {lazy.identity(one): name for name, one in weights.items() if name not in foreign}
+    found = ((name, own.get(lazy.identity(weights[name]))) for name in misfit.foreign)
+    copies = {name: one for name, one in found if one}
+    left = [name for name in misfit.foreign if name not in copies]
+    return replace(misfit, foreign=left, ties={**misfit.ties, **copies})

@@ -1,0 +1,189 @@
+"""A model's stored weights in another spelling, with all that hangs on them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from reshard.core import lazy
+from reshard.core.boxes import Shape
+from reshard.core.errors import MismatchError, ReshardError, listing, printable
+from reshard.core.lazy import LazyTensor
+from reshard.core.values import RankValues
+from reshard.naming import evidence, positions, scales
+from reshard.naming.evidence import KEPT, SORTED
+from reshard.naming.names import inside, is_within, plain
+from reshard.naming.optimizers import StoredOptimizer
+from reshard.naming.resolution import FACTORY
+from reshard.translation import optimizer_state, records, spellings
+from reshard.translation.architecture import Architecture
+from reshard.translation.edits import Shapes, Translation
+from reshard.translation.records import HF, Config
+from reshard.translation.spellings import Chosen
+from reshard.translation.transformers_rules import Rules
+
+
+@dataclass(frozen=True)
+class Request:
+    """`spelling=`, `source_spelling=`, and the config of `config_from=`."""
+
+    spelling: str | None = None
+    source_spelling: str | None = None
+    config: Config = field(default_factory=dict)
+    #: Reads the config in the source's folder, for weights that carry none.
+    nearby: Callable[[], Config] = dict
+
+    def __post_init__(self) -> None:
+        spellings.require_known("spelling", self.spelling)
+        spellings.require_known("source_spelling", self.source_spelling)
+
+    def config_of(self, weights: object, where: str) -> Config:
+        return self.config or records.of(weights, where).config or self.nearby()
+
+
+@dataclass(frozen=True)
+class Respelt:
+    #: With their evidence. A name that is only tied to another is declared there, and no key.
+    weights: dict[str, Any]
+    chosen: Chosen
+    architecture: Architecture
+    #: The module that is the model, among the stored names and among the new ones.
+    hosts: tuple[str, str]
+    #: The translation of the whole names.
+    translation: Translation
+
+    def optimizer(self, stored: StoredOptimizer, heads: Collection[str] = ()) -> StoredOptimizer:
+        """The state of these weights. `heads` may come before their names in its keys."""
+        translation = self._as_trained()
+        if translation is None:
+            return stored
+        if not stored.by_name:
+            if not all(term.name for term in translation.made.values()):
+                raise MismatchError(
+                    "the optimizer state is keyed by position, and its parameters are cut, joined "
+                    "or rearranged.",
+                    [FACTORY, optimizer_state.LEAVE_OUT],
+                    stored.where,
+                )
+            return stored
+        keys, sources = {key: plain(key) for key in stored.members}, translation.sources
+
+        def known(head: str) -> int:
+            return sum(inside(key, head) in sources for key in keys.values())
+
+        head = max(["", *map(plain, heads)], key=known)
+        translation = translation.under(head, head)
+        keys = {key: name if name in translation.sources else key for key, name in keys.items()}
+        return optimizer_state.translated(stored.rekeyed(keys), translation)
+
+    def _as_trained(self) -> Translation | None:
+        """A Trainer saves its weights in the spelling of disk, and its optimizer in memory's."""
+        trained_as, result = self.architecture.record.trained_as, self.chosen.result
+        if not trained_as:
+            return self.translation
+        if result in (trained_as, HF):
+            return None
+        on_disk = self.chosen.translation.sources
+        shapes = spellings.choose(self.architecture, on_disk, trained_as, HF).translation.shapes
+        found = spellings.choose(self.architecture, shapes, result, trained_as)
+        return found.translation.under(*self.hosts)
+
+
+def respelt(
+    weights: dict[str, Any],
+    request: Request,
+    where: str,
+    host: str | None = None,
+    live: Rules | None = None,
+    unrenamed: Mapping[str, Any] | None = None,
+) -> Respelt:
+    """`weights` are by plain name, with their evidence. `unrenamed` is how they were stored.
+
+    The result has the model under `host`, by default where it was. `live` is that model, if any.
+    """
+    said, result = evidence.of(weights), request.spelling
+    assert result
+    host = said.host if host is None else host
+    hosts = said.host if said.architecture else host, host
+    config = live.config if live else request.config_of(weights, where)
+    architecture = Architecture(where, config, records.of(weights, where), live)
+    if not architecture.is_known and architecture.record.spelling != result:
+        raise MismatchError(
+            f'nothing says which architecture this is, which the "{result}" spelling depends on.',
+            "Name the folder that has its config.json with config_from= (--config-from).",
+            where,
+        )
+    weights = said.on(weights | said.implied(weights))
+    with _located(where):
+        if unrenamed is not None and not request.source_spelling:
+            spellings.require_renamable(architecture, shapes_of(unrenamed))
+        shapes = shapes_of(weights, hosts[0])
+        chosen = spellings.choose(architecture, shapes, result, request.source_spelling)
+        translation = chosen.translation.under(*hosts)
+        _require_scales(weights, translation)
+        made = applied(weights, translation)
+    record = architecture.record
+    record = replace(record, spelling=result, trained_as=record.trained_as * (result == HF))
+    if not architecture.recorded:  # or else the config stays the one that the rules are of
+        record = replace(record, config=architecture.config, rules="")
+    made = replace(evidence.of(made), architecture=record.text(), host=host).on(made)
+    return Respelt(made, chosen, architecture, hosts, translation)
+
+
+def shapes_of(weights: Mapping[str, Any], host: str = "") -> Shapes:
+    """Those of the tensors within a module, by their names there."""
+    found = {inside(name, host): _shape(v) for name, v in weights.items() if is_within(name, host)}
+    return {name: shape for name, shape in found.items() if shape is not None}
+
+
+def _shape(value: object) -> Shape | None:
+    value = value[0] if isinstance(value, RankValues) and value else value
+    return value.shape if isinstance(value, LazyTensor) else None
+
+
+def applied(weights: dict[str, Any], translation: Translation) -> dict[str, Any]:
+    """In the stored order, which is evidence. What the translation does not know stays."""
+    said, place = evidence.of(weights), {name: at for at, name in enumerate(weights)}
+    known = {*translation.sources, *translation.ignored}
+    others = {name: name for name in weights if name not in known}
+    made = {name: weights[name] for name in others} | translation.apply(weights)
+    first = others | {name: next(term.sources()).args[0] for name, term in translation.made.items()}
+    keys = SORTED if positions.is_imposed(weights, said.keys) else KEPT
+    said = said.renamed(others | translation.renames)
+    ties = {
+        copy: one
+        for copy, one in {**said.ties, **translation.ties}.items()
+        if one in made and (copy not in made or _are_one(made[copy], made[one]))
+    }
+    kept = sorted((name for name in made if name not in ties), key=lambda name: place[first[name]])
+    ties = {copy: one for copy, one in ties.items() if one not in ties}
+    return replace(said, ties=ties, keys=keys).on({name: made[name] for name in kept})
+
+
+def _are_one(a: object, b: object) -> bool:
+    are_tensors = isinstance(a, LazyTensor) and isinstance(b, LazyTensor)
+    return are_tensors and lazy.identity(a) == lazy.identity(b)  # type: ignore[arg-type]
+
+
+def _require_scales(weights: Mapping[str, Any], translation: Translation) -> None:
+    """Once codes are joined, nothing could tell any more that they had scales."""
+    edited = translation.sources.keys() - translation.renames.keys()
+    for codes, own in scales.scaled(weights).items() if edited else ():
+        if codes in edited and (lost := [scale for scale in own if scale not in edited]):
+            raise MismatchError(
+                f"{codes} holds quantisation codes, and would be cut or joined without its scale "
+                f"{listing(lost)}.",
+                'Load it into a quantised model, or keep it as it is with spelling="stored".',
+            )
+
+
+@contextmanager
+def _located(where: str) -> Iterator[None]:
+    try:
+        yield
+    except ReshardError as error:
+        error.where = error.where or printable(where)
+        error.args = (str(error),)
+        raise

@@ -1,0 +1,142 @@
+"""The spellings, and the one place that chooses a source's spelling and its translation.
+
+Every translation goes by way of "hf", the names that `save_pretrained` writes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from reshard.core.errors import MismatchError, UnsupportedError, count, listing
+from reshard.translation.architecture import Architecture
+from reshard.translation.edits import Shapes, Translation
+from reshard.translation.records import HF, STORED, TRANSFORMERS
+from reshard.translation.transformers_rules import Unavailable
+
+Way = Callable[[Architecture, Shapes], Translation]
+
+
+@dataclass(frozen=True)
+class Spelling:
+    #: Each takes all the tensors, and passes on those that it does not know.
+    to_hf: Way
+    from_hf: Way
+    #: Whether these are its names. Several spellings may say so.
+    claims: Callable[[Architecture, Shapes], bool] = lambda architecture, shapes: False
+    #: Whether it holds a weight's values in another order, so that a rename alone would be wrong.
+    moves_values: bool = False
+    #: For an export that transformers cannot check: the "hf" tensors of a config that it knows.
+    expects: Callable[[Architecture], Shapes | None] = lambda architecture: None
+
+
+def _as_it_is(architecture: Architecture, shapes: Shapes) -> Translation:
+    return Translation.of(shapes)
+
+
+SPELLINGS: dict[str, Spelling] = {
+    HF: Spelling(_as_it_is, _as_it_is),
+    TRANSFORMERS: Spelling(Architecture.to_disk, Architecture.to_memory),
+}
+
+
+@dataclass(frozen=True)
+class Chosen:
+    source: str
+    result: str
+    translation: Translation
+
+    def __str__(self) -> str:
+        """Empty if nothing changes."""
+        made, ignored = self.translation.made, self.translation.ignored
+        renamed = sum(term.name not in (None, name) for name, term in made.items())
+        edited = sum(not term.name for term in made.values())
+        done = [f"{count(renamed, 'tensor')} renamed"] * bool(renamed)
+        done += [f"{count(edited, 'tensor')} cut, joined or rearranged"] * bool(edited)
+        done += [f"{count(len(ignored), 'tensor')} unused: {listing(ignored)}"] * bool(ignored)
+        way = f'from the "{self.source}" spelling to "{self.result}"'
+        return f"Translated {way}: {'; '.join(done)}." if done else ""
+
+
+def require_known(argument: str, name: object) -> None:
+    known = [*SPELLINGS, *[STORED] * (argument == "spelling")]
+    if name is not None and name not in known:
+        raise UnsupportedError(
+            f"{argument} (--{argument.replace('_', '-')}) cannot be {name!r:.80}.",
+            f"It is one of {listing(known)}.",
+        )
+
+
+def choose(architecture: Architecture, shapes: Shapes, result: str, source: str | None) -> Chosen:
+    """`source` is the user's word, which goes before that of the files, and that before names."""
+    source = source or _spelling_of(architecture, shapes, result)
+    if source == result == TRANSFORMERS and architecture.live:
+        return Chosen(source, result, architecture.live.to_memory(shapes, convert=False))
+    if source == result:
+        return Chosen(source, result, Translation.of(shapes))
+    first = SPELLINGS[source].to_hf(architecture, shapes)
+    if result == HF:
+        return Chosen(source, result, first)
+    return Chosen(source, result, first.then(SPELLINGS[result].from_hf(architecture, first.shapes)))
+
+
+def require_renamable(architecture: Architecture, stored: Shapes) -> None:
+    """A rule of `rename=` could as well be a translation by hand, and one that lacks the moves."""
+    said = architecture.record.spelling
+    for name, one in SPELLINGS.items():
+        if one.moves_values and (said == name if said else one.claims(architecture, stored)):
+            raise MismatchError(
+                f'the weights are in the "{name}" spelling, which also orders their values in its '
+                "own way, so that rename= alone would give wrong ones.",
+                "Leave rename= out, or say with source_spelling= (--source-spelling) which "
+                "spelling the renamed weights are in.",
+            )
+
+
+def _spelling_of(architecture: Architecture, shapes: Shapes, result: str) -> str:
+    said = architecture.record.spelling
+    if said and said not in SPELLINGS:
+        raise UnsupportedError(
+            f"the weights are in the spelling {said!r:.80}, which this release does not know.",
+            'Upgrade reshard, or pass spelling="stored".',
+        )
+    if said and (said != HF or architecture.recorded):
+        return said
+    if claiming := [name for name, one in SPELLINGS.items() if one.claims(architecture, shapes)]:
+        first, *others = (SPELLINGS[name].to_hf(architecture, shapes) for name in claiming)
+        if any(other.made != first.made for other in others):
+            raise _ambiguous(claiming)
+        return claiming[0]
+    if said and result != TRANSFORMERS:
+        return said
+    try:
+        return _disk_or_memory(architecture, shapes, result)
+    except Unavailable:
+        if result == TRANSFORMERS:
+            raise
+        return HF  # an export is checked, and another spelling knows the names that it needs
+
+
+def _disk_or_memory(architecture: Architecture, shapes: Shapes, result: str) -> str:
+    """A folder may have the names of memory too: `from_pretrained` takes both."""
+    rules, is_said = architecture.rules(shapes), architecture.record.spelling == HF
+    as_they_are = rules.to_memory(shapes, convert=False)
+    in_memory = rules.misfit(as_they_are)
+    try:
+        converted = rules.to_memory(shapes)
+    except (MismatchError, UnsupportedError):
+        if in_memory or is_said:
+            raise
+        return TRANSFORMERS
+    if lead := len(in_memory) - len(rules.misfit(converted)):
+        return HF if lead > 0 else TRANSFORMERS
+    if is_said or result == TRANSFORMERS or converted.made == as_they_are.made:
+        return HF if is_said else TRANSFORMERS
+    raise _ambiguous([HF, TRANSFORMERS])
+
+
+def _ambiguous(names: list[str]) -> MismatchError:
+    return MismatchError(
+        f"the names fit the spellings {listing(names)}, which would give different tensors.",
+        "Say which it is with source_spelling= (--source-spelling).",
+    )

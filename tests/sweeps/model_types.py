@@ -1,0 +1,122 @@
+"""Translate every type of model that the installed transformers can build tiny.
+
+    python tests/sweeps/model_types.py [TYPE ...]
+
+Each check is exact, or refused with a ReshardError, or wrong. The exit status is 1 if any is wrong.
+"""
+
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import warnings
+from collections import Counter
+from pathlib import Path
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+sys.path.insert(0, str(Path(__file__).parents[1] / "support"))
+
+import torch
+import transformers
+from architectures import SMALL, assert_same, in_folder, scrambled, shrunk
+from transformers.models.auto import modeling_auto
+
+import reshard
+
+TASKS = ["IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM", "CAUSAL_LM"]
+TASKS += ["IMAGE_CLASSIFICATION", "OBJECT_DETECTION", "CTC"]
+MOST_ELEMENTS, MOST_SECONDS = 40_000_000, 60
+# Where a config's settings depend on each other, fewer of them shrink.
+KEPT = [(), ("layer", "depth"), ("head",), ("layer", "depth", "head", "patch", "image")]
+KEPT += [("head", "size", "dim", "d_", "embd")]
+
+
+def classes():
+    """For each type, its class for the first task that it has, and else its base model."""
+    found = dict(modeling_auto.MODEL_MAPPING_NAMES)
+    for task in TASKS[::-1]:
+        found |= getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES")
+    return {kind: n if isinstance(n, str) else n[0] for kind, n in sorted(found.items())}
+
+
+def tiny(name, folder):
+    """A model that transformers itself saves and loads back, or None."""
+    for kept in KEPT:
+        sizes = {k: v for k, v in SMALL.items() if "vocab" in k or not any(w in k for w in kept)}
+        try:
+            cls = getattr(transformers, name)
+            config = shrunk(cls.config_class(), sizes)
+            with torch.device("meta"):
+                hollow = cls(config)
+            if sum(t.numel() for t in (*hollow.parameters(), *hollow.buffers())) <= MOST_ELEMENTS:
+                model = scrambled(cls(config), 0)
+                shutil.rmtree(folder, ignore_errors=True)
+                model.save_pretrained(folder)
+                assert_same(cls.from_pretrained(folder).state_dict(), model.state_dict())
+                return model
+        except Exception:
+            continue
+    return None
+
+
+def load(model, work):
+    fresh = scrambled(type(model)(model.config), 1)
+    reshard.load(work / "hf", fresh)
+    assert_same(fresh.state_dict(), model.state_dict())
+
+
+def export(model, work):
+    reshard.save(work / "saved", {"model": model})
+    reshard.convert(work / "saved", work / "out", to="hf")
+    assert_same(in_folder(work / "out"), in_folder(work / "hf"))
+
+
+def export_state_dict(model, work):
+    """With nothing recorded, and no weights beside the config."""
+    (work / "base").mkdir()
+    shutil.copy(work / "hf/config.json", work / "base")
+    reshard.convert(model.state_dict(), work / "plain", to="hf", config_from=work / "base")
+    assert_same(in_folder(work / "plain"), in_folder(work / "hf"))
+
+
+def outcome(check, model, work):
+    try:
+        check(model, work)
+    except reshard.ReshardError as error:
+        return "refused", error
+    except Exception as error:
+        return "WRONG", repr(error)
+    return "exact", ""
+
+
+def give_up(*_):
+    raise TimeoutError
+
+
+def main(kinds):
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+    warnings.simplefilter("ignore")
+    signal.signal(signal.SIGALRM, give_up)
+    counts, every = Counter(), classes()
+    for kind in kinds or every:
+        with tempfile.TemporaryDirectory() as work:
+            signal.alarm(MOST_SECONDS)
+            model = tiny(every[kind], Path(work, "hf"))
+            signal.alarm(0)
+            counts["types", "built" if model else "not built"] += 1
+            if not model:
+                print("not built", kind, flush=True)
+            for check in (load, export, export_state_dict) if model else ():
+                result, why = outcome(check, model, Path(work))
+                counts[check.__name__, result] += 1
+                if why:
+                    print(result, check.__name__, kind, *str(why)[:400].split(), flush=True)
+    for (check, result), number in sorted(counts.items()):
+        print(f"{check}: {number} {result}")
+    return any(result == "WRONG" for _, result in counts)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
