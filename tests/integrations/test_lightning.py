@@ -1,14 +1,26 @@
 """A real `Trainer` that saves and resumes through the plugin."""
 
+import argparse
+import enum
 import io
 import multiprocessing
 import os
+import threading
+import time
+from pathlib import Path
 
 import lightning
+import numpy as np
 import pytest
+import pytorch_lightning
+import stored
 import tinylm
 import torch
+from lightning.fabric.utilities.data import AttributeDict
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.io import AsyncCheckpointIO
+from omegaconf import OmegaConf
+from torch import nn
 
 import reshard
 
@@ -16,7 +28,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 
 class Module(lightning.LightningModule):
-    def __init__(self, seed):
+    def __init__(self, seed, extra=None):
         super().__init__()
         self.save_hyperparameters()
         self.model, self.losses = tinylm.build(seed), []
@@ -25,6 +37,7 @@ class Module(lightning.LightningModule):
         loss = tinylm.loss(self.model, self.global_step)
         self.losses.append(loss.item())
         self.log("loss", loss)
+        self.log("score", float((self.current_epoch * 2 + 2) % 5))  # neither rises nor falls
         return loss
 
     def configure_optimizers(self):
@@ -32,19 +45,36 @@ class Module(lightning.LightningModule):
         return [optimizer], [torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 3])]
 
 
-def _fit(folder, epochs, seed, plugin, resume=None):
-    keeper = ModelCheckpoint(folder, monitor="loss", save_top_k=1, save_last=True)
+_QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+_BEST_AND_LAST = {"monitor": "loss", "save_top_k": 1, "save_last": True}
+
+
+def _fit(folder, epochs, seed, plugin, resume=None, keep=_BEST_AND_LAST, extra=None, **options):
     trainer = lightning.Trainer(
         max_epochs=epochs,
-        plugins=[reshard.LightningCheckpointIO()] if plugin else [],
-        callbacks=[keeper],
+        plugins=[reshard.LightningCheckpointIO() if plugin is True else plugin] if plugin else [],
+        callbacks=[ModelCheckpoint(folder, **keep)],
         accelerator="cpu",
-        logger=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
+        **_QUIET | options.pop("trainer", {}),
     )
-    trainer.fit(module := Module(seed), torch.utils.data.DataLoader([0, 1]), ckpt_path=resume)
+    data = torch.utils.data.DataLoader([0, 1])
+    trainer.fit(module := Module(seed, extra), data, ckpt_path=resume, **options)
     return module
+
+
+def _assert_same(found, expected):
+    """In type and in value."""
+    assert type(found) is type(expected)
+    if isinstance(expected, torch.Tensor | np.ndarray):
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    elif isinstance(expected, nn.Module):
+        _assert_same(dict(found.named_parameters()), dict(expected.named_parameters()))
+    elif isinstance(expected, dict | list | tuple):
+        assert len(found) == len(expected)
+        for key in expected if isinstance(expected, dict) else range(len(expected)):
+            _assert_same(found[key], expected[key])
+    else:
+        assert found == expected
 
 
 @pytest.mark.parametrize("first_by_plugin", [True, False])
@@ -90,3 +120,153 @@ def test_storage_options_reach_a_checkpoint_that_is_one_file(s3):
     plugin = reshard.LightningCheckpointIO(storage_options=s3.options)
     plugin.save_checkpoint({"epoch": 2}, s3.url("last.ckpt"))
     assert torch.load(io.BytesIO(s3.fs.cat(s3.url("last.ckpt")))) == {"epoch": 2}
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        {},
+        {"save_top_k": -1, "every_n_train_steps": 3},
+        {"save_top_k": 0, "save_last": True},
+        {"monitor": "score", "save_top_k": 2, "save_last": True},
+        {"monitor": "score", "mode": "max", "save_last": "link"},
+        {"filename": "same", "monitor": "score", "save_top_k": 2},
+        {"filename": "same", "enable_version_counter": False, "save_last": True},
+        {"filename": "{epoch}/{loss:.1f}", "monitor": "score", "save_weights_only": True},
+    ],
+    ids=str,
+)
+def test_each_mode_keeps_what_it_keeps_without_the_plugin(tmp_path, monkeypatch, keep):
+    kept = []
+    for plugin in (False, True):
+        (tmp_path / "run").mkdir()
+        monkeypatch.chdir(tmp_path / "run")
+        _fit("c", 2, 0, plugin, keep=keep)
+        _fit("c", 4, 1, plugin, "last" if keep.get("save_last") else None, keep)
+        read = reshard.LightningCheckpointIO().load_checkpoint if plugin else torch.load
+        kept.append({path: read(path) for path in Path("c").rglob("*.ckpt")})
+        (tmp_path / "run").rename(tmp_path / str(plugin))
+    assert kept[0]
+    _assert_same(*kept)
+
+
+class Stage(enum.Enum):
+    WARM = 1
+
+
+def _objects():
+    return {
+        "module": nn.Sequential(nn.Linear(2, 2), nn.Tanh()),
+        "loss": nn.CrossEntropyLoss(),
+        "class": nn.ReLU,
+        "hydra": OmegaConf.create({"width": 4, "head": {"width": "${width}", "sizes": [1, 2]}}),
+        "enum keys": {Stage.WARM: torch.ones(2)},
+        "dict subclass": AttributeDict(mean=torch.ones(2)),
+        "parameter": nn.Parameter(torch.ones(2)),
+        "tuple": (1, torch.ones(2), [2]),
+        "compiled names": {"net._orig_mod.weight": torch.ones(2), "module.bias": torch.ones(1)},
+        "numpy": np.arange(3),
+        "namespace": argparse.Namespace(lr=0.1),
+        "sparse": torch.eye(2).to_sparse(),
+    }
+
+
+@pytest.mark.parametrize("is_file", [False, True])
+@pytest.mark.parametrize("name", _objects())
+def test_a_trusted_checkpoint_comes_back_as_it_was(tmp_path, name, is_file):
+    saved = {"state_dict": tinylm.build().state_dict(), "more": {"it": _objects()[name]}}
+    plugin, path = reshard.LightningCheckpointIO(), tmp_path / "a.ckpt"
+    (torch.save if is_file else plugin.save_checkpoint)(saved, path)
+    assert path.is_file() == (is_file or name == "sparse")
+    _assert_same(found := plugin.load_checkpoint(path, weights_only=False), saved)
+    assert found["state_dict"]._metadata == saved["state_dict"]._metadata
+
+
+class Bomb:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+@pytest.mark.parametrize("weights_only", [None, True])
+@pytest.mark.parametrize("is_file", [False, True])
+def test_without_trust_no_code_runs_and_no_module_becomes_a_dict(tmp_path, is_file, weights_only):
+    plugin = reshard.LightningCheckpointIO()
+    write = torch.save if is_file else plugin.save_checkpoint
+    for name, value in {"bomb": Bomb(tmp_path / "ran"), "module": nn.Linear(2, 2)}.items():
+        write({"it": value}, tmp_path / name)
+        with pytest.raises(reshard.UnsupportedError, match="If you trust"):
+            plugin.load_checkpoint(tmp_path / name, weights_only=weights_only)
+    assert not (tmp_path / "ran").exists()
+    with torch.serialization.safe_globals([nn.Linear]):
+        allowing = reshard.LightningCheckpointIO(allow=[nn.Linear])
+        for one in (allowing, plugin):
+            assert type(one.load_checkpoint(tmp_path / "module")["it"]) is nn.Linear
+    assert type(allowing.load_checkpoint(tmp_path / "module")["it"]) is nn.Linear
+    write(plain := {"args": argparse.Namespace(lr=0.1), "order": np.arange(3)}, tmp_path / "plain")
+    _assert_same(plugin.load_checkpoint(tmp_path / "plain", weights_only=weights_only), plain)
+
+
+def test_a_damaged_file_is_refused(tmp_path):
+    torch.save({"state_dict": {"w": torch.full([99], 3.0)}}, path := tmp_path / "a.ckpt")
+    stored.flip(path, path.read_bytes().index(np.full(9, 3, np.float32).tobytes()))
+    with pytest.raises(reshard.DamageError):
+        reshard.LightningCheckpointIO().load_checkpoint(path, weights_only=False)
+
+
+@pytest.mark.parametrize("name", ["module", "hydra"])
+def test_objects_among_the_hyperparameters(tmp_path, name):
+    extra, trust = _objects()[name], {"weights_only": False}
+    straight = _fit(tmp_path / "straight", 2, 0, False, extra=extra)
+    first = _fit(tmp_path, 1, 0, True, extra=extra)
+    second = _fit(tmp_path, 2, 1, True, "last", extra=extra, **trust)
+    assert first.losses + second.losses == straight.losses
+    plugin = reshard.LightningCheckpointIO()
+    found = plugin.load_from_checkpoint(Module, tmp_path / "last.ckpt", seed=5, **trust)
+    _assert_same(found.state_dict(), straight.state_dict())
+    _assert_same(dict(found.hparams), {"seed": 5, "extra": extra})
+
+
+def test_saving_in_the_background_to_a_slow_disk(tmp_path, monkeypatch):
+    straight, sync, slowed = _fit(tmp_path / "straight", 4, 0, False), os.fsync, []
+
+    def slow(file):
+        if threading.current_thread() is not threading.main_thread():
+            slowed.append(time.sleep(0.01))
+        sync(file)
+
+    monkeypatch.setattr(os, "fsync", slow)
+    plugin = AsyncCheckpointIO(reshard.LightningCheckpointIO())
+    first = _fit(run := tmp_path / "run", 3, 0, plugin, keep={"save_last": True})
+    assert slowed and all(reshard.verify(path).ok for path in run.iterdir())
+    assert first.losses + _fit(run, 4, 1, True, "last").losses == straight.losses
+
+
+def test_another_number_of_devices(tmp_path):
+    two, losses = {"devices": 2, "strategy": "ddp_fork_find_unused_parameters_true"}, []
+    for plugin in (False, True):
+        _fit(folder := tmp_path / str(plugin), 2, 0, plugin, keep={"save_last": True}, trainer=two)
+        losses.append(_fit(folder, 3, 1, plugin, "last").losses)
+    assert losses[0] == losses[1] and len(losses[0]) == 2
+
+
+def test_fabric(tmp_path):
+    def state(seed):
+        model = tinylm.build(seed)
+        model, optimizer = fabric.setup(model, tinylm.adamw(model))
+        return {"model": model, "optimizer": optimizer, "step": seed}
+
+    fabric = lightning.Fabric(accelerator="cpu", plugins=[reshard.LightningCheckpointIO()])
+    saved, live = state(0), state(1)
+    tinylm.train(saved["model"], saved["optimizer"], range(2))
+    fabric.save(path := tmp_path / "a.ckpt", saved | {"note": "rest"})
+    assert path.is_dir() and fabric.load(path, live) == {"note": "rest"} and live["step"] == 0
+    for name in ("model", "optimizer"):
+        _assert_same(live[name].state_dict(), saved[name].state_dict())
+
+
+def test_the_trainer_of_pytorch_lightning_takes_the_plugin():
+    plugin = reshard.LightningCheckpointIO()
+    assert pytorch_lightning.Trainer(plugins=[plugin], **_QUIET).strategy.checkpoint_io is plugin

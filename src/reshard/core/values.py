@@ -86,6 +86,13 @@ class Elsewhere:
     """In the `RankValues` that one rank is saving: an item that another rank has."""
 
 
+@dataclass(frozen=True, eq=False)
+class Whole:
+    """A value that stays in one piece, as one pickle, whatever lies inside it."""
+
+    value: Any
+
+
 class Deferred:
     """A value that is read from its file only when it is asked for."""
 

@@ -179,7 +179,8 @@ def _tensor(name: str, tensor: LazyTensor, tied_to: str | None) -> dict[str, Any
 
 def _value(name: str, value: object) -> dict[str, Any]:
     kinds = {Deferred: "unreadable", RankValues: "per-rank"}
-    kind = value.name if isinstance(value, Opaque) else kinds.get(type(value), type(value).__name__)
+    kind = next((word for cls, word in kinds.items() if isinstance(value, cls)), None)
+    kind = kind or (value.name if isinstance(value, Opaque) else type(value).__name__)
     is_short = type(value) is str and len(value) <= _LONGEST_TEXT
     is_number = type(value) in (bool, int) or (type(value) is float and value - value == 0)
     return {"name": name, "type": kind, "value": value if is_short or is_number else None}

@@ -20,7 +20,7 @@ from reshard.core.arrays import Array
 from reshard.core.boxes import Shape, row_major
 from reshard.core.errors import ReshardError, UnsupportedError
 from reshard.core.lazy import LazyTensor
-from reshard.core.values import Deferred, Opaque, RankValues, Size, TorchConstant
+from reshard.core.values import Deferred, Opaque, RankValues, Size, TorchConstant, Whole
 
 PROTOCOL_2 = pickle.PROTO + b"\2"
 # Other dtypes are younger than typed storages, and lie in an untyped one.
@@ -155,6 +155,8 @@ class _Pickler(pickle._Pickler):
             self.write(self.get(self.memo[id(obj)][0]))
         elif kind in _SAVERS:
             _SAVERS[kind](self, obj)
+        elif isinstance(obj, Deferred):
+            self.save(obj.value())
         elif torch_bridge.is_tensor(obj):
             self._save_torch_tensor(obj)
         else:
@@ -252,6 +254,6 @@ _SAVERS: dict[type, Any] = {
     lazy.Spread: _Pickler._save_lazy,
     Opaque: _Pickler._save_record,
     Reference: _Pickler._save_reference,
-    Deferred: lambda pickler, value: pickler.save(value.value()),
+    Whole: lambda pickler, whole: pickler.save(whole.value),
     RankValues: lambda pickler, values: pickler.save(list(values)),
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from math import prod
 from typing import Any
@@ -67,17 +67,18 @@ class IndexedItems:
         source = self.folder / found.files[file][0]
         return Record(source, start + head, size, None, running, found.block)  # type: ignore[arg-type]
 
-    def value(self, number: int, label: str) -> Any:
+    def archive(self, number: int, label: str) -> Source:
+        """The bytes of a value, as torch.save writes them."""
         row = self.contents.table[number].item()
         record = self.record(row)
         record.source.require(record.start, record.start + record.length, label)
         name = f"{record.source} ({printable(label)})"
         if record.length > _SMALL_BYTES:
-            return torch_save.read_tree(_Checked(record, label, name))
+            return _Checked(record, label, name)
         start, run = self._run(row[5], record.source) if record.source.remote else (0, b"")
         if start <= record.start and record.start + record.length <= start + len(run):
             record.source, record.start = Bytes(run, record.source), record.start - start
-        return torch_save.read_tree(Bytes(record.read_all(label), name))
+        return Bytes(record.read_all(label), name)
 
     def _run(self, file: int, source: Source) -> tuple[int, bytes]:
         """The bytes in which a file's values lie, if they are few."""
@@ -89,6 +90,16 @@ class IndexedItems:
             few = 0 <= start < stop <= min(start + _SMALL_BYTES, source.size())
             self._runs[file] = start, source.read(start, stop) if few else b""
         return self._runs[file]
+
+
+class Pickle(Deferred):
+    """A stored value, whose bytes can also be had as they are."""
+
+    __slots__ = ("source",)
+
+    def __init__(self, source: Callable[[], Source], nbytes: int) -> None:
+        super().__init__(lambda: torch_save.read_tree(source()), nbytes)
+        self.source = source
 
 
 class _Checked(Source):
@@ -202,7 +213,7 @@ def _leaf(items: IndexedItems, node: Node, label: str, tensors: dict[tuple, Lazy
     if node.stop - node.start != prod(node.shape):
         raise ValueError("a value has the wrong number of items")
     sizes = enumerate(table["size"][node.start : node.stop].tolist(), node.start)
-    values = [Deferred(partial(items.value, row, label), size) for row, size in sizes]
+    values = [Pickle(partial(items.archive, row, label), size) for row, size in sizes]
     return RankValues(values) if node.kind == "ranks" else values[0]
 
 

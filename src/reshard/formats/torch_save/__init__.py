@@ -84,3 +84,13 @@ def _index(place: Place, value: object, fingerprint: int, format: str) -> Index:
     )
     problems = (Finding(error, tuple(hollow)),) if hollow else ()
     return Index(value, format, str(place), fingerprint=fingerprint, problems=problems)
+
+
+def holds_live_objects(source: Source) -> bool:
+    """Whether it has a pickled module or the like, which is read as the state that it holds."""
+    with parsing(source, "torch.save file"):
+        if source.head(_START_BYTES).startswith(zip_reader.SIGNATURE):
+            value = containers.read_zip(zip_reader.Archive(source, 0, source.size()))[0]
+        else:
+            value = containers.read_legacy(source, 0, source.size())[0]
+        return simplified(value, source) is not value
