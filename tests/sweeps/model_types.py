@@ -5,6 +5,7 @@
 Each check is exact, or refused with a ReshardError, or wrong. The exit status is 1 if any is wrong.
 """
 
+import copy
 import os
 import shutil
 import signal
@@ -50,7 +51,7 @@ def tiny(name, folder):
             with torch.device("meta"):
                 hollow = cls(config)
             if sum(t.numel() for t in (*hollow.parameters(), *hollow.buffers())) <= MOST_ELEMENTS:
-                model = scrambled(cls(config), 0)
+                model = scrambled(cls(copy.deepcopy(config)), 0)
                 shutil.rmtree(folder, ignore_errors=True)
                 model.save_pretrained(folder)
                 assert_same(cls.from_pretrained(folder).state_dict(), model.state_dict())
@@ -61,7 +62,7 @@ def tiny(name, folder):
 
 
 def load(model, work):
-    fresh = scrambled(type(model)(model.config), 1)
+    fresh = scrambled(copy.deepcopy(model), 1)
     reshard.load(work / "hf", fresh)
     assert_same(fresh.state_dict(), model.state_dict())
 

@@ -74,7 +74,7 @@ def test_each_rank_reads_its_own_experts(ranks, tmp_path, layout, device, shared
 
 def _load_stage(folder):
     model, truth = build(seed=1, tie_word_embeddings=True), build(tie_word_embeddings=True)
-    model.model.layers[1 - dist.get_rank()] = None
+    model.model.layers[0 if dist.get_rank() else 1] = None
     if dist.get_rank():
         model.model.embed_tokens = None
     else:
@@ -100,7 +100,7 @@ def _load_fsdp1(folder):
 @pytest.mark.parametrize("check", [_load_stage, _load_fsdp1])
 def test_other_layouts(ranks, tmp_path, check):
     build(tie_word_embeddings=True).save_pretrained(tmp_path)
-    assert ranks(2).run(check, tmp_path) == [[], []]
+    assert ranks(3).run(check, tmp_path) == [[]] * 3
 
 
 def _state(seed=0, kind=torch.optim.AdamW, layout=lambda model: model):

@@ -274,8 +274,35 @@ def test_a_release_that_moves_the_private_api(moe, monkeypatch, tmp_path):
     reshard.save(tmp_path / "later", other := build(seed=2))
     reshard.load(tmp_path / "later", moe)
     assert_same(moe.state_dict(), other.state_dict())
-    with pytest.raises(reshard.UnsupportedError, match="private API may have moved"):
+    with pytest.raises(reshard.MismatchError, match="rename_source_key"):
         reshard.convert(tmp_path / "later", tmp_path / "out", to="hf")
+
+
+def test_a_save_loads_after_transformers_has_renamed_a_module(monkeypatch, tmp_path):
+    reshard.save(tmp_path, old := build("LlamaForCausalLM"))
+    new = build("LlamaForCausalLM", 1)
+    new.model.final = new.model._modules.pop("norm")
+    rule = transformers.core_model_loading.WeightRenaming(r"model\.norm", "model.final")
+    rules = {"llama": [rule], "legacy": []}.get
+    monkeypatch.setattr(transformers.conversion_mapping, "get_checkpoint_conversion_mapping", rules)
+    reshard.load(tmp_path, new)
+    assert torch.equal(new.model.final.weight, old.model.norm.weight)
+
+
+class _WithValueHead(transformers.MixtralForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        self.value = nn.Linear(config.hidden_size, 1)
+
+
+def test_a_class_of_the_users_own_speaks_for_itself(tmp_path):
+    config = build("MixtralForCausalLM").config
+    model, fresh = _WithValueHead(config), _WithValueHead(config)
+    model.save_pretrained(tmp_path / "hf")
+    reshard.load(tmp_path / "hf", fresh)
+    assert_same(fresh.state_dict(), model.state_dict())
+    reshard.convert(fresh, tmp_path / "out", to="hf")
+    assert_same(in_folder(tmp_path / "out"), in_folder(tmp_path / "hf"))
 
 
 def test_saving_draws_no_random_number(tmp_path):
@@ -318,6 +345,17 @@ def test_a_folder_is_checked_against_its_own_weights(moe, tmp_path):
     assert_same(in_folder(tmp_path / "copy"), in_folder(tmp_path / "hf"))
     with pytest.raises(reshard.MismatchError, match=EXPERT.format(3)):
         reshard.convert(tmp_path / "hf", tmp_path / "out", to="hf", drop=EXPERT.format(3))
+
+
+def test_a_folder_that_does_not_fit_its_own_config_is_not_copied(moe, tmp_path):
+    folder, out = tmp_path / "hf", tmp_path / "out"
+    _rewrite(folder, lambda found: found | {"pooler.weight": torch.ones(2)})
+    reshard.convert(folder, tmp_path / "copy", to="hf")
+    _rewrite(folder, lambda f: {name: f[name] for name in f if name != EXPERT.format(3)})
+    with pytest.raises(reshard.MismatchError, match=EXPERT.format(3)):
+        reshard.convert(folder, out, to="hf")
+    said = process("convert", folder, out, "--to", "hf", prelude=NO_TORCH, status=2)
+    assert EXPERT.format(3) in said.err
 
 
 def test_a_config_with_code_of_its_own_runs_none(moe, tmp_path):

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from reshard.core.errors import ReshardError
+from reshard.core.errors import MismatchError, ReshardError, listing
 from reshard.core.lazy import LazyTensor
 from reshard.formats import hugging_face
 from reshard.formats.hugging_face import files, writer
@@ -78,21 +78,32 @@ class Export:
         if not is_hf or writer.holds_adapter(self.side, weights):
             return writer.plan(weights, self.side, shard_bytes, cast)
         where, said = self.source.index.where, evidence.of(weights)
-        if said.host and all(is_within(name, said.host) for name in weights):
+        if outside := [name for name in weights if not is_within(name, said.host)]:
+            raise MismatchError(
+                f"the model that the config describes is {said.host}, and other weights lie "
+                f"beside it: {listing(outside)}.",
+                'Leave them out with drop= (--drop), or keep them with spelling="stored".',
+                where,
+            )
+        if said.host:
             table = {name: inside(name, said.host) for name in weights}
             weights = renaming.applied(table, weights, where)
         architecture = Architecture(where, self.config, records.of(weights, where))
-        fit = checking.require_fit(architecture, weights, self._beside)
+        fit = checking.require_fit(architecture, weights, self._base())
         bare = replace(evidence.of(weights), architecture="").on(weights)  # the config says it
         folder = writer.plan(bare, self.side, shard_bytes, cast, fit.ties)
         return replace(folder, notes=[*fit.notes, *folder.notes])
 
-    def _beside(self) -> Mapping[str, LazyTensor] | None:
-        folder = configs.holder(self._folders) or self.place
-        with suppress(ReshardError):  # such as pointers of Git LFS
-            index = hugging_face.read(folder) if folder.kind() == "folder" else None
-            return index.tree if index else None
-        return None
+    def _base(self) -> checking.Base:
+        folder = configs.holder(self._folders) or (None if self._record.config else self.place)
+
+        def weights() -> Mapping[str, LazyTensor] | None:
+            with suppress(ReshardError):  # such as pointers of Git LFS
+                index = hugging_face.read(folder) if folder and folder.kind() == "folder" else None
+                return index.tree if index else None
+            return None
+
+        return checking.Base(weights, str(folder) in map(str, configs.around(self.source.place)))
 
 
 def _json(config: Config) -> bytes:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -73,6 +74,16 @@ class Architecture:
         if self.recorded:
             return self.recorded[0].inverse().on(shapes)
         return self.rules(shapes).to_memory(shapes)
+
+    def to_live(self, shapes: Shapes) -> Translation:
+        """Another release of transformers may have other names in memory, but not on disk."""
+        rules = self.rules(shapes)
+        found = [rules.to_memory(shapes, convert=False)]
+        if self.record.rules and rules.misfit(found[0]).missing:
+            with suppress(MismatchError, UnsupportedError):
+                to_disk = self.record.unpacked(self.where)[0].on(shapes)
+                found.append(to_disk.then(rules.to_memory(to_disk.shapes)))
+        return min(found, key=lambda one: len(rules.misfit(one).missing))
 
 
 def _differing(own: Config, other: Config, lacking: bool) -> list[str]:

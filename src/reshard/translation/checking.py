@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from reshard.core import lazy
@@ -12,7 +11,8 @@ from reshard.core.lazy import LazyTensor
 from reshard.naming import evidence
 from reshard.translation import spellings
 from reshard.translation.architecture import Architecture
-from reshard.translation.fitting import Misfit
+from reshard.translation.edits import Shapes
+from reshard.translation.fitting import Misfit, gaps
 from reshard.translation.respelling import shapes_of
 from reshard.translation.transformers_rules import Unavailable
 
@@ -30,20 +30,30 @@ class Fit:
     notes: list[str]
 
 
-def require_fit(
-    architecture: Architecture, weights: Weights, beside: Callable[[], Weights | None]
-) -> Fit:
-    """`beside` gives the weights that lie beside the config, if any do."""
+@dataclass(frozen=True)
+class Base:
+    """The folder that the config comes from."""
+
+    #: Reads its weights, if it has any.
+    weights: Callable[[], Weights | None]
+    #: Whether they are the ones that are exported, and so prove little.
+    is_source: bool
+
+
+def require_fit(architecture: Architecture, weights: Weights, base: Base) -> Fit:
     config, where = architecture.config, architecture.where
     if not any(map(config.get, _NAMING)):
         return Fit({}, [])
-    misfit = next(_verdicts(architecture, weights, beside), None)
+    silent: list[Unavailable] = []
+    misfit = next(_verdicts(architecture, weights, base, silent), None)
     if misfit is None and "auto_map" in config:
         return Fit({}, ["The config has code of its own, so the weights were not checked."])
     if misfit is None:
         raise MismatchError(
-            "nothing is at hand to check the weights against their config: transformers is not "
-            "installed or cannot show what it needs, and no weights lie beside it.",
+            [
+                "nothing is at hand to check the weights against their config.",
+                *(error.cause for error in silent),
+            ],
             ["Name a folder that has the config and its weights (--config-from).", _ON_PURPOSE],
             where,
         )
@@ -64,7 +74,7 @@ def require_fit(
 
 
 def _verdicts(
-    architecture: Architecture, weights: Weights, beside: Callable[[], Weights | None]
+    architecture: Architecture, weights: Weights, base: Base, silent: list[Unavailable]
 ) -> Iterator[Misfit]:
     """Of those who know what the config needs, the surest first, and the cheapest among equals."""
     config, shapes, as_saved, as_base = architecture.config, shapes_of(weights), None, None
@@ -73,15 +83,21 @@ def _verdicts(
         as_saved = _less_copies(Misfit.of(shapes, to_disk.shapes, to_disk.ties, optional), weights)
         if not architecture.unlike_the_saved():
             yield as_saved
-    if (base := beside()) is not None:
-        said = evidence.of(base)
-        wanted = shapes_of({**base, **said.implied(base)})
-        if not (as_base := _less_copies(Misfit.of(shapes, wanted, said.ties), weights)):
+    if beside := base.weights():
+        said = evidence.of(beside)
+        wanted = dict(shapes_of({**beside, **said.implied(beside)}))
+        wanted |= dict.fromkeys(gaps(name for name in wanted if ".experts." in name), ())
+        as_base = _less_copies(Misfit.of(shapes, wanted, said.ties), weights)
+        if not (as_base or base.is_source):
             yield as_base
     if "quantization_config" not in config:  # transformers would build it unquantised
-        with suppress(Unavailable):
-            rules = architecture.rules(shapes)
-            misfit = _less_copies(rules.misfit(rules.to_memory(shapes)), weights)
+        try:
+            misfit = _less_copies(_as_transformers(architecture, shapes), weights)
+        except Unavailable as error:
+            silent.append(error)
+        else:
+            # A published folder may hold more than its class takes, such as BERT's pooler.
+            misfit = replace(misfit, foreign=[n for n in misfit.foreign if n not in (beside or ())])
             if not (misfit and "auto_map" in config):
                 yield misfit
         for one in spellings.SPELLINGS.values():
@@ -93,6 +109,11 @@ def _verdicts(
         yield as_saved
     if as_base is not None:
         yield as_base
+
+
+def _as_transformers(architecture: Architecture, shapes: Shapes) -> Misfit:
+    rules = architecture.rules(shapes)
+    return rules.misfit(rules.to_memory(shapes))
 
 
 def _less_copies(misfit: Misfit, weights: Weights) -> Misfit:

@@ -63,7 +63,7 @@ class Translator:
                 continue
             if match.pairs and _is_better(match, best, search, hosts):
                 best = match
-            if best and not _faults(best, search, hosts)[0]:
+            if not _faults(match, search, hosts)[0]:
                 return best
         # Without transformers' rules, a load goes on if it has nothing that they could place.
         is_stuck = not as_stored or (as_stored.rest and _faults(as_stored, search, hosts)[0])

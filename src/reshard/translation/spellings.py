@@ -71,7 +71,7 @@ def choose(architecture: Architecture, shapes: Shapes, result: str, source: str 
     """`source` is the user's word, which goes before that of the files, and that before names."""
     source = source or _spelling_of(architecture, shapes, result)
     if source == result == TRANSFORMERS and architecture.live:
-        return Chosen(source, result, architecture.live.to_memory(shapes, convert=False))
+        return Chosen(source, result, architecture.to_live(shapes))
     if source == result:
         return Chosen(source, result, Translation.of(shapes))
     first = SPELLINGS[source].to_hf(architecture, shapes)

@@ -261,6 +261,7 @@ def _twin(cls: Any, config: str) -> Rules:
         import torch
 
         settings = cls.config_class.from_dict(json.loads(config, object_hook=_harmless))
+        settings._attn_implementation = "eager"
         creation = import_module("transformers.initialization").meta_device_safe_creation_ops
         with torch.device("meta"), creation():
             model = cls(settings)

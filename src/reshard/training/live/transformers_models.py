@@ -46,11 +46,12 @@ def described(weights: Weights, said: Evidence) -> Evidence:
         return said
     host = found[0]
     model = next(one for one in weights.models if host.name in _outermost(one))
-    module, record = model.modules[host.name], Record(TRANSFORMERS)
-    with suppress(ReshardError):  # the save is whole without them, and an export asks again
+    module, record = model.modules[host.name], Record()
+    # The save is whole without these. Where the API is not there, the names will have to tell.
+    with suppress(Unavailable):
         config, generation = transformers_rules.configs_of(module, _dtype(model, host.name))
-        record = Record(TRANSFORMERS, config=config, generation=generation)
-        record = replace(record, rules=_recorded(module, host, config))
+        record = Record(config=config, generation=generation)
+        record = replace(record, spelling=TRANSFORMERS, rules=_recorded(module, host, config))
     return replace(said, architecture=record.text(), host=host.name)
 
 
@@ -90,10 +91,19 @@ def _recorded(module: nn.Module, host: Host, config: records.Config) -> str:
     key = config, host.shapes, transformers_rules.used_rules(module)
     if _RECORDED.get(module, (None,))[0] != key:
         rules = Rules.of_twin(module, config) or host.rules()
-        to_disk = rules.to_disk(module)
-        optional = [to_disk.renames[name] for name in rules.optional if name in to_disk.renames]
-        _RECORDED[module] = key, records.packed(to_disk, sorted(optional))
+        _RECORDED[module] = key, _packed(rules, module)
     return _RECORDED[module][1]
+
+
+def _packed(rules: Rules, module: nn.Module) -> str:
+    try:
+        to_disk = rules.to_disk(module)
+    except Unavailable:
+        raise
+    except ReshardError:  # a rule that is no index edit, which an export will ask for and refuse
+        return ""
+    optional = [to_disk.renames[name] for name in rules.optional if name in to_disk.renames]
+    return records.packed(to_disk, sorted(optional))
 
 
 def _rules(model: Model, host: str, shapes: Shapes) -> Rules:
