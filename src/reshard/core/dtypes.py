@@ -70,6 +70,13 @@ def narrows(source: np.dtype, target: np.dtype) -> bool:
     return b.nmant < a.nmant or float(b.max) < float(a.max) or b.minexp > a.minexp
 
 
+@cache
+def can_underflow(source: np.dtype, target: np.dtype) -> bool:
+    """Whether a cast can turn a normal number into zero, as to float16 and not to bfloat16."""
+    are_floats = is_float(source) and is_float(target)
+    return are_floats and ml_dtypes.finfo(target).minexp > ml_dtypes.finfo(source).minexp
+
+
 def as_bits(array: np.ndarray) -> np.ndarray:
     """A view whose elements copy and compare as bit patterns, NaNs included."""
     size = array.dtype.itemsize

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import permutations
 from math import prod
 from typing import Any
 
@@ -14,8 +16,6 @@ from reshard.core.errors import MismatchError, count, parsing
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred, Opaque, RankValues
 
-#: Per-parameter state that is one number whatever the parameter's shape.
-SCALAR_STATE = frozenset({"step", "mu_product", "eta", "mu"})
 #: The keys of a group that list its members and are not settings.
 MEMBER_KEYS = ("params", "param_names")
 
@@ -44,6 +44,12 @@ class StoredOptimizer:
         """Stock DCP keeps the state of all pipeline stages, and each group setting of only one."""
         listed = {key for group in self.groups for key in group.get("params", self.state)}
         return any(values and key not in listed for key, values in self.state.items())
+
+    @cached_property
+    def vectors(self) -> set[Any]:
+        """The kinds of state that are a matrix for no parameter."""
+        found = [pair for values in self.state.values() for pair in values.items()]
+        return {k for k, _ in found} - {k for k, v in found if getattr(v, "ndim", 0) > 1}
 
     def rekeyed(self, keys: Mapping[Any, Any]) -> StoredOptimizer:
         """With each parameter under its new key. Those that `keys` lacks are dropped."""
@@ -74,6 +80,14 @@ def unboxed(state: Mapping[Any, Any]) -> Any:
     return state[""] if state.keys() == {""} else state
 
 
+def is_count(key: object, shape: Sequence[int]) -> bool:
+    """Whether state is the one number that torch's `load_state_dict` knows by name and never casts.
+
+    Its shape cannot tell it from the state of a parameter, or a slice of one, with one element.
+    """
+    return key == "step" and prod(shape) == 1
+
+
 def settings(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in MEMBER_KEYS}
 
@@ -97,6 +111,26 @@ def find(node: object, path: tree.Path = ()) -> Iterator[tree.Path]:
     for key, child in tree.children(node):
         if tree.is_container(child):
             yield from find(child, (*path, key))
+
+
+def state_in(root: object) -> Iterator[LazyTensor]:
+    """The tensors of every optimizer in a tree, also of one that is flattened or has no groups.
+
+    Such a one shows by its `state`: each name there has the same kinds, some of one matrix's shape.
+    """
+    for path in find(root):
+        yield from (tensor for _, tensor in tree.tensors(tree.get(root, path)))
+    tables: dict[str, dict[str, dict[str, LazyTensor]]] = {}
+    for path, tensor in tree.tensors(root):
+        holder, _, rest = f".{tree.dotted(path)}".rpartition(".state.")
+        name, _, kind = rest.rpartition(".")
+        if name and not rest.startswith("."):
+            tables.setdefault(holder, {}).setdefault(name, {})[kind] = tensor
+    for table in tables.values():
+        matrices = ([one.shape for one in own.values() if one.ndim > 1] for own in table.values())
+        has_moments = any(len(set(shapes)) < len(shapes) for shapes in matrices)
+        if has_moments and len({frozenset(own) for own in table.values()}) == 1:
+            yield from (tensor for own in table.values() for tensor in own.values())
 
 
 def read(node: dict, where: str) -> StoredOptimizer:
@@ -197,29 +231,35 @@ def stated_names(stored: StoredOptimizer, given: Any = None) -> dict[Any, str] |
     return dict(zip(ids, names))
 
 
-def misfit_of(values: Mapping[Any, Any], shape: Shape | None) -> Any | None:
-    """A key of one parameter's state that shows it to belong to a parameter of another shape.
+def misfit_of(stored: StoredOptimizer, key: Any, shape: Shape | None, total: int = 0) -> Any | None:
+    """A kind of state under `key` that shows it to belong to a parameter of another shape.
 
     What can be made of the parameter's shape is no such sign, and neither is anything beside a
-    tensor of the right shape (a quantisation map) or beside an object (a low-rank projector).
+    tensor of the right shape (a quantisation map), an object (a projector), two factors of low rank
+    or a vector of the `total` size of all parameters (L-BFGS's direction).
     """
+    values = stored.state.get(key, {})
     sized = {
-        key: value.shape
-        for key, value in values.items()
-        if isinstance(value, LazyTensor) and value.shape and key not in SCALAR_STATE
+        kind: value.shape
+        for kind, value in values.items()
+        if isinstance(value, LazyTensor) and value.shape and not is_count(kind, value.shape)
     }
-    # LBFGS keeps the state of all parameters under the first.
     is_nested = any(tree.is_container(v) or isinstance(v, Opaque) for v in values.values())
-    if shape is None or shape in sized.values() or is_nested or "func_evals" in values:
+    if shape is None or is_nested or {shape, (total,)} & set(sized.values()):
         return None
-    factored = len(set(sized.values())) > 1 or any("row" in str(key) for key in sized)
-    factors = [shape[:-1], shape[:-2] + shape[-1:]] if factored and len(shape) > 1 else []
+    matrices = [got for got in sized.values() if len(got) == 2 and min(got) > 1]
+    products = ((a[0], b[1]) for a, b in permutations(set(matrices), 2) if a[1] == b[0])
+    if sorted(shape) in map(sorted, products):
+        return None
 
-    def fits(got: Shape) -> bool:
+    def fits(kind: Any, got: Shape) -> bool:
         is_reduced = len(got) == len(shape) and all(a in (1, b) for a, b in zip(got, shape))
         is_square = (
             len(got) == 2 and got[0] == got[1] and got[0] in shape and len(sized) == len(shape)
         )
-        return is_reduced or is_square or got in factors or got == (prod(shape),)
+        # The row and the column of a square matrix look just like the two moments of a vector.
+        is_factored = len(set(sized.values())) > 1 or (len(sized) > 1 and kind in stored.vectors)
+        is_factor = is_factored and len(shape) > 1 and got in (shape[:-1], shape[:-2] + shape[-1:])
+        return is_reduced or is_square or is_factor or got == (prod(shape),)
 
-    return next((key for key, got in sized.items() if not fits(got)), None)
+    return next((kind for kind, got in sized.items() if not fits(kind, got)), None)

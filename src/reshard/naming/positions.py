@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 from reshard.core.boxes import Shape
@@ -101,9 +102,10 @@ def _in_order(
 
 
 def misfit(stored: StoredOptimizer, keys: Keys, shapes: Mapping[str, Shape | None]) -> str | None:
+    total = sum(prod(shape or ()) for shape in shapes.values())
     for key, name in keys.items():
         values = stored.state.get(key, {})
-        if (kind := optimizers.misfit_of(values, shapes[name])) is not None:
+        if (kind := optimizers.misfit_of(stored, key, shapes[name], total)) is not None:
             whose = f"{name} has" if key == name else f"id {key} would be {name}, of"
             return f"{whose} shape {shapes[name]}, but its {kind} has shape {values[kind].shape}"
     return None
@@ -150,8 +152,8 @@ def swapped(
     for shape, names in alike.items():
         one = sorted(names, key=lambda name: (first[name], second[name]))
         other = sorted(names, key=lambda name: (second[name], first[name]))
-        states = (values for values in stored.state.values() if values and one != other)
-        if shape and any(optimizers.misfit_of(values, shape) is None for values in states):
+        states = (key for key, values in stored.state.items() if values and one != other)
+        if shape and any(optimizers.misfit_of(stored, key, shape) is None for key in states):
             found += [a for a, b in zip(one, other) if a != b]
     return found
 

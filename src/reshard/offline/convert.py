@@ -280,10 +280,13 @@ class _Cast:
         self.dtype = dtype
         self._spared: list[str] = []
         self._kept = {id(found[n]) for codes, own in pairs.items() for n in (codes, *own)}
+        self._moments = set() if dtype is None else set(optimizers.state_in(root))
 
     def __call__(self, key: Any, value: Any) -> Any:
         is_weight = isinstance(value, LazyTensor) and not str(key).endswith(names.EXTRA_STATE)
         if self.dtype is None or not is_weight or not dtypes.is_float(value.dtype):
+            return value
+        if value in self._moments:
             return value
         if id(value) not in self._kept:
             return value.astype(self.dtype)

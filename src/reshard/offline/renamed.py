@@ -88,7 +88,7 @@ def _could_step(stored: StoredOptimizer, shapes: Mapping[str, Any], label: str) 
     if not stored.by_name:
         fitting = set(shapes.values())
         return all(
-            any(optimizers.misfit_of(v, s) is None for s in fitting) for v in stored.state.values()
+            any(optimizers.misfit_of(stored, k, s) is None for s in fitting) for k in stored.state
         )
     if label and any(names.is_within(key, label) and key not in shapes for key in stored.members):
         return True

@@ -10,7 +10,7 @@ from reshard.core import lazy
 from reshard.core.equality import all_same
 from reshard.core.errors import MismatchError, listing
 from reshard.core.lazy import LazyTensor
-from reshard.naming.optimizers import MEMBER_KEYS, SCALAR_STATE, StoredOptimizer
+from reshard.naming.optimizers import MEMBER_KEYS, StoredOptimizer, is_count
 from reshard.translation.edits import Translation
 from reshard.translation.terms import Replay, Term
 
@@ -69,10 +69,9 @@ def _piece(
         isinstance(value, LazyTensor) and value.shape == shapes[name]
         for name, value in zip(old, values)
     )
-    if is_shaped and key not in SCALAR_STATE:
+    if is_shaped and not is_count(key, values[0].shape):
         return replays[key](term)
-    is_counter = key in SCALAR_STATE or all(type(v) in (int, bool, str, type(None)) for v in values)
-    if not is_counter:
+    if not all(_is_counter(stored, name, key) for name in old):
         raise MismatchError(
             f"the optimizer's {key} is not shaped like its parameter {old[0]}, and so cannot be "
             "cut or joined with it.",
@@ -82,6 +81,15 @@ def _piece(
     if not _agree(values):
         raise _unlike(stored, new, old, f"differ in their {key}")
     return lazy.untied(values[0]) if isinstance(values[0], LazyTensor) else values[0]
+
+
+def _is_counter(stored: StoredOptimizer, name: str, key: object) -> bool:
+    """A number that another parameter has too follows from the steps, unlike a gradient's norm."""
+    shape = getattr(value := stored.state[name][key], "shape", ())
+    if type(value) in (int, bool, str, type(None)) or is_count(key, shape):
+        return True
+    others = (own[key] for other, own in stored.state.items() if other != name and key in own)
+    return not shape and any(_agree([value, other]) for other in others)
 
 
 def _keeps_places(term: Term) -> bool:

@@ -129,7 +129,8 @@ def _join(ranks: list[StoredOptimizer], model: SavedModel, hints: Sequence[str] 
 
 
 def _is_slice(name: object, value: object) -> bool:
-    return isinstance(value, LazyTensor) and value.ndim > 0 and name not in optimizers.SCALAR_STATE
+    shape = value.shape if isinstance(value, LazyTensor) else ()
+    return bool(shape) and not optimizers.is_count(name, shape)
 
 
 def _concatenated(ranks: Sequence[StoredOptimizer], key: object) -> dict:

@@ -169,7 +169,7 @@ class Merger:
                 for name, value in values.items()
                 if isinstance(value, LazyTensor | Share)
                 and value.shape
-                and name not in optimizers.SCALAR_STATE
+                and not optimizers.is_count(name, value.shape)
             }
             for one in stored
         ]

@@ -25,11 +25,12 @@ from reshard.naming.names import join
 from reshard.offline.checkpoint import Checkpoint
 from reshard.training.layouts.local import Local
 from reshard.training.layouts.tensors import is_distributed, local_of, tie_key
-from reshard.training.live import census, transformers_models
+from reshard.training.live import census, layout_notes, objects, transformers_models
 from reshard.training.live.entries import Entries, Weights
+from reshard.training.live.holders import Holder
 from reshard.training.live.live_optimizers import LiveOptimizer, Parameter
 from reshard.training.live.models import Slot
-from reshard.training.live.per_rank import PerRank, is_stateful
+from reshard.training.live.per_rank import PerRank
 from reshard.training.transport.teams import position_in
 
 
@@ -90,7 +91,10 @@ def capture(entries: Entries, team: Team) -> Captured:
             found[path] = taking.entry(path)
             if path in entries.stateful or path in entries.per_rank:
                 torch.set_rng_state(before)
-    taking.result.tree = _placed(entries.state, (), found)
+    root = _placed(entries.state, (), found)
+    for path in sorted(entries.nested, key=len):
+        root = tree.replaced(root, path, found[path])
+    taking.result.tree = root
     taking.result.unused_shards = entries.declared.unused
     return taking.result
 
@@ -149,7 +153,7 @@ class _Capture:
         if path in entries.tensors:
             return self._slot(entries.tensors[path])
         if path in entries.stateful:
-            return self._value(entries.stateful[path].state_dict(), path)
+            return self._value(_state_of(entries.stateful[path]), path)
         return self._value(
             (entries.per_rank if path in entries.per_rank else entries.values)[path], path
         )
@@ -188,7 +192,8 @@ class _Capture:
         rank, size = self._team.rank, self._team.size
         if marked.group is not None:
             rank, size = position_in(marked.group)
-        value = marked.value.state_dict() if is_stateful(marked.value) else marked.value
+        holder = self._entries.marked.get(path)
+        value = marked.value if holder is None else holder.state_dict()
         if any(is_distributed(leaf) for _, leaf in tree.leaves(value)):
             raise UnsupportedError(
                 f"The PerRank at {dotted(path)!r} holds a distributed tensor.",
@@ -248,7 +253,13 @@ class _Capture:
     def _state(
         self, parameter: Parameter, slot: Slot, state: Mapping[Any, Any], path: Path
     ) -> Iterator[tuple[Any, Any]]:
-        for key, value in state.items():
+        for key, value in layout_notes.noted(state, parameter.tensor).items():
+            if any(objects.holds_trained(leaf) for _, leaf in tree.leaves(value)):
+                raise UnsupportedError(
+                    f"{dotted((*path, key))} holds a module or an optimizer, which a load could "
+                    "only replace with a copy.",
+                    "Keep it in an attribute of the optimizer, where it is filled in place.",
+                )
             if parameter.is_laid_out_alike(key, value):
                 local = slot.carve(value)
             elif slot.is_split and not _is_clear(key, value, slot):
@@ -281,9 +292,8 @@ def _renormed(entries: Entries) -> set[Slot | None]:
 def _is_clear(key: object, value: object, slot: Slot) -> bool:
     """Whether state of a sharded parameter means the same on every rank, or describes itself."""
     tensors = [leaf for _, leaf in tree.leaves(value) if isinstance(leaf, torch.Tensor)]
-    if key in optimizers.SCALAR_STATE or all(tensor.ndim == 0 for tensor in tensors):
-        return True
-    return slot.member is None and slot.declared is None and all(map(is_distributed, tensors))
+    sized = [one for one in tensors if one.ndim and not optimizers.is_count(key, one.shape)]
+    return not sized or (not (slot.member or slot.declared) and all(map(is_distributed, sized)))
 
 
 def _groups(live: LiveOptimizer) -> Iterator[dict[str, Any]]:
@@ -301,11 +311,15 @@ def _on_host(value: object) -> Any:
 
 def _beside_parameters(live: LiveOptimizer) -> Iterator[tuple[Path, Any]]:
     """What some optimizers keep under no parameter: in their state, or next to it."""
-    for key, value in live.loose.items():
-        yield ("state", key), value
-    for key, value in (live.custom or {}).items():
-        if key not in ("state", "param_groups"):
-            yield (key,), value
+    saved = live.holder.state_dict().items()
+    beside = {key: value for key, value in saved if key not in ("state", "param_groups")}
+    beside = layout_notes.noted({"state": live.loose} | beside)
+    yield from ((("state", key), value) for key, value in beside["state"].items())
+    yield from (((key,), value) for key, value in beside.items() if key != "state")
+
+
+def _state_of(holder: Holder) -> Any:
+    return layout_notes.noted(holder.state_dict()) if holder.optimizers else holder.state_dict()
 
 
 def _put(found: dict, name: object, value: object, path: Path) -> None:

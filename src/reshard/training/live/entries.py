@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,10 +11,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from reshard.core import tree
-from reshard.core.errors import UnsupportedError
+from reshard.core.errors import MismatchError, UnsupportedError
 from reshard.core.tree import Path, dotted
 from reshard.naming.names import EXTRA_STATE, join
-from reshard.training.live import hooks, live_optimizers, models
+from reshard.training.live import holders, hooks, live_optimizers, models
+from reshard.training.live.holders import Form, Holder, Scope
 from reshard.training.live.hooks import Hooked
 from reshard.training.live.live_optimizers import LiveOptimizer
 from reshard.training.live.models import Declared, Model, Shards, Slot
@@ -29,6 +30,8 @@ class Weights:
     hooked: list[Hooked] = field(default_factory=list)
     #: A state dict that was given as such, whose extra state is replaced in it.
     mapping: Any = None
+    #: Calls that tell the objects around the modules of a load.
+    after_load: list[Callable[[], object]] = field(default_factory=list)
 
     def items(self) -> Iterator[tuple[str, Any]]:
         """Each name of the state dict, with its `Slot`, its module (extra state) or its value."""
@@ -50,68 +53,128 @@ class Entries:
     optimizers: dict[Path, list[LiveOptimizer]] = field(default_factory=dict)
     tensors: dict[Path, Slot] = field(default_factory=dict)
     per_rank: dict[Path, PerRank] = field(default_factory=dict)
-    stateful: dict[Path, Any] = field(default_factory=dict)
+    #: Any other object that is filled in place.
+    stateful: dict[Path, Holder] = field(default_factory=dict)
+    #: The holder of each `PerRank` value that is filled in place.
+    marked: dict[Path, Holder] = field(default_factory=dict)
     #: Plain values, and containers of nothing but those and tensors.
     values: dict[Path, Any] = field(default_factory=dict)
     given: list[list[Model]] = field(default_factory=list)  # what `model=` holds
     paths: list[Path] = field(default_factory=list)  # all of them, in order
+    #: The entries that lie in another's state: that entry's path, and how its state dict has them.
+    nested: dict[Path, tuple[Path, Form]] = field(default_factory=dict)
 
 
 def describe(state: object, model: object = None, shards: Shards | None = None) -> Entries:
     entries = Entries(state, Declared(shards))
-    optimizers: dict[Path, list[Optimizer]] = {}
-    for path, node in _walk(state, ()):
-        entries.paths.append(path)
-        if modules := _all_of(node, nn.Module):
-            entries.weights[path] = _modules(modules, dotted(path), entries.declared)
-        elif found := _all_of(node, Optimizer):
-            optimizers[path] = found
-        elif _is_state_dict(node):
-            tensors = {name: v for name, v in node.items() if isinstance(v, torch.Tensor)}
-            loose = models.of_tensors(tensors, dotted(path), entries.declared)
-            entries.weights[path] = Weights([loose], mapping=node)
-        elif isinstance(node, torch.Tensor):
-            loose = models.of_tensors({"": node}, dotted(path), entries.declared)
-            entries.tensors[path] = loose.slots[""]
-        elif isinstance(node, PerRank):
-            entries.per_rank[path] = node
-        else:
-            (entries.stateful if is_stateful(node) else entries.values)[path] = node
+    describing = _Describing(entries)
+    describing.add_all(dict(_walk(state, ())))
     if () in entries.values or () in entries.tensors:
         raise UnsupportedError(
             f"The state is a module, or a dict of things to save, not a {type(state).__name__}.",
             'Put it in a dict: {"name": value}.',
         )
-    if optimizers:
-        _name_parameters(entries, optimizers, model)
+    describing.name_parameters(model)
     return entries
 
 
-def _name_parameters(entries: Entries, found: dict[Path, list[Optimizer]], model: object) -> None:
-    owners = {dotted(path): weights.models for path, weights in entries.weights.items()}
-    owners |= {dotted(path): [Model(slots={"": s})] for path, s in entries.tensors.items()}
-    if model is not None:
-        modules = _all_of(model, nn.Module)
-        if not modules:
-            raise UnsupportedError(f"model= takes a module or a list of them, not {model!r:.80}.")
-        entries.given.append([models.describe(one, "", entries.declared) for one in modules])
-        owners = {"": entries.given[0]} | owners
-    for path, optimizers in found.items():
-        if described := live_optimizers.describe(optimizers, owners, dotted(path)):
-            entries.optimizers[path] = described
-        elif len(optimizers) == 1:
-            entries.stateful[path] = optimizers[0]
+class _Describing:
+    def __init__(self, entries: Entries) -> None:
+        self._entries, self._scope = entries, Scope()
+        #: Optimizers, which become entries once the models that name their parameters are known.
+        self._stepping: dict[Path, list[Holder]] = {}
+        self._owner: dict[Path, tuple[Path, Form]] = {}
+
+    def add_all(self, nodes: dict[Path, Any]) -> None:
+        scope, found = self._scope, {}
+        for path, node in nodes.items():
+            found[path] = self._holders(node)
+            scope.objects |= {id(one) for m in _all_of(node, nn.Module) for one in m.modules()}
+            scope.objects |= {at for one in found[path] for at in (id(one.target), *one.asked)}
+        for path, node in nodes.items():
+            if len(held := found[path]) < 2 or all(map(_can_merge, held)):
+                self._add(path, node, held)
+            else:
+                for at, one in enumerate(held):
+                    self._add((*path, at), one.target, [one])
+
+    def _holders(self, node: object) -> list[Holder]:
+        """One for each optimizer of a list, or for any other live object but a module."""
+        value = node.value if isinstance(node, PerRank) else node
+        is_held = holders.is_live(value) and not isinstance(node, nn.Module)
+        return [Holder(one, self._scope) for one in _all_of(node, Optimizer) or [value] * is_held]
+
+    def _add(self, path: Path, node: Any, held: list[Holder]) -> None:
+        entries, entry = self._entries, dotted(path)
+        entries.paths.append(path)
+        if modules := _all_of(node, nn.Module):
+            entries.weights[path] = _modules(modules, entry, entries.declared)
+        elif isinstance(node, PerRank):
+            entries.per_rank[path] = node
+            entries.marked.update(zip([path], held))
+        elif held and (module := held[0].module):
+            entries.weights[path] = weights = _modules([module], entry, entries.declared)
+            weights.after_load.append(held[0].announce)
+        elif held:
+            entries.stateful[path] = held[0]
+            self._open(path, held, path)
+        elif _is_state_dict(node):
+            tensors = {name: v for name, v in node.items() if isinstance(v, torch.Tensor)}
+            loose = models.of_tensors(tensors, entry, entries.declared)
+            entries.weights[path] = Weights([loose], mapping=node)
+        elif isinstance(node, torch.Tensor):
+            entries.tensors[path] = models.of_tensors({"": node}, entry, entries.declared).slots[""]
         else:
-            raise UnsupportedError(
-                f"The optimizers in {dotted(path)!r} have state dicts of their own design, which "
-                "cannot be merged.",
-                "Give each its own key.",
-            )
+            entries.values[path] = node
+
+    def _open(self, path: Path, held: list[Holder], top: Path) -> None:
+        """Make entries of the modules and optimizers in the state of the entry at `top`."""
+        if all(map(live_optimizers.is_standard, held)):
+            self._stepping[path] = held
+        for at, part, holder in held[0].nested():
+            value, inner = part.value, (*path, *at)
+            self._owner[inner] = top, part.form
+            if isinstance(value, nn.Module | PerRank) or holder.module:
+                holder.is_entry, self._entries.nested[inner] = True, self._owner[inner]
+                self._add(inner, value, self._holders(value))
+            else:
+                self._open(inner, [holder], top)
+
+    def name_parameters(self, model: object) -> None:
+        entries = self._entries
+        owners = {dotted(path): weights.models for path, weights in entries.weights.items()}
+        owners |= {dotted(path): [Model(slots={"": s})] for path, s in entries.tensors.items()}
+        if model is not None and self._stepping:
+            if not (modules := _all_of(model, nn.Module)):
+                raise UnsupportedError(
+                    f"model= takes a module or a list of them, not {model!r:.80}."
+                )
+            entries.given.append(_modules(modules, "", entries.declared).models)
+            owners = {"": entries.given[0]} | owners
+        slots = (slot for owner in owners.values() for one in owner for slot in one.slots.values())
+        self._scope.tensors.update(id(slot.tensor) for slot in slots)
+        for path, held in self._stepping.items():
+            try:
+                entries.optimizers[path] = live_optimizers.describe(held, owners, dotted(path))
+            except MismatchError:  # inside another object, it can still be saved by position
+                if path in entries.stateful and held[0].target is held[0].optimizers[0]:
+                    raise
+                continue
+            if entries.stateful.pop(path, None) is None:
+                entries.paths.append(path)
+                entries.nested[path] = self._owner[path]
+            for holder in held:
+                holder.is_entry = True
+
+
+def _can_merge(holder: Holder) -> bool:
+    return live_optimizers.is_standard(holder) and not holder.parts
 
 
 def _modules(modules: list[nn.Module], entry: str, declared: Declared) -> Weights:
     described = [models.describe(module, entry, declared) for module in modules]
-    return Weights(described, [hooked for model in described for hooked in hooks.describe(model)])
+    hooked = [one for model in described for one in hooks.describe(model)]
+    return Weights(described, hooked, after_load=[f for one in described for f in one.after_load])
 
 
 def _walk(node: object, path: Path) -> Iterator[tuple[Path, Any]]:
@@ -139,7 +202,7 @@ def _are_independent(modules: list[nn.Module]) -> bool:
 
 
 def _holds_object(node: object) -> bool:
-    if isinstance(node, PerRank) or is_stateful(node) or _is_state_dict(node):
+    if holders.is_live(node) or _is_state_dict(node):
         return True
     return any(_holds_object(child) for _, child in tree.branches(node))
 

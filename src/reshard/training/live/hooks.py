@@ -87,7 +87,27 @@ class Hooked:
 
 
 def describe(model: Model) -> list[Hooked]:
-    return [_describe(model, prefix) for prefix in model.hooked]
+    found = [_describe(model, prefix) for prefix in model.hooked]
+    if "" in model.hooked:
+        _see_through(model, found[0])
+    return found
+
+
+def _see_through(model: Model, root: Hooked) -> None:
+    """A root that passes a child's state dict on as its own takes the child's names."""
+    saved = {name: one for name, one in root.saved.items() if isinstance(one, Slot)}
+    for prefix in root.module._modules if saved.keys().isdisjoint(model.slots) else ():
+        slots = _below(model.slots, prefix)
+        is_all = {one.key for one in slots.values()} == {one.key for one in model.slots.values()}
+        if is_all and slots and slots.keys() == saved.keys():
+            model.slots, model.modules = slots, _below(model.modules, prefix)
+            model.versions = _below(model.versions, prefix)
+            model.broadcast = set(_below(dict.fromkeys(model.broadcast), prefix))
+            return
+
+
+def _below(table: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    return {inside(name, prefix): one for name, one in table.items() if is_within(name, prefix)}
 
 
 def hollow(model: Model, prefix: str) -> AbstractContextManager[dict[str, torch.Tensor]]:
@@ -96,8 +116,7 @@ def hollow(model: Model, prefix: str) -> AbstractContextManager[dict[str, torch.
 
 
 def _part(model: Model, prefix: str) -> Hooked:
-    slots = {inside(n, prefix): slot for n, slot in model.slots.items() if is_within(n, prefix)}
-    return Hooked(prefix, model.modules[prefix], slots, {}, {})
+    return Hooked(prefix, model.modules[prefix], _below(model.slots, prefix), {}, {})
 
 
 def _describe(model: Model, prefix: str) -> Hooked:

@@ -11,17 +11,11 @@ from torch.optim import Optimizer
 
 from reshard.core.errors import MismatchError, UnsupportedError, count
 from reshard.naming.names import join
-from reshard.naming.optimizers import SCALAR_STATE, boxed
+from reshard.naming.optimizers import boxed, is_count
 from reshard.training.layouts import zero
 from reshard.training.layouts.tensors import is_distributed
+from reshard.training.live.holders import Holder
 from reshard.training.live.models import Model, Slot
-
-_HOOK_TABLES = (
-    "_optimizer_state_dict_pre_hooks",
-    "_optimizer_state_dict_post_hooks",
-    "_optimizer_load_state_dict_pre_hooks",
-    "_optimizer_load_state_dict_post_hooks",
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +30,7 @@ class Parameter:
 
     def is_laid_out_alike(self, key: Hashable, value: object) -> bool:
         """Whether a piece of state has one element for each element of the parameter."""
-        if not isinstance(value, torch.Tensor) or key in SCALAR_STATE:
+        if not isinstance(value, torch.Tensor) or is_count(key, value.size()):
             return False
         same_kind = is_distributed(value) == is_distributed(self.tensor)
         return same_kind and value.shape == self.tensor.size()
@@ -44,13 +38,17 @@ class Parameter:
 
 @dataclass(frozen=True)
 class LiveOptimizer:
-    optimizer: Optimizer
+    holder: Holder
+    optimizer: Optimizer  # the outermost, whose groups the program sees
     stepper: Optimizer  # the one that holds the state
     groups: list[list[Parameter]]
     names: list[list[str]]  # of each group, in the order that an unwrapped optimizer would have
     aliases: dict[str, str]  # a tied parameter's other names, to the one that is used
-    #: Its `state_dict()`, if it has a way of its own to make or load one.
-    custom: dict[str, Any] | None
+
+    @property
+    def custom(self) -> dict[str, Any] | None:
+        """Its `state_dict()`, if it has a way of its own to make or load one."""
+        return None if self.holder.is_direct else self.holder.own
 
     @property
     def parameters(self) -> Iterator[Parameter]:
@@ -64,7 +62,8 @@ class LiveOptimizer:
     def loose(self) -> dict[Any, object]:
         """What it keeps in its state under no parameter."""
         if self.custom is None:
-            return {k: v for k, v in self.stepper.state.items() if not isinstance(k, torch.Tensor)}
+            found = {k: v for k, v in self.stepper.state.items() if not torch.is_tensor(k)}
+            return found and self.holder.references.written(found)
         ids = {key for group in self.custom["param_groups"] for key in group["params"]}
         return {key: value for key, value in self.custom["state"].items() if key not in ids}
 
@@ -76,39 +75,30 @@ class LiveOptimizer:
         return zip(self.parameters, (boxed(self.custom["state"].get(key, {})) for key in ids))
 
 
-def describe(
-    optimizers: Sequence[Optimizer], owners: Mapping[str, list[Model]], entry: str
-) -> list[LiveOptimizer]:
-    """Nothing, if their state dicts are not of torch's kind, and so can only be taken as they are.
-
-    `owners` has the models in which the parameters may be found, by entry.
-    """
-    customs = [_custom_state(optimizer) for optimizer in optimizers]
-    if not all(c is None or _is_standard(c, o) for c, o in zip(customs, optimizers)):
-        return []
-    stepped = {id(p) for one in optimizers for group in one.param_groups for p in group["params"]}
-    named = _names(stepped, owners, entry)
-    return [_describe(one, named, custom) for one, custom in zip(optimizers, customs)]
-
-
-def _custom_state(optimizer: Optimizer) -> Any:
-    if zero.stepper(optimizer) is not optimizer:
-        return None
-    cls = type(optimizer)
-    inherited = all(
-        getattr(cls, m) is getattr(Optimizer, m) for m in ("state_dict", "load_state_dict")
-    )
-    if inherited and not any(getattr(optimizer, table, None) for table in _HOOK_TABLES):
-        return None
-    return optimizer.state_dict()
-
-
-def _is_standard(saved: object, optimizer: Optimizer) -> bool:
-    if not (isinstance(saved, dict) and "state" in saved and "param_groups" in saved):
+def is_standard(holder: Holder) -> bool:
+    """Whether an object's state dict is an optimizer's of torch's kind, perhaps with more in it."""
+    if not holder.optimizers or not (optimizers := _optimizers(holder)):
+        return False
+    if holder.is_direct:
+        return True
+    if not (isinstance(saved := holder.saved, dict) and {"state", "param_groups"} <= saved.keys()):
         return False
     keys = [group.get("params", ()) for group in saved["param_groups"]]
-    lengths = [len(group["params"]) for group in optimizer.param_groups]
+    lengths = [len(group["params"]) for group in optimizers[0].param_groups]
     return list(map(len, keys)) == lengths and all(type(k) is int for ids in keys for k in ids)
+
+
+def describe(
+    holders: Sequence[Holder], owners: Mapping[str, list[Model]], entry: str
+) -> list[LiveOptimizer]:
+    """For holders that are standard. `owners` has the models with the parameters, by entry."""
+    groups = [group for one in holders for group in _optimizers(one)[0].param_groups]
+    named = _names({id(p) for group in groups for p in group["params"]}, owners, entry)
+    return [_describe(one, named) for one in holders]
+
+
+def _optimizers(holder: Holder) -> list[Optimizer]:
+    return [one for one in holder.layers if any(one is x for x in holder.optimizers)]
 
 
 def _names(
@@ -134,9 +124,11 @@ def _names(
     return named
 
 
-def _describe(optimizer: Optimizer, named: list[tuple[str, Slot]], custom: Any) -> LiveOptimizer:
-    stepper = zero.stepper(optimizer)
-    mine = {id(tensor) for group in stepper.param_groups for tensor in group["params"]}
+def _describe(holder: Holder, named: list[tuple[str, Slot]]) -> LiveOptimizer:
+    optimizer, stepper = _optimizers(holder)[0], zero.stepper(_optimizers(holder)[-1])
+    is_partitioned = any(zero.stepper(one) is not one for one in holder.layers)
+    held = (stepper if is_partitioned else optimizer).param_groups
+    mine = {id(tensor) for group in held for tensor in group["params"]}
     slots: dict[int, dict[str, Slot]] = {}
     first: dict[Hashable, str] = {}
     aliases = {}
@@ -152,9 +144,9 @@ def _describe(optimizer: Optimizer, named: list[tuple[str, Slot]], custom: Any) 
         names.append([name for parameter in groups[-1] for name in parameter.slots])
         if any(parameter.is_flat for parameter in groups[-1]):
             names[-1].sort(key=order.__getitem__)
-    if custom is not None and any(one.is_flat for group in groups for one in group):
-        _require_no_extras(custom)
-    return LiveOptimizer(optimizer, stepper, groups, names, aliases, custom)
+    if any(one.is_flat for group in groups for one in group):
+        _require_no_extras(holder.own)
+    return LiveOptimizer(holder, optimizer, stepper, groups, names, aliases)
 
 
 def _parameter(tensor: torch.Tensor, slots: dict[str, Slot], is_mine: bool) -> Parameter:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Literal
 
 import torch
@@ -108,6 +109,8 @@ class Model:
     extra: dict[str, nn.Module] = field(default_factory=dict)
     transient: dict[str, torch.Tensor] = field(default_factory=dict)  # non-persistent buffers
     broadcast: set[str] = field(default_factory=set)  # buffers that DDP keeps alike
+    #: The hooks that its wrappers run after `load_state_dict`.
+    after_load: list[Callable[[], object]] = field(default_factory=list)
 
 
 def describe(root: nn.Module, entry: str, declared: Declared) -> Model:
@@ -146,6 +149,9 @@ class _ModuleWalk:
             fsdp2.reshard(layer)
             self._offloaded |= {(owner, key): kept for owner, key, kept in offload.kept(layer)}
         for layer in outer:
+            told = layer._load_state_dict_post_hooks.values()
+            result = nn.modules.module._IncompatibleKeys([], [])
+            self.model.after_load[:0] = [partial(h, layer, result) for h in told if _is_own(h)]
             broadcast |= wrappers.broadcasts_buffers(layer)
             if fsdp1.is_unit(layer):
                 self._units.update(layers)
@@ -213,4 +219,8 @@ def _has_own_hooks(module: nn.Module, is_root: bool) -> bool:
         if name in vars(module):
             return True
     hooks = (hook for table in HOOK_TABLES for hook in getattr(module, table).values())
-    return any(not fsdp2.is_hook(h) and fsdp2.home(h) not in _HARMLESS for h in hooks)
+    return any(map(_is_own, hooks))
+
+
+def _is_own(hook: object) -> bool:
+    return not fsdp2.is_hook(hook) and fsdp2.home(hook) not in _HARMLESS

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeGuard
 
 import torch
@@ -13,6 +14,7 @@ from reshard.core.equality import same
 from reshard.naming.optimizers import settings
 from reshard.training.layouts import overlap
 from reshard.training.layouts.local import memory_key
+from reshard.training.live.layout_notes import order_of
 
 
 class OwnTensors:
@@ -40,6 +42,8 @@ class OwnTensors:
         if write and isinstance(new, int | float):
             new = torch.full_like(old, new)
         if not _is_writable(new) or (new.shape, new.dtype) != (old.shape, old.dtype):
+            return new
+        if order_of(new) != order_of(old):
             return new
         if write and memory_key(old) not in self._settled:
             return old if self._settle(old, new) else new
@@ -69,12 +73,27 @@ class OwnTensors:
         for group, changed in zip(groups, new):
             group.update(self.refilled(group, changed))
 
-    def hand_over(self, optimizer: Optimizer, saved: Any) -> None:
-        """`load_state_dict`, which copies the groups, and then the groups' own tensors back."""
-        before = [settings(group) for group in optimizer.param_groups]
-        optimizer.load_state_dict(saved)
-        for old, group in zip(before, optimizer.param_groups):
-            group.update(self.refilled(old, settings(group)))
+    @contextmanager
+    def keeping_tables(self, optimizers: Iterable[Optimizer]) -> Iterator[None]:
+        """Around `load_state_dict`, which replaces the `state` and groups that others hold too."""
+        before = [
+            (one, vars(one).get("state"), vars(one).get("param_groups")) for one in optimizers
+        ]
+        yield
+        for optimizer, state, groups in before:
+            if isinstance(state, dict) and type(optimizer.state) is type(state):
+                optimizer.state = _replace_items(state, dict(optimizer.state))
+            if groups is not None and len(optimizer.param_groups) == len(groups):
+                for group, new in zip(groups, optimizer.param_groups):
+                    if group is not new:
+                        _replace_items(group, new | self.refilled(settings(group), settings(new)))
+                optimizer.param_groups = groups
+
+
+def _replace_items(table: Any, items: dict) -> Any:
+    table.clear()
+    table.update(items)
+    return table
 
 
 def _is_writable(value: object) -> TypeGuard[torch.Tensor]:

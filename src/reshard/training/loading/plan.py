@@ -22,6 +22,7 @@ from reshard.core.values import Opaque, RankValues, class_name
 from reshard.naming import lookup, scales
 from reshard.training.layouts import overlap
 from reshard.training.layouts.local import Local, memory_key, whole
+from reshard.training.live import layout_notes
 from reshard.training.live.models import Slot
 from reshard.training.loading.own_tensors import OwnTensors
 from reshard.training.loading.report import Findings
@@ -50,11 +51,13 @@ class Plan:
         self, where: str, allow: Allowed, device: Device | None = None, strict: bool = True
     ) -> None:
         self.where, self.device, self.strict = printable(where), device, strict
-        self.revive = Reviver(allow, LazyTensor.torch, strict=True)
+        self.revive = Reviver(allow, layout_notes.as_stored, strict=True)
         self.findings, self.own = Findings(), OwnTensors()
         self.wants: list[Want] = []
         #: Wants for memory of our own that the checks need, and so are read before them.
         self.early: list[Want] = []
+        #: Checks that read stored values.
+        self.readings: list[Iterator[list[Read]]] = []
         self.checks: list[Callable[[], None]] = []
         self.steps: list[tuple[Stage, Callable[[], object]]] = []
         self._written: dict[Hashable, Want] = {}
@@ -63,6 +66,8 @@ class Plan:
         self._conversions: list[tuple[Want, np.dtype, str]] = []
         #: The stored tensors that reach the target.
         self.reached: set[LazyTensor] = set()
+        #: The stored tensor of each live one, by its `id`.
+        self.stored_as: dict[int, object] = {}
         self._allocated: dict[int, torch.Tensor] = {}
         self._readable = True
         self._source: object = None
@@ -113,6 +118,7 @@ class Plan:
         """As `fill`, for a tensor that may have no memory yet. A lazy one takes its shape."""
         with self.collecting():
             slot.require_values()
+            self.stored_as[id(slot.tensor)] = stored
             if not is_lazy(slot.tensor):
                 self.fill(slot.carve(self.memory_for(slot.tensor)), name, stored, label)
             elif class_name(lookup.read(stored)) not in _UNINITIALISED:
@@ -201,6 +207,9 @@ class Plan:
         for group in overlap.groups([want.part.view for want in self.wants]):
             if lossy.isdisjoint(self.wants[at].label for at in group):
                 yield from self._rehearse([self.wants[at] for at in group])
+        for reading in self.readings:
+            with self.collecting():
+                yield from reading
         for check in [*self.checks, self._check_scales]:
             with self.collecting():
                 check()

@@ -5,19 +5,25 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from reshard.core import tree
 from reshard.core.index import Index
 from reshard.core.team import Team
 from reshard.core.tree import Path, dotted
 from reshard.naming import group_settings, lookup
 from reshard.naming.names import join, owner
-from reshard.naming.placement import Placement
+from reshard.naming.placement import Absent, Placement
 from reshard.naming.targets import Target
 from reshard.training.live.entries import Entries
+from reshard.training.live.holders import Form
 from reshard.training.live.live_optimizers import LiveOptimizer
-from reshard.training.loading import restore_values, restore_weights
-from reshard.training.loading.plan import Plan
-from reshard.training.loading.restore_optimizer import Restorer
+from reshard.training.loading import (
+    restore_objects,
+    restore_per_rank,
+    restore_values,
+    restore_weights,
+)
+from reshard.training.loading.plan import Plan, Stage
+from reshard.training.loading.restore_objects import Builder
+from reshard.training.loading.restore_optimizer import Restorer, by_position
 
 
 @dataclass(frozen=True)
@@ -32,8 +38,13 @@ class Planner:
 
     def run(self) -> None:
         placed = self.placed
-        for error in placed.faults.values():
-            self.plan.findings.refuse(error)
+        for path, error in placed.faults.items():
+            top, form = self.entries.nested.get(path, (path, None))
+            if isinstance(error, Absent) and form is Form.OMITTED and top not in placed.faults:
+                missing = self.plan.findings.missing.setdefault(dotted(top), [])
+                missing.append(dotted(path[len(top) :]))
+            elif path == top or top not in placed.faults:
+                self.plan.findings.refuse(error)
         kinds = (placed.models, self._model), (placed.optimizers, self._optimizers)
         for paths, restore in (*kinds, (placed.others, self._other)):
             for path in paths:
@@ -73,18 +84,32 @@ class Planner:
             if named.has_lost_stages and not (self.keep_settings or is_shared):
                 raise group_settings.lost_stages(named.stored)
             Restorer(self.plan, live, named, entry, label).restore(
-                self.keep_settings, bool(schedulers)
+                self.keep_settings, bool(schedulers), self._around(path)
             )
 
     def _schedulers(self, live: LiveOptimizer) -> list[Any]:
         """The stored state of each scheduler that steers an optimizer; None where there is none."""
-        held = [
-            *self.entries.stateful.items(),
-            *((None, one) for v in self.entries.values.values() for _, one in tree.leaves(v)),
-        ]
-        paths = [path for path, one in held if getattr(one, "optimizer", None) is live.optimizer]
-        found = [None if path is None else self.placed.others.get(path) for path in paths]
-        return [one and lookup.read(one.node) for one in found]
+        entries, found = self.entries, []
+        steered = {id(group) for group in live.optimizer.param_groups}
+        for path, top in (entries.stateful | entries.marked).items():
+            for at, holder in top.family():
+                if any(id(g) in steered for one in holder.steered for g in one.param_groups):
+                    stored = self.placed.others.get(path)
+                    stored = stored and lookup.by_key(lookup.read(stored.node), at)
+                    found.append(stored and stored.node)
+        return found
+
+    def _around(self, path: Path) -> list[str]:
+        """What a wrapper, such as Lookahead, keeps for the parameters of the optimizer in it."""
+        top, _ = self.entries.nested.get(path, (path, None))
+        found = []
+        if (holder := self.entries.stateful.get(top)) and top in self.placed.others:
+            stored = self.placed.others[top]
+            for at, one in holder.family():
+                if one.is_stepper and (node := lookup.by_key(lookup.read(stored.node), at)):
+                    own = restore_objects.without_parts(node.node, one)
+                    found += [join(stored.label, node.label, x) for x in by_position(own)]
+        return found
 
     def _other(self, path: Path) -> None:
         plan, entries, found = self.plan, self.entries, self.placed.others[path]
@@ -92,9 +117,11 @@ class Planner:
         if path in entries.tensors:
             restore_values.tensor(plan, entries.tensors[path], found)
         elif path in entries.per_rank:
-            marked = entries.per_rank[path]
-            restore_values.per_rank(plan, marked, dotted(path), found, self.index, self.team)
+            marked = entries.per_rank[path], entries.marked.get(path)
+            restore_per_rank.restore(plan, *marked, dotted(path), found, self.index, self.team)
         elif path in entries.stateful:
-            restore_values.stateful(plan, entries, path, found)
+            build = Builder(plan, dotted(path), entries.declared, self.keep_settings)
+            built = build(holder := entries.stateful[path], found, path)
+            plan.then(Stage.OBJECTS, lambda: restore_objects.hand_over(plan, holder, built))
         else:
             restore_values.value(plan, entries, path, found)

@@ -1,36 +1,29 @@
-"""Planning the load of plain values, stateful objects and per-rank state."""
+"""Planning the load of plain values and tensors, and building any stored value anew."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import MutableMapping, MutableSequence
+from collections.abc import Callable, MutableMapping, MutableSequence
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
 
 from reshard.core import dtypes, torch_bridge, tree
 from reshard.core.arrays import Array
-from reshard.core.errors import MismatchError, UnsupportedError, count, printable
-from reshard.core.index import Index
+from reshard.core.errors import UnsupportedError
 from reshard.core.lazy import LazyTensor
-from reshard.core.team import Team
 from reshard.core.tree import Path, dotted
 from reshard.core.values import RankValues
 from reshard.naming import lookup, names, optimizers
 from reshard.naming.lookup import Found
 from reshard.naming.names import join
+from reshard.training.live import objects
 from reshard.training.live.entries import Entries
 from reshard.training.live.models import Declared, Slot
-from reshard.training.live.per_rank import (
-    RNG,
-    PerRank,
-    Stateful,
-    is_stateful,
-    resume_without_drawing,
-)
 from reshard.training.loading.plan import Device, Plan, Stage
-from reshard.training.transport.teams import position_in
+
+#: Makes the tensor that will hold a stored one, which has a label, on a device.
+Allocate = Callable[[LazyTensor, str, Device], torch.Tensor]
 
 
 class Rebuilder:
@@ -43,10 +36,12 @@ class Rebuilder:
         entry: str | None = None,
         early: bool = False,
         device: Device = "cpu",
+        allocate: Allocate | None = None,
     ) -> None:
         """With `entry`, the tensors in `like` are the program's own, and are filled in place."""
         self._plan, self._declared = plan, declared or Declared(None)
         self._entry, self._early, self._device = entry, early, device
+        self._allocate = allocate
 
     def __call__(self, stored: object, label: str, like: object = None, path: Path = ()) -> Any:
         stored = lookup.read(stored)
@@ -59,6 +54,8 @@ class Rebuilder:
                 like.device if isinstance(like, torch.Tensor) and not like.is_meta else self._device
             )
             as_array = isinstance(stored, Array) and not isinstance(like, torch.Tensor)
+            if self._allocate and not as_array:
+                return self._allocate(stored, label, on)
             tensor = self._plan.fresh(stored, label, "cpu" if as_array else on, self._early)
             return torch_bridge.to_numpy(tensor) if as_array else tensor
         if tree.is_container(stored):
@@ -132,89 +129,14 @@ def value(plan: Plan, entries: Entries, path: Path, found: Found) -> None:
     like, holder = entries.values[path], tree.get(entries.state, path[:-1])
     built = Rebuilder(plan, entries.declared, dotted(path))(found.node, found.label, like, path)
     if isinstance(holder, MutableMapping | MutableSequence):
-        plan.then(Stage.OBJECTS, lambda: holder.__setitem__(path[-1], built))
+        # Whoever holds a container of tensors sees those change, and so must see the rest change.
+        kept = like if any(torch.is_tensor(leaf) for _, leaf in tree.leaves(like)) else None
+        plan.then(Stage.OBJECTS, lambda: holder.__setitem__(path[-1], objects.filled(kept, built)))
     else:
         raise UnsupportedError(
             f"{dotted(path)} lies in a {type(holder).__name__}, where it cannot be replaced.",
             "Use a dict or a list.",
         )
-
-
-def stateful(plan: Plan, entries: Entries, path: Path, found: Found) -> None:
-    target = entries.stateful[path]
-    # Asking a data loader for its state would start it.
-    like = None if isinstance(target, torch.utils.data.DataLoader) else target.state_dict()
-    built = Rebuilder(plan, entries.declared)(found.node, found.label, like, path)
-    plan.then(Stage.OBJECTS, lambda: _hand_over(plan, target, like, built))
-
-
-def _hand_over(plan: Plan, target: Stateful, like: object, state: object) -> None:
-    if isinstance(target, Optimizer):
-        plan.own.hand_over(target, plan.own.refilled(like, state))
-    else:  # a scheduler that holds its optimizer's `lr` tensor goes on holding it
-        target.load_state_dict(plan.own.refilled(like, state, write=False))
-    resume_without_drawing(target)
-
-
-def per_rank(
-    plan: Plan, marked: PerRank, entry: str, found: Found, index: Index, team: Team
-) -> None:
-    rank, size = (team.rank, team.size) if marked.group is None else position_in(marked.group)
-    ranks = {len(node) for node in _rank_values(found.node)}
-    saved = max(ranks) if ranks else index.world_size or 1
-    if not ranks and marked.group is not None and saved == team.size:
-        saved = size  # one value for all, from a job of the same size
-    stage = Stage.RANDOM if isinstance(marked, RNG) else Stage.OBJECTS
-    like = marked.value if isinstance(marked.value, torch.Tensor) else None
-
-    def restore(state: object) -> None:
-        if is_stateful(marked.value):
-            own = marked.value.state_dict() if isinstance(marked.value, Optimizer) else None
-            _hand_over(plan, marked.value, own, state)
-        else:
-            marked.value = state
-
-    if saved == size and len(ranks) <= 1:
-        own = Rebuilder(plan)(_of_rank(found.node, rank), found.label, like)
-        plan.then(stage, lambda: restore(own))
-        return
-    change = f'"{printable(entry)}" was saved by {count(saved, "rank")}, and there are {size} now'
-    if marked.on_resize == "error":
-        raise MismatchError(
-            f"{change}.",
-            'Give its PerRank on_resize="fresh" to leave it as it is, or a function from the list '
-            "of saved values to this rank's.",
-            plan.where,
-        )
-    if marked.on_resize == "fresh":
-        if isinstance(marked, RNG):
-            plan.findings.warnings.append(f"{plan.where}: {change}, so it is not restored.")
-        return
-    resize = marked.on_resize
-    every = [
-        Rebuilder(plan, early=True)(_of_rank(found.node, r), found.label) for r in range(saved)
-    ]
-
-    def choose() -> None:
-        chosen = resize(every)
-        plan.then(stage, lambda: restore(chosen))
-
-    plan.checks.append(choose)
-
-
-def _rank_values(node: object) -> list[RankValues]:
-    """Per-rank files keep apart only the leaves that differ, so these may lie at any depth."""
-    if isinstance(node, RankValues):
-        return [node]
-    return [found for _, child in tree.children(node) for found in _rank_values(child)]
-
-
-def _of_rank(node: object, rank: int) -> object:
-    if isinstance(node, RankValues):
-        return node[rank]
-    if not tree.is_container(node):
-        return node
-    return tree.rebuilt(node, [(key, _of_rank(child, rank)) for key, child in tree.children(node)])
 
 
 def tensor(plan: Plan, slot: Slot, found: Found) -> None:

@@ -198,7 +198,7 @@ def _by_name(
             if (
                 isinstance(first, LazyTensor)
                 and first.shape
-                and kind not in optimizers.SCALAR_STATE
+                and not optimizers.is_count(kind, first.shape)
             ):
                 if not _partitioned(values, masters[number]):
                     return _not_elementwise(where, kind)

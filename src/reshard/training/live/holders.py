@@ -1,0 +1,393 @@
+"""An object with state, and the modules, optimizers and schedulers that lie in that state.
+
+Each of those is a part, and is filled in place. The object's `load_state_dict` then runs as its
+author wrote it, and finds nothing left to do for the parts. An object without a state dict has
+its attributes for one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from reshard.core import tree
+from reshard.core.errors import UnsupportedError
+from reshard.core.tree import Path, dotted
+from reshard.training.layouts import fsdp1, zero
+from reshard.training.live import objects, omitted, usage
+from reshard.training.live.omitted import Attribute, References
+from reshard.training.live.per_rank import PerRank, is_stateful
+
+_HOOK_TABLES = (
+    "_optimizer_state_dict_pre_hooks",
+    "_optimizer_state_dict_post_hooks",
+    "_optimizer_load_state_dict_pre_hooks",
+    "_optimizer_load_state_dict_post_hooks",
+)
+
+
+class Form(Enum):
+    """How a state dict has one of its parts."""
+
+    STATE = "as what the part's `state_dict()` returned"
+    ITSELF = "as the object"
+    OMITTED = "not at all"
+
+
+@dataclass
+class Scope:
+    """By `id()`, what the whole state has, and so no holder needs to save again."""
+
+    objects: set[int] = field(default_factory=set)
+    tensors: set[int] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class Part:
+    value: Any
+    form: Form
+    holder: Holder | None  # None where it is saved elsewhere
+
+
+class Holder:
+    def __init__(self, target: Any, scope: Scope, above: frozenset[int] = frozenset()) -> None:
+        self.target, self._scope, self._above = target, scope, above
+        self.within = objects.within(target)
+        self.optimizers = [one for one in self.within if _has_groups(one)]
+        self.holds_trained = any(map(objects.is_trained, self.within))
+        self.is_stepper = objects.is_stepper(target)
+        #: Whether it has a path of its own in the state, so that what holds it leaves it alone.
+        self.is_entry = False
+
+    @cached_property
+    def _asked(self) -> tuple[Any, list[_Answer]]:
+        """Its state dict, and what each object that was asked on the way has answered."""
+        if _is_torchs(self.target):  # there is nothing to learn from asking
+            nothing: dict = {}
+            return nothing, [_Answer(self.target, nothing)]
+        if not is_stateful(self.target):
+            found = objects.attributes(self.target).items()
+            return {k: v for k, v in found if not callable(v) or objects.holds_trained(v)}, []
+        answers: list[_Answer] = []
+        watched = self.within if self.holds_trained else []
+        # A data loader draws a seed if asking for its state is what starts it.
+        with torch.random.fork_rng(devices=[]), ExitStack() as undo:
+            for one in filter(is_stateful, watched):
+                undo.enter_context(objects.replacing(one, "state_dict", _Watch(one, answers)))
+            return _outside_fsdp1(self.target).state_dict(), answers
+
+    @cached_property
+    def layers(self) -> list[Any]:
+        """The object and those that it only wraps, from the outside in: all have one state."""
+        result, answers = self._asked
+        found = [self.target, *(one.value for one in reversed(answers) if one.is_core_of(result))]
+        found += [inner for one in found if isinstance(one, Optimizer) for inner in _sharing(one)]
+        return list({id(one): one for one in found}.values())
+
+    @cached_property
+    def is_direct(self) -> bool:
+        """Whether an optimizer's `state` and groups are to be read and written, as they are."""
+        result, answers = self._asked
+        asked = (one.value for one in answers if one.is_just(result))
+        return _is_torchs(self.target) or any(zero.stepper(one) is not one for one in asked)
+
+    @property
+    def asked(self) -> set[int]:
+        """The ids of the objects whose state dicts its own is made from."""
+        return {id(one.value) for one in self._asked[1]} if self.holds_trained else set()
+
+    @cached_property
+    def _opened(self) -> tuple[Any, dict[Path, Part]]:
+        result, answers = self._asked
+        if not self.holds_trained:
+            return result, {}
+        parts: dict[Path, Part] = {}
+        states = {id(one.result): one for one in answers if isinstance(one.result, dict)}
+        is_plain = not is_stateful(self.target)
+
+        def visit(node: object, path: Path) -> Any:
+            answer = states.get(id(node))
+            if path and answer and answer.is_just(node) and objects.holds_trained(answer.value):
+                parts[path] = Part(answer.value, Form.STATE, self._holder(answer.value))
+            elif tree.is_container(node):
+                pairs = ((k, v) for k, v in tree.children(node) if not isinstance(v, _Watch))
+                return tree.rebuilt(node, [(k, visit(v, (*path, k))) for k, v in pairs])
+            elif objects.holds_trained(node) or (is_plain and is_live(node)):
+                holder = None if self._is_elsewhere(node) else self._holder(node)
+                parts[path] = Part(node, Form.ITSELF, holder)
+            else:
+                return node
+            return None
+
+        own = {} if self.is_direct else visit(result, ())
+        self._require_partitions_in(parts)
+        met = self.asked | {id(part.value) for part in parts.values()}
+        for path, one in self._driven():
+            if id(one) not in met and not self._is_elsewhere(one):
+                met.add(id(one))
+                parts[(dotted(path),)] = Part(one, Form.OMITTED, self._holder(one))
+        return own, parts
+
+    @property
+    def saved(self) -> Any:
+        """Its state dict, as it gave it."""
+        return self._asked[0]
+
+    @cached_property
+    def own(self) -> Any:
+        """Its state dict, with None in the place of each part. Empty if it `is_direct`."""
+        own = self._opened[0]
+        return self.references.written(own) if self.is_stepper and own else own
+
+    @property
+    def parts(self) -> dict[Path, Part]:
+        return self._opened[1] if self.holds_trained else {}
+
+    @property
+    def module(self) -> nn.Module | None:
+        """The module whose state dict it passes on as its own, if any."""
+        result, answers = self._asked if self.holds_trained else (None, [])
+        found = (one.value for one in reversed(answers) if one.is_just(result))
+        return next((one for one in found if isinstance(one, nn.Module)), None)
+
+    def _require_partitions_in(self, parts: dict[Path, Part]) -> None:
+        """A ZeRO optimizer answers with this rank's state, which only its own entry can merge."""
+        reached = {id(one) for part in parts.values() for one in objects.within(part.value)}
+        for one in () if self.is_direct else self._asked[1]:
+            if zero.stepper(one.value) is not one.value and id(one.value) not in reached:
+                raise UnsupportedError(
+                    f"{type(self.target).__name__} changes the state dict of a "
+                    "ZeroRedundancyOptimizer, of which each rank has only a part.",
+                    "Have its state_dict() hold the optimizer's as it is, under a key of its own.",
+                )
+
+    def _holder(self, value: object) -> Holder:
+        return Holder(value, self._scope, self._above | set(map(id, self.layers)))
+
+    def _is_elsewhere(self, value: object) -> bool:
+        return id(value) in self._scope.objects | self._above | set(map(id, self.layers))
+
+    def _driven(self) -> Iterator[tuple[Path, Any]]:
+        """The optimizers and schedulers that take their steps within this one's."""
+        for layer in self.layers if self.is_stepper else ():
+            stepped = usage.at_work(type(layer)).stepped
+            for path, one in objects.held(layer):
+                is_inner = isinstance(layer, Optimizer) and isinstance(one, Optimizer)
+                if is_inner or (
+                    path[0] in stepped and is_stateful(one) and objects.is_stepper(one)
+                ):
+                    yield References(self.parameters, ()).written(path), one
+
+    @cached_property
+    def parameters(self) -> list[torch.Tensor]:
+        groups = (group for one in self.optimizers for group in one.param_groups)
+        return list({id(one): one for group in groups for one in group["params"]}.values())
+
+    @cached_property
+    def references(self) -> References:
+        return References(self.parameters, self._scope.tensors)
+
+    @cached_property
+    def _omitted(self) -> tuple[dict[str, object], dict[str, Attribute]]:
+        if not (self.is_stepper and is_stateful(self.target)) or omitted.is_torchs(self.target):
+            return {}, {}
+        result, asked, references = self._asked[0], self.asked, self.references
+        known = asked | self._scope.objects | set(map(id, self.layers))
+        known |= {id(part.value) for part in self.parts.values()}
+        known |= {id(leaf) for _, leaf in tree.leaves(self.own) if objects.attributes(leaf)}
+        keys = {key for key, _ in tree.children(result)} - {"state"}
+        # Keys from `id()` mean nothing to `load_state_dict` in another process.
+        paths = () if self.is_direct else (path for path, _ in tree.leaves(result))
+        by_address = any(references.is_address(key) for path in paths for key in path)
+        owners, found = {}, {}
+        for layer in self.layers:
+            covered = set(keys) if id(layer) in asked else {"state"}
+            if id(layer) in asked and not by_address:
+                covered |= usage.of_method(type(layer), "state_dict").named
+            shared = {id(getattr(one, "state", one)) for one in self.optimizers if one is not layer}
+            search = omitted.Search(covered, known | shared, references)
+            prefix = () if layer is self.layers[-1] else (type(layer).__name__,)
+            for path, owner, code in search.owners(layer):
+                owners[dotted((*prefix, *path))] = owner
+                for one in search.attributes(owner, code, is_helper=bool(path)):
+                    found[dotted((*prefix, *path, one.name))] = one
+        return owners, found
+
+    @property
+    def attributes(self) -> dict[str, Attribute]:
+        """The state that its state dict leaves out, other than parts, by its stored key."""
+        return self._omitted[1]
+
+    def attribute(self, key: str) -> Attribute | None:
+        """Also one that does not exist yet, because the first step creates it."""
+        path, _, name = key.rpartition(".")
+        owner = self._omitted[0].get(path)
+        is_used = name in objects.attributes(owner) or name in usage.at_work(type(owner)).assigned
+        return self.attributes.get(key) or (Attribute(owner, name) if is_used else None)
+
+    def nested(self) -> Iterator[tuple[Path, Part, Holder]]:
+        """The parts that are not saved elsewhere."""
+        return ((at, part, part.holder) for at, part in self.parts.items() if part.holder)
+
+    def family(self, path: Path = ()) -> Iterator[tuple[Path, Holder]]:
+        """It and its parts at any depth, short of those that are entries."""
+        yield path, self
+        for at, _, holder in self.nested():
+            yield from () if holder.is_entry else holder.family((*path, *at))
+
+    @cached_property
+    def steered(self) -> list[Optimizer]:
+        """For a scheduler: the optimizers that it holds, and whose state is no part of its own."""
+        if not self.optimizers or any(isinstance(one, Optimizer) for one in self.layers):
+            return []
+        own = self.asked | {id(p.value) for _, p, _ in self.nested() if p.form is Form.OMITTED}
+        near = (one for layer in self.layers for _, one in objects.held(layer))
+        found = [one for one in near if _has_groups(one) and id(one) not in own]
+        return found if is_stateful(self.target) else []
+
+    def current(self) -> Any:
+        """What its `load_state_dict` would take to stay as it is, but for the parts."""
+        if self.is_entry or not (self.holds_trained and self.is_direct):
+            return self.own
+        if any(zero.stepper(one) is not one for one in self.layers):
+            raise UnsupportedError(
+                "A ZeroRedundancyOptimizer is saved only by the names of its parameters.",
+                "Put its model in the state, and take it out of any PerRank.",
+            )
+        return self.target.state_dict()
+
+    def state_dict(self) -> Any:
+        """All of its state, but for what is saved as an entry."""
+        saved = self.current()
+        left_out = [dotted(at) for at, part, _ in self.nested() if part.form is Form.OMITTED]
+        if (left_out := [*left_out, *self.attributes]) and not isinstance(saved, dict):
+            raise UnsupportedError(
+                f"{type(self.target).__name__} keeps state in {left_out[0]}, which its "
+                "state_dict() leaves out.",
+                "Have state_dict() return a dict.",
+            )
+        for path, _, holder in self.nested():
+            saved = tree.replaced(saved, path, None if holder.is_entry else holder.state_dict())
+        for attribute in self.attributes.values():
+            attribute.require_data()
+        values = {key: one.value for key, one in self.attributes.items()}
+        return saved | {omitted.KEY: self.references.written(values)} if values else saved
+
+    def load(self, own: Any) -> None:
+        """Hand the object its own state, once its parts have theirs."""
+        own = self.references.resolved(own) if self.is_stepper else own
+        with ExitStack() as undo:
+            for path, part in self.parts.items():
+                if part.form is Form.ITSELF:
+                    own = tree.replaced(own, path, part.value)
+                elif part.form is Form.STATE:
+                    own = tree.replaced(own, path, undo.enter_context(_filled(part.value)))
+            if is_stateful(self.target):
+                self.target.load_state_dict(own)
+            else:
+                for name, value in own.items():
+                    Attribute(self.target, name).put(value)
+
+    def announce(self) -> None:
+        """Run a wrapper's `load_state_dict` for what else it does, once its core is filled."""
+        result, answers = self._asked
+        asked = [one.value for one in answers if one.result is result]
+        core = self.module or next((x for x in asked if zero.stepper(x) is not x), asked[0])
+        if core is not self.target:
+            with _filled(core) as state:
+                self.target.load_state_dict(state)
+
+
+def is_live(value: object) -> bool:
+    """Whether it is filled in place, and not replaced as a value is."""
+    return isinstance(value, PerRank) or is_stateful(value) or objects.holds_trained(value)
+
+
+@contextmanager
+def _filled(part: Any) -> Iterator[Any]:
+    """Yields the state of a part, which loads only another state than that in the meantime."""
+    answer, load = _Answer(part, _ask(part)), part.load_state_dict
+
+    def load_if_changed(state_dict: object, *args: object, **kwargs: object) -> object:
+        if answer.is_just(state_dict):
+            return nn.modules.module._IncompatibleKeys([], [])
+        return load(state_dict, *args, **kwargs)
+
+    with objects.replacing(part, "load_state_dict", load_if_changed):
+        yield answer.result
+
+
+def _has_groups(value: object) -> bool:
+    return isinstance(value, Optimizer) and isinstance(getattr(value, "param_groups", 0), list)
+
+
+def _ask(value: Any, *args: object, **kwargs: object) -> Any:
+    """ZeRO's own `state_dict` works only once the state has been gathered on one rank."""
+    return zero.stepper(value).state_dict(*args, **kwargs)
+
+
+def _sharing(optimizer: Optimizer) -> list[Optimizer]:
+    """An optimizer, and those inside it that have the very same `state`, from the outside in."""
+    found, state = [optimizer], getattr(optimizer, "state", None)
+    for one in found:
+        inner = (v for _, v in objects.held(one) if isinstance(v, Optimizer))
+        found += [v for v in inner if getattr(v, "state", ()) is state and v not in found]
+    return found
+
+
+def _outside_fsdp1(value: Any) -> Any:
+    """A trainer's wrapper would have FSDP1 gather the state, so the optimizer itself is asked."""
+    if not _has_groups(value) or "state" in vars(value):
+        return value
+    parameters = (one for group in value.param_groups for one in group["params"])
+    return _sharing(value)[-1] if any(map(fsdp1.is_flattened, parameters)) else value
+
+
+def _is_torchs(value: object) -> bool:
+    methods = ("state_dict", "load_state_dict")
+    return all(
+        getattr(type(value), name, None) is getattr(Optimizer, name) and name not in vars(value)
+        for name in methods
+    ) and not any(getattr(value, table, None) for table in _HOOK_TABLES)
+
+
+class _Answer:
+    """What an object's `state_dict()` returned."""
+
+    def __init__(self, value: Any, result: Any) -> None:
+        self.value, self.result, self._leaves = value, result, list(tree.leaves(result))
+
+    def is_just(self, node: object) -> bool:
+        """Whether `node` is this answer, and nobody has edited it since."""
+        if node is not self.result:
+            return False
+        then, now = self._leaves, tree.leaves(node)  # a key may be a tensor, which has no `==`
+        return [(hash(at), id(v)) for at, v in now] == [(hash(at), id(v)) for at, v in then]
+
+    def is_core_of(self, node: object) -> bool:
+        """Whether `node` is this answer, or an optimizer's with more beside it."""
+        if not (isinstance(node, dict) and isinstance(self.result, dict)):
+            return False
+        return node is self.result or node.get("param_groups", 0) is self.result.get("param_groups")
+
+
+class _Watch:
+    """Stands in for an object's `state_dict`, and notes what that returns."""
+
+    def __init__(self, value: Any, answers: list[_Answer]) -> None:
+        self._value, self._answers = value, answers
+        self._own = getattr(value, "__dict__", {}).get("state_dict")
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        with objects.replacing(self._value, "state_dict", self._own):  # it may return `vars(self)`
+            result = _ask(self._value, *args, **kwargs)
+        self._answers.append(_Answer(self._value, result))
+        return result

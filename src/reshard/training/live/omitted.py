@@ -1,0 +1,162 @@
+"""State that an optimizer or a scheduler keeps in attributes, and leaves out of its state dict."""
+
+from __future__ import annotations
+
+import io
+import random
+import weakref
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from reshard.core import tree
+from reshard.core.errors import UnsupportedError
+from reshard.core.tree import Path
+from reshard.training.live import objects, usage
+from reshard.training.live.usage import Usage
+
+#: The key under which such attributes are stored, beside the keys of the state dict.
+KEY = "__attributes__"
+
+_EDITABLE = (dict, list, set, deque, torch.Tensor, np.ndarray)
+_GENERATORS: dict[type, tuple[Callable[[Any], object], Callable[[Any, Any], object]]] = {
+    random.Random: (random.Random.getstate, random.Random.setstate),
+    torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
+    np.random.RandomState: (np.random.RandomState.get_state, np.random.RandomState.set_state),
+    np.random.Generator: (
+        lambda one: one.bit_generator.state,
+        lambda one, state: setattr(one.bit_generator, "state", state),
+    ),
+}
+
+
+class References:
+    """Parameters, and their `id()`s, as text that means the same in another process.
+
+    Of the `stepped` tensors, those that no model has are values: fp32 masters, for example.
+    """
+
+    def __init__(self, stepped: Sequence[torch.Tensor], in_models: Collection[int]) -> None:
+        known = [(at, p) for at, p in enumerate(stepped) if id(p) in in_models or not in_models]
+        self._meant: dict[str, Any] = {f"<parameter {at}>": one for at, one in known}
+        self._meant |= {f"<id of parameter {at}>": id(one) for at, one in known}
+        self._places, self._in_models = {id(one): at for at, one in known}, in_models
+
+    def is_address(self, value: object) -> bool:
+        return type(value) is int and value in self._places
+
+    def is_value(self, value: object) -> bool:
+        """Whether it is a tensor that no model saves."""
+        is_parameter = id(value) in self._places or id(value) in self._in_models
+        return isinstance(value, torch.Tensor | np.ndarray) and not is_parameter
+
+    def written(self, node: Any) -> Any:
+        if id(node) in self._places:
+            return f"<parameter {self._places[id(node)]}>"
+        if self.is_address(node):
+            return f"<id of parameter {self._places[node]}>"
+        is_by_factory = getattr(node, "default_factory", None)  # which may be a lambda
+        return _mapped(dict(node) if is_by_factory else node, self.written)
+
+    def resolved(self, node: object) -> Any:
+        return self._meant.get(node, node) if type(node) is str else _mapped(node, self.resolved)
+
+
+def _mapped(node: object, function: Callable[[Any], Any]) -> Any:
+    if type(node) is set:
+        return set(map(function, node))
+    if not tree.is_container(node):
+        return node
+    return tree.rebuilt(node, [(function(k), function(v)) for k, v in tree.children(node)])
+
+
+@dataclass(frozen=True)
+class Attribute:
+    owner: object
+    name: str
+    #: False where it may as well be a cache, a constant or a flag, so that a file may lack it.
+    is_needed: bool = True
+
+    @property
+    def value(self) -> Any:
+        """As data. An attribute that the first step creates is None until then."""
+        value = objects.attributes(self.owner).get(self.name)
+        return _GENERATORS[type(value)][0](value) if type(value) in _GENERATORS else value
+
+    def require_data(self) -> None:
+        if isinstance(self.value, Iterator):
+            raise UnsupportedError(
+                f"{type(self.owner).__name__}.{self.name} is an iterator, whose position cannot "
+                "be saved.",
+                "Count with a number instead, or have state_dict and load_state_dict deal with it.",
+            )
+
+    def put(self, value: object) -> None:
+        """A generator or a container stays the object that others may hold too."""
+        old = objects.attributes(self.owner).get(self.name)
+        if type(old) in _GENERATORS and not isinstance(value, type(old)):
+            _GENERATORS[type(old)][1](old, value)
+        elif (new := objects.filled(old, value)) is not old or old is None:
+            object.__setattr__(self.owner, self.name, new)
+
+
+@dataclass(frozen=True)
+class Search:
+    covered: Collection[str]  # the names that the state dict deals with
+    known: set[int]  # the ids of what is saved already
+    references: References
+
+    def owners(self, layer: object) -> Iterator[tuple[Path, object, Usage]]:
+        """An optimizer or scheduler and its helper objects, each with the code that runs on it."""
+        found: list[tuple[Path, object, Usage]]
+        found = [] if is_torchs(layer) else [((), layer, usage.at_work(type(layer)))]
+        for above, owner, code in found:
+            yield above, owner, code
+            for path, one in objects.held(owner):
+                is_edited = path[0] in code.edited and len(path) > 1
+                is_rebuilt = path[0] in code.assigned or is_edited or id(one) in self.known
+                if not is_rebuilt and _is_helper(one, owner):
+                    self.known.add(id(one))
+                    called = usage.at_work(type(one), frozenset(code.named))
+                    found.append(((*above, *self.references.written(path)), one, called))
+
+    def attributes(self, owner: object, code: Usage, is_helper: bool) -> Iterator[Attribute]:
+        covered = {*self.covered, "param_groups", "defaults"}
+        reset = usage.of_method(type(owner), "load_state_dict").named
+        for name, value in objects.attributes(owner).items():
+            leaves = [] if name in covered else [leaf for _, leaf in tree.leaves(value)]
+            if name in covered or id(value) in self.known or any(map(_is_no_data, leaves)):
+                continue
+            has_tensors = any(map(self.references.is_value, leaves))
+            if type(value) in _GENERATORS or isinstance(value, Iterator):
+                is_state = is_needed = name in code.named
+            elif name in code.carried:
+                is_state = name in code.assigned or isinstance(value, _EDITABLE)
+                is_needed = has_tensors or name in code.advanced
+            else:  # what is done to the tensors in a container is not always plain to see
+                is_state = has_tensors and name not in code.assigned and not is_helper
+                is_needed = tree.is_container(value)
+            if is_state:
+                is_flag = isinstance(value, bool)
+                yield Attribute(owner, name, is_needed and not is_flag and name not in reset)
+
+
+def is_torchs(value: object) -> bool:
+    """torch's own optimizers and schedulers leave nothing out."""
+    return type(value).__module__.startswith("torch.")
+
+
+def _is_no_data(value: object) -> bool:
+    if type(value) in weakref.ProxyTypes:
+        return True
+    return callable(value) or isinstance(value, io.IOBase) or objects.holds_trained(value)
+
+
+def _is_helper(value: object, owner: object) -> bool:
+    """An object of another library, such as a logger, is not the optimizer's to save."""
+    packages = {type(one).__module__.partition(".")[0] for one in (value, owner)}
+    return len(packages) == 1 and not objects.is_trained(value)

@@ -1,0 +1,157 @@
+"""What the methods of a class do with its attributes, read from their bytecode.
+
+Nothing else tells a counter from a setting: both are numbers in `vars()`. A counter is one that a
+method changes after construction. Attributes are known by name alone, whichever object has them.
+"""
+
+from __future__ import annotations
+
+import dis
+import inspect
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from types import CodeType
+
+_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_SWAPS = ("SWAP", "ROT_THREE")
+# The methods of Python's containers that change them. torch's end in an underscore.
+_CHANGING = (
+    *("add", "append", "appendleft", "clear", "discard", "extend", "insert", "pop", "popleft"),
+    *("remove", "setdefault", "update"),
+)
+_SAVING = ("state_dict", "load_state_dict")
+
+
+@dataclass
+class Usage:
+    named: set[str] = field(default_factory=set)  # every name and string in the code
+    assigned: set[str] = field(default_factory=set)
+    inherited: set[str] = field(default_factory=set)  # read by a method before it assigns them
+    edited: set[str] = field(default_factory=set)  # changed in place
+    advanced: set[str] = field(default_factory=set)  # whose new value plainly follows from the old
+    stepped: set[str] = field(default_factory=set)  # whose `step` is called
+    keys: set[str] = field(default_factory=set)  # assigned in some dict, as in `group["k"] = 1`
+
+    @property
+    def carried(self) -> set[str]:
+        """What one call leaves for the next. A scratch value is assigned anew before it is read."""
+        return self.assigned & self.inherited | self.edited - self.assigned
+
+    def add(self, other: Usage) -> None:
+        for name, found in vars(self).items():
+            found |= getattr(other, name)
+
+
+def at_work(cls: type, called: frozenset[str] | None = None, torchs: bool = False) -> Usage:
+    """Of the public methods, or the `called` ones, and all that they call.
+
+    Code of torch's own, whose state dicts are complete, counts only with `torchs`.
+    """
+    if called is None:
+        building = of_method(cls, "__init__").named - {"step"} | {"add_param_group"}
+        names = {name for base in cls.__mro__ for name, v in vars(base).items() if callable(v)}
+        called = frozenset(name for name in names - building if not name.startswith("_"))
+    first = frozenset({*called, "__call__"}.difference(_SAVING))
+    return _reached(cls, first, ("__init__", *_SAVING), torchs)
+
+
+def of_method(cls: type, name: str) -> Usage:
+    """Of one method, and all that it calls."""
+    return _reached(cls, frozenset([name]), ("step", *_SAVING), torchs=True)
+
+
+@lru_cache(maxsize=512)
+def _reached(cls: type, names: frozenset[str], but: tuple[str, ...], torchs: bool) -> Usage:
+    total, done = Usage(), frozenset[str]()
+    while names:
+        done |= names
+        named: set[str] = set()
+        for base, one in (pair for name in names for pair in _definitions(cls, name)):
+            named |= one.named
+            if torchs or not base.__module__.startswith("torch."):
+                total.add(one)
+        names = frozenset(named.difference(done, but))
+    return total
+
+
+def _definitions(cls: type, name: str) -> Iterator[tuple[type, Usage]]:
+    """The definition that a call finds, and those that it passes on to."""
+    upwards = {"super", *(base.__name__ for base in cls.__mro__[1:])}
+    for base in (base for base in cls.__mro__ if name in vars(base)):
+        member = vars(base)[name]
+        function = member.fget if isinstance(member, property) else member
+        code = getattr(inspect.unwrap(function), "__code__", None) if callable(function) else None
+        if not isinstance(code, CodeType):
+            return
+        yield base, _of_code(code)
+        if upwards.isdisjoint(code.co_names):
+            return
+
+
+@lru_cache(maxsize=2048)
+def _of_code(code: CodeType) -> Usage:
+    usage = Usage(set(code.co_names))
+    operations = [one for one in dis.get_instructions(code) if one.opname != "EXTENDED_ARG"]
+    aliases: dict[str, str] = {}  # a local variable, to the attribute that it is a part of
+    for at, one in enumerate(operations):
+        name = _top(one)
+        if one.opname == "STORE_ATTR":
+            usage.assigned.add(name)
+        elif one.opname == "LOAD_CONST" and isinstance(one.argval, str):
+            usage.named.add(name)
+            usage.inherited |= {name} - usage.assigned  # as in `getattr(self, "count", 0)`
+            usage.keys |= {name} if _is_key(operations[at + 1 : at + 3]) else set()
+        elif one.opname in _LOADS:
+            usage.inherited |= {name} - usage.assigned
+            _follow(name, operations[at + 1 :], usage, aliases)
+        elif one.opname.startswith("LOAD_FAST") and name in aliases:
+            _follow(aliases[name], operations[at + 1 :], usage, aliases)
+    usage.advanced |= usage.assigned & usage.inherited
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            usage.add(_of_code(inner))
+    return usage
+
+
+def _top(operation: dis.Instruction) -> str:
+    """Python 3.13 loads two variables in one instruction."""
+    value = operation.argval
+    return str(value[-1] if isinstance(value, tuple) and value else value)
+
+
+def _is_key(after: Sequence[dis.Instruction]) -> bool:
+    """Whether a constant is the `k` of `d[k] = v`, or of `d[k] += v`, which copies both."""
+    names = [one.opname for one in after]
+    return names[:1] in (["STORE_SUBSCR"], ["DUP_TOP_TWO"]) or names == ["COPY", "COPY"]
+
+
+def _follow(
+    name: str, operations: Sequence[dis.Instruction], usage: Usage, aliases: dict[str, str]
+) -> None:
+    """Note what becomes of a value that was just loaded, and of the items that are taken from it.
+
+    `depth` is how far down the stack it lies: 1 on top, and 0 once it is used up.
+    """
+    depth, is_augmented = 1, False
+    for at, one in enumerate(operations):
+        if depth == 1 and one.opname in _LOADS:
+            if one.argval == "step":
+                usage.stepped.add(name)
+            elif one.argval in _CHANGING or (one.argval[-1] == "_" and one.argval[-2:] != "__"):
+                usage.edited.add(name)
+                usage.advanced.add(name)
+        elif depth == 1 and one.opname == "STORE_FAST":
+            aliases[one.argval] = name
+        elif depth == 1 and one.opname == "GET_ITER":
+            stores = (o for o in operations[at + 2 : at + 5] if o.opname == "STORE_FAST")
+            aliases |= {store.argval: name for store in stores}
+            return
+        elif one.opname == "STORE_SUBSCR" and depth == (3 if is_augmented else 2):
+            usage.edited.add(name)
+            usage.advanced |= {name} if is_augmented else set()
+        is_augmented |= one.opname in _SWAPS
+        depth += dis.stack_effect(one.opcode, one.arg, jump=False)
+        is_arithmetic = one.opname.startswith("BINARY_") and "SUBSCR" not in one.opname
+        if depth < 1 or (depth == 1 and is_arithmetic and one.argrepr != "[]"):
+            return

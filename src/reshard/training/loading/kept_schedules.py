@@ -1,0 +1,73 @@
+"""A scheduler under `hyperparameters="keep"`: the target's schedule, at the stored position."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from torch.optim.lr_scheduler import LRScheduler
+
+from reshard.core import tree
+from reshard.core.values import Opaque, fields
+from reshard.naming import lookup
+from reshard.training.live import objects, usage
+from reshard.training.live.holders import Holder
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Most of torch's schedulers compute a rate from the last one, so each step is taken again."""
+
+    scheduler: LRScheduler
+    counting: list[LRScheduler]  # it, and those inside it
+    position: float
+
+    @property
+    def now(self) -> int:
+        return sum(one.last_epoch for one in self.counting)
+
+    def run(self) -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that the optimizer has not stepped
+            for _ in range(int(self.position - self.now)):  # each step counts once at least
+                if self.now < self.position:
+                    self.scheduler.step()
+
+
+def replay(holder: Holder, stored: object) -> Replay | None:
+    """None for a scheduler that needs a metric, is of another design, or is further on already."""
+    scheduler = holder.layers[-1]
+    if not (holder.steered and isinstance(scheduler, LRScheduler)):
+        return None
+    if any(
+        one.default is one.empty and one.kind is one.POSITIONAL_OR_KEYWORD
+        for one in inspect.signature(scheduler.step).parameters.values()
+    ):
+        return None
+    counting = [one for one in objects.within(scheduler) if "last_epoch" in objects.attributes(one)]
+    positions = _positions(stored, set())
+    found = Replay(scheduler, counting, sum(positions))
+    return found if len(positions) == len(counting) and found.now < found.position else None
+
+
+def _positions(node: object, seen: set[int]) -> list[Any]:
+    if id(node := lookup.read(node)) in seen:
+        return []
+    seen.add(id(node))
+    pairs = dict(tree.children(fields(node) if isinstance(node, Opaque) else node))
+    own = lookup.read(pairs.pop("last_epoch", None))
+    inner = [one for child in pairs.values() for one in _positions(child, seen)]
+    return [own, *inner] if isinstance(own, int | float) else inner
+
+
+def settings(holder: Holder, stored: dict) -> dict[str, Any]:
+    """The target's values for what no step changes, and for its last rates."""
+    kept: dict[str, Any] = {}
+    for layer in holder.layers:
+        code = usage.at_work(type(layer), torchs=True)
+        moving = (code.assigned | code.edited) - {"_last_lr"}
+        fixed = objects.attributes(layer).keys() - moving
+        kept |= {key: holder.own[key] for key in fixed & stored.keys() & holder.own.keys()}
+    return kept

@@ -1,0 +1,158 @@
+"""Planning the load of an object with state, and of those parts of it that are no entries."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import torch
+
+from reshard.core import tree
+from reshard.core.errors import UnsupportedError
+from reshard.core.tree import Path, dotted
+from reshard.core.values import Opaque, fields
+from reshard.naming import lookup
+from reshard.naming.lookup import Found
+from reshard.naming.names import inside, join
+from reshard.training.live import layout_notes, omitted
+from reshard.training.live.holders import Form, Holder
+from reshard.training.live.models import Declared
+from reshard.training.live.per_rank import is_stateful, resume_without_drawing
+from reshard.training.loading import kept_schedules
+from reshard.training.loading.allocation import Allocator
+from reshard.training.loading.plan import Plan
+from reshard.training.loading.restore_values import Rebuilder
+
+
+@dataclass(frozen=True)
+class Builder:
+    """Builds from a stored node what `Holder.state_dict` gave, for `hand_over`."""
+
+    plan: Plan
+    entry: str
+    declared: Declared | None = None
+    keep_settings: bool = False
+
+    def __call__(
+        self, holder: Holder, found: Found, path: Path = (), allocate: Allocator | None = None
+    ) -> Any:
+        if not holder.holds_trained:
+            # Asking a data loader for its state would start it.
+            is_loader = isinstance(holder.target, torch.utils.data.DataLoader)
+            like = None if is_loader else holder.own
+            return Rebuilder(self.plan, self.declared)(found.node, found.label, like, path)
+        stored, like = _as_state(lookup.read(found.node), holder), holder.current()
+        if self.keep_settings and (replay := kept_schedules.replay(holder, stored)):
+            return replay
+        allocate = allocate or Allocator(self.plan, stored, found.label, holder.parameters)
+        parts: dict[Path, Any] = {}
+        for at, part in holder.parts.items():
+            inner, parts[at] = lookup.by_key(stored, at), None
+            if part.holder is None or part.holder.is_entry:
+                pass
+            elif inner and inner.node is not None:
+                inner = inner._replace(label=join(found.label, inner.label))
+                parts[at] = self(part.holder, inner, (*path, *at), allocate)
+            elif not (inner and part.form is Form.ITSELF):  # else it was saved by itself
+                self._miss(path, dotted(at))
+        stored = without_parts(stored, holder)
+        if isinstance(stored, dict):
+            stored = tree.rebuilt(stored, [p for p in stored.items() if p[0] != layout_notes.KEY])
+            like = self._with_attributes(holder, like, stored, path)
+        own = None if is_stateful(holder.target) else self.entry
+        rebuild = Rebuilder(self.plan, self.declared, own, allocate=allocate)
+        built = rebuild(stored, found.label, like, path)
+        if isinstance(holder.target, tuple) and not all(map(_is_fixed, built.values())):
+            raise UnsupportedError(
+                f"{dotted(path)} is a named tuple, whose values cannot be replaced.",
+                "Use a dict or a dataclass.",
+            )
+        if self.keep_settings and holder.steered and isinstance(built, dict):
+            built = built | kept_schedules.settings(holder, built)
+        for at, state in parts.items():
+            built = tree.replaced(built, at, state)
+        return built
+
+    def _with_attributes(self, holder: Holder, like: Any, stored: dict, path: Path) -> Any:
+        saved = tree.as_dict(lookup.read(stored.get(omitted.KEY, {})))
+        for key, attribute in holder.attributes.items():
+            if attribute.is_needed and key not in saved:
+                self._miss(path, key)
+            elif key not in saved and not isinstance(attribute.value, bool | None):
+                self.plan.findings.warnings.append(
+                    f"{self.plan.where}: {join(dotted(path), key)} may be state, which the "
+                    "checkpoint lacks. It stays as it is."
+                )
+        values = {key: one.value for key, one in holder.attributes.items()}
+        return like | {omitted.KEY: holder.references.written(values)} if saved else like
+
+    def _miss(self, path: Path, name: str) -> None:
+        missing = self.plan.findings.missing.setdefault(self.entry, [])
+        missing.append(join(inside(dotted(path), self.entry), name))
+
+
+def hand_over(plan: Plan, holder: Holder, state: Any) -> None:
+    """Give an object and its parts what `Builder` built, once the tensors are in."""
+    if isinstance(state, kept_schedules.Replay):
+        return state.run()
+    values, later = {}, []
+    for at, part in holder.parts.items():
+        found = lookup.by_key(state, at)
+        if found and found.node is not None and part.holder and not part.holder.is_entry:
+            if part.form is Form.OMITTED:  # the object's own load may reset it
+                later.append((part.holder, found.node))
+            else:
+                hand_over(plan, part.holder, found.node)
+        if part.form is Form.OMITTED:
+            state = {key: value for key, value in state.items() if (key,) != at}
+    if holder.is_stepper and isinstance(state, dict) and omitted.KEY in state:
+        values = (state := dict(state)).pop(omitted.KEY)
+    _load(plan, holder, state)
+    for key, value in tree.as_dict(values).items():
+        if attribute := holder.attribute(str(key)):
+            attribute.put(plan.own.refilled(attribute.value, holder.references.resolved(value)))
+    for inner, node in later:
+        hand_over(plan, inner, node)
+
+
+def _load(plan: Plan, holder: Holder, state: object) -> None:
+    if not holder.holds_trained:
+        is_loader = isinstance(holder.target, torch.utils.data.DataLoader)
+        holder.load(plan.own.refilled(None if is_loader else holder.own, state, write=False))
+    elif holder.is_entry and holder.is_direct:
+        holder.announce()
+    else:  # a scheduler that holds its optimizer's `lr` tensor goes on holding it
+        write = holder.is_stepper and not holder.steered
+        with plan.own.keeping_tables(holder.optimizers):
+            holder.load(plan.own.refilled(holder.current(), state, write))
+    resume_without_drawing(holder.target)
+
+
+def _as_state(stored: object, holder: Holder) -> Any:
+    """`torch.save` pickles an object that lies in a state dict. Its attributes are its state."""
+    if not (isinstance(stored, Opaque) and isinstance(own := holder.current(), dict)):
+        return stored
+    saved = fields(stored)
+    values = {name: saved[name] for name in holder.attributes if name in saved}
+    state = {name: value for name, value in saved.items() if name in own or (name,) in holder.parts}
+    return state | {omitted.KEY: values} if values else state
+
+
+def without_parts(stored: object, holder: Holder) -> Any:
+    return reduce(_without, holder.parts, lookup.read(stored))
+
+
+def _without(node: object, path: Path) -> Any:
+    """A stored tree with None at a path, whose keys stock DCP may have turned into strings."""
+    if not (path and tree.is_container(node := lookup.read(node))):
+        return node if path else None
+    pairs = tree.children(node)
+    return tree.rebuilt(
+        node, [(k, _without(v, path[1:]) if str(k) == str(path[0]) else v) for k, v in pairs]
+    )
+
+
+def _is_fixed(value: object) -> bool:
+    """Whether a load leaves it the same object: a part, a tensor, or a container."""
+    return value is None or isinstance(value, torch.Tensor | dict | list)
