@@ -27,15 +27,29 @@ _SIZES = {
     101: "vocab_size decoder_vocab_size vocab_size_per_layer_input",
 }
 SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}
+# Some configs leave these for a published model to set.
+_NEEDED = (
+    "vocab_size",
+    "n_routed_experts",
+    "n_shared_experts",
+    "num_experts",
+    "num_experts_per_tok",
+    "moe_intermediate_size",
+)
+_RESNET = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1], "out_indices": [1, 2]}
 
 
 def shrunk(default, sizes=SMALL, **settings):
     known = default.to_dict()
     small = {name: size for name, size in sizes.items() if type(known.get(name)) is int}
+    small |= {name: sizes[name] for name in _NEEDED if name in sizes and known.get(name, 0) is None}
     small |= {name: 1 for name, v in known.items() if name.endswith("token_id") and v is not None}
     small |= settings
     for name in default.sub_configs:
-        if isinstance(inner := getattr(default, name, None), transformers.PreTrainedConfig):
+        inner = getattr(default, name, None)
+        if isinstance(inner, transformers.TimmBackboneConfig):
+            small[name] = transformers.ResNetConfig(**_RESNET)
+        elif isinstance(inner, transformers.PreTrainedConfig):
             small[name] = shrunk(inner, sizes, **settings.get(name, {}))
     return type(default)(**copy.deepcopy(small))
 
@@ -69,5 +83,4 @@ def tensors(model):
 def assert_same(got, expected):
     assert got.keys() == expected.keys(), sorted(got.keys() ^ expected.keys())[:4]
     for name, tensor in expected.items():
-        assert got[name].shape == tensor.shape, name
-        torch.testing.assert_close(got[name], tensor, rtol=0, atol=0, equal_nan=True, msg=name)
+        assert got[name].dtype == tensor.dtype and torch.equal(got[name], tensor), name

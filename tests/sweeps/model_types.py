@@ -6,13 +6,14 @@ Each check is exact, or refused with a ReshardError, or wrong. The exit status i
 """
 
 import copy
+import gc
 import os
 import shutil
-import signal
 import sys
 import tempfile
 import warnings
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -27,10 +28,19 @@ import reshard
 
 TASKS = ["IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM", "CAUSAL_LM"]
 TASKS += ["IMAGE_CLASSIFICATION", "OBJECT_DETECTION", "CTC"]
-MOST_ELEMENTS, MOST_SECONDS = 40_000_000, 60
-# Where a config's settings depend on each other, fewer of them shrink.
-KEPT = [(), ("layer", "depth"), ("head",), ("layer", "depth", "head", "patch", "image")]
-KEPT += [("head", "size", "dim", "d_", "embd")]
+MOST_ELEMENTS = 70_000_000
+# Where a config's settings depend on each other, those with these words keep their defaults.
+KEPT = ["", "layer depth", "head", "position patch image", "layer depth head patch image"]
+KEPT += ["head size dim d_ embd"]
+VARIANTS = [
+    {k: v for k, v in SMALL.items() if "vocab" in k or not any(w in k for w in kept.split())}
+    for kept in KEPT
+]
+VARIANTS.insert(1, SMALL | {"num_key_value_heads": 4, "mamba_n_heads": 4, "mamba_d_head": 16})
+# What the defaults of some types lack.
+SETTINGS = {
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 8.0}},
+}
 
 
 def classes():
@@ -41,23 +51,18 @@ def classes():
     return {kind: n if isinstance(n, str) else n[0] for kind, n in sorted(found.items())}
 
 
-def tiny(name, folder):
-    """A model that transformers itself saves and loads back, or None."""
-    for kept in KEPT:
-        sizes = {k: v for k, v in SMALL.items() if "vocab" in k or not any(w in k for w in kept)}
-        try:
+def tiny(kind, name, folder):
+    """A model that transformers itself can build and save, or None."""
+    for sizes in VARIANTS:
+        with suppress(Exception):
             cls = getattr(transformers, name)
-            config = shrunk(cls.config_class(), sizes)
+            config = shrunk(cls.config_class(), sizes, **SETTINGS.get(kind, {}))
             with torch.device("meta"):
-                hollow = cls(config)
+                hollow = cls(copy.deepcopy(config))
             if sum(t.numel() for t in (*hollow.parameters(), *hollow.buffers())) <= MOST_ELEMENTS:
-                model = scrambled(cls(copy.deepcopy(config)), 0)
-                shutil.rmtree(folder, ignore_errors=True)
+                model = scrambled(cls(config), 0)
                 model.save_pretrained(folder)
-                assert_same(cls.from_pretrained(folder).state_dict(), model.state_dict())
                 return model
-        except Exception:
-            continue
     return None
 
 
@@ -91,21 +96,15 @@ def outcome(check, model, work):
     return "exact", ""
 
 
-def give_up(*_):
-    raise TimeoutError
-
-
 def main(kinds):
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     warnings.simplefilter("ignore")
-    signal.signal(signal.SIGALRM, give_up)
+    gc.freeze()
     counts, every = Counter(), classes()
     for kind in kinds or every:
         with tempfile.TemporaryDirectory() as work:
-            signal.alarm(MOST_SECONDS)
-            model = tiny(every[kind], Path(work, "hf"))
-            signal.alarm(0)
+            model = tiny(kind, every[kind], Path(work, "hf"))
             counts["types", "built" if model else "not built"] += 1
             if not model:
                 print("not built", kind, flush=True)

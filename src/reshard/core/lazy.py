@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import product
 from math import prod
 from typing import TYPE_CHECKING, Any
@@ -180,30 +181,40 @@ def _rearranged(tensor: LazyTensor, dims: Sequence[int | None]) -> LazyTensor:
 
 def resolved_shape(old: Shape, given: Sequence[Any]) -> Shape:
     """The sizes that were given to `reshape`, with a -1 worked out."""
-    if all(hasattr(size, "__index__") for size in given) and len(given) <= limits.DIMENSIONS:
-        sizes = [operator.index(size) for size in given]
+    with suppress(TypeError):
+        sizes = list(map(operator.index, given))
         if sizes.count(-1) == 1 and prod(sizes) < 0:
             sizes[sizes.index(-1)] = prod(old) // -prod(sizes)
-        if min(sizes, default=0) >= 0 and prod(sizes) == prod(old):
+        if (
+            min(sizes, default=0) >= 0
+            and prod(sizes) == prod(old)
+            and len(sizes) <= limits.DIMENSIONS
+        ):
             return tuple(sizes)
     raise MismatchError(f"A tensor of shape {old} cannot be reshaped to {tuple(given)}.")
 
 
 def _reshaped(tensor: LazyTensor, shape: Shape) -> LazyTensor:
-    """[4, 6] to [4, 2, 3] only splits a dimension. To [8, 3], it first merges both into one."""
     if shape == tensor.shape:
         return tensor
     if not all(shape):
         return LazyTensor(shape, tensor.dtype, (), tensor._label)
-    tensor = _rearranged(tensor, [dim for dim, size in enumerate(tensor.shape) if size > 1])
-    groups = list(_groups(tensor.shape, tuple(size for size in shape if size > 1)))
+    dims = [dim for dim, size in enumerate(tensor.shape) if size > 1]
+    sizes = tuple(size for size in shape if size > 1)
+    if sizes != tuple(tensor.shape[dim] for dim in dims):
+        tensor, dims = _regrouped(_rearranged(tensor, dims), sizes), list(range(len(sizes)))
+    return _rearranged(tensor, [dims.pop(0) if size > 1 else None for size in shape])
+
+
+def _regrouped(tensor: LazyTensor, shape: Shape) -> LazyTensor:
+    """[4, 6] to [4, 2, 3] only splits a dimension. To [8, 3], it first merges both into one."""
+    groups = list(_groups(tensor.shape, shape))
     if any(len(old) > 1 for old, _ in groups):
         merged = _Merged(tensor, [old for old, _ in groups])
         tensor = over(merged, tuple(map(prod, merged.groups)), tensor._label)
     for dim in reversed(range(len(groups))):
         tensor = _split(tensor, dim, groups[dim][1])
-    dims = iter(range(tensor.ndim))
-    return _rearranged(tensor, [next(dims) if size > 1 else None for size in shape])
+    return tensor
 
 
 def _groups(old: Shape, new: Shape) -> Iterator[tuple[Shape, Shape]]:

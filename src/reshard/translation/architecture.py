@@ -9,7 +9,7 @@ from functools import cached_property
 
 from reshard.core.errors import MismatchError, UnsupportedError
 from reshard.translation.edits import Shapes, Translation
-from reshard.translation.records import Config, Record
+from reshard.translation.records import Config, Record, unpacked
 from reshard.translation.transformers_rules import Rules
 
 # Settings that say nothing about the weights, or about what the model computes from them.
@@ -38,7 +38,7 @@ class Architecture:
         is_another = self.record.config.get("model_type") != self.config.get("model_type")
         if self.live or not self.record.rules or is_another:
             return None
-        return self.record.unpacked(self.where)
+        return unpacked(self.record.rules, self.where)
 
     def unlike_the_saved(self, lacking: bool = True) -> list[str]:
         """The settings in which the config differs from the saved model's, or which it lacks."""
@@ -81,7 +81,7 @@ class Architecture:
         found = [rules.to_memory(shapes, convert=False)]
         if self.record.rules and rules.misfit(found[0]).missing:
             with suppress(MismatchError, UnsupportedError):
-                to_disk = self.record.unpacked(self.where)[0].on(shapes)
+                to_disk = unpacked(self.record.rules, self.where)[0].on(shapes)
                 found.append(to_disk.then(rules.to_memory(to_disk.shapes)))
         return min(found, key=lambda one: len(rules.misfit(one).missing))
 

@@ -69,6 +69,8 @@ class Translation:
 
     def on(self, shapes: Shapes) -> Translation:
         """For these tensors, which may be fewer or more than it was made for."""
+        if shapes == self.sources and not self.ignored:
+            return self
         made = {}
         for name, term in self.made.items():
             needed = {one.args[0]: one.shape for one in term.sources()}

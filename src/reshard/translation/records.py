@@ -7,6 +7,7 @@ import json
 import zlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
 from reshard.core import limits
@@ -40,11 +41,13 @@ class Record:
         """A copy of `weights` that carries this."""
         return replace(evidence.of(weights), architecture=self.text()).on(weights)
 
-    def unpacked(self, where: str) -> tuple[Translation, list[str]]:
-        with parsing(where, _WHAT):
-            text = zlib.decompressobj().decompress(base64.b64decode(self.rules), limits.JSON_BYTES)
-            data = json.loads(text)
-            return Translation.from_json(data, where), list(map(str, data["optional"]))
+
+@lru_cache(maxsize=1)  # an export asks once to translate, and once to check
+def unpacked(rules: str, where: str) -> tuple[Translation, list[str]]:
+    with parsing(where, _WHAT):
+        text = zlib.decompressobj().decompress(base64.b64decode(rules), limits.JSON_BYTES)
+        data = json.loads(text)
+        return Translation.from_json(data, where), list(map(str, data["optional"]))
 
 
 def packed(to_disk: Translation, optional: Collection[str]) -> str:

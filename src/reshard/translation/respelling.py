@@ -9,6 +9,7 @@ from typing import Any
 
 from reshard.core import lazy
 from reshard.core.boxes import Shape
+from reshard.core.collector import collector_paused
 from reshard.core.errors import MismatchError, ReshardError, listing, printable
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import RankValues
@@ -116,7 +117,7 @@ def respelt(
             where,
         )
     weights = said.on(weights | said.implied(weights))
-    with _located(where):
+    with _located(where), collector_paused():
         if unrenamed is not None and not request.source_spelling:
             spellings.require_renamable(architecture, shapes_of(unrenamed))
         shapes = shapes_of(weights, hosts[0])

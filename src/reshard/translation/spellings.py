@@ -74,6 +74,8 @@ def choose(architecture: Architecture, shapes: Shapes, result: str, source: str 
         return Chosen(source, result, architecture.to_live(shapes))
     if source == result:
         return Chosen(source, result, Translation.of(shapes))
+    if source == HF:
+        return Chosen(source, result, SPELLINGS[result].from_hf(architecture, shapes))
     first = SPELLINGS[source].to_hf(architecture, shapes)
     if result == HF:
         return Chosen(source, result, first)

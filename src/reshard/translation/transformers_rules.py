@@ -13,7 +13,7 @@ import sys
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from importlib import import_module
 from types import SimpleNamespace
@@ -91,6 +91,8 @@ class Rules:
     model: Any
     #: Its state dict.
     shapes: Shapes
+    #: The last results of `to_memory`: what was asked to choose a spelling is then applied.
+    _last: dict[bool, tuple[Shapes, Translation]] = field(default_factory=dict)
 
     @staticmethod
     def of_twin(model: Any, config: Config) -> Rules | None:
@@ -201,6 +203,11 @@ class Rules:
 
     def to_memory(self, shapes: Shapes, convert: bool = True) -> Translation:
         """As `from_pretrained`. Without `convert`, only the base model's prefix may change."""
+        if convert not in self._last or self._last[convert][0] != shapes:
+            self._last[convert] = shapes, self._to_memory(shapes, convert)
+        return self._last[convert][1]
+
+    def _to_memory(self, shapes: Shapes, convert: bool) -> Translation:
         with _asking("how it loads this model"):
             made, spare = self._read(shapes) if convert else _Reading(self, []).run(shapes)
         passed = self.passed_over((), spare.values())
