@@ -97,7 +97,15 @@ def _load_fsdp1(folder):
     return []
 
 
-@pytest.mark.parametrize("check", [_load_stage, _load_fsdp1])
+def _load_from_the_first_rank(folder):
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    model = _fsdp2(build(seed=1, tie_word_embeddings=True), mesh)
+    reshard.load(None if dist.get_rank() else folder, model)
+    assert_same(_whole(tensors(model)), tensors(build(tie_word_embeddings=True)))
+    return []
+
+
+@pytest.mark.parametrize("check", [_load_stage, _load_fsdp1, _load_from_the_first_rank])
 def test_other_layouts(ranks, tmp_path, check):
     build(tie_word_embeddings=True).save_pretrained(tmp_path)
     assert ranks(3).run(check, tmp_path) == [[]] * 3

@@ -2,6 +2,7 @@
 
 import json
 
+import peft
 import pytest
 import safetensors.torch
 import torch
@@ -10,6 +11,7 @@ from architectures import assert_same, build, in_folder, tensors
 from command import command, process
 from torch import nn
 from torch.distributed.checkpoint import save as stock_save
+from transformers import conversion_mapping, core_model_loading
 
 import reshard
 
@@ -147,6 +149,19 @@ def test_a_model_inside_another_module(moe, tmp_path):
         assert_same(in_folder(tmp_path / str(number)), in_folder(tmp_path / "hf"))
 
 
+def test_a_base_model_does_not_go_into_a_peft_model_by_halves(moe, tmp_path):
+    target = peft.get_peft_model(build(seed=1), peft.LoraConfig(target_modules=["q_proj"]))
+    with pytest.raises(reshard.MismatchError, match="nothing in the checkpoint matches"):
+        reshard.load(tmp_path / "hf", target, strict=False)
+
+
+def test_an_average_is_exported(moe, tmp_path):
+    state = {"model": build(seed=1), "ema": torch.optim.swa_utils.AveragedModel(moe)}
+    reshard.save(tmp_path / "both", state)
+    reshard.convert(tmp_path / "both", tmp_path / "out", to="hf", at="ema")
+    assert_same(in_folder(tmp_path / "out"), in_folder(tmp_path / "hf"))
+
+
 def test_two_models_in_one_module(moe, tmp_path):
     vision = build("ViTModel")
     vision.save_pretrained(tmp_path / "vit")
@@ -221,33 +236,34 @@ def test_square_experts_that_are_stored_transposed(tmp_path):
     assert_same(fresh.state_dict(), model.state_dict())
 
 
-class _Doubled(transformers.core_model_loading.Transpose):
+class _Doubled(core_model_loading.Transpose):
     def convert(self, *args, **kwargs):
         return {name: 2 * one for name, one in super().convert(*args, **kwargs).items()}
 
 
 def _with_rule(monkeypatch, operation):
     """Llama's square q_proj gets a rule that keeps its name."""
-    mapping = transformers.conversion_mapping
-    own = mapping.get_checkpoint_conversion_mapping
+    own = conversion_mapping.get_checkpoint_conversion_mapping
 
     def rules(kind):
         rule = transformers.WeightConverter("q_proj.weight", "q_proj.weight", [operation])
         return [rule] if kind == "llama" else own(kind)
 
-    monkeypatch.setattr(mapping, "get_checkpoint_conversion_mapping", rules)
+    monkeypatch.setattr(conversion_mapping, "get_checkpoint_conversion_mapping", rules)
 
 
 def test_the_same_names_with_other_values(monkeypatch, tmp_path):
-    _with_rule(monkeypatch, transformers.core_model_loading.Transpose())
-    model, folder = build("LlamaForCausalLM"), tmp_path / "hf"
+    _with_rule(monkeypatch, core_model_loading.Transpose())
+    model, folder = build("LlamaForCausalLM", vocab_size=50), tmp_path / "hf"
     model.save_pretrained(folder)
     torch.save(model.state_dict(), memory := tmp_path / "memory.pt")
     torch.save(in_folder(folder), disk := tmp_path / "disk.pt")
     reshard.convert(folder, copy := tmp_path / "copy.safetensors")
     for source in (folder, folder / "model.safetensors", copy, memory, disk):
         said = "hf" if source == disk else None
-        reshard.load(source, fresh := build("LlamaForCausalLM", 1), source_spelling=said)
+        reshard.load(
+            source, fresh := build("LlamaForCausalLM", 1, vocab_size=50), source_spelling=said
+        )
         assert_same(fresh.state_dict(), model.state_dict())
     options = {"to": "hf", "config_from": folder}
     with pytest.raises(reshard.MismatchError, match="source_spelling"):
@@ -266,7 +282,7 @@ def test_a_rule_that_computes_is_refused_by_name(monkeypatch, tmp_path):
 def test_a_release_that_moves_the_private_api(moe, monkeypatch, tmp_path):
     (llama := build("LlamaForCausalLM")).save_pretrained(tmp_path / "llama")
     for name in ("rename_source_key", "revert_weight_conversion"):
-        monkeypatch.delattr(transformers.core_model_loading, name)
+        monkeypatch.delattr(core_model_loading, name)
     with pytest.raises(reshard.UnsupportedError, match="private API may have moved"):
         reshard.load(tmp_path / "hf", moe)
     reshard.load(tmp_path / "llama", fresh := build("LlamaForCausalLM", 1))
@@ -274,7 +290,7 @@ def test_a_release_that_moves_the_private_api(moe, monkeypatch, tmp_path):
     reshard.save(tmp_path / "later", other := build(seed=2))
     reshard.load(tmp_path / "later", moe)
     assert_same(moe.state_dict(), other.state_dict())
-    with pytest.raises(reshard.MismatchError, match="rename_source_key"):
+    with pytest.raises(reshard.ReshardError, match=r"core_model_loading.* has no attribute"):
         reshard.convert(tmp_path / "later", tmp_path / "out", to="hf")
 
 
@@ -282,9 +298,9 @@ def test_a_save_loads_after_transformers_has_renamed_a_module(monkeypatch, tmp_p
     reshard.save(tmp_path, old := build("LlamaForCausalLM"))
     new = build("LlamaForCausalLM", 1)
     new.model.final = new.model._modules.pop("norm")
-    rule = transformers.core_model_loading.WeightRenaming(r"model\.norm", "model.final")
+    rule = core_model_loading.WeightRenaming(r"model\.norm", "model.final")
     rules = {"llama": [rule], "legacy": []}.get
-    monkeypatch.setattr(transformers.conversion_mapping, "get_checkpoint_conversion_mapping", rules)
+    monkeypatch.setattr(conversion_mapping, "get_checkpoint_conversion_mapping", rules)
     reshard.load(tmp_path, new)
     assert torch.equal(new.model.final.weight, old.model.norm.weight)
 

@@ -26,6 +26,8 @@ from reshard.translation.records import HF, Config, Record
 from reshard.translation.respelling import Request
 
 _GENERATION = "generation_config.json"
+# The counter of torch's `AveragedModel`, which is no weight.
+_AVERAGED = "n_averaged"
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,7 @@ class Export:
         if not is_hf or writer.holds_adapter(self.side, weights):
             return writer.plan(weights, self.side, shard_bytes, cast)
         where, said = self.source.index.where, evidence.of(weights)
+        weights = renaming.applied({_AVERAGED: None}, weights, where)
         if outside := [name for name in weights if not is_within(name, said.host)]:
             raise MismatchError(
                 f"the model that the config describes is {said.host}, and other weights lie "

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from reshard.core import tree
-from reshard.core.errors import MismatchError, ReshardError
+from reshard.core.errors import ReshardError
 from reshard.core.tree import Path
 from reshard.naming import evidence, lookup, optimizers, stored_models
 from reshard.naming.lookup import Found
@@ -49,15 +49,15 @@ class Translator:
             return as_stored
         if as_stored and as_stored.spared:  # an adapter
             return as_stored
-        best, errors = as_stored, []
-        for scope in _models(scopes, as_stored):
-            stored = _Stored(search, scope)
-            said = asked.source_spelling or records.of(stored.weights, search.where).spelling
-            is_whole = as_stored and _faults(as_stored, search, hosts) == (0, 0)
-            if is_models and is_whole and said in ("", TRANSFORMERS):
+        place = _place_of(as_stored, scopes[-1]) if as_stored and scopes else None
+        if is_models and as_stored and place and _faults(as_stored, search, hosts) == (0, 0):
+            said = asked.source_spelling or records.of(place.node, search.where).spelling
+            if said in ("", TRANSFORMERS):
                 return as_stored
+        best, errors = as_stored, []
+        for scope in _models(scopes, place):
             try:
-                match = stored.translated(asked, hosts if is_models else ())
+                match = _Stored(search, scope).translated(asked, hosts if is_models else ())
             except ReshardError as error:
                 errors.append(error)
                 continue
@@ -73,20 +73,23 @@ class Translator:
         return best
 
 
-def _models(scopes: Sequence[Found], as_stored: Match | None) -> Iterator[Found]:
+def _place_of(match: Match, scope: Found) -> Found | None:
+    found = lookup.by_dotted(scope.node, inside(match.label, scope.label))
+    return found and found._replace(label=match.label)
+
+
+def _models(scopes: Sequence[Found], place: Found | None) -> Iterator[Found]:
     """The model of each scope, and then the place where some names were found as they are."""
     labels = []
     for scope in scopes:
-        with suppress(MismatchError):  # the search has said so too
+        with suppress(ReshardError):  # if it matters, the search has said so
             root = stored_models.opened(tree.as_dict(scope.node))
             model = stored_models.find_model(root, None, "", False)
             if model.tensors:
                 labels.append(label := join(scope.label, model.label))
                 yield Found(label, tree.get(root, model.path), "" if model.path else scope.prefix)
-    if as_stored and as_stored.label not in labels:
-        for scope in scopes[-1:]:
-            if found := lookup.by_dotted(scope.node, inside(as_stored.label, scope.label)):
-                yield found._replace(label=as_stored.label)
+    if place and place.label not in labels:
+        yield place
 
 
 def _faults(match: Match, search: Search, hosts: Sequence[Host]) -> tuple[int, int]:
@@ -144,6 +147,9 @@ class _Stored:
         search = replace(self._search, rename=None, taken=())
         scope = Found(self._scope.label, steps[-1].weights, self._scope.prefix)
         match = search.at_top(scope)
+        # A model goes into a wrapper only whole. PEFT's would leave out each layer that it adapts.
+        if match.rest and any(new and old != new for old, new in (step.hosts for step in steps)):
+            return replace(match, pairs={})
         renames = {old: new for step in steps for old, new in step.translation.renames.items()}
         translated = Translated(
             " ".join(filter(None, (str(step.chosen) for step in steps))),
