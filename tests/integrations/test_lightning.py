@@ -270,3 +270,39 @@ def test_fabric(tmp_path):
 def test_the_trainer_of_pytorch_lightning_takes_the_plugin():
     plugin = reshard.LightningCheckpointIO()
     assert pytorch_lightning.Trainer(plugins=[plugin], **_QUIET).strategy.checkpoint_io is plugin
+
+
+@pytest.mark.parametrize("by_plugin", [True, False])
+def test_a_converted_ckpt_is_lightnings_own_again(tmp_path, by_plugin):
+    straight, first = _fit(tmp_path / "all", 3, 0, False), _fit(tmp_path / "run", 2, 0, by_plugin)
+    for number, options in enumerate([{}, {"drop": "optimizer"}, {"dtype": "fp64"}]):
+        reshard.convert(tmp_path / "run/last.ckpt", out := tmp_path / f"{number}.ckpt", **options)
+        found = Module.load_from_checkpoint(out)
+        torch.testing.assert_close(found.state_dict(), first.state_dict(), rtol=0, atol=0)
+    second = _fit(tmp_path / "more", 3, 1, plugin=False, resume=tmp_path / "0.ckpt")
+    assert first.losses + second.losses == straight.losses
+
+
+def test_a_converted_ckpt_keeps_its_names_beside_an_average(tmp_path):
+    own, mean = ({"net._orig_mod.weight": torch.full((2, 2), n)} for n in (1.0, 2.0))
+    saved = {"pytorch-lightning_version": "2.5.0", "state_dict": own, "callbacks": {"ema": mean}}
+    reshard.convert(saved, tmp_path / "a.ckpt")
+    reshard.convert(saved, tmp_path / "b.ckpt", at="callbacks.ema", only="model")
+    for name, expected in {"a.ckpt": own, "b.ckpt": mean}.items():
+        found = torch.load(tmp_path / name)
+        assert found["pytorch-lightning_version"] == "2.5.0"
+        torch.testing.assert_close(dict(found["state_dict"]), expected)
+
+
+@pytest.mark.parametrize("name", ["b", "b.ckpt"])
+def test_the_plugin_reads_the_types_that_convert_recorded(tmp_path, name):
+    saved = {"state_dict": {"w": torch.ones(2)}, "args": argparse.Namespace(lr=0.1)}
+    reshard.convert(saved, tmp_path / name, as_is=True)
+    _assert_same(reshard.LightningCheckpointIO().load_checkpoint(tmp_path / name), saved)
+
+
+def test_the_plugin_writes_no_file_that_it_could_not_read(tmp_path):
+    plugin = reshard.LightningCheckpointIO()
+    with pytest.raises(reshard.UnsupportedError, match="could not be read back"):
+        plugin.save_checkpoint({"bits": 1 << 20_000}, tmp_path / "a.ckpt")
+    assert not any(tmp_path.iterdir())

@@ -1,6 +1,7 @@
 import collections
 import dataclasses
 import enum
+import os
 import pickle
 import shutil
 import subprocess
@@ -18,6 +19,7 @@ import torch.distributed.checkpoint as dcp
 
 import reshard
 from reshard.core import lazy
+from reshard.storage import records
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -290,3 +292,70 @@ def test_the_optimizer_that_is_suggested_can_be_dropped(tmp_path):
     with pytest.raises(reshard.MismatchError, match='is at "optimizer_states"'):
         reshard.drop(path, "optimizer")
     assert reshard.drop(path, "optimizer_states") > 0
+
+
+_PRIVATE = 1234.5
+
+
+def _views_of_one_storage():
+    """Views of a storage whose other elements are `_PRIVATE`."""
+    flat = torch.full((40_000,), _PRIVATE)
+    table = flat[1000:21_000].view(200, 100)
+    kept = {
+        "run": flat[10:50],
+        "overlapping": flat[40:60].view(4, 5).T,
+        "inside": flat[12:30:3],
+        "columns": table[:, 2:5],
+        "tied": table[:, 2:5],
+        "repeated": table[:, 7:8].expand(200, 3),
+        "parameter": torch.nn.Parameter(flat[30_000:30_004]),
+        "annotated": flat[39_990:],
+        "empty": flat[500:500],
+    }
+    kept["annotated"].note = "mine"
+    flat[10:60], flat[30_000:30_004], flat[39_990:] = torch.rand(50), torch.rand(4), torch.rand(10)
+    table[:, 2:5], table[:, 7] = torch.rand(200, 3), torch.rand(200)
+    return flat, kept
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_shared_storage_keeps_none_of_the_dropped_data(tmp_path, zipped, monkeypatch):
+    monkeypatch.setattr(records, "_PART_BYTES", 104)
+    (flat, kept), path = _views_of_one_storage(), tmp_path / "a.pt"
+    torch.save({"model": kept, "optimizer": flat}, path, _use_new_zipfile_serialization=zipped)
+    before = stored.nbytes(path)
+    assert reshard.drop(path, "optimizer") == before - stored.nbytes(path) > 150_000
+    assert np.float32(_PRIVATE).tobytes() not in path.read_bytes()
+    got = torch.load(path, weights_only=False)["model"]
+    torch.testing.assert_close(got, kept, rtol=0, atol=0)
+    assert got["annotated"].note == "mine" and type(got["parameter"]) is torch.nn.Parameter
+    assert got["tied"].data_ptr() == got["columns"].data_ptr()
+    assert got["overlapping"].data_ptr() == got["run"][30:].data_ptr()
+    for name, tensor in reshard.open(path).model.items():
+        assert torch.equal(tensor.torch(), kept[name])
+
+
+def test_damage_in_a_shared_storage_gets_no_fresh_checksum(tmp_path):
+    (flat, kept), path = _views_of_one_storage(), tmp_path / "a.pt"
+    torch.save({"model": kept["columns"], "optimizer": flat}, path)
+    stored.flip(path, path.read_bytes().index(kept["columns"][0].numpy().tobytes()))
+    with pytest.raises(reshard.DamageError, match="CRC"):
+        reshard.drop(path, "optimizer")
+
+
+@pytest.mark.parametrize("link", [os.link, os.symlink])
+@pytest.mark.parametrize("kind", ["own", "stock"])
+def test_data_files_that_have_another_name_are_not_counted_as_freed(tmp_path, kind, link):
+    values = {"model": torch.ones(9), "optimizer": torch.ones(50_000)}
+    source = tmp_path / "a"
+    reshard.save(source, values) if kind == "own" else dcp.save(values, checkpoint_id=source)
+    shutil.copytree(source, tmp_path / "b", copy_function=link)
+    assert reshard.drop(tmp_path / "b", "optimizer") == 0
+    assert list(reshard.open(tmp_path / "b")) == ["model"]
+    assert reshard.verify(source).ok
+
+
+def test_a_file_that_has_another_name_frees_nothing(tmp_path):
+    torch.save({"model": torch.ones(9), "optimizer": torch.ones(50_000)}, tmp_path / "a.pt")
+    os.link(tmp_path / "a.pt", tmp_path / "b.pt")
+    assert reshard.drop(tmp_path / "b.pt", "optimizer") == 0

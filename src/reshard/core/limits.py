@@ -1,11 +1,15 @@
 """Bounds on what a file may claim, so that a bad one is refused quickly and not obeyed.
 
 Each is several times what the largest real checkpoints need. docs/guarantees.md lists them.
+Writers keep to them too, so that what is committed can be read back.
 """
 
 from __future__ import annotations
 
-from reshard.core.errors import UnsupportedError
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from reshard.core.errors import ReshardError, UnsupportedError
 
 # A pickle, a zip directory or an index. Stock DCP's metadata is about 200 bytes a chunk.
 HEADER_BYTES = 2 << 30
@@ -13,6 +17,8 @@ HEADER_BYTES = 2 << 30
 JSON_BYTES = 256 << 20
 # Containers inside containers. Training state is rarely ten deep.
 NESTING = 100
+# The same through objects, each of which is a record and the dict of its attributes.
+OBJECT_NESTING = 2 * NESTING
 # Tensors in one checkpoint. A large mixture of experts with its optimizer has about 500,000.
 TENSORS = 5_000_000
 # Values in one tree, counting a shared container each time it is reached.
@@ -39,3 +45,16 @@ def check(where: object, what: str, amount: int, limit: int) -> None:
             "it again, or save the state in smaller parts.",
             where,
         )
+
+
+@contextmanager
+def before_writing(where: object) -> Iterator[None]:
+    """Around a reader's checks, when a writer applies them to what it is about to store."""
+    try:
+        yield
+    except ReshardError as error:
+        raise UnsupportedError(
+            f"this could not be read back: {error.cause}",
+            "Nothing was replaced. Leave it out, or store it in a simpler form or in parts.",
+            where,
+        ) from None

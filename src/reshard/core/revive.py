@@ -52,7 +52,7 @@ class Reviver:
     def __call__(self, node: object, where: str, depth: int = 0) -> Any:
         if isinstance(node, str | int | float | bytes) or node is None:
             return node
-        limits.check(where, "the nesting of objects", depth, 2 * limits.NESTING)
+        limits.check(where, "the nesting of objects", depth, limits.OBJECT_NESTING)
         if id(node) not in self._made:
             value = self._revive(node, where, lambda child: self(child, where, depth + 1))
             self._made[id(node)] = node, value

@@ -20,7 +20,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from reshard.core import lazy, tree
+from reshard.core import lazy, limits, tree
 from reshard.core.errors import DamageError, UnsupportedError
 from reshard.core.lazy import LazyTensor
 from reshard.core.team import Alone
@@ -36,7 +36,7 @@ from reshard.offline.verify import verify
 from reshard.storage import drafts
 from reshard.storage.local import LocalPlace
 from reshard.storage.locating import locate
-from reshard.storage.places import Place, Source
+from reshard.storage.places import Bytes, Place, Source
 from reshard.training.layouts.tensors import tie_key
 from reshard.training.loading.load import load
 from reshard.training.transport import devices
@@ -116,6 +116,8 @@ class LightningCheckpointIO(TorchCheckpointIO):
 
     def _unpickled(self, source: Source, is_trusted: bool) -> Whole | None:
         """What `torch.load` gives. None if it refuses, and reshard may yet know the types."""
+        if torch_save.has_stand_ins(source):
+            return None
         file = source.path if isinstance(source, LocalPlace) else io.BytesIO(source.read())
         try:
             with self._allowing():
@@ -153,8 +155,10 @@ class LightningCheckpointIO(TorchCheckpointIO):
 
 def _write_file(place: Place, checkpoint: dict) -> None:
     torch.save(checkpoint, buffer := io.BytesIO())
+    with limits.before_writing(place):
+        torch_save.read_tree(Bytes(data := buffer.getvalue(), place))
     with drafts.whole_file(place) as write:
-        write(buffer.getbuffer())
+        write(data)
 
 
 def _write_folder(place: Place, checkpoint: dict) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -13,14 +14,15 @@ from reshard.core.errors import MismatchError, UnsupportedError, listing
 from reshard.core.lazy import LazyTensor
 from reshard.core.progress import Progress
 from reshard.core.team import Alone, Team
-from reshard.naming import evidence, names, optimizers, scales, stored_models
+from reshard.naming import evidence, stored_models
 from reshard.naming.choices import At
 from reshard.naming.positions import is_imposed
 from reshard.naming.renaming import Rename
 from reshard.naming.stored_models import SeveralNetworks
 from reshard.naming.targets import MODEL, OPTIMIZER
-from reshard.offline import arrangement, checkpoint, destination, respelt, writing
+from reshard.offline import arrangement, checkpoint, destination, lightning_layout, respelt, writing
 from reshard.offline.arrangement import Arranged
+from reshard.offline.casting import Cast
 from reshard.offline.export import Export
 from reshard.offline.opening import Despite, Opened
 from reshard.offline.renamed import renamed
@@ -54,6 +56,7 @@ class _Content:
     root: tree.Node
     left_out: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    world_size: int | None = None
 
 
 def convert(
@@ -95,7 +98,7 @@ def convert(
         flat: Write the model alone, with no nesting. safetensors and "hf" always do.
         as_is: Keep the tree and its names as they are stored.
         rename: New names for weights, as for `reshard.load`. Optimizers and averages follow.
-        dtype: Cast the floating-point weights. Integers and optimizer state are never cast.
+        dtype: Cast the floating-point weights. Counters and optimizer state are never cast.
         optimizer_keys: Insist on names or on ids. By default, names where they are known.
         spelling: That of the output. to="hf" implies "hf", and "stored" translates nothing.
         source_spelling: As for `reshard.open`.
@@ -125,8 +128,11 @@ def convert(
         hints |= {"optimizer_names": optimizer_names, "despite": despite}
         hints |= {"source_spelling": source_spelling, "config_from": config_from}
         opened = checkpoint.opened(source, storage_options=storage_options, **hints)
+        if as_lightning := kind == "torch" and not (flat or as_is):
+            as_lightning = lightning_layout.is_wanted(opened, place)
+        opened = lightning_layout.with_model_chosen(opened) if as_lightning else opened
         found, selection, alone = opened.names, Selection(only, drop), flat or tensors_only
-        casting = _Cast(cast, found.root)
+        casting = Cast(cast, found.root)
         needs_model = alone or rename or optimizer_keys or found.choices.at or cast is not None
         export = Export(opened, place, found.root if as_is or kind != "hf" else found.weights)
         if as_is:
@@ -152,6 +158,8 @@ def convert(
             # Another config may not tie what the source's does.
             keep_ties = kind == "hf" and (is_respelt or opened.config_from is not None)
             content = _arranged(arranged, casting, alone, kind, keep_ties)
+        if as_lightning:
+            content.root = lightning_layout.restored(content.root, found, bool(rename))
         content.notes += casting.notes()
         casting.require_scales(content.root, opened.index.where)
         opened.require(content.root)
@@ -162,7 +170,7 @@ def convert(
             is_hf = not as_is and spelling in (None, HF)
             content.root = export.planned(content.root, is_hf, shard_bytes, cast)
             content.notes += content.root.notes
-        prepared.append(content)
+        prepared.append(replace(content, world_size=opened.index.world_size))
         return opened.index.fingerprint
 
     if len(set(team.share(prepare))) > 1:
@@ -172,7 +180,9 @@ def convert(
             source,
         )
     (content,) = prepared
-    nbytes, replaced = writing.write(target, content.root, team, memory, progress)
+    nbytes, replaced = writing.write(
+        target, content.root, team, memory, progress, content.world_size
+    )
     records = {tree.dotted(path): name for path, name in replaced}
     return Conversion(kind, nbytes, content.left_out, records, content.notes)
 
@@ -203,7 +213,7 @@ def _check_options(kind: str, as_is: bool, reshaping: dict[str, Any], config_fro
         )
 
 
-def _arranged(arranged: Arranged, cast: _Cast, flat: bool, kind: str, keep_ties: bool) -> _Content:
+def _arranged(arranged: Arranged, cast: Cast, flat: bool, kind: str, keep_ties: bool) -> _Content:
     where, content = arranged.where, _Content({}, notes=arranged.notes)
     tensors_only = kind in ("safetensors", "hf")
     checked = stored_models.checked_weights(arranged.weights or {}, where, not tensors_only)
@@ -232,9 +242,9 @@ def _arranged(arranged: Arranged, cast: _Cast, flat: bool, kind: str, keep_ties:
     return content
 
 
-def _as_stored(opened: Opened, selection: Selection, cast: _Cast, kind: str) -> _Content:
+def _as_stored(opened: Opened, selection: Selection, cast: Cast, kind: str) -> _Content:
     where = opened.index.where
-    root = cast.outside_optimizers(selection.apply(opened.names.root, {}))
+    root = cast.wherever(selection.apply(opened.names.root, {}), _members(opened, cast))
     selection.require_used(where)
     if not root:
         raise _nothing(where, False)
@@ -260,6 +270,14 @@ def _as_stored(opened: Opened, selection: Selection, cast: _Cast, kind: str) -> 
     return content
 
 
+def _members(opened: Opened, cast: Cast) -> set[tree.Path]:
+    """The paths of the model's weights, if a cast needs them and one entry is the model."""
+    with suppress(MismatchError):
+        if cast.dtype is not None:
+            return {path for path, _ in opened.names.model.members.values()}
+    return set()
+
+
 def _nothing(where: str, flat: bool) -> MismatchError:
     return MismatchError(
         "there is nothing to write"
@@ -268,55 +286,3 @@ def _nothing(where: str, flat: bool) -> MismatchError:
         "See what `reshard inspect` shows, and check any --only and --drop against it.",
         where,
     )
-
-
-class _Cast:
-    """`dtype=`. Quantisation codes mean nothing without their scales, so both stay as they are."""
-
-    def __init__(self, dtype: np.dtype | None, root: dict) -> None:
-        found = _by_name(root)
-        pairs = scales.scaled(found)
-        self._codes = {id(found[codes]) for codes in pairs}
-        self.dtype = dtype
-        self._spared: list[str] = []
-        self._kept = {id(found[n]) for codes, own in pairs.items() for n in (codes, *own)}
-        self._moments = set() if dtype is None else set(optimizers.state_in(root))
-
-    def __call__(self, key: Any, value: Any) -> Any:
-        is_weight = isinstance(value, LazyTensor) and not str(key).endswith(names.EXTRA_STATE)
-        if self.dtype is None or not is_weight or not dtypes.is_float(value.dtype):
-            return value
-        if value in self._moments:
-            return value
-        if id(value) not in self._kept:
-            return value.astype(self.dtype)
-        self._spared.append(str(key))
-        return value
-
-    def outside_optimizers(self, node: object, key: object = "") -> Any:
-        if optimizers.is_optimizer(node):
-            return arrangement.with_own_state(tree.fetched(node))
-        if not tree.is_container(node) or str(key).endswith(names.EXTRA_STATE):
-            return self(key, node)
-        return tree.rebuilt(
-            node, [(k, self.outside_optimizers(v, k)) for k, v in tree.children(node)]
-        )
-
-    def require_scales(self, root: object, where: str) -> None:
-        """Without their scales beside them, any later reader would take codes for values."""
-        found = _by_name(root) if self._codes else {}
-        lost = self._codes - {id(found[codes]) for codes in scales.scaled(found)}
-        if bare := [name for name, one in found.items() if id(one) in lost]:
-            raise MismatchError(
-                f"these are quantised weights, and would lose their scales: {listing(bare)}.",
-                "Keep, drop or rename each one's scale with it.",
-                where,
-            )
-
-    def notes(self) -> list[str]:
-        spared = listing(self._spared)
-        return [f"Quantised weights and their scales were not cast: {spared}."] * bool(spared)
-
-
-def _by_name(root: object) -> dict[str, LazyTensor]:
-    return {tree.dotted(path): tensor for path, tensor in tree.tensors(root)}

@@ -122,7 +122,7 @@ def diff(
     for one, root in zip(pair, roots):
         one.require(root)
     found: list[Difference | _Pair] = []
-    left, right = (plain_records.plain(*side)[0] for side in zip(roots, where))
+    left, right = (plain_records.plain(*side) for side in zip(roots, where))
     compared = _walk(left, right, (), found, atol)
     pairs = [item for item in found if isinstance(item, _Pair)]
     with phase(f"compare {' and '.join(where)}", progress) as meter:

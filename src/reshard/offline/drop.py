@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ from reshard.naming import optimizers
 from reshard.offline import opening
 from reshard.offline.opening import Despite
 from reshard.storage.locating import locate
+from reshard.storage.places import Place
 
 _Keys = tuple[str, ...]
 _CONVERT = "Write a copy without it: reshard convert SRC DST --drop NAME."
@@ -48,7 +50,7 @@ def drop(
         place = dcp.folder_of(place) or place
     opened = opening.read(place, None).passing(despite)
     index, kind = opened.index, place.kind()
-    remove: Callable[..., int]
+    remove: Callable[..., None]
     if kind == "folder" and index.format == "dcp" and commit.is_committed(place):
         remove = dcp_dropping.drop
     elif kind == "file" and torch_save.is_torch_save(place):
@@ -70,7 +72,22 @@ def drop(
         )
     opened.require(list(_staying(index.tree, paths)))
     with phase(f"drop from {place}") as meter, as_reshard_error():
-        return remove(place.afresh(), paths, meter)
+        before = _room_taken(place.afresh())
+        remove(place.afresh(), paths, meter)
+        return max(before - _room_taken(place.afresh()), 0)
+
+
+def _room_taken(place: Place) -> int:
+    """The bytes that only this checkpoint holds. A file that has another name outlives it."""
+    if place.kind() == "file":
+        return place.size() * _is_only_name(place)
+    found = commit.scan(place)
+    files = {*commit.own(found), *(name for name in found if name.endswith(".distcp"))}
+    return sum(found[name] or 0 for name in files if _is_only_name(place / name))
+
+
+def _is_only_name(file: Place) -> bool:
+    return file.remote or (not os.path.islink(file.path) and os.stat(file.path).st_nlink == 1)
 
 
 def _staying(node: object, paths: set[_Keys], above: _Keys = ()) -> Iterator[Any]:

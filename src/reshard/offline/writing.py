@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from reshard.core import tree
 from reshard.core.lazy import LazyTensor
 from reshard.core.progress import Meter, Progress, phase
@@ -20,35 +22,46 @@ from reshard.storage.tally import Tally
 
 
 def write(
-    to: Destination, root: tree.Node, team: Team, memory: int, progress: Progress | None
+    to: Destination,
+    root: tree.Node,
+    team: Team,
+    memory: int,
+    progress: Progress | None,
+    world_size: int | None,
 ) -> tuple[int, Replaced]:
-    """Returns the bytes written, and the objects that became plain data."""
+    """Returns the bytes written, and the objects that became plain data.
+
+    `world_size` is the source's. A value that all its ranks had loads into a `PerRank` by it.
+    """
     if to.format == "dcp":
-        return _dcp(to, root, team, memory, progress)
+        return _dcp(to, root, team, memory, progress, world_size or 1)
     with phase(f"write {to.place}", progress) as meter:
         replaced: Replaced = []
         if to.format == "hf":
             _hugging_face(to, root, team, meter, memory)
         else:
             # One writer, because two machines that write into one file can spoil a shared page.
-            replaced = team.share(lambda: [] if team.rank else _file(to, root, meter, memory))[0]
+            file = partial(_file, to, root, meter, memory, world_size)
+            replaced = team.share(lambda: [] if team.rank else file())[0]
     return sum(team.share(lambda: meter.done)), replaced
 
 
-def _file(to: Destination, root: tree.Node, meter: Meter, memory: int) -> Replaced:
+def _file(
+    to: Destination, root: tree.Node, meter: Meter, memory: int, world_size: int | None
+) -> Replaced:
     with to.file() as write:
         if to.format == "safetensors":
             meter.expect(sum(tensor.nbytes for tensor in root.values()))
             safetensors_writer.write(write, root, meter.tick, memory, safetensors_writer.text(root))
             return []
         replaced = torch_save_writer.write(
-            write, root, meter=meter, where=str(to.place), memory=memory
+            write, root, meter=meter, where=str(to.place), memory=memory, world_size=world_size
         )
     return [(tuple(map(str, path)), name) for path, name in replaced]
 
 
 def _dcp(
-    to: Destination, root: dict, team: Team, memory: int, progress: Progress | None
+    to: Destination, root: dict, team: Team, memory: int, progress: Progress | None, world_size: int
 ) -> tuple[int, Replaced]:
     is_new = team.rank == 0 and to.place.kind() is None
     bare = all(isinstance(lookup.read(value), LazyTensor) for value in root.values())
@@ -63,6 +76,7 @@ def _dcp(
             progress=progress,
             memory=memory,
             begin=to.begin_dcp,
+            world_size=world_size,
         )
     except BaseException:
         if is_new:

@@ -8,8 +8,8 @@ from __future__ import annotations
 import io
 import pickle
 import struct
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
@@ -38,6 +38,10 @@ _STORAGES = {
     "complex64": "ComplexFloat",
     "complex128": "ComplexDouble",
 }
+_QUANTIZED_STORAGES = {"int8": "QInt8", "uint8": "QUInt8", "int32": "QInt32"}
+#: The module under which an original names reshard's own kinds of value. Nothing imports it.
+OWN = "reshard.original"
+QUANTIZED = "torch._utils._rebuild_qtensor"
 LAYOUTS = (
     "strided",
     "jagged",
@@ -79,19 +83,38 @@ def layout(kind: str) -> bytes:
     return call(name("torch.serialization", "_get_layout"), text(f"torch.{kind}"))
 
 
+def _storage(cls: bytes, number: int, length: int) -> bytes:
+    key = tuple_of([text("storage"), cls, text(str(number)), text("cpu"), integer(length)])
+    return key + pickle.BINPERSID
+
+
 def tensor(dtype: np.dtype, shape: Shape, number: int) -> bytes:
     """The opcodes for a contiguous tensor that is all of the archive's record `data/<number>`."""
     dtype_name = dtypes.name_of(dtype)
     if dtype_name in _STORAGES:
-        storage, length = name("torch", f"{_STORAGES[dtype_name]}Storage"), prod(shape)
+        cls, length = name("torch", f"{_STORAGES[dtype_name]}Storage"), prod(shape)
         rebuild, last = "_rebuild_tensor_v2", b""
     else:
-        storage, length = name("torch.storage", "UntypedStorage"), prod(shape) * dtype.itemsize
+        cls, length = name("torch.storage", "UntypedStorage"), prod(shape) * dtype.itemsize
         rebuild, last = "_rebuild_tensor_v3", name("torch", dtype_name)
-    key = tuple_of([text("storage"), storage, text(str(number)), text("cpu"), integer(length)])
     view = (integer(0), tuple_of(map(integer, shape)), tuple_of(map(integer, row_major(shape))))
     function = name("torch._utils", rebuild)
-    return call(function, key + pickle.BINPERSID, *view, pickle.NEWFALSE, _NO_HOOKS, last)
+    return call(function, _storage(cls, number, length), *view, pickle.NEWFALSE, _NO_HOOKS, last)
+
+
+def is_quantized(record: Opaque) -> bool:
+    """Whether this is a quantized tensor with one element for each of its storage's."""
+    if record.name != QUANTIZED or len(args := record.args or ()) < 4:
+        return False
+    flat, _, sizes, *_ = args
+    is_flat = isinstance(flat, LazyTensor) and dtypes.name_of(flat.dtype) in _QUANTIZED_STORAGES
+    is_shape = isinstance(sizes, tuple) and all(type(size) is int for size in sizes)
+    return is_flat and is_shape and prod(sizes) <= prod(flat.shape)
+
+
+@dataclass(frozen=True)
+class _QuantizedStorage:
+    flat: LazyTensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,21 +131,23 @@ class Pickled:
     tensors: tuple[LazyTensor, ...]
     #: The module and name of each class and function that it names for an object.
     names: tuple[tuple[str, str], ...]
+    #: How deep its objects lie inside one another.
+    depth: int
+    #: Where `data` has plain stand-ins: a pickle of what they stand for, over the same tensors.
+    original: bytes = b""
 
 
 def dumps(value: object, where: str) -> Pickled:
-    file = io.BytesIO()
-    pickler = _Pickler(file, where)
-    try:
-        pickler.dump(value)
-    except ReshardError:
-        raise
-    except Exception as error:
-        raise UnsupportedError(
-            f"{where} cannot be pickled ({type(error).__name__}: {error}).",
-            "Save plain data in its place, or give the object state_dict and load_state_dict.",
-        ) from error
-    return Pickled(file.getvalue(), tuple(pickler.tensors), tuple(pickler.names))
+    return _Pickler(where).pickled(value)
+
+
+def with_original(
+    plain: Pickled, original: object, arrays: Mapping[int, LazyTensor], where: str
+) -> Pickled:
+    """`arrays` has the tensor in `plain` for each numpy array of `original`, by the array's id."""
+    second = _OriginalPickler(where, plain.tensors, arrays).pickled(original)
+    depth = max(plain.depth, second.depth)
+    return replace(plain, tensors=second.tensors, depth=depth, original=second.data)
 
 
 class _Pickler(pickle._Pickler):
@@ -131,12 +156,33 @@ class _Pickler(pickle._Pickler):
     get: Any
     memo: Any
 
-    def __init__(self, file: io.BytesIO, where: str) -> None:
-        super().__init__(file, protocol=2)
-        self._file, self._where = file, where
+    def __init__(self, where: str) -> None:
+        self._file, self._where = io.BytesIO(), where
+        super().__init__(self._file, protocol=2)
         self._equal: dict[Hashable, Any] = {}
+        self._depth = self._deepest = 0
         self.tensors: list[LazyTensor] = []
+        self._numbers: dict[Hashable, int] = {}
         self.names: dict[tuple[str, str], None] = {}
+
+    def pickled(self, value: object) -> Pickled:
+        try:
+            self.dump(value)
+        except ReshardError:
+            raise
+        except Exception as error:
+            raise UnsupportedError(
+                f"{self._where} cannot be pickled ({type(error).__name__}: {error}).",
+                "Save plain data in its place, or give the object state_dict and load_state_dict.",
+            ) from error
+        return Pickled(self._file.getvalue(), tuple(self.tensors), tuple(self.names), self._deepest)
+
+    def _number(self, tensor: LazyTensor) -> int:
+        """Of the record that holds a tensor."""
+        number = self._numbers.setdefault(lazy.identity(tensor), len(self.tensors))
+        if number == len(self.tensors):
+            self.tensors.append(tensor)
+        return number
 
     def memoize(self, obj: object) -> None:
         # Whether two equal tuples are one object is an accident of the process.
@@ -151,6 +197,9 @@ class _Pickler(pickle._Pickler):
             obj = self._equal.setdefault(lazy.identity(obj), obj)
         elif kind is tuple:
             limits.check(self._where, "a pickle's size", self._file.tell(), limits.HEADER_BYTES)
+        self._depth += 1
+        if self._depth > self._deepest:
+            self._deepest = self._depth
         if id(obj) in self.memo:
             self.write(self.get(self.memo[id(obj)][0]))
         elif kind in _SAVERS:
@@ -161,6 +210,7 @@ class _Pickler(pickle._Pickler):
             self._save_torch_tensor(obj)
         else:
             super().save(obj, save_persistent_id)  # type: ignore[misc]
+        self._depth -= 1
 
     def save_global(self, obj: object, name: str | None = None) -> None:
         super().save_global(obj, name)  # type: ignore[misc]
@@ -186,9 +236,13 @@ class _Pickler(pickle._Pickler):
             self.write(layout(value.name) if value.name in LAYOUTS else name("torch", value.name))
 
     def _save_lazy(self, value: LazyTensor) -> None:
-        self.write(tensor(value.dtype, value.shape, len(self.tensors)))
-        self.tensors.append(value)
+        self.write(tensor(value.dtype, value.shape, self._number(value)))
         self.memoize(value)
+
+    def _save_quantized_storage(self, storage: _QuantizedStorage) -> None:
+        flat = storage.flat
+        cls = name("torch", f"{_QUANTIZED_STORAGES[dtypes.name_of(flat.dtype)]}Storage")
+        self.write(_storage(cls, self._number(flat), prod(flat.shape)))
 
     def _save_torch_tensor(self, value: Any) -> None:
         if not torch_bridge.is_plain(value):
@@ -214,7 +268,8 @@ class _Pickler(pickle._Pickler):
     def _save_record(self, record: Opaque) -> None:
         self._save_name(record._module, record.name[len(record._module) + 1 :])
         if record.args is not None:
-            self.save(tuple(record.args))
+            args = tuple(record.args)
+            self.save((_QuantizedStorage(args[0]), *args[1:]) if is_quantized(record) else args)
             if record._kwargs:
                 self.save(record._kwargs)
             built = pickle.NEWOBJ_EX if record._kwargs else pickle.NEWOBJ
@@ -243,7 +298,40 @@ class _Pickler(pickle._Pickler):
         self.write(opcodes)
 
 
+class _OriginalPickler(_Pickler):
+    """For reshard's own reader, which is told the types that another pickle has no name for."""
+
+    def __init__(
+        self, where: str, tensors: Iterable[LazyTensor], arrays: Mapping[int, LazyTensor]
+    ) -> None:
+        super().__init__(where)
+        self._arrays = arrays
+        for one in tensors:
+            self._number(one)
+
+    def save(self, obj: Any, save_persistent_id: bool = True) -> None:
+        if id(obj) in self.memo:
+            return super().save(obj)
+        argument: object
+        if type(obj) is RankValues:
+            function, argument = "rank_values", list(obj)
+        elif type(obj) is Array:
+            function, argument = "array", obj
+        elif id(obj) in self._arrays:
+            function, argument = "ndarray", self._arrays[id(obj)]
+        else:
+            return super().save(obj, save_persistent_id)
+        self.write(name(OWN, function))
+        if isinstance(argument, LazyTensor):
+            self.write(tensor(argument.dtype, argument.shape, self._number(argument)))
+        else:
+            self.save(argument)
+        self.write(pickle.TUPLE1 + pickle.REDUCE)
+        return self.memoize(obj)
+
+
 _SAVERS: dict[type, Any] = {
+    _QuantizedStorage: _Pickler._save_quantized_storage,
     bytes: _Pickler._save_bytes,
     set: _Pickler._save_set,
     frozenset: _Pickler._save_set,

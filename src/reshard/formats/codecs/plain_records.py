@@ -1,4 +1,7 @@
-"""Turning what `torch.load(weights_only=True)` would refuse into plain data, never into calls."""
+"""Turning what `torch.load(weights_only=True)` would refuse into plain data, never into calls.
+
+The only calls that stay are torch's own for a sparse, nested or quantized tensor.
+"""
 
 from __future__ import annotations
 
@@ -19,22 +22,37 @@ from reshard.core.errors import UnsupportedError
 from reshard.core.lazy import LazyTensor
 from reshard.core.tree import Path
 from reshard.core.values import Deferred, Opaque, RankValues, Size, TorchConstant
-from reshard.formats.codecs.pickle_writer import LAYOUTS
+from reshard.formats.codecs import pickle_writer
+from reshard.formats.codecs.pickle_writer import LAYOUTS, Pickled
 
 #: Where something was replaced, and the name of its class.
 Replaced = list[tuple[Path, str]]
 
 _ACCEPTED = (type(None), bool, int, float, complex, str, bytes, bytearray, Size, LazyTensor, Array)
 _TORCH_ACCEPTED = ("dtype", "device", "layout", "Size")
-_CONSTANTS = frozenset((*dtypes.BY_NAME, *LAYOUTS, "qint8", "quint8", "qint32"))
+_SCHEMES = ("per_tensor_affine", "per_channel_affine", "per_channel_affine_float_qparams")
+_CONSTANTS = frozenset((*dtypes.BY_NAME, *LAYOUTS, *_SCHEMES, "qint8", "quint8", "qint32"))
+_TENSOR_CALLS = ("torch._utils._rebuild_sparse_tensor", "torch._utils._rebuild_nested_tensor")
 
 
-def plain(root: object, where: str) -> tuple[Any, Replaced]:
+def plain(root: object, where: str) -> Any:
     """The tree with its deferred values read and its objects replaced. Tensors stay lazy."""
-    converter = _Converter(where)
-    result = converter.convert(root, (), 0)
-    tree.check_size(result, where)
-    return result, converter.replaced
+    return _Converter(where, keeps_tensors=False).checked(root, ())
+
+
+def pickled(root: object, where: str, path: Path = ()) -> tuple[Pickled, Replaced]:
+    """A pickle that `weights_only=True` accepts, with the original if any type had to give way."""
+    converter = _Converter(where, keeps_tensors=True)
+    made = pickle_writer.dumps(converter.checked(root, path), where)
+    if converter.replaced or converter.has_own_types:
+        made = pickle_writer.with_original(made, root, converter.arrays, where)
+    return made, converter.replaced
+
+
+def _is_tensor_call(record: Opaque) -> bool:
+    is_known = record.name in _TENSOR_CALLS or pickle_writer.is_quantized(record)
+    more = record.state is not None or record._kwargs or record._items or record._elements
+    return is_known and record.args is not None and record._called and not more
 
 
 def _accepted(value: Any) -> bool:
@@ -52,14 +70,24 @@ def _class_of(value: object) -> str:
 
 
 class _Converter:
-    def __init__(self, where: str) -> None:
-        self._where = where
+    def __init__(self, where: str, keeps_tensors: bool) -> None:
+        self._where, self._keeps_tensors = where, keeps_tensors
         self._done: dict[int, tuple[Any, Any]] = {}
         self.replaced: Replaced = []
+        #: The tensor that each numpy array became, by the array's id.
+        self.arrays: dict[int, LazyTensor] = {}
+        #: Whether there were any that a pickle takes for a list or a tensor.
+        self.has_own_types = False
+
+    def checked(self, root: object, path: Path) -> Any:
+        result = self.convert(root, path, 0)
+        tree.check_size(result, self._where)
+        return result
 
     def convert(self, value: object, path: Path, depth: int) -> Any:
         if isinstance(value, Deferred):
             return self.convert(value.value(), path, depth + 1)
+        self.has_own_types |= isinstance(value, RankValues | Array)
         if _accepted(value):
             return value
         limits.check(self._where, "the nesting of objects", depth, limits.NESTING)
@@ -75,9 +103,15 @@ class _Converter:
             return kind(self.convert(item, (*path, at), depth) for at, item in enumerate(value))
         if kind is set:
             return set(self._keys(value, path, depth))
+        if kind is Opaque and self._keeps_tensors and _is_tensor_call(value):
+            call = Opaque(*value.name.rsplit(".", 1))
+            call.args = self.convert(value.args, path, depth)
+            return call
         if kind not in (dict, OrderedDict, Counter):
             self.replaced.append((path, _class_of(value)))
-            return self.convert(_stand_in(value), path, depth)
+            if isinstance(nearest := _stand_in(value), LazyTensor):
+                self.arrays[id(value)] = nearest
+            return self.convert(nearest, path, depth)
         made: dict = kind()
         for key, item in zip(self._keys(value, path, depth), value.values()):
             made[key] = self.convert(item, (*path, key), depth)
@@ -108,6 +142,8 @@ def _hashable(value: Any) -> Any:
 def _stand_in(value: object) -> Any:
     """The nearest plain thing, one level deep."""
     if isinstance(value, Opaque):
+        if value._items and not (value.args or value.state):  # a subclass of dict, and no more
+            return value._items
         parts: dict[str, Any] = {"args": value.args, "kwargs": value._kwargs}
         parts |= {"items": value._items, "elements": value._elements}
         record = {"class": value.name} | {key: part for key, part in parts.items() if part}

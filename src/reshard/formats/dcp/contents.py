@@ -55,6 +55,7 @@ class Node(NamedTuple):
     shape: Shape = ()  # for a list, a tuple or per-rank values, (length,)
     start: int = 0  # its rows in the table; tied tensors have the same
     stop: int = 0
+    array: bool = False  # whether a tensor was a numpy array
 
     @property
     def name(self) -> str:
@@ -120,12 +121,14 @@ def box_between(first: object, last: object, shape: Sequence[Any]) -> Box:
 def encode(contents: Contents, stock: Sequence[bytes]) -> bytes:
     """All of `.metadata`. `stock` is the opcodes that build torch's `Metadata` object."""
     facts = {key: getattr(contents, key) for key in _FACTS}
+    facts["nodes"] = [node if node.array else node[:-1] for node in contents.nodes]
     text = json.dumps(facts, separators=(",", ":"), ensure_ascii=False)
     index: list[Buffer] = [text.encode("utf-8", "surrogatepass")]
     index += contents.table.data, contents.sums.data
     rest = [pickle.POP, *stock, pickle.STOP, _MAGIC]
     sizes = [memoryview(part).nbytes for part in index]
-    _check_sizes("This checkpoint", sizes[0], sum(sizes))
+    with limits.before_writing("the checkpoint"):
+        _check_sizes("", sizes[0], _HEADER_BYTES + sum(sizes))
     pickled = _HEADER_BYTES - _MAGIC_AT + sum(sizes)
     header = _HEADER.pack(
         _OPENING, pickled, _MAGIC, VERSION, *sizes, sum(map(len, rest)), crc_of(index), crc_of(rest)
@@ -188,6 +191,6 @@ def decode(source: Source, header: Header) -> Contents:
 
 
 def _node(fields: list) -> Node:
-    parent, key, kind, form, shape, start, stop, *_ = fields  # a later release may add more
+    parent, key, kind, form, shape, start, stop, *more = fields  # a later release may add more
     key = tuple(key) if isinstance(key, list) else key
-    return Node(parent, key, kind, form, tuple(shape), start, stop)
+    return Node(parent, key, kind, form, tuple(shape), start, stop, more[:1] == [True])

@@ -89,7 +89,7 @@ def batches_for(
 def _nbytes(item: Region | Pickled) -> int:
     if isinstance(item, Region):
         return item.nbytes
-    return len(item.data) + sum(tensor.nbytes for tensor in item.tensors)
+    return len(item.data) + len(item.original) + sum(tensor.nbytes for tensor in item.tensors)
 
 
 def write(
@@ -154,7 +154,7 @@ def _write_item(
 ) -> _Item:
     if isinstance(item, Pickled):
         content = _content(item, arrays, write, tick)
-        tick(len(item.data))
+        tick(len(item.data) + len(item.original))
         return _Item(0, content.length, 0, 0, content.running)
     head, members, offset = _head(item.tensor.dtype, item.box.sizes)
     write(head)

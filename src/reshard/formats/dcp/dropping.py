@@ -45,8 +45,8 @@ class _Edit(NamedTuple):
     metadata: bytes
 
 
-def drop(folder: Place, paths: _Paths, meter: Meter) -> int:
-    """Remove what lies at `paths`, whose keys are given as text. Returns the bytes freed."""
+def drop(folder: Place, paths: _Paths, meter: Meter) -> None:
+    """Remove what lies at `paths`, whose keys are given as text."""
     attempt = commit.Attempt(folder, allowed=lambda: old.confirm())
 
     def renamed(name: str, number: int) -> str:
@@ -73,8 +73,6 @@ def drop(folder: Place, paths: _Paths, meter: Meter) -> int:
         for inside in {name.rpartition("/")[0] for name in fresh} - {""}:
             (folder / inside).sync_folder()
         attempt.commit(edit.metadata, {name: before[name] for name in edit.kept} | fresh, before)
-    after = folders.sizes(folder, [*before, *fresh])
-    return sum(before.values()) + old.size() - sum(after.values()) - len(edit.metadata)
 
 
 def _copy(source: Place, target: Place, parts: Sequence[_Part], meter: Meter) -> None:

@@ -14,13 +14,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from reshard.core import dtypes, lazy, limits, torch_bridge, tree
-from reshard.core.boxes import Box, split
+from reshard.core.arrays import Array
+from reshard.core.boxes import Box, Shape, split
 from reshard.core.lazy import LazyTensor
 from reshard.core.tree import Path
 from reshard.core.values import Deferred, Elsewhere, RankValues
 from reshard.formats.codecs import pickle_reader, pickle_writer
 from reshard.formats.codecs.pickle_writer import Pickled
 from reshard.formats.dcp.contents import Node, corners
+from reshard.formats.torch_save import writer as torch_save_writer
 from reshard.storage.stream import Region
 
 # Stock DCP holds a whole chunk in memory, twice, to load any part of it.
@@ -48,6 +50,8 @@ class Holdings:
     items: list[Region | Pickled]
     #: The path and class name of each object that will read back as an `Opaque`.
     opaque: list[tuple[Path, str]]
+    #: The same for each that other readers get as plain data.
+    replaced: list[tuple[Path, str]]
 
     def digests(self) -> tuple[bytes, bytes]:
         """Of the schema and of the rows."""
@@ -57,22 +61,28 @@ class Holdings:
         return hashlib.sha256(schema).digest(), hashlib.sha256(self.rows.tobytes()).digest()
 
 
-def describe(root: dict, lenient: Collection[Path] = (), whole: bool = False) -> Holdings:
-    """With `whole`, every tensor is taken to be all here, and reading it shows whether it is."""
-    walk = _Walk(frozenset(lenient), whole)
+def describe(
+    root: dict, lenient: Collection[Path] = (), whole: bool = False, plain: bool = False
+) -> Holdings:
+    """With `whole`, every tensor is taken to be all here, and reading it shows whether it is.
+
+    With `plain`, other readers find in each value only what `weights_only=True` accepts.
+    """
+    walk = _Walk(frozenset(lenient), whole, plain)
     walk.visit(root, -1, None, (), False)
     rows = np.array(walk.rows, np.int64).reshape(-1, 4)
-    return Holdings(walk.schema, rows, walk.items, list(dict.fromkeys(walk.opaque)))
+    return Holdings(walk.schema, rows, walk.items, list(dict.fromkeys(walk.opaque)), walk.replaced)
 
 
 class _Walk:
-    def __init__(self, lenient: Collection[Path], whole: bool) -> None:
-        self._lenient, self._whole = lenient, whole
+    def __init__(self, lenient: Collection[Path], whole: bool, plain: bool) -> None:
+        self._lenient, self._whole, self._plain = lenient, whole, plain
         self._seen: dict[Hashable, int] = {}
         self.schema = Schema([], {}, [])
         self.rows: list[tuple[int, int, int, int]] = []
         self.items: list[Region | Pickled] = []
         self.opaque: list[tuple[Path, str]] = []
+        self.replaced: list[tuple[Path, str]] = []
 
     def visit(self, value: object, parent: int, key: object, path: Path, lenient: bool) -> None:
         nodes = self.schema.nodes
@@ -80,8 +90,8 @@ class _Walk:
         if lenient := lenient or path in self._lenient:
             self.schema.lenient.append(number)
         if isinstance(value, LazyTensor):
-            shape = tuple(map(int, value.shape))
-            nodes.append(Node(parent, key, "tensor", dtypes.name_of(value.dtype), shape))
+            form, shape = dtypes.name_of(value.dtype), _readable_shape(value, path)
+            nodes.append(Node(parent, key, "tensor", form, shape, array=type(value) is Array))
             self._tensor(value, number, path)
         elif type(value) is RankValues:
             nodes.append(Node(parent, key, "ranks", "", (len(value),)))
@@ -120,10 +130,16 @@ class _Walk:
 
     def _value(self, value: object, number: int, position: int, path: Path) -> None:
         self.rows.append((number, position, position, 0))
-        self.items.append(self._pickled(value, path))
+        pickled, replaced = torch_save_writer.pickle_of(value, tree.dotted(path), self._plain, path)
+        self.items.append(pickled)
+        self.replaced += replaced
+        self.opaque += [(path, name) for name in _opaque_classes(pickled)]
 
     def _pickled(self, value: object, path: Path) -> Pickled:
-        pickled = pickle_writer.dumps(value, tree.dotted(path))
+        """For the index, which is read whole: one bad key would spoil the checkpoint."""
+        pickled = pickle_writer.dumps(value, where := tree.dotted(path))
+        with limits.before_writing(where):
+            pickle_reader.unpickle(pickled.data, where)
         self.opaque += [(path, name) for name in _opaque_classes(pickled)]
         return pickled
 
@@ -145,8 +161,9 @@ class _Walk:
             return ""
         with suppress(Exception):
             empty = pickle_writer.dumps(tree.rebuilt(mapping, ()), tree.dotted(path))
+            pickle_reader.unpickle(empty.data, path)
             classes = _opaque_classes(empty)
-            if not empty.tensors and not (classes and (not path or any(tree.tensors(mapping)))):
+            if not (classes and (not path or any(tree.tensors(mapping)))):
                 self.opaque += [(path, name) for name in classes]
                 return empty.data.hex()
         return ""
@@ -158,6 +175,13 @@ def _resolved(value: object) -> Any:
     return lazy.as_lazy(value) if torch_bridge.is_tensor(value) else value
 
 
+def _readable_shape(tensor: LazyTensor, path: Path) -> Shape:
+    if tensor.ndim > limits.DIMENSIONS or not 0 < tensor.nbytes <= limits.TENSOR_BYTES:
+        with limits.before_writing(tree.dotted(path)):
+            lazy.checked_shape(map(int, tensor.shape), tensor.dtype, "")
+    return tuple(map(int, tensor.shape))
+
+
 def _is_all_here(tensor: LazyTensor) -> bool:
     return sum(piece.box.volume for piece in lazy.pieces_of(tensor)) == prod(tensor.shape)
 
@@ -165,7 +189,8 @@ def _is_all_here(tensor: LazyTensor) -> bool:
 def _expands(value: object, path: Path) -> bool:
     """Whether each child is stored on its own. As in stock DCP, wherever that can be right."""
     if len(path) > limits.NESTING:
-        limits.check(tree.dotted(path[:3]), "the nesting of containers", len(path), limits.NESTING)
+        with limits.before_writing(tree.dotted(path[:3])):
+            limits.check("", "the nesting of containers", len(path), limits.NESTING)
     if type(value) is list:
         return not tree.is_flat(value) and any(
             isinstance(child, LazyTensor | RankValues) or _expands(child, (*path, at))

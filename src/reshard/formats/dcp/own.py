@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from reshard.core import dtypes, lazy, limits, tree
+from reshard.core.arrays import Array
 from reshard.core.boxes import Box, Shape, row_major
 from reshard.core.errors import UnsupportedError, damaged, parsing, printable
 from reshard.core.index import Index
@@ -206,7 +207,8 @@ def _leaf(items: IndexedItems, node: Node, label: str, tensors: dict[tuple, Lazy
             dtype = dtypes.BY_NAME[node.form]
             shape = lazy.checked_shape(node.shape, dtype, items.metadata)
             rows = table[node.start : node.stop if all(shape) else node.start]
-            tensors[node[3:]] = LazyTensor(shape, dtype, _Chunks(items, rows, shape, dtype), label)
+            kind = Array if node.array else LazyTensor
+            tensors[node[3:]] = kind(shape, dtype, _Chunks(items, rows, shape, dtype), label)
         return tensors[node[3:]]
     if node.kind not in ("value", "ranks"):
         return None

@@ -92,7 +92,7 @@ def make(schemas: Sequence[Schema], rows: Sequence[np.ndarray], rules: Rules) ->
     spans = (edges[(at := ties.get(number, number)) : at + 2] for number in range(len(nodes)))
     by_rank = zip(np.split(actions, cuts), np.split(folder_of[node], cuts))
     return Division(
-        [Node(*old[:5], *span) for old, span in zip(nodes, spans)],
+        [old._replace(start=start, stop=stop) for old, (start, stop) in zip(nodes, spans)],
         [Assignment(*arrays, folders) for arrays in by_rank],
         np.stack([column[writers] for column in (node, first, last, holder)], axis=1),
         np.split(targets, cuts),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -57,6 +57,7 @@ def write(
     progress: Progress | None = None,
     memory: int | None = None,
     begin: Begin | None = None,
+    world_size: int | None = None,
 ) -> Written:
     """Save the union of the ranks' trees, whose tensors have only the pieces that each holds.
 
@@ -64,9 +65,10 @@ def write(
     lowest holder's is written. With `spread`, every rank passes the same whole tree. With `plain`,
     what `weights_only=True` would refuse is written as plain records. `memory` bounds the
     tensor data that is held at once. Rank 0 calls `begin`, if a run has its own way to.
+    `world_size` is recorded in the place of the team's.
     """
     rules = Rules(bare, replicas == "first", spread)
-    leader = Leader(begin or (lambda: commit.Attempt(place).begin()), rules)
+    leader = Leader(begin or (lambda: commit.Attempt(place).begin()), rules, world_size)
     worker = Worker(place, team.rank, memory)
     with phase(f"write {place}", progress) as meter, leader.giving_up(team):
         start = team.decide(lambda: worker.describe(tree, lenient, spread, plain), leader.begin)
@@ -103,15 +105,14 @@ class Worker:
     def describe(
         self, tree: object, lenient: Collection[Path], spread: bool, plain: bool
     ) -> tuple[bytes, bytes]:
-        if plain:
-            tree, self.replaced = plain_records.plain(tree, str(self._place))
         if not isinstance(tree, dict):
             raise UnsupportedError(
                 f"a DCP checkpoint holds a dict, not a {type(tree).__name__}.",
                 "Put the value in one, under a name.",
                 self._place,
             )
-        self._held = holdings.describe(tree, lenient, whole=spread)
+        self._held = holdings.describe(tree, lenient, spread, plain)
+        self.replaced = self._held.replaced
         return self._held.digests()
 
     def offer(self, send_schema: bool) -> tuple[Schema | None, np.ndarray]:
@@ -142,8 +143,8 @@ class Leader:
     _metadata: bytes
     _files: dict[str, int]
 
-    def __init__(self, begin: Begin, rules: Rules) -> None:
-        self._begin, self._rules = begin, rules
+    def __init__(self, begin: Begin, rules: Rules, world_size: int | None = None) -> None:
+        self._begin, self._rules, self._world_size = begin, rules, world_size
 
     @contextmanager
     def giving_up(self, team: Team) -> Iterator[None]:
@@ -183,7 +184,7 @@ class Leader:
         assert self._plan and self._attempt
         receipts = [receipt for receipt, _ in results]
         differing = compare_replicas(self._plan, receipts)
-        index = gather(self._plan, receipts)
+        index = replace(gather(self._plan, receipts), world_size=self._world_size or len(results))
         self._metadata, self._files = encode(index), dict(index.files)
         if len(results) > 1:  # now, while each rank can still remove what only it can see
             self._attempt.confirm(self._files)

@@ -15,7 +15,7 @@ from reshard.formats.frameworks import common
 from reshard.storage.places import Place
 
 CONSOLIDATED = r"consolidated\.(\d+)\.pth?"
-_LIGHTNING = "pytorch-lightning_version"
+LIGHTNING_VERSION = "pytorch-lightning_version"
 _CHECKPOINT_FILES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".metadata", ".distcp")
 # Each costs a listing, and a set of per-rank folders can have thousands.
 _FOLDERS_SEARCHED = 8
@@ -36,7 +36,7 @@ def annotate(index: Index, place: Place) -> Index:
         return index
     if index.format == "dcp" and (place / "meta.pt").kind() == "file":
         return _with_meta(index, place / "meta.pt")
-    if isinstance(version := _at(root, _LIGHTNING), str):
+    if isinstance(version := _at(root, LIGHTNING_VERSION), str):
         return replace(index, producer=f"Lightning {version}")
     about = _at(root, "state", "metadata")
     if isinstance(version := _at(about, "composer_env_info", "composer_version"), str):
@@ -68,7 +68,7 @@ def _with_meta(index: Index, file: Place) -> Index:
     return replace(
         index,
         tree=index.tree | {key: value for key, value in rest.items() if key not in index.tree},
-        producer=f"Lightning {rest.get(_LIGHTNING, 'Fabric')}",
+        producer=f"Lightning {rest.get(LIGHTNING_VERSION, 'Fabric')}",
     )
 
 

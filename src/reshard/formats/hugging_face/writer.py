@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from reshard.core import dtypes, lazy, packing
+from reshard.core import dtypes, lazy, limits, packing
 from reshard.core.equality import same
 from reshard.core.errors import listing, parsing
 from reshard.core.lazy import LazyTensor
@@ -109,6 +109,9 @@ def plan(
     homes = {name: file for file, group in shards.items() for name in group}
     total = sum(tensor.nbytes for tensor in kept.values())
     index = _json({"metadata": {"total_size": total} | aliases, "weight_map": homes})
+    with limits.before_writing("the index of the shards"):
+        limits.check("", "the number of tensors", len(homes), limits.TENSORS)
+        limits.check("", "its size", len(index), limits.JSON_BYTES)
     return Folder(shards, aliases, text, side, {f"{stem}.safetensors{INDEX}": index}, notes)
 
 

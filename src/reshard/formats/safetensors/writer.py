@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from reshard.core import dtypes
+from reshard.core import dtypes, lazy, limits
 from reshard.core.errors import UnsupportedError
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import Tick
@@ -19,6 +19,8 @@ from reshard.storage.tally import Tally
 _CODES = {name: code for code, name in DTYPES.items()}
 _METADATA = "__metadata__"
 _ALIGNMENT = 8
+# The safetensors library reads no longer one.
+_HEADER_BYTES = 100_000_000
 _SCALARS = (str, int, float, bool, type(None))
 VERSIONS = "torch_metadata"
 
@@ -40,6 +42,8 @@ def write(
         at += tensor.nbytes
     data = json.dumps(header, separators=(",", ":")).encode()
     data += b" " * (-len(data) % _ALIGNMENT)
+    with limits.before_writing("the safetensors file"):
+        limits.check("", "the size of its header", len(data), _HEADER_BYTES)
     write(len(data).to_bytes(8, "little") + data)
     with stream.reading(ordered.values(), memory, tally=tally) as arrays:
         for array in arrays:
@@ -63,6 +67,8 @@ def text(tensors: Mapping[str, LazyTensor]) -> dict[str, str]:
 
 def entry(name: str, tensor: LazyTensor) -> dict[str, Any]:
     """How a header describes a tensor. Raises if it cannot."""
+    with limits.before_writing(name):
+        lazy.checked_shape(tensor.shape, tensor.dtype, name)
     code, shape = _CODES.get(dtypes.name_of(tensor.dtype)), list(tensor.shape)
     if code is None or (code == "F4" and not shape):
         fault = f"has no type for {tensor!r}"

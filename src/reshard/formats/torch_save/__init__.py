@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
-from reshard.core import lazy, tree
+from reshard.core import lazy, limits, tree
 from reshard.core.collector import collector_paused
 from reshard.core.errors import DamageError, count, damaged, listing, parsing
 from reshard.core.findings import Finding
 from reshard.core.index import Index
 from reshard.formats.codecs import zip_reader
-from reshard.formats.torch_save import containers, numpy_weights
+from reshard.formats.torch_save import containers, numpy_weights, originals
 from reshard.formats.torch_save.state_dicts import simplified
 from reshard.storage.places import Place, Source
 
@@ -29,7 +30,20 @@ def read_tree(source: Source, start: int = 0, length: int | None = None) -> Any:
 
 
 def read_index(place: Place) -> Index:
-    return _index(place, *_read(place, 0, place.size()), "torch.save")
+    value, fingerprint, archive = _read(place, 0, place.size())
+    if archive is None:
+        return _index(place, value, fingerprint, "torch.save")
+    with parsing(place, "torch.save file"):
+        is_typed = originals.is_in(archive)
+        size = originals.world_size(archive)
+    return replace(_index(place, value, fingerprint, "torch.save", is_typed), world_size=size)
+
+
+def require_readable(data: bytes, where: str) -> None:
+    """For a writer: raise unless an archive with this pickle could be read."""
+    with limits.before_writing(where), parsing(where, "pickle"), collector_paused():
+        limits.check(where, "a pickle's size", len(data), limits.HEADER_BYTES)
+        _settled(containers.read_alone(data, where), where)
 
 
 def read_pickle_index(place: Place) -> Index:
@@ -48,29 +62,32 @@ def read_tar_index(place: Place) -> Index | None:
         return _index(place, _settled(value, place), fingerprint, "torch.save")
 
 
-def _read(source: Source, start: int, stop: int) -> tuple[Any, int]:
+def _read(source: Source, start: int, stop: int) -> tuple[Any, int, zip_reader.Archive | None]:
     source.require(start, stop)
+    archive = None
     first = source.read(start, min(start + _START_BYTES, stop))
     with parsing(source, "torch.save file"), collector_paused():
         if first.startswith(zip_reader.SIGNATURE):
-            value, fingerprint = containers.read_zip(
-                zip_reader.Archive(source, start, stop - start)
-            )
+            archive = zip_reader.Archive(source, start, stop - start)
+            value, fingerprint = containers.read_zip(archive)
         elif first.startswith(containers.LEGACY_STARTS):
             value, fingerprint = containers.read_legacy(source, start, stop)
         else:
             raise damaged(source, f"what starts at byte {start:,} was not written by torch.save")
-        return _settled(value, source), fingerprint
+        return _settled(value, source), fingerprint, archive
 
 
-def _settled(value: object, source: Source) -> Any:
+def _settled(value: object, source: object) -> Any:
     value = simplified(value, source)
     tree.check_size(value, source)
     return value
 
 
-def _index(place: Place, value: object, fingerprint: int, format: str) -> Index:
-    numpy_weights.mark(value)
+def _index(
+    place: Place, value: object, fingerprint: int, format: str, is_typed: bool = False
+) -> Index:
+    if not is_typed:
+        numpy_weights.mark(value)
     hollow = []
     for path, tensor in tree.tensors(value):
         tensor._label = tensor._label or tree.dotted(path)
@@ -94,3 +111,10 @@ def holds_live_objects(source: Source) -> bool:
         else:
             value = containers.read_legacy(source, 0, source.size())[0]
         return simplified(value, source) is not value
+
+
+def has_stand_ins(source: Source) -> bool:
+    """Whether `torch.load` would give plain data in the place of what `convert` has recorded."""
+    with parsing(source, "torch.save file"):
+        is_zip = source.head(_START_BYTES).startswith(zip_reader.SIGNATURE)
+        return is_zip and originals.is_in(zip_reader.Archive(source))

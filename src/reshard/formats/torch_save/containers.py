@@ -18,7 +18,7 @@ from reshard.core.lazy import LazyTensor
 from reshard.formats.codecs import pickle_reader
 from reshard.formats.codecs.pickle_reader.objects import Objects
 from reshard.formats.codecs.zip_reader import Archive
-from reshard.formats.torch_save import tensors
+from reshard.formats.torch_save import originals, tensors
 from reshard.formats.torch_save.tensors import Storage
 from reshard.storage.places import Bytes, Source
 from reshard.storage.records import Record
@@ -49,8 +49,11 @@ def read_zip(archive: Archive) -> tuple[Any, int]:
             storages[key] = Storage(source, member.size, partial(archive.record, member))
         return storages[key].view(dtype, 0, (count,), (1,))
 
-    data = archive.read(members[f"{folder}data.pkl"])
-    value, _ = _run(data, source, persistent)
+    if original := originals.pickle_in(members, folder):
+        own = _BUILDERS | originals.builders(archive)
+        value, _ = _run(archive.read(original), source, persistent, builders=own)
+    else:
+        value, _ = _run(archive.read(members[f"{folder}data.pkl"]), source, persistent)
     return value, fingerprint_of([member.crc for member in members.values()])
 
 
@@ -198,6 +201,19 @@ def read_over(data: bytes, record: Record) -> Any:
         return storage.view(tensors.storage_dtype(cls), 0, (count,), (1,))
 
     return _run(data, record.source, persistent)[0]
+
+
+def read_alone(data: bytes, where: str) -> Any:
+    """An archive's pickle without the archive. Its tensors cannot be read."""
+    nothing = Bytes(b"", where)
+
+    def persistent(reference: Any) -> Any:
+        if reference[0] == "module":
+            return reference[1]
+        dtype, count = tensors.storage_dtype(reference[1]), reference[4]
+        return _over(Record(nothing, 0, count * dtype.itemsize)).view(dtype, 0, (count,), (1,))
+
+    return _run(data, nothing, persistent)[0]
 
 
 class Pickles:

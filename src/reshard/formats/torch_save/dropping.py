@@ -1,26 +1,31 @@
 """Taking entries out of a torch.save file, and changing nothing else in it.
 
 The pickle is read with nothing interpreted and written back less those keys, so that parameters,
-devices, views and the user's own objects stay what they were. Unused storages are left out.
+devices, views and the user's own objects stay what they were. Unused storages are left out, and
+one that a dropped tensor shared is cut down to the others.
 """
 
 from __future__ import annotations
 
 import os
 import pickle
-from collections.abc import Collection, Iterable, Iterator
-from typing import Any
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from zlib_ng.zlib_ng import crc32
 
 from reshard.core import tree
 from reshard.core.collector import collector_paused
 from reshard.core.errors import UnsupportedError, not_separable, parsing
 from reshard.core.progress import Meter
 from reshard.core.values import Opaque
+from reshard.formats import torch_save
 from reshard.formats.codecs import pickle_writer, zip_reader, zip_writer
 from reshard.formats.codecs.pickle_reader.machine import Machine
 from reshard.formats.codecs.pickle_reader.objects import Objects
 from reshard.formats.codecs.pickle_writer import Reference
-from reshard.formats.torch_save import containers, tensors
+from reshard.formats.torch_save import containers, originals, tensors, trimming
 from reshard.storage.drafts import whole_file
 from reshard.storage.places import Buffer, Place, Write
 from reshard.storage.records import Record
@@ -31,8 +36,8 @@ _LAYOUT_MEMBERS = (".format_version", ".storage_alignment")
 _Paths = Collection[tuple[str, ...]]
 
 
-def drop(file: Place, paths: _Paths, meter: Meter) -> int:
-    """Remove what lies at `paths`, whose keys are given as text. Returns the bytes freed."""
+def drop(file: Place, paths: _Paths, meter: Meter) -> None:
+    """Remove what lies at `paths`, whose keys are given as text."""
     if not file.remote and os.path.islink(file.path):
         raise UnsupportedError(
             "this is a link, and replacing it would free nothing.",
@@ -48,20 +53,26 @@ def drop(file: Place, paths: _Paths, meter: Meter) -> int:
 
         rewrite(file, paths, counted)
         file.confirm()
-    return file.size() - meter.done
 
 
 def _zip(file: Place, paths: _Paths, write: Write) -> None:
     archive = zip_reader.Archive(file)
-    members = {name.partition("/")[2]: member for name, member in archive.members.items()}
-    data = _without(archive.read(members.pop("data.pkl")), paths, file)
-    used = {f"data/{key}" for key in _storages(data, file)}
+    members = originals.by_name(archive)
+    pickles = filter(None, [members["data.pkl"], originals.pickle_in(members)])
+    edit = _edited([archive.read(member) for member in pickles], paths, file)
+    rewritten = ("data.pkl", "", *_LAYOUT_MEMBERS)
 
     def kept() -> Iterator[tuple[str, int, Iterable[Buffer]]]:
-        yield "archive/data.pkl", len(data), [data]
+        for name, data in zip(
+            ["data.pkl", originals.name_for(crc32(edit.pickles[0]))], edit.pickles
+        ):
+            yield f"archive/{name}", len(data), [data]
         for name, member in members.items():
-            if name in used or not (name.startswith("data/") or name in ("", *_LAYOUT_MEMBERS)):
+            key = name.removeprefix("data/")
+            if key == name and not (name in rewritten or name.startswith(originals.PREFIX)):
                 yield f"archive/{name}", member.size, archive.record(member).parts(name)
+            elif key != name and key in edit.after:
+                yield f"archive/{name}", *edit.content(key, archive.record(member))
 
     zip_writer.write_archive(write, kept())
 
@@ -74,22 +85,70 @@ def _legacy(file: Place, paths: _Paths, write: Write) -> None:
         start = pickles.at
         pickles.next(_outside)
         old, keys = pickles.data[start : pickles.at], pickles.next()
-    data = _without(old, paths, file)
-    sizes, used = _storages(old, file), _storages(data, file)
-    write(pickles.data[:start] + data + pickle.dumps([key for key in keys if key in used], 2))
+    edit = _edited([old], paths, file)
+    used = [key for key in keys if key in edit.after]
+    write(pickles.data[:start] + edit.pickles[0] + pickle.dumps(used, 2))
     at = pickles.at
     for key in keys:
-        record = Record(file, at, containers.COUNT_BYTES + sizes[key])
-        for part in record.parts(key) if key in used else ():
-            write(part)
-        at += record.length
+        count, itemsize = edit.before[key]
+        record = Record(file, at + containers.COUNT_BYTES, count * itemsize)
+        if key in edit.after:
+            nbytes, parts = edit.content(key, record)
+            write((nbytes // itemsize).to_bytes(containers.COUNT_BYTES, "little"))
+            for part in parts:
+                write(part)
+        at = record.start + record.length
+
+
+class _Edit(NamedTuple):
+    pickles: list[bytes]
+    #: Each storage's number of elements, and their size, by its key.
+    before: dict[str, tuple[int, int]]
+    #: The storages that stay. None if as they are.
+    after: dict[str, trimming.Trimmed | None]
+
+    def content(self, key: str, old: Record) -> tuple[int, Iterable[Buffer]]:
+        if trimmed := self.after[key]:
+            return trimmed.nbytes, trimmed.parts(old, f"data/{key}")
+        return old.length, old.parts(f"data/{key}")
+
+
+def _edited(pickles: Sequence[bytes], paths: _Paths, file: Place) -> _Edit:
+    """For pickles over the same storages, each of which loses `paths`."""
+    old, new = _Verbatim(file, pickles), []
+    for root in old.roots:
+        for path in sorted(paths, key=len, reverse=True):
+            if (root := _less(root, path)) is None:
+                raise not_separable(file, [path])
+        new.append(pickle_writer.dumps(root, str(file)).data)
+    left = _Verbatim(file, new)  # which shows what can still be reached
+    after: dict[str, trimming.Trimmed | None] = dict.fromkeys(left.uses)
+    for key, views in left.views.items():
+        if len(views) == left.uses[key] < old.uses[key]:
+            after[key] = trimming.trim(views)
+    if any(after.values()):
+        new = [pickle_writer.dumps(root, str(file)).data for root in left.roots]
+    torch_save.require_readable(new[-1], str(file))
+    return _Edit(new, old.storages, after)
 
 
 class _Verbatim(Objects):
-    """Every name and call stays a record."""
+    """Pickles in which every name and call stays a record, and what they have in each storage."""
 
-    def __init__(self, where: object, size: int) -> None:
-        super().__init__(where, size, {}, {})
+    def __init__(self, file: Place, pickles: Sequence[bytes]) -> None:
+        super().__init__(file, sum(map(len, pickles)), {}, {})
+        self.storages: dict[str, tuple[int, int]] = {}
+        self.uses: Counter[str] = Counter()
+        self.views: dict[str, list[trimming.View]] = {}
+        with parsing(file, "torch.save file"), collector_paused():
+            self.roots = [Machine(data, self, self._note).run()[0] for data in pickles]
+
+    def _note(self, reference: Any) -> Any:
+        if reference[0] == "storage":
+            _, cls, key, _, count, *_ = reference
+            self.storages.setdefault(key, (count, tensors.storage_dtype(cls).itemsize))
+            self.uses[key] += 1
+        return _outside(reference)
 
     def named(self, module: str, name: str) -> Any:
         self.spend(len(module) + len(name))
@@ -106,22 +165,15 @@ class _Verbatim(Objects):
             owner, name = args[:2]
             if type(owner) is Opaque and owner.args is None:  # a nested class
                 return self.member(owner, name)
-        return super().call(cls, args, called, keywords)
+        record = super().call(cls, args, called, keywords)
+        if view := trimming.View.of(record):
+            self.views.setdefault(view.key, []).append(view)
+        return record
 
 
 def _outside(reference: Any) -> Any:
     """The older format refers to a module's class in this way too, to keep its source code."""
     return reference[1] if reference[0] == "module" else Reference(reference)
-
-
-def _without(data: bytes, paths: _Paths, file: Place) -> bytes:
-    with parsing(file, "torch.save file"), collector_paused():
-        root, _ = Machine(data, _Verbatim(file, len(data)), _outside).run()
-    for path in sorted(paths, key=len, reverse=True):
-        root = _less(root, path)
-        if root is None:
-            raise not_separable(file, [path])
-    return pickle_writer.dumps(root, str(file)).data
 
 
 def _less(node: object, path: tuple[str, ...]) -> Any:
@@ -146,17 +198,3 @@ def _less(node: object, path: tuple[str, ...]) -> Any:
     else:
         pairs[keys[0]] = child
     return tree.rebuilt(node, pairs.items())
-
-
-def _storages(data: bytes, file: Place) -> dict[str, int]:
-    """The key and the size in bytes of each storage that a pickle refers to."""
-    found = {}
-
-    def note(reference: Any) -> Any:
-        if reference[0] == "storage":
-            found[reference[2]] = reference[4] * tensors.storage_dtype(reference[1]).itemsize
-        return _outside(reference)
-
-    with parsing(file, "torch.save file"), collector_paused():
-        Machine(data, _Verbatim(file, len(data)), note).run()
-    return found

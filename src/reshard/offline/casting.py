@@ -1,0 +1,97 @@
+"""`dtype=`: which tensors a conversion casts."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from reshard.core import dtypes, tree
+from reshard.core.errors import MismatchError, listing
+from reshard.core.lazy import LazyTensor
+from reshard.naming import names, optimizers, scales
+from reshard.offline import arrangement
+
+
+class Cast:
+    """Quantisation codes mean nothing without their scales, so both stay as they are."""
+
+    def __init__(self, dtype: np.dtype | None, root: dict) -> None:
+        found = _by_name(root)
+        pairs = scales.scaled(found)
+        self._codes = {id(found[codes]) for codes in pairs}
+        self.dtype = dtype
+        self._spared: list[str] = []
+        self._counters: list[str] = []
+        self._kept = {id(found[n]) for codes, own in pairs.items() for n in (codes, *own)}
+        self._moments = set() if dtype is None else set(optimizers.state_in(root))
+
+    def __call__(self, key: Any, value: Any) -> Any:
+        is_weight = isinstance(value, LazyTensor) and not str(key).endswith(names.EXTRA_STATE)
+        if self.dtype is None or not is_weight or not dtypes.is_float(value.dtype):
+            return value
+        if value in self._moments:
+            return value
+        if id(value) in self._kept:
+            self._spared.append(str(key))
+        elif _is_counter(str(key), value, self.dtype):
+            self._counters.append(str(key))
+        else:
+            return value.astype(self.dtype)
+        return value
+
+    def wherever(self, node: object, model: set[tree.Path], path: tree.Path = ()) -> Any:
+        """A tree as it is stored, with the model cast, and whatever else holds weights."""
+        if optimizers.is_optimizer(node):
+            return arrangement.with_own_state(tree.fetched(node))
+        if not tree.is_container(node) or tree.dotted(path).endswith(names.EXTRA_STATE):
+            return node
+        weights, pairs = _weights_in(node), []
+        for key, child in tree.children(node):
+            is_weight = isinstance(child, LazyTensor) and (key in weights or (*path, key) in model)
+            made = self(key, child) if is_weight else self.wherever(child, model, (*path, key))
+            pairs.append((key, made))
+        return tree.rebuilt(node, pairs)
+
+    def require_scales(self, root: object, where: str) -> None:
+        """Without their scales beside them, any later reader would take codes for values."""
+        found = _by_name(root) if self._codes else {}
+        lost = self._codes - {id(found[codes]) for codes in scales.scaled(found)}
+        if bare := [name for name, one in found.items() if id(one) in lost]:
+            raise MismatchError(
+                f"these are quantised weights, and would lose their scales: {listing(bare)}.",
+                "Keep, drop or rename each one's scale with it.",
+                where,
+            )
+
+    def notes(self) -> list[str]:
+        kinds = {"Quantised weights and their scales": self._spared, "Counters": self._counters}
+        return [f"{kind} were not cast: {listing(keys)}." for kind, keys in kinds.items() if keys]
+
+
+def _is_counter(name: str, tensor: LazyTensor, dtype: np.dtype) -> bool:
+    """One natural number: a step, or one that `dtype` cannot hold, where no trained weight ends."""
+    if tensor.nbytes != tensor.dtype.itemsize or tensor.ndim > 1:
+        return False
+    value = tensor.numpy().astype(np.float64)
+    with np.errstate(all="ignore"):
+        number, cast = value.item(), float(value.astype(dtype).item())
+    is_step = name.rpartition(".")[2] == "step"
+    return number >= 0 and number.is_integer() and (is_step or cast != number)
+
+
+def _weights_in(node: object) -> set[Any]:
+    """The keys of a container's weights: all its tensors if it has a matrix or a layer's names.
+
+    Beside nested entries, a lone number is none.
+    """
+    found = {key: one for key, one in tree.children(node) if isinstance(one, LazyTensor)}
+    layers = (key for key in found if str(key).rpartition(".")[2] in ("weight", "bias"))
+    if not (any(layers) or any(one.ndim > 1 for one in found.values())):
+        return set()
+    is_nested = any(tree.is_container(child) for _, child in tree.children(node))
+    return {key for key, one in found.items() if one.ndim or not is_nested or "." in str(key)}
+
+
+def _by_name(root: object) -> dict[str, LazyTensor]:
+    return {tree.dotted(path): tensor for path, tensor in tree.tensors(root)}
