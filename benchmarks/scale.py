@@ -68,7 +68,7 @@ def _save_ours(folder: str, ranks: int, tensors: int) -> tuple[float, int]:
     leader = writer.Leader(commit.Attempt(place).begin, plan.Rules())
     worker = writer.Worker(place, 0)
     with watch:
-        schema_digest, _ = worker.describe({"model": model}, (), False, False)
+        schema_digest, _ = worker.describe({"model": model}, {}, False, False)
         schema, rows = worker.offer(True)
     step = np.array([0, 1, 1, 0]) * _ROWS * _COLUMNS
     offers = [(None if rank else schema, rows + rank * step) for rank in range(ranks)]

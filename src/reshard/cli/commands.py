@@ -171,6 +171,9 @@ def convert(
     units: Units = None,
     split_dims: SplitDims = None,
     despite: Despite = None,
+    replicas: Annotated[
+        str, _option("--replicas", "equal|first", "first: the lowest rank's copy of what differs.")
+    ] = "equal",
     spelling: Spelling = None,
     source_spelling: SourceSpelling = None,
     config_from: ConfigFrom = None,
@@ -190,7 +193,7 @@ def convert(
     options: dict[str, Any] = {key: size for key, size in limits.items() if size is not None}
     options |= {"to": to, "at": arguments.at(at), "rename": arguments.rename(rename)}
     options |= arguments.hints(model, units, split_dims, despite)
-    options["optimizer_keys"] = optimizer_keys
+    options |= {"optimizer_keys": optimizer_keys, "replicas": replicas}
     options["optimizer_names"] = arguments.optimizer_names(optimizer_names)
     options.update(spelling=spelling, source_spelling=source_spelling, config_from=config_from)
     with launch.team() as team, terminal.progress("converting", team.rank == 0) as progress:

@@ -29,8 +29,9 @@ from reshard.core.tree import Path, dotted
 from reshard.integrations.requests import answer, flattened
 from reshard.naming import evidence, lookup
 from reshard.naming.choices import At, Choices
+from reshard.naming.copies import Reader
 from reshard.naming.targets import MODEL
-from reshard.offline.opening import Despite
+from reshard.offline.opening import Despite, Opened
 from reshard.training.layouts.tensors import local_of
 from reshard.training.loading import report, sources
 from reshard.training.loading.plan import Plan
@@ -110,7 +111,8 @@ class StorageReader(dcp.StorageReader):
 
     def read_data(self, plan: dcp.LoadPlan, planner: object) -> Future[None]:
         team = teams.team_among(*plan.storage_data)
-        work, values = teams.attempt(team, lambda: self._planned(planner))
+        opened = replace(self._opened.sampled, reader=Reader(team.rank, team.size))
+        work, values = teams.attempt(team, lambda: self._planned(planner, opened))
         exchange.run(team, transfer.batches(work.wants), ())
         for item in plan.items:
             if item.dest_index.fqn in values:
@@ -119,7 +121,7 @@ class StorageReader(dcp.StorageReader):
         done.set_result(None)
         return done
 
-    def _planned(self, planner: Any) -> tuple[Plan, dict[str, Any]]:
+    def _planned(self, planner: Any, opened: Opened) -> tuple[Plan, dict[str, Any]]:
         """This rank's copies, checked, and its values that are not tensors."""
         paths = _paths(planner)
         asked = [(path, planner.state_dict[key]) for key, path in paths.items()]
@@ -130,7 +132,8 @@ class StorageReader(dcp.StorageReader):
         every = [*asked, *_held_elsewhere(planner)]
         wanted = tree.nest(sorted(every, key=lambda pair: order.get(dotted(pair[0]), len(order))))
         work = Plan(self._index.where, self._opened.allow | self._allow)
-        answered = answer(self._opened.names, self._choices, wanted, paths.values())
+        work.copies = opened.copies
+        answered = answer(opened.names, self._choices, wanted, paths.values())
         answers = answered.found
         values, missing = {}, []
         for key, path in paths.items():
@@ -147,7 +150,7 @@ class StorageReader(dcp.StorageReader):
                     values[key] = Rebuilder(work)(answers[path].node, answers[path].label)
         if missing and not (planner.allow_partial_load and answers):
             work.findings.refuse(_lacking(self._index, missing))
-        work.check_source(self._index.tree)
+        work.check_source(opened.admitted.tree)
         exchange.run(Alone(), work.check_batches(), ())
         report.judge([work.findings], work.where, True, self._index.problems).warn()
         devices.synchronize()

@@ -21,10 +21,15 @@ from reshard.core.lazy import LazyTensor
 from reshard.core.tree import Path
 from reshard.core.values import Deferred, Opaque, RankValues
 from reshard.naming import lookup, names, optimizers
+from reshard.naming.copies import Copies
 from reshard.naming.lookup import Found
 
 # Keys under which people keep weights.
 _MODEL_KEYS = frozenset({"model", "state_dict", "model_state_dict", "params", "weights"})
+_ONE_RANKS = (
+    'Pass split_dims= if it is sliced, model= if it is a buffer, or to convert replicas="first" '
+    "(--replicas first) for the lowest rank's"
+)
 
 
 class SeveralModels(MismatchError):
@@ -45,8 +50,10 @@ class StoredModel:
 
     @property
     def tensors(self) -> dict[str, LazyTensor]:
-        found = self.members.items()
-        return {name: value for name, (_, value) in found if isinstance(value, LazyTensor)}
+        """For one that differs by rank, the first rank's: it has a size, though no one value."""
+        values = ((name, value) for name, (_, value) in self.members.items())
+        found = ((name, v[0] if isinstance(v, RankValues) and v else v) for name, v in values)
+        return {name: value for name, value in found if isinstance(value, LazyTensor)}
 
     @property
     def label(self) -> str:
@@ -286,7 +293,7 @@ def checked_weights(
     found = {k: v if _is_extra_state(k) else tree.fetched(v) for k, v in members.items()}
     for name, value in found.items():
         if isinstance(value, RankValues):
-            fault, remedy = "differs between the ranks' files", "Open one rank's file by itself"
+            fault, remedy = "differs between the ranks' files", _ONE_RANKS
         elif not records and (record := _record_in(value)):
             fault = f"is a {record.name}, and not a plain tensor"
             remedy = "Take the record from the tree as stored"
@@ -323,6 +330,8 @@ def contents(node: object, read: bool = False) -> Iterator[tuple[Path, Any]]:
                 waiting.append((path, node.value()))
             except ReshardError as error:
                 yield path, error
+        elif isinstance(node, Copies):
+            waiting += [(path, copy) for copy in dict.fromkeys(node.held.values())]
         elif tree.is_container(node):
             waiting += [((*path, key), child) for key, child in tree.children(node)][::-1]
         else:

@@ -49,6 +49,7 @@ class Checkpoint(Mapping[Any, Any]):
     def model(self) -> Mapping[str, LazyTensor]:
         """The weights by plain name. Raises if there are rivals, or if a weight is unreadable."""
         found = stored_models.checked_weights(self._source.names.weights, self._where).items()
+        self._source.warn_of_copies(dict(found))
         return MappingProxyType({name: v for name, v in found if isinstance(v, LazyTensor)})
 
     @cached_property
@@ -60,7 +61,8 @@ class Checkpoint(Mapping[Any, Any]):
         names = self._source.names
         if (path := names.optimizer_path) is None:
             return None
-        return self._revive(names.optimizer(path).as_tree(), self._where)
+        self._source.copies.require_one_state(found := names.optimizer(path).as_tree())
+        return self._revive(found, self._where)
 
 
 def open(

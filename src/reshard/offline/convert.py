@@ -16,6 +16,7 @@ from reshard.core.progress import Progress
 from reshard.core.team import Alone, Team
 from reshard.naming import evidence, stored_models
 from reshard.naming.choices import At
+from reshard.naming.copies import Reader, Replicas, takes_first
 from reshard.naming.positions import is_imposed
 from reshard.naming.renaming import Rename
 from reshard.naming.stored_models import SeveralNetworks
@@ -77,6 +78,7 @@ def convert(
     units: Sequence[str] | None = None,
     split_dims: Mapping[str, int | None] | None = None,
     despite: Despite = None,
+    replicas: Replicas = "equal",
     spelling: str | None = None,
     source_spelling: str | None = None,
     config_from: Any = None,
@@ -100,6 +102,7 @@ def convert(
         rename: New names for weights, as for `reshard.load`. Optimizers and averages follow.
         dtype: Cast the floating-point weights. Counters and optimizer state are never cast.
         optimizer_keys: Insist on names or on ids. By default, names where they are known.
+        replicas: "first" takes the lowest rank's copy of weights and optimizer state that differ.
         spelling: That of the output. to="hf" implies "hf", and "stored" translates nothing.
         source_spelling: As for `reshard.open`.
         config_from: The folder with the config and the tokenizer, if not the source's.
@@ -128,6 +131,7 @@ def convert(
         hints |= {"optimizer_names": optimizer_names, "despite": despite}
         hints |= {"source_spelling": source_spelling, "config_from": config_from}
         opened = checkpoint.opened(source, storage_options=storage_options, **hints)
+        opened = replace(opened, reader=Reader(first=True)) if takes_first(replicas) else opened
         if as_lightning := kind == "torch" and not (flat or as_is):
             as_lightning = lightning_layout.is_wanted(opened, place)
         opened = lightning_layout.with_model_chosen(opened) if as_lightning else opened
@@ -158,6 +162,8 @@ def convert(
             # Another config may not tie what the source's does.
             keep_ties = kind == "hf" and (is_respelt or opened.config_from is not None)
             content = _arranged(arranged, casting, alone, kind, keep_ties)
+            opened.copies.require_one_state(content.root)
+        opened.warn_of_copies(content.root)
         if as_lightning:
             content.root = lightning_layout.restored(content.root, found, bool(rename))
         content.notes += casting.notes()

@@ -121,6 +121,7 @@ def diff(
     selection.require_used(" and ".join(where))
     for one, root in zip(pair, roots):
         one.require(root)
+        one.warn_of_copies(root)
     found: list[Difference | _Pair] = []
     left, right = (plain_records.plain(*side) for side in zip(roots, where))
     compared = _walk(left, right, (), found, atol)

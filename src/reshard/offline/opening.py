@@ -15,6 +15,7 @@ from reshard.core.index import Hints, Index, Outline
 from reshard.core.revive import Allowed
 from reshard.core.values import Deferred
 from reshard.naming.choices import Choices
+from reshard.naming.copies import Chooser, Reader, buffers_of
 from reshard.naming.resolution import Resolution
 from reshard.offline import masters, placeholders
 from reshard.storage.locating import locate
@@ -38,6 +39,7 @@ class Opened:
     config_from: Place | None = None  # the folder
     gated: bool = True  # False for `inspect`, which reads no tensor and shows how each is stored
     settled: bool = False  # whether `compared` made it, and so has given its warnings
+    reader: Reader = field(default_factory=Reader)  # of copies that differ between ranks
 
     @property
     def remote(self) -> bool:
@@ -66,7 +68,22 @@ class Opened:
 
     @cached_property
     def admitted(self) -> Index:
-        """The index that a verb may read from: its problems have become parts that raise."""
+        """The index that a verb may read from: guarded, and with one of the ranks' copies."""
+        return replace(self.guarded, tree=self.copies.settled(self.guarded.tree))
+
+    @cached_property
+    def copies(self) -> Chooser:
+        reader = replace(self.reader, model=buffers_of(self.outline))
+        return Chooser(self.index.where, reader, self.index.world_size)
+
+    def warn_of_copies(self, node: object) -> None:
+        """For a verb that takes `node`, which is made of the admitted tree's leaves."""
+        for text in self.copies.warnings(tensor for _, tensor in tree.tensors(node)):
+            warnings.warn(text, stacklevel=1)
+
+    @cached_property
+    def guarded(self) -> Index:
+        """The index in which the problems have become parts that raise."""
         standing = [one for one in self._found if self.gated and one.name not in self.despite]
         passed = [
             f"Passed on request: {f.error.summary}" for f in self._found if f.name in self.despite
@@ -79,7 +96,9 @@ class Opened:
         """One entry of the admitted tree. Masters are compared only for those that they concern."""
         stored = self.index.masters
         apart = stored and key not in (stored.path[0], "optimizer")
-        return (self._uncompared if apart else self)._entries[key]
+        source = self._uncompared if apart else self
+        source.warn_of_copies(found := source._entries[key])
+        return found
 
     @cached_property
     def _uncompared(self) -> Opened:
@@ -106,13 +125,13 @@ class Opened:
             raise extended(error, *causes[:_PROBLEMS_SHOWN])
 
     def for_others(self) -> Any:
-        """The admitted tree for ranks that cannot check its files: a damaged leaf says so."""
+        """The guarded tree for ranks that cannot check its files: a damaged leaf says so."""
 
         def checked(leaf: object) -> Any:
             error = findings.damage_in(leaf)
             return Deferred.failing(error) if error else leaf
 
-        root = self.admitted.tree
+        root = self.guarded.tree
         return tree.map_leaves(root, checked) if self.problems else root
 
     @cached_property

@@ -39,6 +39,7 @@ def view(source: Opened, spelling: str | None) -> Opened:
         raise MismatchError(
             f'there is no model to give the "{spelling}" spelling.', "", index.where
         )
+    source.warn_of_copies(weights)
     done = respelling.respelt(weights, request_for(source, spelling), index.where)
     rest = stored_models.without(found.root, [path for path, _ in model.members.values()])
     rest = _with_copies(rest, weights, done)

@@ -99,7 +99,7 @@ class _Audit:
 
     def find_tensors(self) -> None:
         found: dict[Hashable, tuple[LazyTensor, str]] = {}
-        for path, leaf in stored_models.contents(self._opened.admitted.tree, read=True):
+        for path, leaf in stored_models.contents(self._opened.guarded.tree, read=True):
             if isinstance(leaf, ReshardError):
                 self._note(leaf)
             elif isinstance(leaf, LazyTensor) and leaf.nbytes:

@@ -17,13 +17,14 @@ from reshard.core.errors import DamageError, ReshardError, UnsupportedError
 from reshard.core.progress import Progress
 from reshard.core.team import Team
 from reshard.formats.dcp.commit import Listing
+from reshard.naming.copies import Replicas
 from reshard.offline.history import History, Retention
 from reshard.offline.runs import Run
 from reshard.storage.locating import locate
 from reshard.training.live.models import Shards
 from reshard.training.loading.load import load
 from reshard.training.saving import background, in_flight
-from reshard.training.saving.save import Job, Replicas, prepare
+from reshard.training.saving.save import Job, prepare
 from reshard.training.saving.snapshot import let_go
 from reshard.training.transport.teams import Group
 

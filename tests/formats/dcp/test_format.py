@@ -1,4 +1,4 @@
-"""Version 1 of the index, as released. These values are stated here, not taken from a run."""
+"""Each version of the index, as released. These values are stated here, not taken from a run."""
 
 import collections
 import datetime
@@ -85,6 +85,31 @@ def test_training_resumes_from_it(ranks):
     ranks(2).run(_resume, _FIXTURE)
 
 
+def _with_copies(seen):
+    model = torch.nn.Linear(2, 1, bias=False)
+    model.register_buffer("queue", torch.zeros(2))
+    model.register_buffer("seen", torch.full((seen,), -1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=9)
+    reshard.load(_FIXTURE.with_name("format-2"), {"model": model, "optimizer": optimizer})
+    state = optimizer.state[model.weight]
+    tensors = model.weight, model.queue, model.seen, state["momentum_buffer"]
+    return [tensor.tolist() for tensor in tensors], state["count"]
+
+
+def _own_copies():
+    return _with_copies(dist.get_rank() + 1)
+
+
+def test_version_2_has_each_ranks_copies(ranks):
+    assert ranks(2).run(_own_copies) == [
+        ([[[1, 1]], [1, 1], [0], [[3, 3]]], 1),
+        ([[[1, 1]], [2, 2], [0, 1], [[4, 4]]], 2),
+    ]
+    with pytest.warns(UserWarning, match="buffers"):
+        assert _with_copies(1) == ([[[1, 1]], [1, 1], [0], [[4, 4]]], 2)
+    assert reshard.verify(_FIXTURE.with_name("format-2")).problems == []
+
+
 _HEADER = struct.Struct("<3sL8sL4Q2L")
 
 
@@ -120,8 +145,8 @@ def test_a_later_release_may_add_fields_and_dtypes(tmp_path):
 
 
 def test_a_later_version_is_told_from_damage(tmp_path):
-    with pytest.raises(reshard.UnsupportedError, match=r"version 2(.|\n)*Upgrade"):
-        reshard.open(_from_a_later_release(tmp_path, version=2))
+    with pytest.raises(reshard.UnsupportedError, match=r"version 3(.|\n)*Upgrade"):
+        reshard.open(_from_a_later_release(tmp_path, version=3))
 
 
 def test_a_file_name_cannot_lead_out_of_the_folder(tmp_path):

@@ -15,7 +15,8 @@ from torch import nn
 
 import reshard
 from reshard.core import device_copies, torch_bridge
-from reshard.training.saving import fingerprints, in_flight, snapshot
+from reshard.training.live import fingerprints
+from reshard.training.saving import in_flight, snapshot
 
 
 def _build(seed=0, max_norm=None, **options):

@@ -20,7 +20,11 @@ from reshard.storage.places import Buffer, Source
 from reshard.storage.records import BLOCK_BYTES, crc_of
 
 METADATA = ".metadata"
-VERSION = 1
+# The newest. A file states version 1 unless it has a node of the kind `COPY`.
+VERSION = 2
+#: A node that is some ranks' copy of its parent. Its shape lists them, its form is "tensor" or
+#: "value", and its key is "buffer" or, for optimizer state, one of the other two.
+COPY, CHANGED, UNCHANGED = "copy", "changed", "unchanged"
 _MAGIC = b"\x93reshard"
 _OPENING = pickle.PROTO + b"\4" + pickle.BINBYTES
 # Every version keeps this header, so that any release can tell a newer file from a damaged one.
@@ -50,7 +54,7 @@ class Node(NamedTuple):
 
     parent: int
     key: Any  # as JSON holds it; any other key is (its text, its pickle in hex)
-    kind: str  # "dict", "list", "tuple", "tensor", "value" or "ranks"
+    kind: str  # "dict", "list", "tuple", "tensor", "value", "ranks" or "copy"
     form: str = ""  # a tensor's dtype; for a deque or a dict's subclass, an empty one pickled
     shape: Shape = ()  # for a list, a tuple or per-rank values, (length,)
     start: int = 0  # its rows in the table; tied tensors have the same
@@ -130,8 +134,9 @@ def encode(contents: Contents, stock: Sequence[bytes]) -> bytes:
     with limits.before_writing("the checkpoint"):
         _check_sizes("", sizes[0], _HEADER_BYTES + sum(sizes))
     pickled = _HEADER_BYTES - _MAGIC_AT + sum(sizes)
+    version = 2 if any(node.kind == COPY for node in contents.nodes) else 1
     header = _HEADER.pack(
-        _OPENING, pickled, _MAGIC, VERSION, *sizes, sum(map(len, rest)), crc_of(index), crc_of(rest)
+        _OPENING, pickled, _MAGIC, version, *sizes, sum(map(len, rest)), crc_of(index), crc_of(rest)
     )
     return b"".join([header, struct.pack("<L", crc32(header)), *index, *rest])
 
@@ -153,10 +158,10 @@ def read_header(source: Source) -> Header | None:
     if data[_HEADER.size :] != struct.pack("<L", crc32(data[: _HEADER.size])):
         raise damaged(source, "its header is cut short or fails its CRC-32 checksum")
     header = Header(*_HEADER.unpack_from(data))
-    if header.version != VERSION:
+    if not 1 <= header.version <= VERSION:
         raise UnsupportedError(
-            f"its index has version {header.version}, and this release of reshard reads version "
-            f"{VERSION}.",
+            f"its index has version {header.version}, and this release of reshard reads "
+            f"versions 1 to {VERSION}.",
             "Upgrade it: pip install --upgrade reshard.",
             source,
         )

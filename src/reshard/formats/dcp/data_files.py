@@ -60,9 +60,9 @@ class Batch(NamedTuple):
 
 
 def batches_for(
-    held: Holdings, work: Assignment, rank: int, token: str, threads: int
+    held: Holdings, work: Assignment, rank: int, token: str, threads: int, first: int = 0
 ) -> list[Batch]:
-    """The files that this rank writes, and then its batches of replicas to compare."""
+    """This rank's files, numbered from `first`, and then its batches of replicas to compare."""
     sizes = [_nbytes(item) for item in held.items]
     writes = work.actions == WRITE
     share = sum(size for size, mine in zip(sizes, writes.tolist()) if mine) // threads
@@ -80,7 +80,7 @@ def batches_for(
     files = [
         Batch(commit.file_name(work.folders[folder], rank, number, token), *batch)
         for folder, items in by_folder.items()
-        for number, batch in enumerate(packed(items, target))
+        for number, batch in enumerate(packed(items, target), first)
     ]
     compared = packed(np.flatnonzero(work.actions == COMPARE).tolist(), _FILE_BYTES[0])
     return sorted(files, key=lambda file: -file.nbytes) + [Batch(None, *one) for one in compared]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import marshal
 from collections import deque
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
@@ -23,6 +23,7 @@ from reshard.formats.codecs import pickle_reader, pickle_writer
 from reshard.formats.codecs.pickle_writer import Pickled
 from reshard.formats.dcp.contents import Node, corners
 from reshard.formats.torch_save import writer as torch_save_writer
+from reshard.naming.copies import UNDECLARED, Role
 from reshard.storage.stream import Region
 
 # Stock DCP holds a whole chunk in memory, twice, to load any part of it.
@@ -38,8 +39,8 @@ class Schema(NamedTuple):
     nodes: list[Node]
     #: For each tensor that is an earlier one under another name, the earlier one.
     ties: dict[int, int]
-    #: The nodes whose replicas may differ.
-    lenient: list[int]
+    #: The nodes whose copies may differ between ranks.
+    roles: dict[int, Role]
 
 
 @dataclass(frozen=True)
@@ -55,40 +56,40 @@ class Holdings:
 
     def digests(self) -> tuple[bytes, bytes]:
         """Of the schema and of the rows."""
-        nodes, ties, lenient = self.schema
+        nodes, ties, roles = self.schema
         # Version 2 of marshal does not tell equal objects from identical ones.
-        schema = marshal.dumps((list(map(tuple, nodes)), ties, lenient), 2)
+        schema = marshal.dumps((list(map(tuple, nodes)), ties, roles), 2)
         return hashlib.sha256(schema).digest(), hashlib.sha256(self.rows.tobytes()).digest()
 
 
 def describe(
-    root: dict, lenient: Collection[Path] = (), whole: bool = False, plain: bool = False
+    root: dict, roles: Mapping[Path, Role], whole: bool = False, plain: bool = False
 ) -> Holdings:
     """With `whole`, every tensor is taken to be all here, and reading it shows whether it is.
 
     With `plain`, other readers find in each value only what `weights_only=True` accepts.
     """
-    walk = _Walk(frozenset(lenient), whole, plain)
-    walk.visit(root, -1, None, (), False)
+    walk = _Walk(roles, whole, plain)
+    walk.visit(root, -1, None, (), UNDECLARED)
     rows = np.array(walk.rows, np.int64).reshape(-1, 4)
     return Holdings(walk.schema, rows, walk.items, list(dict.fromkeys(walk.opaque)), walk.replaced)
 
 
 class _Walk:
-    def __init__(self, lenient: Collection[Path], whole: bool, plain: bool) -> None:
-        self._lenient, self._whole, self._plain = lenient, whole, plain
+    def __init__(self, roles: Mapping[Path, Role], whole: bool, plain: bool) -> None:
+        self._roles, self._whole, self._plain = roles, whole, plain
         self._seen: dict[Hashable, int] = {}
-        self.schema = Schema([], {}, [])
+        self.schema = Schema([], {}, {})
         self.rows: list[tuple[int, int, int, int]] = []
         self.items: list[Region | Pickled] = []
         self.opaque: list[tuple[Path, str]] = []
         self.replaced: list[tuple[Path, str]] = []
 
-    def visit(self, value: object, parent: int, key: object, path: Path, lenient: bool) -> None:
+    def visit(self, value: object, parent: int, key: object, path: Path, role: Role) -> None:
         nodes = self.schema.nodes
         number, value = len(nodes), _resolved(value)
-        if lenient := lenient or path in self._lenient:
-            self.schema.lenient.append(number)
+        if role := role or self._roles.get(path, UNDECLARED):
+            self.schema.roles[number] = role
         if isinstance(value, LazyTensor):
             form, shape = dtypes.name_of(value.dtype), _readable_shape(value, path)
             nodes.append(Node(parent, key, "tensor", form, shape, array=type(value) is Array))
@@ -110,7 +111,7 @@ class _Walk:
             else:
                 nodes.append(Node(parent, key, type(value).__name__, "", (len(value),)))
             for inner, child in tree.children(value):
-                self.visit(child, number, self._key(inner, path), (*path, inner), lenient)
+                self.visit(child, number, self._key(inner, path), (*path, inner), role)
         else:
             nodes.append(Node(parent, key, "value"))
             self._value(value, number, 0, path)
@@ -196,7 +197,7 @@ def _expands(value: object, path: Path) -> bool:
             isinstance(child, LazyTensor | RankValues) or _expands(child, (*path, at))
             for at, child in enumerate(map(_resolved, value))
         )
-    return isinstance(value, dict) or (type(value) in (tuple, deque) and _is_split(value))
+    return isinstance(value, dict) or (type(value) in (tuple, deque) and is_split(value))
 
 
 def _plain_records(value: tree.Node, path: Path) -> int:
@@ -216,11 +217,11 @@ def _plain_records(value: tree.Node, path: Path) -> int:
     return total
 
 
-def _is_split(value: object) -> bool:
+def is_split(value: object) -> bool:
     """Whether other ranks hold part of this, so that it cannot be one pickle."""
     if isinstance(value, LazyTensor):
         return isinstance(value, lazy.Spread) or not _is_all_here(value)
-    return type(value) is RankValues or any(_is_split(child) for _, child in tree.children(value))
+    return type(value) is RankValues or any(is_split(child) for _, child in tree.children(value))
 
 
 def _opaque_classes(pickled: Pickled) -> list[str]:

@@ -21,7 +21,17 @@ from reshard.core.values import Deferred, Opaque, RankValues
 from reshard.formats import torch_save
 from reshard.formats.codecs import pickle_reader
 from reshard.formats.dcp import contents
-from reshard.formats.dcp.contents import METADATA, Contents, Header, Node, box_between, corners
+from reshard.formats.dcp.contents import (
+    CHANGED,
+    COPY,
+    METADATA,
+    Contents,
+    Header,
+    Node,
+    box_between,
+    corners,
+)
+from reshard.naming.copies import BUFFER, STATE, Copies
 from reshard.storage.engine import FileBlock, Stored
 from reshard.storage.places import Bytes, Place, Source
 from reshard.storage.records import Record
@@ -177,13 +187,19 @@ def _tree(items: IndexedItems) -> dict:
     tensors: dict[tuple, LazyTensor] = {}
     leaves = [_leaf(items, node, label, tensors) for node, label in zip(nodes, labels)]
     children: dict[int, list[tuple[Any, Any]]] = {}
+    copies: dict[int, list[Node]] = {}
     for number in reversed(range(len(nodes))):
         node, value = nodes[number], leaves[number]
+        if node.kind == COPY:
+            copies.setdefault(node.parent, []).append(node)
+            continue
         if value is None:
             value = _container(node, children.pop(number, [])[::-1], items.metadata)
+        if number in copies:
+            value = _copies(items, node, value, copies.pop(number), labels[number], tensors)
         key = _unpickled(node.key[1], items.metadata) if isinstance(node.key, tuple) else node.key
         children.setdefault(node.parent, []).append((key, value))
-    if len(children) != 1 or not isinstance(value, dict):
+    if len(children) != 1 or copies or not isinstance(value, dict):
         raise ValueError("its nodes do not make a dict")
     return value
 
@@ -217,6 +233,28 @@ def _leaf(items: IndexedItems, node: Node, label: str, tensors: dict[tuple, Lazy
     sizes = enumerate(table["size"][node.start : node.stop].tolist(), node.start)
     values = [Pickle(partial(items.archive, row, label), size) for row, size in sizes]
     return RankValues(values) if node.kind == "ranks" else values[0]
+
+
+def _copies(
+    items: IndexedItems,
+    node: Node,
+    lowest: object,
+    found: list[Node],
+    label: str,
+    tensors: dict[tuple, LazyTensor],
+) -> Copies:
+    """What the ranks held in the place of `node`."""
+    size, made, held = items.contents.world_size, {}, dict[int, object]()
+    for one in found:
+        like = node if one.form == node.kind == "tensor" else Node(0, "", "value")
+        if (span := (one.start, one.stop)) not in made:
+            made[span] = _leaf(items, like._replace(start=one.start, stop=one.stop), label, tensors)
+        held |= dict.fromkeys(one.shape, made[span])
+    limits.check(items.metadata, "the number of ranks", size, limits.TENSORS)
+    if not held or not all(type(rank) is int and 0 <= rank < size for rank in held):
+        raise ValueError("a copy is of no rank that saved")
+    changed = {rank for one in found if one.key == CHANGED for rank in one.shape}
+    return Copies(BUFFER if found[0].key == BUFFER else STATE, size, held, lowest, changed)
 
 
 def _container(node: Node, pairs: list[tuple[Any, Any]], where: Source) -> Any:

@@ -19,6 +19,7 @@ from reshard.core.errors import MismatchError, listing, printable
 from reshard.formats.dcp import commit
 from reshard.formats.dcp.contents import Node, box_between, path_of
 from reshard.formats.dcp.holdings import Schema
+from reshard.naming.copies import BROADCAST, UNDECLARED, Role
 
 SKIP, COMPARE, WRITE = range(3)
 # With more leaves than this at the top, the tree is a flat state dict, and they share a folder.
@@ -48,9 +49,10 @@ class Division:
     table: np.ndarray
     #: For each rank, the row of the table that each of its rows is a copy of.
     targets: list[np.ndarray]
-    lenient: np.ndarray  # by node
-    #: The lenient nodes that are not even the same kind of thing on all ranks.
-    unlike: list[int]
+    folder_of: np.ndarray  # by node
+    roles: list[Role]  # by node
+    #: The nodes that are stored for each rank, and are not even of one shape or kind on all.
+    unlike: dict[int, Role]
 
 
 def make(schemas: Sequence[Schema], rows: Sequence[np.ndarray], rules: Rules) -> Division:
@@ -60,7 +62,8 @@ def make(schemas: Sequence[Schema], rows: Sequence[np.ndarray], rules: Rules) ->
     for rank, schema in enumerate(schemas):
         if id(schema) not in numbering:
             numbering[id(schema)] = merged.add(schema, rank)
-    nodes, lenient = merged.nodes, np.array(merged.lenient)
+    nodes, unlike = merged.nodes, merged.set_apart()
+    takes_lowest = np.array([rules.first or role == BROADCAST for role in merged.roles])
     folders, folder_of = _folders(nodes, rules.bare)
     ties = _ties(schemas, rows, numbering, nodes, folder_of)
 
@@ -80,11 +83,11 @@ def make(schemas: Sequence[Schema], rows: Sequence[np.ndarray], rules: Rules) ->
     _check_coverage(nodes, ties, bounds, first[lowest], last[lowest], nbytes[lowest])
 
     copies = np.diff(starts, append=len(order))
-    pinned = lenient[node[lowest]] | (nbytes[lowest] == 0) | rules.first
+    pinned = takes_lowest[node[lowest]] | (nbytes[lowest] == 0)
     writers = order[starts + _deal(np.where(pinned, 1, copies), holder[lowest], nbytes[lowest])]
     actions, targets = np.full(len(node), SKIP, np.int8), np.zeros(len(node), np.int64)
     if not rules.spread:
-        actions[order[lenient[node[order]]] if rules.first else order] = COMPARE
+        actions[order[~takes_lowest[node[order]]]] = COMPARE
     actions[writers] = WRITE
     targets[order] = fresh.cumsum() - 1
 
@@ -96,8 +99,9 @@ def make(schemas: Sequence[Schema], rows: Sequence[np.ndarray], rules: Rules) ->
         [Assignment(*arrays, folders) for arrays in by_rank],
         np.stack([column[writers] for column in (node, first, last, holder)], axis=1),
         np.split(targets, cuts),
-        lenient,
-        sorted(at for at in merged.unlike if lenient[at]),
+        folder_of,
+        merged.roles,
+        unlike,
     )
 
 
@@ -121,33 +125,44 @@ class _Merged:
         self._numbers: dict[Hashable, int] = {}
         self._ranks: list[int] = []
         self.nodes: list[Node] = []
-        self.lenient: list[bool] = []
-        self.unlike: set[int] = set()
+        self._unlike: set[int] = set()
+        self.roles: list[Role] = []
 
     def add(self, schema: Schema, rank: int) -> np.ndarray:
         """Returns the number in the union of each node; -1 where a lower rank's takes its place."""
         numbers: list[int] = []
-        lenient = set(schema.lenient)
         for at, node in enumerate(schema.nodes):
             parent = numbers[node.parent] if at else -1
             overruled = at > 0 and parent < 0
-            numbers.append(-1 if overruled else self._place(node, parent, rank, at in lenient))
+            role = schema.roles.get(at, UNDECLARED)
+            numbers.append(-1 if overruled else self._place(node, parent, rank, role))
         return np.array(numbers)
 
-    def _place(self, node: Node, parent: int, rank: int, lenient: bool) -> int:
+    def set_apart(self) -> dict[int, Role]:
+        """The unlike nodes that each rank will store whole. The tree keeps the lowest rank's."""
+        found, inside = {}, set()
+        for number, node in enumerate(self.nodes if self._unlike and not self._first else ()):
+            if number in self._unlike or node.parent in inside:
+                if node.parent not in inside and self.roles[number] != BROADCAST:
+                    found[number] = self.roles[number]
+                inside.add(number)
+                self.roles[number] = BROADCAST
+        return found
+
+    def _place(self, node: Node, parent: int, rank: int, role: Role) -> int:
         key = node.key[1:] if isinstance(node.key, tuple) else node.key
         number = self._numbers.setdefault((parent, key), len(self.nodes))
         if number == len(self.nodes):
             self.nodes.append(Node(parent, *node[1:]))
             self._ranks.append(rank)
-            self.lenient.append(lenient)
+            self.roles.append(role)
             return number
         known = self.nodes[number]
-        self.lenient[number] |= lenient
+        self.roles[number] = self.roles[number] or role
         if known[2:] == node[2:] or known.kind == node.kind == "dict":
             return number
-        if (self._first or self.lenient[number]) and "ranks" not in (known.kind, node.kind):
-            self.unlike.add(number)
+        if (self._first or self.roles[number]) and "ranks" not in (known.kind, node.kind):
+            self._unlike.add(number)
             return -1
         how = f"{_kind(known)} on rank {self._ranks[number]}, {_kind(node)} on rank {rank}"
         raise replicas_differ([label(self.nodes, number)], how)

@@ -15,7 +15,7 @@ from pickle import BUILD, EMPTY_DICT, EMPTY_LIST, MARK, NEWFALSE, REDUCE, SETITE
 import numpy as np
 
 from reshard.formats.codecs.pickle_writer import call, integer, layout, name, text, tuple_of
-from reshard.formats.dcp.contents import Contents, Node, box_between
+from reshard.formats.dcp.contents import COPY, Contents, Node, box_between
 
 _DCP = "torch.distributed.checkpoint"
 _SHARDED = "torch.distributed._shard.sharded_tensor.metadata"
@@ -64,6 +64,8 @@ def _keyed(nodes: Sequence[Node]) -> Iterator[tuple[Node, str, bytes]]:
     """Each node that stock DCP sees, its key there, and the opcodes for the parts of its path."""
     prefixes, taken = {0: ("", b"")}, set()
     for number, node in enumerate(nodes[1:], 1):
+        if node.kind == COPY:
+            continue
         key, path = prefixes[node.parent]
         key += node.name
         path += text(node.name) if nodes[node.parent].kind == "dict" else integer(node.key)

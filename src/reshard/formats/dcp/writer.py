@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,11 +16,21 @@ from reshard.core.team import LostContact, Team
 from reshard.core.tree import Path
 from reshard.core.version import VERSION
 from reshard.formats.codecs import plain_records
-from reshard.formats.dcp import commit, contents, data_files, holdings, plan, stock_metadata
-from reshard.formats.dcp.contents import ROW, SUM, Contents
+from reshard.formats.dcp import (
+    commit,
+    contents,
+    data_files,
+    holdings,
+    plan,
+    rank_copies,
+    stock_metadata,
+)
+from reshard.formats.dcp.contents import ROW, Contents
 from reshard.formats.dcp.data_files import Receipt
 from reshard.formats.dcp.holdings import Holdings, Schema
 from reshard.formats.dcp.plan import Assignment, Division, Rules
+from reshard.formats.dcp.rank_copies import Answer, Differences, Request
+from reshard.naming.copies import Replicas, Role
 from reshard.storage.access import Access
 from reshard.storage.places import Place
 from reshard.storage.tally import Tally
@@ -34,8 +45,6 @@ Begin = Callable[[], commit.Attempt]
 
 @dataclass(frozen=True)
 class Written:
-    #: The lenient paths whose replicas differed.
-    differing: list[Path]
     #: The path and class name of each object that will read back as an `Opaque`.
     opaque: list[tuple[Path, str]]
     #: What this rank wrote.
@@ -50,8 +59,9 @@ def write(
     team: Team,
     *,
     bare: bool = False,
-    replicas: Literal["equal", "first"] = "equal",
-    lenient: Collection[Path] = (),
+    replicas: Replicas = "equal",
+    roles: Mapping[Path, Role] | None = None,
+    has_changed: Callable[[Path], bool] = lambda _: True,
     spread: bool = False,
     plain: bool = False,
     progress: Progress | None = None,
@@ -61,27 +71,30 @@ def write(
 ) -> Written:
     """Save the union of the ranks' trees, whose tensors have only the pieces that each holds.
 
-    Replicas must be equal, except under `lenient` paths or with `replicas="first"`, where the
-    lowest holder's is written. With `spread`, every rank passes the same whole tree. With `plain`,
-    what `weights_only=True` would refuse is written as plain records. `memory` bounds the
-    tensor data that is held at once. Rank 0 calls `begin`, if a run has its own way to.
+    Replicas must be equal, except under the paths of `roles` or with `replicas="first"`.
+    `has_changed` is asked about those that differ. With `spread`, every rank passes the same whole
+    tree. With `plain`, what `weights_only=True` would refuse is written as plain records. `memory`
+    bounds the tensor data that is held at once. Rank 0 calls `begin`, if a run has its own way to.
     `world_size` is recorded in the place of the team's.
     """
     rules = Rules(bare, replicas == "first", spread)
     leader = Leader(begin or (lambda: commit.Attempt(place).begin()), rules, world_size)
     worker = Worker(place, team.rank, memory)
     with phase(f"write {place}", progress) as meter, leader.giving_up(team):
-        start = team.decide(lambda: worker.describe(tree, lenient, spread, plain), leader.begin)
+        start = team.decide(lambda: worker.describe(tree, roles or {}, spread, plain), leader.begin)
         work = start.work or team.decide(lambda: worker.offer(start.send_schema), leader.plan)
         try:
-            findings = team.decide(lambda: worker.write(work, start, meter), leader.check)
+            opaque, request = team.decide(lambda: worker.write(work, start, meter), leader.check)
+            if request:
+                again = partial(worker.write_copies, request, has_changed, work, start, meter)
+                team.decide(again, leader.add_copies)
             worker.tally.settle(team)
         except BaseException:
             # Safe, because the commit waits for this rank to take the next step.
             commit.abandon(place, worker.files)
             raise
         team.decide(lambda: None, leader.commit)
-    return Written(*findings, worker.nbytes, worker.replaced)
+    return Written(opaque, worker.nbytes, worker.replaced)
 
 
 class _Start(NamedTuple):
@@ -103,7 +116,7 @@ class Worker:
         self.nbytes, self.tally = 0, Tally()
 
     def describe(
-        self, tree: object, lenient: Collection[Path], spread: bool, plain: bool
+        self, tree: object, roles: Mapping[Path, Role], spread: bool, plain: bool
     ) -> tuple[bytes, bytes]:
         if not isinstance(tree, dict):
             raise UnsupportedError(
@@ -111,7 +124,8 @@ class Worker:
                 "Put the value in one, under a name.",
                 self._place,
             )
-        self._held = holdings.describe(tree, lenient, spread, plain)
+        self._tree, self._roles = tree, roles
+        self._held = holdings.describe(tree, roles, spread, plain)
         self.replaced = self._held.replaced
         return self._held.digests()
 
@@ -119,15 +133,31 @@ class Worker:
         return self._held.schema if send_schema else None, self._held.rows
 
     def write(self, work: Assignment, start: _Start, meter: Meter) -> tuple[Receipt, list]:
-        threads = thread_count(self._place.remote)
-        batches = data_files.batches_for(self._held, work, self._rank, start.token, threads)
-        self.files = [batch.file for batch in batches if batch.file]
-        place = self._place.granting(start.access)
-        receipt = data_files.write(place, self._held, batches, meter, self.tally, self._memory)
-        self.nbytes = sum(size for _, size in receipt.files)
+        receipt = self._write(self._held, work, start, meter)
         # As text, because a key may be an object that only this rank can unpickle.
         opaque = [(tuple(map(_portable, path)), name) for path, name in self._held.opaque]
         return receipt, opaque
+
+    def write_copies(
+        self,
+        request: Request,
+        has_changed: Callable[[Path], bool],
+        work: Assignment,
+        start: _Start,
+        meter: Meter,
+    ) -> tuple[Receipt, Answer]:
+        own = self._tree, self._held, work, self._roles, has_changed
+        held, more, answer = rank_copies.prepared(request, *own)
+        return self._write(held, more, start, meter), answer
+
+    def _write(self, held: Holdings, work: Assignment, start: _Start, meter: Meter) -> Receipt:
+        threads, first = thread_count(self._place.remote), len(self.files)
+        batches = data_files.batches_for(held, work, self._rank, start.token, threads, first)
+        self.files += [batch.file for batch in batches if batch.file]
+        place = self._place.granting(start.access)
+        receipt = data_files.write(place, held, batches, meter, self.tally, self._memory)
+        self.nbytes += sum(size for _, size in receipt.files)
+        return receipt
 
 
 def _portable(key: object) -> Any:
@@ -180,16 +210,31 @@ class Leader:
             _plans.pop(old, None)
         return made.assignments
 
-    def check(self, results: list[tuple[Receipt, list]]) -> list[tuple[list, list]]:
-        assert self._plan and self._attempt
-        receipts = [receipt for receipt, _ in results]
-        differing = compare_replicas(self._plan, receipts)
-        index = replace(gather(self._plan, receipts), world_size=self._world_size or len(results))
-        self._metadata, self._files = encode(index), dict(index.files)
-        if len(results) > 1:  # now, while each rank can still remove what only it can see
-            self._attempt.confirm(self._files)
+    def check(self, results: list[tuple[Receipt, list]]) -> list[tuple[list, Request | None]]:
+        assert self._plan
+        self._receipts = [receipt for receipt, _ in results]
+        self._differences = Differences(self._plan, self._receipts)
         opaque = list(dict.fromkeys(found for _, more in results for found in more))
-        return [(differing, opaque)] * len(results)
+        if self._differences.nodes:
+            return [(opaque, request) for request in self._differences.requests()]
+        self._seal(gather(self._plan, self._receipts)[0])
+        return [(opaque, None)] * len(results)
+
+    def add_copies(self, results: list[tuple[Receipt, Answer]]) -> list[None]:
+        assert self._plan
+        later, answers = zip(*results)
+        index, rows = gather(self._plan, [*self._receipts, *later])
+        placed = zip(later, rows[len(later) :])
+        written = [dict(zip(one.written.tolist(), own.tolist())) for one, own in placed]
+        self._seal(self._differences.added(index, written, answers))
+        return [None] * len(results)
+
+    def _seal(self, index: Contents) -> None:
+        assert self._attempt
+        index = replace(index, world_size=self._world_size or index.world_size)
+        self._metadata, self._files = encode(index), dict(index.files)
+        if len(self._receipts) > 1:  # now, while each rank can still remove what only it can see
+            self._attempt.confirm(self._files)
 
     def commit(self, ready: list[None]) -> list[None]:
         assert self._attempt
@@ -197,39 +242,25 @@ class Leader:
         return ready
 
 
-def compare_replicas(made: Division, receipts: Sequence[Receipt]) -> list[Path]:
-    """The lenient paths whose replicas differ. Raises if any others do."""
-    stored = np.zeros(len(made.table), SUM)
-    for targets, receipt in zip(made.targets, receipts):
-        stored[targets[receipt.written]] = receipt.crcs[receipt.written]
-    differing: dict[int, tuple[int, int]] = {}
-    for rank, (work, targets, receipt) in enumerate(zip(made.assignments, made.targets, receipts)):
-        compared = work.actions == plan.COMPARE
-        rows = targets[compared]
-        for node, _, _, writer in made.table[rows[stored[rows] != receipt.crcs[compared]]].tolist():
-            differing.setdefault(node, (min(rank, writer), max(rank, writer)))
-    if strict := sorted(node for node in differing if not made.lenient[node]):
-        low, high = differing[strict[0]]
-        labels = [plan.label(made.nodes, node) for node in strict]
-        raise plan.replicas_differ(labels, f"first seen between ranks {low} and {high}")
-    return [contents.path_of(made.nodes, node) for node in sorted({*differing, *made.unlike})]
+def gather(made: Division, receipts: Sequence[Receipt]) -> tuple[Contents, list[np.ndarray]]:
+    """The index of what the ranks wrote in the first round, and each receipt's rows as it has them.
 
-
-def gather(made: Division, receipts: Sequence[Receipt]) -> Contents:
-    """The index of what the ranks wrote."""
-    table = np.zeros(len(made.table), ROW)
+    It lists the files of all receipts, of which those of a second round come last.
+    """
     files: list[tuple[str, int]] = []
-    sums = 0
-    for targets, receipt in zip(made.targets, receipts):
-        rows = receipt.rows.copy()
+    sums, placed = 0, []
+    for receipt in receipts:
+        placed.append(rows := receipt.rows.copy())
         rows["file"] += len(files)
         rows["sums"] += sums
-        table[targets[receipt.written]] = rows
         files += receipt.files
         sums += len(receipt.sums)
+    table = np.zeros(len(made.table), ROW)
+    for targets, receipt, rows in zip(made.targets, receipts, placed):
+        table[targets[receipt.written]] = rows
     table["first"], table["last"] = made.table[:, 1], made.table[:, 2]
-    running = np.concatenate([receipt.sums for receipt in receipts])
-    return Contents(made.nodes, files, table, running, len(receipts), f"reshard {VERSION}")
+    running, size = np.concatenate([receipt.sums for receipt in receipts]), len(made.targets)
+    return Contents(made.nodes, files, table, running, size, f"reshard {VERSION}"), placed
 
 
 def encode(index: Contents) -> bytes:

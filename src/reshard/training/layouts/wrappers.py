@@ -43,5 +43,9 @@ def layers(module: nn.Module) -> list[nn.Module]:
     return [module]
 
 
-def broadcasts_buffers(module: nn.Module) -> bool:
-    return isinstance(module, nn.parallel.DistributedDataParallel) and module.broadcast_buffers
+def broadcast_buffers(module: nn.Module) -> set[int]:
+    """The ids of the buffers that a DDP wrapper overwrites with its first rank's."""
+    if not (isinstance(module, nn.parallel.DistributedDataParallel) and module.broadcast_buffers):
+        return set()
+    buffers = module.module.named_buffers()
+    return {id(buffer) for name, buffer in buffers if name not in module.parameters_to_ignore}

@@ -25,12 +25,13 @@ from reshard.naming.names import join
 from reshard.offline.checkpoint import Checkpoint
 from reshard.training.layouts.local import Local
 from reshard.training.layouts.tensors import is_distributed, local_of, tie_key
-from reshard.training.live import census, layout_notes, objects, transformers_models
+from reshard.training.live import census, layout_notes, objects, roles, transformers_models
 from reshard.training.live.entries import Entries, Weights
 from reshard.training.live.holders import Holder
 from reshard.training.live.live_optimizers import LiveOptimizer, Parameter
 from reshard.training.live.models import Slot
 from reshard.training.live.per_rank import PerRank
+from reshard.training.live.roles import Roles
 from reshard.training.transport.teams import position_in
 
 
@@ -75,8 +76,7 @@ class Captured:
 
     tree: Any = None
     shared: Shared = field(default_factory=Shared)
-    #: Module buffers, and whether a difference between ranks deserves a warning.
-    buffers: dict[Path, bool] = field(default_factory=dict)
+    roles: Roles = field(default_factory=Roles)
     unused_shards: set[str] = field(default_factory=set)
     stepped: dict[Local, Stepped] = field(default_factory=dict)
 
@@ -94,7 +94,7 @@ def capture(entries: Entries, team: Team) -> Captured:
     root = _placed(entries.state, (), found)
     for path in sorted(entries.nested, key=len):
         root = tree.replaced(root, path, found[path])
-    taking.result.tree = root
+    taking.result.tree, taking.result.roles = root, roles.of(entries, root)
     taking.result.unused_shards = entries.declared.unused
     return taking.result
 
@@ -205,14 +205,11 @@ class _Capture:
 
     def _weights(self, weights: Weights, path: Path) -> dict[str, Any]:
         found: dict[str, Any] = {}
-        quiet = {name for model in weights.models for name in model.broadcast}
         for hooked in weights.hooked:
             hooked.require_whole()
         for name, item in weights.items():
             if isinstance(item, Slot):
                 value = self._slot(item)
-                if not item.is_parameter and weights.mapping is None and not item.is_split:
-                    self.result.buffers[(*path, name)] = name not in quiet
             else:
                 value = item.get_extra_state() if isinstance(item, nn.Module) else item
                 value = self._value(value, (*path, name))

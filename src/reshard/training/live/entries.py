@@ -144,7 +144,7 @@ class _Describing:
         entries = self._entries
         owners = {dotted(path): weights.models for path, weights in entries.weights.items()}
         owners |= {dotted(path): [Model(slots={"": s})] for path, s in entries.tensors.items()}
-        if model is not None and self._stepping:
+        if model is not None:
             if not (modules := _all_of(model, nn.Module)):
                 raise UnsupportedError(
                     f"model= takes a module or a list of them, not {model!r:.80}."

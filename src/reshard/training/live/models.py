@@ -115,7 +115,7 @@ class Model:
 
 def describe(root: nn.Module, entry: str, declared: Declared) -> Model:
     walk = _ModuleWalk(Model(root))
-    walk.visit(root, "", hooked=False, broadcast=False)
+    walk.visit(root, "", hooked=False)
     return _with_shards(walk.model, entry, declared)
 
 
@@ -141,9 +141,10 @@ class _ModuleWalk:
         self.model = model
         self._flattened: dict[nn.Module, dict[str, fsdp1.Original]] = {}
         self._units: set[nn.Module] = set()
+        self._broadcast: set[int] = set()
         self._offloaded: dict[tuple[nn.Module, str], torch.Tensor | None] = {}
 
-    def visit(self, wrapped: nn.Module, prefix: str, hooked: bool, broadcast: bool) -> None:
+    def visit(self, wrapped: nn.Module, prefix: str, hooked: bool) -> None:
         *outer, module = layers = wrappers.layers(wrapped)
         for layer in layers:
             fsdp2.reshard(layer)
@@ -152,7 +153,7 @@ class _ModuleWalk:
             told = layer._load_state_dict_post_hooks.values()
             result = nn.modules.module._IncompatibleKeys([], [])
             self.model.after_load[:0] = [partial(h, layer, result) for h in told if _is_own(h)]
-            broadcast |= wrappers.broadcasts_buffers(layer)
+            self._broadcast |= wrappers.broadcast_buffers(layer)
             if fsdp1.is_unit(layer):
                 self._units.update(layers)
                 for owner, attribute, member in fsdp1.members(layer, prefix):
@@ -161,7 +162,7 @@ class _ModuleWalk:
         self.model.versions[prefix] = {"version": module._version}
         if not hooked and _has_own_hooks(module, is_root=not prefix):
             self.model.hooked[prefix], hooked = module, True
-        slots = self._parameters(module, prefix) + self._buffers(module, prefix, broadcast)
+        slots = self._parameters(module, prefix) + self._buffers(module, prefix)
         for slot in slots:
             self.model.slots[slot.name] = slot
             if not hooked:
@@ -170,7 +171,7 @@ class _ModuleWalk:
             self.model.extra[join(prefix, EXTRA_STATE)] = module
         for name, child in module._modules.items():
             if child is not None:
-                self.visit(child, join(prefix, name), hooked, broadcast)
+                self.visit(child, join(prefix, name), hooked)
 
     def _parameters(self, module: nn.Module, prefix: str) -> list[Slot]:
         flattened = self._flattened.get(module, {})
@@ -189,15 +190,14 @@ class _ModuleWalk:
                 slots.append(self._slot(module, key, Slot(join(prefix, key), value, True)))
         return slots
 
-    def _buffers(self, module: nn.Module, prefix: str, broadcast: bool) -> list[Slot]:
+    def _buffers(self, module: nn.Module, prefix: str) -> list[Slot]:
         slots = []
         for key, buffer in module._buffers.items():
             if buffer is not None and key in module._non_persistent_buffers_set:
                 self.model.transient[join(prefix, key)] = buffer
             elif buffer is not None:
                 slots.append(self._slot(module, key, Slot(join(prefix, key), buffer)))
-        if broadcast:
-            self.model.broadcast.update(slot.name for slot in slots)
+        self.model.broadcast.update(s.name for s in slots if id(s.tensor) in self._broadcast)
         return slots
 
     def _slot(self, module: nn.Module, key: str, own: Slot) -> Slot:

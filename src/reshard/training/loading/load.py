@@ -19,13 +19,14 @@ from reshard.core.team import Team
 from reshard.core.tree import dotted
 from reshard.naming import renaming
 from reshard.naming.choices import Choices
+from reshard.naming.copies import Reader, Replicas, takes_first
 from reshard.naming.resolution import Resolution
 from reshard.naming.targets import MODEL, Target
 from reshard.offline import configs, respelt
 from reshard.offline.opening import Despite
 from reshard.storage.locating import pinned_together
 from reshard.training.layouts.tensors import local_of
-from reshard.training.live import capture, census, entries, transformers_models
+from reshard.training.live import capture, census, entries, roles, transformers_models
 from reshard.training.live.entries import Entries
 from reshard.training.live.models import Shards
 from reshard.training.loading import sources
@@ -55,6 +56,7 @@ def load(
     hyperparameters: Literal["load", "keep"] = "load",
     device: Any = None,
     shards: Shards | None = None,
+    replicas: Replicas = "equal",
     units: Sequence[str] | None = None,
     split_dims: Mapping[str, int | None] | None = None,
     allow: Iterable[Any] | None = None,
@@ -75,6 +77,7 @@ def load(
     def describe() -> tuple[Entries, Target, Given]:
         if hyperparameters not in ("load", "keep"):
             raise UnsupportedError(f'hyperparameters is "load" or "keep", not {hyperparameters!r}.')
+        takes_first(replicas)
         options = {"despite": despite, "storage_options": storage_options}
         described = entries.describe(state, model, shards)
         own = census.target_of(described)
@@ -99,6 +102,7 @@ def load(
     def match() -> Plan:
         opened = found.opened
         plan = Plan(found.index.where, opened.allow | allowed_classes(allow), device, strict)
+        plan.copies = found.copies
         wanted = replace(own, models=everyone.models, optimizers=everyone.optimizers)
         only = dotted(target.paths[0]) if len(target.paths) == 1 else MODEL
         places = {only: at} if isinstance(at, str) else at or {}
@@ -114,7 +118,8 @@ def load(
     with phase("load: open"), collector_paused():
         source = pinned_together(source, storage_options, team)
         (target, own, given), (everyone, agreed) = agree(team, describe, _summary, _merge)
-        found = sources.resolve(given, agreed, hints, _memory_of(target), team)
+        reader = Reader(team.rank, team.size, replicas == "first", True, roles.buffers_of(target))
+        found = sources.resolve(given, agreed, hints, _memory_of(target), team, reader)
     with phase("load: check"):
         with collector_paused():
             plan = attempt(team, match)

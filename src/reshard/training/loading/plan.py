@@ -18,8 +18,9 @@ from reshard.core.errors import MismatchError, ReshardError, UnsupportedError, l
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import Read
 from reshard.core.revive import Allowed, Reviver
-from reshard.core.values import Opaque, RankValues, class_name
+from reshard.core.values import Opaque, class_name
 from reshard.naming import lookup, scales
+from reshard.naming.copies import Chooser, Reader
 from reshard.training.layouts import overlap
 from reshard.training.layouts.local import Local, memory_key, whole
 from reshard.training.live import layout_notes
@@ -53,6 +54,7 @@ class Plan:
         self.where, self.device, self.strict = printable(where), device, strict
         self.revive = Reviver(allow, layout_notes.as_stored, strict=True)
         self.findings, self.own = Findings(), OwnTensors()
+        self.copies = Chooser(where, Reader())
         self.wants: list[Want] = []
         #: Wants for memory of our own that the checks need, and so are read before them.
         self.early: list[Want] = []
@@ -95,6 +97,8 @@ class Plan:
         """Have live tensor `name` get the values of the stored one, which is called `label`."""
         try:
             source = findings.admit(self.tensor(stored, label), target.shape)
+            source = self.copies.fitted(source, [part.box for part in target.parts])
+            label = self.copies.told_apart(source, label)
             self.reached.add(source)
             if (source.shape, target.shape) == ((1,), ()):  # torch 0.3 had no scalars
                 source = source[0]
@@ -135,24 +139,15 @@ class Plan:
         return tensor
 
     def tensor(self, stored: object, label: str) -> LazyTensor:
-        stored = lookup.read(stored)
+        stored = self.copies.one(lookup.read(stored), label)
         if isinstance(stored, LazyTensor):
             return stored
         if isinstance(stored, np.ndarray | np.generic | int | float):
             return lazy.as_lazy(np.asarray(stored))
-        if isinstance(stored, RankValues):
-            raise self.differs_by_rank(label)
         kind = stored.name if isinstance(stored, Opaque) else type(stored).__name__
         raise UnsupportedError(
             f"{label} is a {kind}, and no plain tensor.",
             "Save it as a plain tensor, or leave it out with rename= and strict=False.",
-            self.where,
-        )
-
-    def differs_by_rank(self, label: str) -> MismatchError:
-        return MismatchError(
-            f"each rank saved a different {label}, so no one of them is the value.",
-            "Load it into a reshard.PerRank, or choose one through reshard.open.",
             self.where,
         )
 
@@ -185,6 +180,7 @@ class Plan:
     def check_source(self, root: object) -> None:
         """Note files that are missing or too short. `root` is the whole tree, as it is stored."""
         self._source = root
+        self.findings.warnings += self.copies.warnings(self.reached)
         wants = [*self.wants, *self.early, *(second for _, second in self._ties)]
         try:
             pieces.check((piece, want.label) for want in wants for piece in want.found)

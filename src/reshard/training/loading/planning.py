@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from reshard.core.index import Index
@@ -10,8 +11,10 @@ from reshard.core.team import Team
 from reshard.core.tree import Path, dotted
 from reshard.naming import group_settings, lookup
 from reshard.naming.names import join, owner
+from reshard.naming.optimizer_ids import Named
 from reshard.naming.placement import Absent, Placement
 from reshard.naming.targets import Target
+from reshard.training.live import roles
 from reshard.training.live.entries import Entries
 from reshard.training.live.holders import Form
 from reshard.training.live.live_optimizers import LiveOptimizer
@@ -86,6 +89,12 @@ class Planner:
             Restorer(self.plan, live, named, entry, label).restore(
                 self.keep_settings, bool(schedulers), self._around(path)
             )
+            is_owner = partial(self._is_owner, label, named)
+            self.plan.then(Stage.OBJECTS, partial(roles.note_load, live, is_owner))
+
+    def _is_owner(self, label: str, named: Named, name: str, key: object) -> bool:
+        stored = join(label, "state", str(named.labels.get(name, name)), str(key))
+        return stored in self.plan.copies.owned
 
     def _schedulers(self, live: LiveOptimizer) -> list[Any]:
         """The stored state of each scheduler that steers an optimizer; None where there is none."""

@@ -17,7 +17,6 @@ from reshard.core.equality import same
 from reshard.core.errors import MismatchError, listing
 from reshard.core.lazy import LazyTensor
 from reshard.core.tree import dotted
-from reshard.core.values import RankValues
 from reshard.naming import group_settings
 from reshard.naming.lookup import Found
 from reshard.naming.names import join, owner
@@ -209,8 +208,7 @@ class Restorer:
         """One key of a parameter's state, from the value that each of its names has."""
         (name, value), *others = values.items()
         slot, label = parameter.slots[name], self._stored_name(name, key)
-        if isinstance(value, RankValues):
-            raise self._plan.differs_by_rank(label)
+        value = self._plan.copies.one(value, label)
         allocate = Allocator(
             self._plan, self._stored.state[name], self._stored_name(name), [parameter.tensor]
         )

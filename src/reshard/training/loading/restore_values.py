@@ -44,9 +44,7 @@ class Rebuilder:
         self._allocate = allocate
 
     def __call__(self, stored: object, label: str, like: object = None, path: Path = ()) -> Any:
-        stored = lookup.read(stored)
-        if isinstance(stored, RankValues):
-            raise self._plan.differs_by_rank(label)
+        stored = self._plan.copies.one(lookup.read(stored), label)
         if isinstance(like, torch.Tensor) and self._fill_in_place(stored, label, like, path):
             return like
         if isinstance(stored, LazyTensor):
@@ -140,7 +138,7 @@ def value(plan: Plan, entries: Entries, path: Path, found: Found) -> None:
 
 
 def tensor(plan: Plan, slot: Slot, found: Found) -> None:
-    stored = found.node
+    stored = plan.copies.weight(found.node, found.label, False) if slot.is_parameter else found.node
     if isinstance(stored, int | float):  # fails now if it must, with the target untouched
         number = plan.tensor(stored, found.label)
         dtype = torch_bridge.numpy_dtype(slot.tensor.dtype)

@@ -13,7 +13,6 @@ from torch import nn
 from reshard.core import dtypes, tree
 from reshard.core.errors import MismatchError, count, listing
 from reshard.core.lazy import LazyTensor
-from reshard.core.values import RankValues
 from reshard.naming import lookup, names
 from reshard.naming.matching import Leaf, Match
 from reshard.naming.names import inside, is_within, join
@@ -47,10 +46,9 @@ def restore(
     for model in weights.models:
         for name, slot in model.direct.items():
             if leaf := leaves.get(name):
-                # In a bare state dict, nothing but its shape tells a weight from a buffer.
-                is_weight = weights.mapping is not None and len(slot.shape or ()) > 1
                 with plan.collecting():
-                    value = leaf.value if is_weight else _one(plan, leaf, slot)
+                    buffer = not slot.is_parameter if weights.mapping is None else None
+                    value = plan.copies.weight(leaf.value, leaf.stored, buffer)
                     plan.fill_slot(slot, join(entry, name), value, leaf.stored)
             elif name not in spared and not _is_optional(model, name, slot):
                 missing.append(name)
@@ -77,19 +75,6 @@ def _is_optional(model: Model, name: str, slot: Slot) -> bool:
     owner, _, key = name.rpartition(".")
     is_norm = hasattr(model.modules.get(owner), "track_running_stats")
     return key == _OPTIONAL and is_norm and not slot.tensor.is_meta
-
-
-def _one(plan: Plan, leaf: Leaf, slot: Slot) -> object:
-    """Buffers such as BatchNorm's differ between the files of ranks. DDP keeps the first rank's."""
-    if not isinstance(leaf.value, RankValues) or slot.is_parameter or slot.is_split:
-        return leaf.value
-    shapes = {getattr(lookup.read(item), "shape", "none") for item in leaf.value}
-    if len(shapes) > 1 or slot.shape not in (None, *shapes):
-        return leaf.value
-    plan.findings.warnings.append(
-        f"{plan.where}: the ranks saved different values for some buffers; rank 0's were loaded."
-    )
-    return leaf.value[0]
 
 
 def _extra_state(plan: Plan, holder: object, mapping: Any, name: str, leaf: Leaf) -> None:
@@ -195,7 +180,8 @@ class _Offer:
         made: dict[Hashable, torch.Tensor] = {}
         for name, leaf in self._leaves.items():
             slot = self.hooked.saved.get(name)
-            stored = lookup.read(_one(plan, leaf, slot) if isinstance(slot, Slot) else leaf.value)
+            buffer = not slot.is_parameter if isinstance(slot, Slot) else None
+            stored = lookup.read(plan.copies.weight(leaf.value, leaf.stored, buffer))
             if not (
                 isinstance(slot, Slot)
                 and isinstance(stored, LazyTensor)

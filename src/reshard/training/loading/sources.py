@@ -19,6 +19,7 @@ from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import MemoryBlock, PieceTable
 from reshard.core.team import Alone, Team
 from reshard.formats.rank_files import flat, units
+from reshard.naming.copies import Chooser, Reader, buffers_of
 from reshard.offline import checkpoint, masters
 from reshard.offline.checkpoint import Checkpoint
 from reshard.offline.opening import Opened
@@ -26,8 +27,8 @@ from reshard.storage.locating import is_path
 from reshard.training.layouts.local import Local
 from reshard.training.live import capture, census, entries
 from reshard.training.live.capture import Captured, Shared
-from reshard.training.loading import adapter_folders
-from reshard.training.transport import devices, pooling
+from reshard.training.loading import adapter_folders, memory_copies
+from reshard.training.transport import devices
 from reshard.training.transport.teams import attempt
 
 _IN_MEMORY = "the source"
@@ -68,6 +69,8 @@ class Pooled:
     index: Index
     #: What this rank's argument says about it.
     opened: Opened
+    #: What chose among the ranks' copies, and will again once the target is known.
+    copies: Chooser
     offered: list[LazyTensor] = field(default_factory=list)
 
 
@@ -139,6 +142,7 @@ def resolve(
     hints: Callable[[], Hints | None],
     targets: Iterable[torch.Tensor],
     team: Team,
+    reader: Reader,
 ) -> Pooled:
     """Collective. `targets` is the memory that the load will write, which the source may share."""
 
@@ -150,9 +154,16 @@ def resolve(
     opened = attempt(team, refined)
     if opened and opened.index.masters:
         opened = _sampled_together(opened, opened.index.masters, team)
-    index = opened.admitted if opened else None
+    index = opened.guarded if opened else None
+
+    def settled(found: Index, offered: list[LazyTensor]) -> Pooled:
+        source = given.opened or Opened(found)
+        model = {**buffers_of(source.outline), **reader.model}
+        copies = Chooser(found.where, replace(reader, model=model), found.world_size)
+        return Pooled(replace(found, tree=copies.settled(found.tree)), source, copies, offered)
+
     if index and not agreed.pooled and index.format != "memory":
-        return Pooled(index, given.opened or Opened(index))
+        return settled(index, [])
 
     def own() -> Any:
         if given.captured is None:
@@ -161,11 +172,11 @@ def resolve(
         root = capture.to_lazy(given.captured.tree, skip_meta=True)
         return _apart_from(agreed.shared.into(root, given.captured.shared), targets)
 
-    root, offered = pooling.pool(team, own)
+    root, offered = memory_copies.pool(team, own, (given.captured or Captured()).roles)
     base = index or Index(None, "memory", agreed.where, world_size=team.size)
     if not index and any(units.is_flat(key) for _, node in flat.dicts(root) for key in node):
         base = replace(base, problems=(Finding(UnsupportedError(_FLAT)),))
-    return Pooled(replace(base, tree=root), given.opened or Opened(base), offered)
+    return settled(replace(base, tree=root), offered)
 
 
 def _sampled_together(opened: Opened, stored: Masters, team: Team) -> Opened:

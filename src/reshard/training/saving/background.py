@@ -12,10 +12,11 @@ from reshard.core.collector import collector_paused
 from reshard.core.errors import ReshardError
 from reshard.core.progress import Progress, phase
 from reshard.core.team import Team, as_reshard_error
+from reshard.naming.copies import Replicas
 from reshard.training.live import capture
 from reshard.training.live.models import Shards
 from reshard.training.saving import in_flight
-from reshard.training.saving.save import Job, Replicas, prepare, write
+from reshard.training.saving.save import Job, prepare, write
 from reshard.training.saving.snapshot import Snapshot, let_go
 from reshard.training.transport.teams import Group, members
 

@@ -7,14 +7,15 @@ import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 from reshard.core.collector import collector_paused
-from reshard.core.errors import UnsupportedError, count, listing
+from reshard.core.errors import UnsupportedError, listing
 from reshard.core.progress import Progress, phase
 from reshard.core.team import Team
 from reshard.core.tree import dotted
 from reshard.formats.dcp import writer
+from reshard.naming.copies import Replicas, takes_first
 from reshard.offline import destination
 from reshard.storage.locating import locate
 from reshard.storage.places import Place
@@ -24,8 +25,6 @@ from reshard.training.live.models import Shards
 from reshard.training.saving import in_flight
 from reshard.training.transport import devices
 from reshard.training.transport.teams import Group, agree
-
-Replicas = Literal["equal", "first"]
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,8 @@ def save(
     `state` is a module, or a dict of modules, optimizers, stateful objects, tensors, plain values
     and `PerRank`s. `model` names the parameters of an optimizer whose model is not in `state`.
     `shards` maps the name of a tensor that is split by hand to its full shape and this rank's
-    offsets. Replicas that differ are an error, unless `replicas` is "first".
+    offsets. Buffers and optimizer state that differ between ranks are stored for each. Anything
+    else that does is an error, unless `replicas` is "first", which keeps only the lowest rank's.
     """
     team = in_flight.team_after(group, collective)
 
@@ -78,8 +78,7 @@ def prepare(
     storage_options: Mapping[str, Any] | None,
     team: Team,
 ) -> Job:
-    if replicas not in ("equal", "first"):
-        raise UnsupportedError(f'replicas is "equal" or "first", not {replicas!r}.')
+    takes_first(replicas)
     with phase("save: describe"), collector_paused():
         described = entries.describe(state, model, shards)
         captured = capture.capture(described, team)
@@ -98,16 +97,11 @@ def write(
         lambda summaries: capture.merge(summaries, replicas),
     )
     root = shared.into(job.captured.tree) if team.rank == 0 else job.captured.tree
-    buffers = job.captured.buffers
+    roles = job.captured.roles
     begin = job.begin or partial(destination.begin_save, job.place)
     options: dict[str, Any] = {"replicas": replicas, "progress": progress, "begin": begin}
-    written = writer.write(job.place, root, team, bare=job.bare, lenient=buffers, **options)
-    if differing := [dotted(path) for path in written.differing if buffers.get(path, True)]:
-        warnings.warn(
-            f"{job.place}: {count(len(differing), 'buffer')} differed between ranks, and the "
-            f"lowest rank's was saved: {listing(differing)}.",
-            stacklevel=3,
-        )
+    options |= {"roles": roles.by_path, "has_changed": partial(roles.has_changed, root)}
+    written = writer.write(job.place, root, team, bare=job.bare, **options)
     if written.opaque:
         held = listing(f"{dotted(path)} ({name})" for path, name in written.opaque)
         warnings.warn(

@@ -27,8 +27,9 @@ from reshard.core.packing import Arena
 from reshard.core.pieces import MemoryBlock
 from reshard.storage.threads import run_all, thread_count
 from reshard.training.layouts.local import Local
+from reshard.training.live import fingerprints
 from reshard.training.live.capture import Stepped
-from reshard.training.saving import copy_on_write, fingerprints, in_flight
+from reshard.training.saving import copy_on_write, in_flight
 
 # Memory is taken in pages, so that small tensors share one pinned allocation. The part of an
 # ordinary page that is never written costs nothing.

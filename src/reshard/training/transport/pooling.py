@@ -17,6 +17,7 @@ from reshard.core.pieces import MemoryBlock
 from reshard.core.team import Team
 from reshard.core.values import Deferred, Elsewhere, RankValues
 from reshard.formats.rank_files.merge import joined_groups
+from reshard.naming.copies import Copies
 from reshard.training.transport.exchange import RemoteBlock
 from reshard.training.transport.teams import agree
 
@@ -63,7 +64,8 @@ def pool(team: Team, own: Callable[[], Any]) -> tuple[Any, list[LazyTensor]]:
     if team.size == 1:
         return team.share(mine)[0], offered
     root, merged = agree(team, mine, lambda r: _skeleton(r, team.rank, offered, {}), _merge_all)
-    if all(leaf is None for _, leaf in tree.leaves(root)):  # the keys alone, with None for each
+    # The keys alone, with None for each.
+    if all(leaf is None or leaf is Elsewhere for _, leaf in tree.leaves(root)):
         root = Elsewhere
     return _localised(merged, root, team.rank, offered, {}), offered
 
@@ -75,6 +77,8 @@ def _skeleton(root: object, rank: int, offered: list[LazyTensor], made: dict[int
                 return _skeleton(leaf.value(), rank, offered, made)
             except ReshardError as error:
                 return _Unreadable(error)
+        if isinstance(leaf, Copies):
+            return leaf.mapped(lambda one: _skeleton(one, rank, offered, made))
         if not isinstance(leaf, LazyTensor):
             return leaf
         if id(leaf) not in made:
@@ -158,6 +162,8 @@ def _localised(
         return Deferred.failing(node.error)
     if isinstance(node, _Joined):
         return _localised(node.node, Elsewhere, rank, offered, made)
+    if isinstance(node, Copies):
+        return node.mapped(lambda one: _localised(one, Elsewhere, rank, offered, made))
     if not tree.is_container(node):
         return node if own is Elsewhere else own
     if not isinstance(node, dict | RankValues) and tree.is_container(own) and len(own) != len(node):
