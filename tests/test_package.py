@@ -47,7 +47,8 @@ ERRORS = ["ReshardError", "DamageError", "MismatchError", "StorageError", "Unsup
 
 
 def test_the_public_names():
-    expected = sorted([*ARGUMENTS, *ERRORS, "LazyTensor", "LoadReport", "Opaque"])
+    others = ["LazyTensor", "LoadReport", "Opaque", "average", "elementwise"]
+    expected = sorted([*ARGUMENTS, *ERRORS, *others])
     assert sorted(reshard.__all__) == [n for n in dir(reshard) if n[0] != "_"] == expected
     assert all(issubclass(getattr(reshard, name), reshard.ReshardError) for name in ERRORS)
 

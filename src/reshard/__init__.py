@@ -18,7 +18,9 @@ _HOMES = {
     "UnsupportedError": "core.errors",
     "LazyTensor": "core.lazy",
     "concat": "core.lazy",
+    "elementwise": "storage.computed",
     "Opaque": "core.values",
+    "average": "offline.average",
     "open": "verbs",
     "convert": "verbs",
     "diff": "verbs",
@@ -50,10 +52,12 @@ __all__ = [
     "StorageError",
     "StorageReader",
     "UnsupportedError",
+    "average",
     "concat",
     "convert",
     "diff",
     "drop",
+    "elementwise",
     "load",
     "open",
     "rekey_optimizer",
@@ -75,7 +79,9 @@ if TYPE_CHECKING:
     from reshard.core.values import Opaque
     from reshard.integrations.lightning import LightningCheckpointIO
     from reshard.integrations.storage_reader import StorageReader
+    from reshard.offline.average import average
     from reshard.offline.drop import drop
+    from reshard.storage.computed import elementwise
     from reshard.training.checkpointer import Checkpointer
     from reshard.training.gather import state_dict
     from reshard.training.live.per_rank import RNG, PerRank

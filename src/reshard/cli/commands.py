@@ -67,6 +67,20 @@ Despite = Annotated[Many, _option("--despite", "NAME", _DESPITE)]
 Spelling = Annotated[str | None, _option("--spelling", "NAME", _SPELLING)]
 SourceSpelling = Annotated[str | None, _option("--source-spelling", "NAME", _STORED_AS)]
 ConfigFrom = Annotated[str | None, _option("--config-from", "FOLDER", _CONFIG)]
+Dequantize = Annotated[bool, _option("--dequantize", None, "Undo FP8 or MXFP4 quantisation.")]
+Adapter = Annotated[str | None, _option("--adapter", "PATH", "Merge this LoRA adapter's folder.")]
+To = Annotated[
+    str | None,
+    _option("--to", "dcp|torch|safetensors|hf", "By default DST's suffix, and else dcp."),
+]
+Dtype = Annotated[
+    str | None, _option("--dtype", "DTYPE", "Cast floating-point weights: bf16, fp16, ...")
+]
+MaxShardSize = Annotated[str | None, _option("--max-shard-size", "SIZE", "For hf. By default 5GB.")]
+MaxMemory = Annotated[
+    str | None, _option("--max-memory", "SIZE", "Tensor data held at once. By default 128MiB.")
+]
+Force = Annotated[bool, _option("--force", None, "Replace what is at DST.")]
 Json = Annotated[bool, _option("--json", None, "Print the result as JSON.")]
 
 
@@ -147,10 +161,7 @@ def inspect(
 def convert(
     source: Source,
     dest: Annotated[str, Argument(metavar="DST", help="A path or a URL.")],
-    to: Annotated[
-        str | None,
-        _option("--to", "dcp|torch|safetensors|hf", "By default DST's suffix, and else dcp."),
-    ] = None,
+    to: To = None,
     at: At = None,
     only: Only = None,
     drop: Drop = None,
@@ -160,9 +171,7 @@ def convert(
         Many,
         _option("--rename", "OLD=NEW", "Replace leading segments, or re:PATTERN=NEW. Repeatable."),
     ] = None,
-    dtype: Annotated[
-        str | None, _option("--dtype", "DTYPE", "Cast floating-point weights: bf16, fp16, ...")
-    ] = None,
+    dtype: Dtype = None,
     optimizer_keys: Annotated[
         str | None, _option("--optimizer-keys", "names|ids", "By default, names where known.")
     ] = None,
@@ -177,41 +186,63 @@ def convert(
     spelling: Spelling = None,
     source_spelling: SourceSpelling = None,
     config_from: ConfigFrom = None,
-    max_shard_size: Annotated[
-        str | None, _option("--max-shard-size", "SIZE", "For hf. By default 5GB.")
-    ] = None,
-    max_memory: Annotated[
-        str | None, _option("--max-memory", "SIZE", "Tensor data held at once. By default 128MiB.")
-    ] = None,
-    force: Annotated[bool, _option("--force", None, "Replace what is at DST.")] = False,
+    dequantize: Dequantize = False,
+    adapter: Adapter = None,
+    max_shard_size: MaxShardSize = None,
+    max_memory: MaxMemory = None,
+    force: Force = False,
     as_json: Json = False,
 ) -> None:
     """Write a checkpoint in another format."""
-    from reshard.cli import launch, reports
-
-    limits = {"max_shard_size": max_shard_size, "max_memory": max_memory}
-    options: dict[str, Any] = {key: size for key, size in limits.items() if size is not None}
+    options: dict[str, Any] = {"max_shard_size": max_shard_size, "max_memory": max_memory}
     options |= {"to": to, "at": arguments.at(at), "rename": arguments.rename(rename)}
     options |= arguments.hints(model, units, split_dims, despite)
     options |= {"optimizer_keys": optimizer_keys, "replicas": replicas}
     options["optimizer_names"] = arguments.optimizer_names(optimizer_names)
     options.update(spelling=spelling, source_spelling=source_spelling, config_from=config_from)
+    options.update(dequantize=dequantize, adapter=adapter)
+    options.update(only=only or None, drop=drop, flat=flat, as_is=as_is, dtype=dtype, force=force)
+    _write(source, dest, as_json, **options)
+
+
+def _write(source: object, dest: str, as_json: bool, **options: Any) -> None:
+    from reshard.cli import launch, reports
+
+    given = {key: value for key, value in options.items() if value is not None}
     with launch.team() as team, terminal.progress("converting", team.rank == 0) as progress:
-        done = reshard.convert(
-            source,
-            dest,
-            only=only or None,
-            drop=drop,
-            flat=flat,
-            as_is=as_is,
-            dtype=dtype,
-            force=force,
-            progress=progress,
-            _team=team,
-            **options,
-        )
+        done = reshard.convert(source, dest, progress=progress, _team=team, **given)
     if team.rank == 0:
         _report(as_json, asdict(done), reports.conversion(done, secrecy.shown(dest)))
+
+
+@app.command(
+    epilog=_examples(
+        "reshard average run/step-800 run/step-900 mean.safetensors",
+        "reshard average run export --last 5 --to hf",
+    )
+)
+def average(
+    sources: Annotated[list[str], Argument(metavar="SRC...", help="Checkpoints, or one run.")],
+    dest: Annotated[str, Argument(metavar="DST", help="A path or a URL.")],
+    last: Annotated[int | None, _option("--last", "N", "The newest N steps of the run.")] = None,
+    weights: Annotated[
+        list[float] | None, _option("--weight", "X", "How much a source counts. One for each.")
+    ] = None,
+    at: At = None,
+    despite: Despite = None,
+    to: To = None,
+    dtype: Dtype = None,
+    config_from: ConfigFrom = None,
+    max_shard_size: MaxShardSize = None,
+    max_memory: MaxMemory = None,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Write the mean of several checkpoints' weights."""
+    given = sources[0] if len(sources) == 1 else sources
+    mean = reshard.average(given, weights or None, last=last, at=arguments.at(at), despite=despite)
+    limits = {"max_shard_size": max_shard_size, "max_memory": max_memory}
+    _write(mean, dest, as_json, to=to, dtype=dtype, config_from=config_from, force=force, **limits)
 
 
 @app.command(
@@ -238,6 +269,8 @@ def diff(
     spelling: Spelling = None,
     source_spelling: SourceSpelling = None,
     config_from: ConfigFrom = None,
+    dequantize: Dequantize = False,
+    adapter: Adapter = None,
     as_json: Json = False,
 ) -> None:
     """Compare two checkpoints by plain name, whatever their formats."""
@@ -246,6 +279,7 @@ def diff(
     options = {"at": arguments.at(at), **arguments.hints(model, units, split_dims, despite)}
     options["optimizer_names"] = arguments.optimizer_names(optimizer_names)
     options.update(spelling=spelling, source_spelling=source_spelling, config_from=config_from)
+    options.update(dequantize=dequantize, adapter=adapter)
     with terminal.progress("comparing") as progress:
         found = reshard.diff(
             a, b, only=only or None, drop=drop, atol=atol, as_is=as_is, progress=progress, **options

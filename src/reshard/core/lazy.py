@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import product
@@ -245,17 +246,31 @@ def _split(tensor: LazyTensor, dim: int, sizes: Shape) -> LazyTensor:
     return LazyTensor(spliced(tensor.shape, sizes), tensor.dtype, parts, tensor._label)
 
 
-class _Merged:
+class Derived(ABC):
+    """A block whose elements come from other tensors."""
+
+    __slots__ = ()
+    inputs: Sequence[LazyTensor]
+
+    @abstractmethod
+    def on(self, inputs: Sequence[LazyTensor]) -> Block:
+        """The same block over other inputs."""
+
+
+class _Merged(Derived):
     """A block that is a tensor with each group of neighbouring dimensions taken as one.
 
     No piece can step along two dimensions of a block in turn. But the memory that a read fills
     can always be split, so a read of this block becomes reads of the tensor's own pieces.
     """
 
-    __slots__ = ("dtype", "groups", "tensor")
+    __slots__ = ("dtype", "groups", "inputs")
 
     def __init__(self, tensor: LazyTensor, groups: Sequence[Shape]) -> None:
-        self.tensor, self.groups, self.dtype = tensor, groups, tensor.dtype
+        self.inputs, self.groups, self.dtype = (tensor,), groups, tensor.dtype
+
+    def on(self, inputs: Sequence[LazyTensor]) -> Block:
+        return _Merged(inputs[0], self.groups)
 
     @property
     def medium(self) -> Medium:
@@ -283,7 +298,7 @@ class _Merged:
         hull = piece.hull()
         out = out.transpose(sorted(range(out.ndim), key=piece.axes.__getitem__)).reshape(hull.sizes)
         for box, inner in self.boxes(hull):
-            found = [p._replace(casts=p.casts + piece.casts) for p in cover(self.tensor, inner)]
+            found = [p._replace(casts=p.casts + piece.casts) for p in cover(self.inputs[0], inner)]
             yield from reads(found, inner, out[box.slices(hull)].reshape(inner.sizes), label)
 
 
@@ -294,7 +309,7 @@ class _OfMerged:
             for piece, label in wanted
             if isinstance(block := piece.block, _Merged)
             for _, box in block.boxes(piece.hull())
-            for inner in cover(block.tensor, box)
+            for inner in cover(block.inputs[0], box)
         )
 
     def copy(self, wanted: Sequence[Read], tick: Tick | None) -> None:
@@ -382,6 +397,24 @@ def label_of(tensor: LazyTensor, default: str = "a tensor") -> str:
 
 def pieces_of(tensor: LazyTensor) -> Collection[Piece]:
     return tensor._pieces
+
+
+def stored_blocks(found: Iterable[Piece]) -> Iterator[Block]:
+    """The blocks that reading these pieces may touch: every replica's, and every input's."""
+    for block in (piece.block for piece in found):
+        if isinstance(block, Derived):
+            yield from stored_blocks(piece for one in block.inputs for piece in one._pieces)
+        else:
+            yield from getattr(block, "blocks", [block])
+
+
+def rounded(tensor: LazyTensor) -> LazyTensor:
+    """A computed tensor that has the values of its own dtype, also when it is read into another."""
+    if isinstance(tensor._pieces, PieceTable):
+        return tensor
+    exact = [isinstance(piece.block, Derived) and not piece.casts for piece in tensor._pieces]
+    parts = [p._replace(casts=(tensor.dtype,)) if it else p for p, it in zip(tensor._pieces, exact)]
+    return LazyTensor(tensor.shape, tensor.dtype, parts, tensor._label) if any(exact) else tensor
 
 
 class Spread(LazyTensor):

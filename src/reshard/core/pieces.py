@@ -105,18 +105,22 @@ class Read(NamedTuple):
 
 
 def check(wanted: Iterable[tuple[Piece, str]]) -> None:
-    by_medium: dict[Medium, list[tuple[Piece, str]]] = {}
+    groups: dict[Medium, list[tuple[Piece, str]]] = {}
     for want in wanted:
-        by_medium.setdefault(want[0].block.medium, []).append(want)
-    for medium, group in by_medium.items():
+        groups.setdefault(want[0].block.medium, []).append(want)
+    for medium, group in groups.items():
         medium.check(group)
 
 
-def copy(reads: Iterable[Read], tick: Tick | None = None) -> None:
-    by_medium: dict[Medium, list[Read]] = {}
+def by_medium(reads: Iterable[Read]) -> dict[Medium, list[Read]]:
+    found: dict[Medium, list[Read]] = {}
     for read in reads:
-        by_medium.setdefault(read.piece.block.medium, []).append(read)
-    for medium, group in by_medium.items():
+        found.setdefault(read.piece.block.medium, []).append(read)
+    return found
+
+
+def copy(reads: Iterable[Read], tick: Tick | None = None) -> None:
+    for medium, group in by_medium(reads).items():
         medium.copy(group, tick)
 
 

@@ -17,7 +17,7 @@ from reshard.core.lazy import LazyTensor
 from reshard.core.revive import Reviver, allowed_classes
 from reshard.naming import stored_models
 from reshard.naming.choices import At, places
-from reshard.offline import configs, opening, respelt
+from reshard.offline import computing, configs, opening, respelt
 from reshard.offline.opening import Despite, Opened
 from reshard.translation import spellings
 
@@ -78,6 +78,8 @@ def open(
     spelling: str | None = None,
     source_spelling: str | None = None,
     config_from: Any = None,
+    dequantize: bool = False,
+    adapter: Any = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Checkpoint:
     """Open a checkpoint of any format. This reads no tensor data and needs no torch.
@@ -94,12 +96,15 @@ def open(
         spelling: Show the model in this spelling: "hf", "transformers" and so on.
         source_spelling: The stored spelling, where the files and the names leave it open.
         config_from: The folder whose config.json says which architecture is meant.
+        dequantize: Show FP8 and MXFP4 weights as the values that they stand for.
+        adapter: The folder of a LoRA adapter, to show merged into the weights.
         storage_options: Passed to fsspec for a URL.
     """
     hints = {"at": at, "model": model, "units": units, "split_dims": split_dims}
     hints |= {"optimizer_names": optimizer_names, "allow": allow, "despite": despite}
     hints |= {"source_spelling": source_spelling, "config_from": config_from}
     found = opened(path, storage_options=storage_options, **hints)
+    found = computing.applied(found, dequantize, adapter, storage_options)
     return Checkpoint(respelt.view(found, spelling))
 
 

@@ -21,7 +21,15 @@ from reshard.naming.positions import is_imposed
 from reshard.naming.renaming import Rename
 from reshard.naming.stored_models import SeveralNetworks
 from reshard.naming.targets import MODEL, OPTIMIZER
-from reshard.offline import arrangement, checkpoint, destination, lightning_layout, respelt, writing
+from reshard.offline import (
+    arrangement,
+    checkpoint,
+    computing,
+    destination,
+    lightning_layout,
+    respelt,
+    writing,
+)
 from reshard.offline.arrangement import Arranged
 from reshard.offline.casting import Cast
 from reshard.offline.export import Export
@@ -82,6 +90,8 @@ def convert(
     spelling: str | None = None,
     source_spelling: str | None = None,
     config_from: Any = None,
+    dequantize: bool = False,
+    adapter: Any = None,
     max_shard_size: int | str = "5GB",
     max_memory: int | str = stream.MEMORY_BYTES,
     force: bool = False,
@@ -104,7 +114,7 @@ def convert(
         optimizer_keys: Insist on names or on ids. By default, names where they are known.
         replicas: "first" takes the lowest rank's copy of weights and optimizer state that differ.
         spelling: That of the output. to="hf" implies "hf", and "stored" translates nothing.
-        source_spelling: As for `reshard.open`.
+        source_spelling, dequantize, adapter: As for `reshard.open`.
         config_from: The folder with the config and the tokenizer, if not the source's.
         max_shard_size: For "hf": bytes, or text such as "2GB".
         max_memory: The most tensor data to hold at once.
@@ -121,7 +131,7 @@ def convert(
     reshaping = {"at": at, "flat": flat, "rename": rename, "optimizer_keys": optimizer_keys}
     spellings.require_known("spelling", spelling)
     reshaping["spelling"] = None if spelling == STORED else spelling
-    _check_options(kind, as_is, reshaping, config_from)
+    _check_options(kind, as_is, reshaping, None if dequantize or adapter else config_from)
     tensors_only = kind in ("safetensors", "hf")
     prepared: list[Any] = []
     source = pinned_together(source, storage_options, team)
@@ -135,6 +145,7 @@ def convert(
         if as_lightning := kind == "torch" and not (flat or as_is):
             as_lightning = lightning_layout.is_wanted(opened, place)
         opened = lightning_layout.with_model_chosen(opened) if as_lightning else opened
+        opened = computing.applied(opened, dequantize, adapter, storage_options)
         found, selection, alone = opened.names, Selection(only, drop), flat or tensors_only
         casting = Cast(cast, found.root)
         needs_model = alone or rename or optimizer_keys or found.choices.at or cast is not None

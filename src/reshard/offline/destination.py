@@ -237,7 +237,7 @@ def _is_within(path: str, folder: str) -> bool:
 
 def _files(root: object) -> Iterator[Place]:
     for _, leaf in stored_models.contents(root):
-        for piece in lazy.pieces_of(leaf) if isinstance(leaf, LazyTensor) else ():
-            for block in getattr(piece.block, "blocks", [piece.block]):
-                if isinstance(file := getattr(block, "source", None), Place):
-                    yield file
+        found = lazy.pieces_of(leaf) if isinstance(leaf, LazyTensor) else ()
+        for block in lazy.stored_blocks(found):
+            if isinstance(file := getattr(block, "source", None), Place):
+                yield file

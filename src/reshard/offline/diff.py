@@ -25,7 +25,7 @@ from reshard.naming.choices import At, is_position, places
 from reshard.naming.optimizers import StoredOptimizer
 from reshard.naming.stored_models import SeveralModels
 from reshard.naming.targets import MODEL, OPTIMIZER
-from reshard.offline import arrangement, checkpoint, respelt
+from reshard.offline import arrangement, checkpoint, computing, respelt
 from reshard.offline.opening import Despite, Opened
 from reshard.offline.selection import Patterns, Selection
 from reshard.storage import stream
@@ -81,6 +81,8 @@ def diff(
     spelling: str | None = None,
     source_spelling: str | None = None,
     config_from: Any = None,
+    dequantize: bool = False,
+    adapter: Any = None,
     progress: Progress | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Comparison:
@@ -96,6 +98,8 @@ def diff(
         spelling: Compare both in this one. By default, in "hf" if the files say that theirs differ.
         source_spelling: That of each checkpoint whose files do not say.
         config_from: The folder of the config, if neither checkpoint has it.
+        dequantize: As for `reshard.open`, for both.
+        adapter: As for `reshard.open`, for `a`.
         progress: Called with the bytes done and the bytes in all.
         storage_options: Passed to fsspec for each URL.
     """
@@ -109,6 +113,10 @@ def diff(
         raise UnsupportedError(cause, "Pass one or the other.")
     pair = [checkpoint.opened(one, storage_options=storage_options, **hints) for one in (a, b)]
     pair, selection = _chosen(pair, at), Selection(only, drop)
+    pair = [
+        computing.applied(one, dequantize, own, storage_options)
+        for one, own in zip(pair, (adapter, None))
+    ]
     if as_is:
         roots = [selection.apply(one.names.root, {}) for one in pair]
     else:

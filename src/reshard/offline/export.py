@@ -20,7 +20,7 @@ from reshard.naming.names import inside, is_within
 from reshard.offline import configs
 from reshard.offline.opening import Opened
 from reshard.storage.places import Place
-from reshard.translation import checking, records
+from reshard.translation import checking, dequantizing, records
 from reshard.translation.architecture import Architecture
 from reshard.translation.records import HF, Config, Record
 from reshard.translation.respelling import Request
@@ -65,8 +65,13 @@ class Export:
         if self._record.config and not (files.CONFIG in found and is_given):
             saved = {files.CONFIG: self._record.config, _GENERATION: self._record.generation}
             found |= {name: _json(config) for name, config in saved.items() if config}
-        is_folder = self.place.kind() == "folder"
-        return files.overlaid(files.side_files(self.place), found) if is_folder else found
+        if self.source.adapter and not self.source.config_from:  # it may have added tokens
+            found = files.overlaid(
+                found, files.without_configs(files.side_files(self.source.adapter))
+            )
+        if self.place.kind() == "folder":
+            found = files.overlaid(files.side_files(self.place), found)
+        return _unquantized(found) if self.source.is_dequantized else found
 
     @cached_property
     def config(self) -> Config:
@@ -103,10 +108,20 @@ class Export:
         def weights() -> Mapping[str, LazyTensor] | None:
             with suppress(ReshardError):  # such as pointers of Git LFS
                 index = hugging_face.read(folder) if folder and folder.kind() == "folder" else None
+                if folder and index and self.source.is_dequantized:
+                    return dequantizing.dequantized(index.tree, configs.read([folder]), index.where)
                 return index.tree if index else None
             return None
 
         return checking.Base(weights, str(folder) in map(str, configs.around(self.source.place)))
+
+
+def _unquantized(side: dict[str, bytes]) -> dict[str, bytes]:
+    side = {name: data for name, data in side.items() if not files.QUANTIZATION.fullmatch(name)}
+    if files.CONFIG in side:
+        config = configs.parsed(side[files.CONFIG], files.CONFIG)
+        side[files.CONFIG] = _json(dequantizing.unquantized(config))
+    return side
 
 
 def _json(config: Config) -> bytes:

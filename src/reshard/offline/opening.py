@@ -37,6 +37,8 @@ class Opened:
     despite: frozenset[str] = frozenset()
     source_spelling: str | None = None
     config_from: Place | None = None  # the folder
+    is_dequantized: bool = False
+    adapter: Place | None = None  # the folder of the one that has been merged
     gated: bool = True  # False for `inspect`, which reads no tensor and shows how each is stored
     settled: bool = False  # whether `compared` made it, and so has given its warnings
     reader: Reader = field(default_factory=Reader)  # of copies that differ between ranks

@@ -33,28 +33,35 @@ def view(source: Opened, spelling: str | None) -> Opened:
     """The source with its tree as it is stored, but for the model's names."""
     if spelling is None or spelling == STORED:
         return source
-    found, index = source.names, source.admitted
-    model, weights = found.model, found.weights
-    if not model.tensors:
-        raise MismatchError(
-            f'there is no model to give the "{spelling}" spelling.', "", index.where
-        )
-    source.warn_of_copies(weights)
-    done = respelling.respelt(weights, request_for(source, spelling), index.where)
-    rest = stored_models.without(found.root, [path for path, _ in model.members.values()])
-    rest = _with_copies(rest, weights, done)
+    found, where = source.names, source.index.where
+    if not found.model.tensors:
+        raise MismatchError(f'there is no model to give the "{spelling}" spelling.', "", where)
+    source.warn_of_copies(found.weights)
+    done = respelling.respelt(found.weights, request_for(source, spelling), where)
+    rest = _with_copies(beside_model(source), found.weights, done)
     for path in optimizers.find(found.root):
-        rest = _with_optimizer(rest, path, partial(_named, found, path), done, model.label)
-    new = {name: names.join(model.prefix, name) for name in done.weights}
-    beside = {
-        key: value for key, value in tree.children(_node_at(rest, model.path)) if key not in new
-    }
-    said = evidence.of(done.weights)
+        rest = _with_optimizer(rest, path, partial(_named, found, path), done, found.model.label)
+    made = with_model(source, done.weights, str(done.chosen), rest)
+    return replace(made, outline=None, source_spelling=None)
+
+
+def beside_model(source: Opened) -> Any:
+    members = source.names.model.members.values()
+    return stored_models.without(source.names.root, [path for path, _ in members])
+
+
+def with_model(source: Opened, weights: dict[str, Any], note: str, rest: object = None) -> Opened:
+    """The source with other weights where its model lies, and with `rest` around them."""
+    model, index = source.names.model, source.admitted
+    rest = beside_model(source) if rest is None else rest
+    new = {name: names.join(model.prefix, name) for name in weights}
+    beside = {k: value for k, value in tree.children(_node_at(rest, model.path)) if k not in new}
+    said = evidence.of(weights)
     said = said.renamed(new | {copy: names.join(model.prefix, copy) for copy in said.ties})
-    root = tree.replaced(rest, model.path, said.on({new[n]: done.weights[n] for n in new} | beside))
-    notes = (*index.notes, *filter(None, [str(done.chosen)]))
+    root = tree.replaced(rest, model.path, said.on({new[n]: weights[n] for n in new} | beside))
+    notes = (*index.notes, *filter(None, [note]))
     index = replace(index, tree=root, notes=notes, refine=None, masters=None)
-    return replace(source, index=index, settled=True, outline=None, source_spelling=None)
+    return replace(source, index=index, settled=True)
 
 
 def _named(source: Resolution, path: tree.Path) -> StoredOptimizer:

@@ -117,8 +117,7 @@ class _Audit:
         tensor, label = labelled
         found = lazy.cover(tensor, Box.whole(tensor.shape), label)
         pieces.check((piece, label) for piece in found)
-        blocks = [one for piece in found for one in getattr(piece.block, "blocks", [piece.block])]
-        stored = [block for block in blocks if isinstance(block, FileBlock)]
+        stored = [block for block in lazy.stored_blocks(found) if isinstance(block, FileBlock)]
         self._files.update({b.source.path: b.source for b in stored if isinstance(b.source, Place)})
         return [(block.locate(label).record, label) for block in stored]
 

@@ -8,14 +8,16 @@ is strided or cast goes through a small window.
 from __future__ import annotations
 
 import threading
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from reshard.core import dtypes, pieces
+from reshard.core import dtypes, lazy, pieces
 from reshard.core.boxes import Shape, put
+from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import Medium, Piece, Read, Tick, deliver
 from reshard.storage.places import ReadInto, Source
 from reshard.storage.records import Record
@@ -72,7 +74,18 @@ class _Task(NamedTuple):
     read: Read
 
 
-class _Files:
+class Relay(ABC):
+    """A medium whose reads end in reads of files, and so count towards a call's tally."""
+
+    @abstractmethod
+    def carry_out(self, reads: Sequence[Read], tick: Tick | None, tally: Tally) -> None: ...
+
+    def copy(self, reads: Sequence[Read], tick: Tick | None) -> None:
+        self.carry_out(reads, tick, tally := Tally())
+        tally.settle()
+
+
+class _Files(Relay):
     def check(self, wanted: Sequence[tuple[Piece, str]]) -> None:
         def check_one(want: tuple[Piece, str]) -> None:
             record = _block(want[0]).locate(want[1]).record
@@ -81,18 +94,28 @@ class _Files:
         remote = any(_block(piece).source.remote for piece, _ in wanted)
         run_requests(check_one, wanted, remote)
 
-    def copy(self, reads: Sequence[Read], tick: Tick | None) -> None:
-        copy(reads, tick, tally := Tally())
-        tally.settle()
+    def carry_out(self, reads: Sequence[Read], tick: Tick | None, tally: Tally) -> None:
+        _from_files(reads, tick, tally)
 
 
 _FILES = _Files()
 
 
+def is_remote(tensor: LazyTensor) -> bool:
+    block = next(lazy.stored_blocks(lazy.pieces_of(tensor)), None)
+    return isinstance(block, FileBlock) and block.source.remote
+
+
 def copy(reads: Sequence[Read], tick: Tick | None, tally: Tally) -> None:
     """`pieces.copy`, for a call that copies many times or on many ranks, then settles `tally`."""
-    pieces.copy((read for read in reads if read.piece.block.medium is not _FILES), tick)
-    reads = [read for read in reads if read.piece.block.medium is _FILES]
+    for medium, group in pieces.by_medium(reads).items():
+        if isinstance(medium, Relay):
+            medium.carry_out(group, tick, tally)
+        else:
+            medium.copy(group, tick)
+
+
+def _from_files(reads: Sequence[Read], tick: Tick | None, tally: Tally) -> None:
     remote = any(_block(read.piece).source.remote for read in reads)
     if remote:
         _FILES.check([(read.piece, read.label) for read in reads])

@@ -62,7 +62,7 @@ def reading(
     buffers = [_Buffer(counted) for _ in range(2 if ahead else 1)]
     limit = memory // (2 * len(buffers))  # the engine may hold a copy of what it reads
     cut = min(limit, _LOCAL_BATCH_BYTES)
-    limit = limit if any(_is_remote(region.tensor) for region in regions) else cut
+    limit = limit if any(engine.is_remote(region.tensor) for region in regions) else cut
     parts = (
         Region(tensor, part, label)
         for tensor, box, label in regions
@@ -99,12 +99,6 @@ def slabs(tensor: LazyTensor, limit: int = SLAB_BYTES, label: str = "") -> Itera
     """One tensor as arrays of at most `limit` bytes, each read only when it is asked for."""
     with reading([Region.whole(tensor, label)], 2 * limit, ahead=False) as arrays:
         yield from arrays
-
-
-def _is_remote(tensor: LazyTensor) -> bool:
-    for piece in lazy.pieces_of(tensor):
-        return isinstance(piece.block, engine.FileBlock) and piece.block.source.remote
-    return False
 
 
 def _room_for(region: Region) -> int:

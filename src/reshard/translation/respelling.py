@@ -176,7 +176,8 @@ def _require_scales(weights: Mapping[str, Any], translation: Translation) -> Non
             raise MismatchError(
                 f"{codes} holds quantisation codes, and would be cut or joined without its scale "
                 f"{listing(lost)}.",
-                'Load it into a quantised model, or keep it as it is with spelling="stored".',
+                "Pass dequantize=True (--dequantize) to open or convert, or keep it as it is with "
+                'spelling="stored".',
             )
 
 

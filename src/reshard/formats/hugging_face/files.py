@@ -34,11 +34,11 @@ WEIGHT_FILE = re.compile(
     r"(?P<suffix>\.(safetensors|bin|h5|msgpack))(?P<index>\.index(\.[\w-]+)?\.json)?"
 )
 _TEMPLATES = "additional_chat_templates"
+QUANTIZATION = re.compile(r"(quant|quantize|quantization|hf_quant|compression)_config\.json")
+_CONFIGS = re.compile(rf"((adapter|generation)_)?config\.json|{QUANTIZATION.pattern}")
 # The files of a group are read together, so an export takes all of a group from one folder.
 _GROUPS = (
-    re.compile(
-        r"((adapter|generation|quant|quantize|quantization|hf_quant|compression)_)?config\.json"
-    ),
+    _CONFIGS,
     re.compile(
         r"(tokenizer(\.[\d.]+)?|tokenizer_config|special_tokens_map|added_tokens|tekken)\.json"
         r"|(normalizer|emoji|byte_maps|word_shape|word_pronunciation|chat_template)\.json"
@@ -81,6 +81,11 @@ def overlaid(under: Mapping[str, bytes], over: Mapping[str, bytes]) -> dict[str,
     """The files `over`, and of `under` the groups that `over` has nothing of."""
     gone = displaced(under, over)
     return {name: data for name, data in under.items() if name not in gone} | dict(over)
+
+
+def without_configs(side: Mapping[str, bytes]) -> dict[str, bytes]:
+    """The tokenizer and the processor."""
+    return {name: data for name, data in side.items() if not _CONFIGS.fullmatch(name)}
 
 
 def displaced(old: Collection[str], new: Collection[str]) -> list[str]:

@@ -230,8 +230,8 @@ class Plan:
             raise MismatchError(
                 "it holds float8 codes that mean nothing without their scales, and the target "
                 f"does not take {listing(lost)}.",
-                "Load it into a float8 model that has these scales, or multiply the codes by them "
-                "and load the result.",
+                "Load it into a float8 model that has these scales, or load "
+                "reshard.open(path, dequantize=True).",
                 self.where,
             )
 

@@ -201,6 +201,9 @@ def _apart_from(root: object, targets: Iterable[torch.Tensor]) -> Any:
             copies[id(block)] = block
             if isinstance(block, MemoryBlock) and is_written(block.array.ctypes.data):
                 copies[id(block)] = MemoryBlock(block.array.copy())
+            elif isinstance(block, lazy.Derived):
+                inputs = list(map(visit, block.inputs))
+                copies[id(block)] = block.on(inputs)
             elif hasattr(block, "tensor") and is_written(block.tensor.data_ptr()):
                 copies[id(block)] = torch_bridge.block_of(block.tensor.clone())
         return copies[id(block)]

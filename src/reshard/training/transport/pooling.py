@@ -59,7 +59,12 @@ def pool(team: Team, own: Callable[[], Any]) -> tuple[Any, list[LazyTensor]]:
 
     def mine() -> Any:
         root = own()
-        return Elsewhere if root is None else tree.map_leaves(root, wrapped)
+        return Elsewhere if root is None else tree.map_leaves(root, offer)
+
+    def offer(leaf: object) -> object:
+        """Other ranks get a tensor in its own dtype, and this one must get the same values."""
+        is_sent = team.size > 1 and isinstance(leaf, LazyTensor)
+        return lazy.rounded(leaf) if is_sent else wrapped(leaf)  # type: ignore[arg-type]
 
     if team.size == 1:
         return team.share(mine)[0], offered

@@ -1,0 +1,164 @@
+"""`average`: the mean of several checkpoints' weights, computed when it is read."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from math import fsum, isfinite
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from reshard.core import dtypes, lazy, tree
+from reshard.core.boxes import Box
+from reshard.core.errors import MismatchError, UnsupportedError, count, listing
+from reshard.core.index import Index, fingerprint_of
+from reshard.core.lazy import LazyTensor
+from reshard.naming import evidence, scales, stored_models
+from reshard.naming.choices import At, Choices
+from reshard.offline import checkpoint, respelt
+from reshard.offline.checkpoint import Checkpoint
+from reshard.offline.opening import Despite, Opened
+from reshard.offline.runs import Run
+from reshard.storage import computed
+from reshard.storage.computed import FLOAT64, Fetch
+from reshard.storage.locating import is_path, locate
+from reshard.translation import dequantizing, records
+
+
+def average(
+    sources: Any,
+    weights: Iterable[float] | None = None,
+    *,
+    last: int | None = None,
+    at: At = None,
+    despite: Despite = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Checkpoint:
+    """The mean of several models, as an opened checkpoint. It is taken in float64 when it is read.
+
+    Args:
+        sources: Paths, URLs or opened checkpoints. With `last`, a run's folder.
+        weights: How much each source counts. They are divided by their sum.
+        last: Take this many of the run's newest steps, the oldest first.
+        at, despite, storage_options: As for `reshard.open`, for each source.
+    """
+    if last is not None:
+        sources = _last_steps(sources, last, storage_options)
+    if is_path(sources) or isinstance(sources, Mapping) or not (sources := list(sources)):
+        raise UnsupportedError(
+            "average takes a list of checkpoints.", "For a run's folder, pass last= (--last)."
+        )
+    shares = _shares(weights, len(sources))
+    options: dict[str, Any] = {"at": at, "despite": despite, "storage_options": storage_options}
+    found = _in_one_spelling([checkpoint.opened(one, **options) for one in sources])
+    models = [_model(one) for one in found]
+    for source, model in zip(found[:-1], models):
+        _require_alike(model, models[-1], source.index.where, found[-1].index.where)
+    made: dict[Hashable, LazyTensor] = {}
+    mean = {name: _mean([m[name] for m in models], shares, made) for name in models[-1]}
+    said = evidence.of(found[-1].names.weights)
+    ties = {copy: one for copy, one in said.ties.items() if mean.get(copy) is mean.get(one)}
+    implied = ties.keys() - found[-1].names.weights.keys()
+    root = replace(said, ties=ties).on({k: v for k, v in mean.items() if k not in implied})
+    where = f"the average of {listing(one.index.where for one in found)}"
+    stamp = fingerprint_of([shares, *(one.index.fingerprint for one in found)])
+    index = Index(root, "average", where, fingerprint=stamp)
+    return Checkpoint(replace(found[-1], index=index, choices=Choices(), outline=None))
+
+
+def _last_steps(root: object, last: int, options: Mapping[str, Any] | None) -> list[Any]:
+    if type(last) is not int or last < 1:
+        raise UnsupportedError(f"last (--last) cannot be {last!r}.", "Give a number of steps.")
+    run = Run(locate(root, options))
+    steps = list(islice((step for step in run.steps(run.overview()) if step.counts), last))
+    if len(steps) < last:
+        raise MismatchError(
+            f"the run has {count(len(steps), 'step')}, and last (--last) asks for {last}.",
+            "Name a Checkpointer's folder that has as many, or list the checkpoints.",
+            run.root,
+        )
+    for step in steps:
+        step.require()
+    return [step.place for step in reversed(steps)]
+
+
+def _shares(weights: Iterable[float] | None, sources: int) -> list[float]:
+    given = [1.0] * sources if weights is None else list(weights)
+    are_numbers = all(isinstance(one, Real) and isfinite(one) for one in given)
+    if len(given) != sources or not are_numbers or not fsum(given):
+        raise UnsupportedError(
+            f"weights (--weight) cannot be {given!r:.80}.",
+            f"Give {count(sources, 'number')} whose sum is not 0.",
+        )
+    return list(map(float, given))
+
+
+def _in_one_spelling(found: list[Opened]) -> list[Opened]:
+    """The last source's, where the files state different ones."""
+    said = [records.of(one.names.weights, one.index.where).spelling for one in found]
+    wanted = next(filter(None, reversed(said)), "")
+    return [
+        respelt.view(one, wanted) if it not in ("", wanted) else one for one, it in zip(found, said)
+    ]
+
+
+def _model(source: Opened) -> dict[str, Any]:
+    weights, where = source.names.weights, source.index.where
+    weights = stored_models.checked_weights(weights, where, True)
+    if not any(tree.tensors(weights)):
+        raise MismatchError("there are no weights to average.", "Check the path.", where)
+    if scales.scaled(weights) or dequantizing.scheme_of(
+        records.of(source.names.weights, where).config
+    ):
+        raise UnsupportedError(
+            "its weights are quantised, and a mean of codes means nothing.",
+            "Average reshard.open(path, dequantize=True), or convert it with --dequantize first.",
+            where,
+        )
+    source.require(weights)
+    return weights | evidence.of(source.names.weights).implied(weights)
+
+
+def _is_averaged(value: object) -> bool:
+    return isinstance(value, LazyTensor) and (
+        dtypes.is_float(value.dtype) or value.dtype.kind == "c"
+    )
+
+
+def _require_alike(
+    model: Mapping[str, Any], last: Mapping[str, Any], where: str, other: str
+) -> None:
+    def form(value: object) -> object:
+        return _is_averaged(value) and isinstance(value, LazyTensor) and value.shape
+
+    odd = sorted(model.keys() ^ last.keys())
+    if odd := odd or [name for name in last if form(model[name]) != form(last[name])]:
+        raise MismatchError(
+            f"it is not the same model as {other}. They differ in {listing(odd)}.",
+            "If only the spellings differ, open each with the same spelling=.",
+            where,
+        )
+
+
+def _mean(values: list[Any], shares: list[float], made: dict[Hashable, LazyTensor]) -> Any:
+    """What is no float, such as a count of batches, comes from the last source."""
+    if not _is_averaged(values[-1]):
+        return values[-1]
+    dtype = computed.common([one.dtype for one in values])
+    formula = partial(_weighted, shares, computed.wide(FLOAT64, dtype))
+    mean = computed.tensor(values[-1].shape, dtype, values, formula)
+    return made.setdefault(tuple(map(lazy.identity, values)), mean)
+
+
+def _weighted(shares: Sequence[float], dtype: np.dtype, box: Box, fetch: Fetch) -> np.ndarray:
+    """A source with no share is not read, so that its infinities make no NaN."""
+    counted = [(number, share) for number, share in enumerate(shares) if share]
+    terms = (fetch(n, box, dtype) if s == 1 else fetch(n, box, dtype) * s for n, s in counted)
+    total = next(terms)
+    for term in terms:
+        total += term
+    return total / fsum(shares)

@@ -1,0 +1,218 @@
+"""`adapter=`: which of PEFT's tensors belongs to which weight, and with what scale."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from math import sqrt
+from typing import Any
+
+from reshard.core import dtypes, lazy
+from reshard.core.errors import MismatchError, UnsupportedError, listing, parsing
+from reshard.core.lazy import LazyTensor
+from reshard.naming import evidence, scales
+from reshard.naming.names import is_within, join, owner
+from reshard.translation.lora import Layer
+from reshard.translation.records import Config
+
+# A model in memory has the adapter's name in these, and the adapter's own file does not.
+_FACTOR = re.compile(
+    r"(?P<module>.+)\.lora_(?P<kind>(embedding_)?[AB]|magnitude_vector)"
+    r"(\.(?P<adapter>(?!weight$)[^.]+))?(\.weight)?"
+)
+_COPY = re.compile(r"(?P<module>.+?)\.modules_to_save\.(?P<adapter>[^.]+)\.(?P<rest>.+)")
+_HOLDERS = re.compile(r"(?<![^.])(base_model\.model|base_layer|original_module)\.")
+# Settings that merging follows, or that the tensors show. Any other must be unset.
+_SETTINGS = {
+    *("peft_type", "peft_version", "task_type", "auto_mapping", "inference_mode", "revision"),
+    *("base_model_name_or_path", "runtime_config", "megatron_core", "qalora_group_size"),
+    *("r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora", "use_dora", "lora_dropout"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias"),
+    *("modules_to_save", "fan_in_fan_out", "ensure_weight_tying", "init_lora_weights"),
+    *("eva_config", "corda_config", "loftq_config"),
+}
+# The other ways to initialise take the adapter's first values out of the base.
+_LEAVING_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+_WITH_PEFT = "Merge it with PEFT's merge_and_unload."
+
+
+class NotItsBase(MismatchError):
+    """Perhaps only because the base is in another spelling."""
+
+
+@dataclass
+class Adapter:
+    """By the names of the base model."""
+
+    config: Config
+    where: str
+    factors: dict[str, dict[str, LazyTensor]] = field(default_factory=dict)
+    #: What was trained whole: heads, biases, a resized embedding.
+    trained: dict[str, Any] = field(default_factory=dict)
+
+
+def holds_adapter(weights: Mapping[str, Any]) -> bool:
+    return any(map(_FACTOR.fullmatch, weights))
+
+
+def of_file(tensors: Mapping[str, Any], config: Config, where: str) -> Adapter:
+    """What `save_pretrained` wrote of a PEFT model."""
+    _require_known(config, where)
+    if (start := config.get("init_lora_weights", True)) not in _LEAVING_THE_BASE:
+        raise UnsupportedError(
+            f"init_lora_weights={start!r:.40} changed the base model, so the published base does "
+            "not go with this adapter.",
+            "Merge a checkpoint that holds the base and the adapter together.",
+            where,
+        )
+    adapter, rest = _taken_out(tensors, config, where, None)
+    adapter.trained |= {_HOLDERS.sub("", name): value for name, value in rest.items()}
+    return adapter
+
+
+def parted(
+    weights: dict[str, Any], config: Config, where: str, folder: str
+) -> tuple[Adapter, dict[str, Any]]:
+    """The adapter and the base in a PEFT model's state. Of several, the one named as `folder`."""
+    _require_known(config, where)
+    names = {m["adapter"] for m in map(_FACTOR.fullmatch, weights) if m}
+    if len(names) > 1 and folder not in names and "default" not in names:
+        raise MismatchError(
+            f"it holds the adapters {listing(sorted(map(str, names)))}.",
+            "Give adapter= the folder that has the name of one, as save_pretrained writes it.",
+            where,
+        )
+    chosen = folder if folder in names else "default" if len(names) > 1 else names.pop()
+    adapter, rest = _taken_out(weights, config, where, chosen)
+    table = {name: _HOLDERS.sub("", name) for name in rest}
+    base = {table[name]: value for name, value in rest.items()}
+    said = evidence.of(weights)
+    host = _HOLDERS.sub("", f"{said.host}.").removesuffix(".")
+    return adapter, replace(said.renamed(table), host=host).on(base)
+
+
+def _require_known(config: Config, where: str) -> None:
+    if (kind := config.get("peft_type")) != "LORA":
+        cause = f"the adapter is of the type {kind!r:.40}, and reshard merges only LoRA and DoRA."
+        raise UnsupportedError(cause, _WITH_PEFT, where)
+    if unknown := [key for key, value in config.items() if value and key not in _SETTINGS]:
+        cause = f"the adapter sets {listing(unknown)}, which reshard does not merge."
+        raise UnsupportedError(cause, _WITH_PEFT, where)
+
+
+def _taken_out(
+    tensors: Mapping[str, Any], config: Config, where: str, chosen: str | None
+) -> tuple[Adapter, dict[str, Any]]:
+    adapter, rest = Adapter(config, where), {}
+    for name, value in tensors.items():
+        if not (found := _FACTOR.fullmatch(name) or _COPY.fullmatch(name)):
+            rest[name] = value
+        elif found["adapter"] == chosen:
+            module = _HOLDERS.sub("", found["module"])
+            if found.re is _FACTOR and isinstance(value, LazyTensor):
+                adapter.factors.setdefault(module, {})[found["kind"]] = value
+            else:
+                adapter.trained[join(module, found.groupdict().get("rest", name))] = value
+    if not adapter.factors:
+        raise MismatchError("there are no LoRA weights here.", "Name the adapter's folder.", where)
+    return adapter, rest
+
+
+def merged(base: dict[str, Any], adapter: Adapter) -> dict[str, Any]:
+    """A tie ends where the adapter changes one of its names, as it did in training."""
+    said = evidence.of(base)
+    implied = said.implied(base)
+    result = base | implied
+    _require_base(result, adapter)
+    for name, value in adapter.trained.items():
+        old = result.get(name)
+        is_cast = all(isinstance(t, LazyTensor) and dtypes.is_float(t.dtype) for t in (old, value))
+        result[name] = value.astype(result[name].dtype) if is_cast else value
+    for module in adapter.factors:
+        result[f"{module}.weight"] = _merged(module, result, adapter)
+    ties = {
+        copy: one
+        for copy, one in said.ties.items()
+        if copy not in result or one not in result or _is_one(result[copy], result[one])
+    }
+    result = {name: v for name, v in result.items() if name not in implied or name not in ties}
+    return replace(said, ties=ties).on(result)
+
+
+def _is_one(first: object, second: object) -> bool:
+    are_tensors = isinstance(first, LazyTensor) and isinstance(second, LazyTensor)
+    return are_tensors and lazy.identity(first) == lazy.identity(second)  # type: ignore[arg-type]
+
+
+def _require_base(base: Mapping[str, Any], adapter: Adapter) -> None:
+    heads = adapter.config.get("modules_to_save") or ()
+    new = {name for name in adapter.trained if any(f".{head}." in f".{name}" for head in heads)}
+    needed = [*(f"{module}.weight" for module in adapter.factors), *adapter.trained]
+    if absent := [name for name in needed if name not in base and name not in new]:
+        raise NotItsBase(
+            f"the adapter is for weights that the source lacks: {listing(absent)}.",
+            "The source must be the model that the adapter was trained on.",
+            adapter.where,
+        )
+    codes = scales.scaled(base)
+    for name in (f"{module}.weight" for module in adapter.factors):
+        weight = base[name]
+        if name in codes or not (isinstance(weight, LazyTensor) and dtypes.is_float(weight.dtype)):
+            raise UnsupportedError(
+                f"{name} is quantised, and an adapter cannot be added to codes.",
+                "Pass dequantize=True (--dequantize), or merge into the unquantised base.",
+                adapter.where,
+            )
+
+
+def _merged(module: str, weights: Mapping[str, Any], adapter: Adapter) -> LazyTensor:
+    config, found, weight = adapter.config, adapter.factors[module], weights[f"{module}.weight"]
+    kind = "embedding_" if "embedding_A" in found else ""
+    wanted = {f"{kind}A", f"{kind}B", *["magnitude_vector"] * bool(config.get("use_dora"))}
+    if found.keys() != wanted:
+        raise MismatchError(
+            f"{module} has {listing(sorted(found))}, and its config needs "
+            f"{listing(sorted(wanted))}.",
+            "Use the adapter_config.json that was saved with these weights.",
+            adapter.where,
+        )
+    layer = Layer(found[f"{kind}A"], found[f"{kind}B"], found.get("magnitude_vector"))
+    ways = [way for way in ([True] if kind else [False, True]) if layer.fits(weight, way)]
+    if not ways:
+        raise MismatchError(
+            f"{module} has the factors {layer.b.shape} and {layer.a.shape}, which do not make its "
+            f"weight's shape {weight.shape}.",
+            "The source must be the model that the adapter was trained on.",
+            adapter.where,
+        )
+    if len(ways) > 1:  # PEFT keeps only the last layer's way in its config
+        seen = set(_ways_beside(module, weights))
+        ways = list(seen) if len(seen) == 1 else [bool(config.get("fan_in_fan_out"))]
+    with parsing(adapter.where, "adapter_config.json"):
+        rank = _setting(module, config.get("rank_pattern"), config.get("r", 8))
+        alpha = float(_setting(module, config.get("alpha_pattern"), config.get("lora_alpha", 8)))
+    if rank != layer.rank:
+        raise MismatchError(
+            f"{module} has the rank {layer.rank}, and the config says {rank}.",
+            "Use the adapter_config.json that was saved with these weights.",
+            adapter.where,
+        )
+    return layer.merged(weight, alpha / (sqrt(rank) if config.get("use_rslora") else rank), ways[0])
+
+
+def _setting(module: str, patterns: Mapping[str, Any] | None, default: Any) -> Any:
+    """That of the first pattern that matches whole segments at the end of the module's name."""
+    matching = (
+        v for key, v in (patterns or {}).items() if re.fullmatch(rf"(.*\.)?({key})", module)
+    )
+    return next(matching, default)
+
+
+def _ways_beside(module: str, weights: Mapping[str, Any]) -> Iterator[bool]:
+    """Whether the layers beside a square one are [in, out], as far as their biases show it."""
+    for name, bias in weights.items():
+        if name.endswith(".bias") and is_within(name, owner(module)):
+            shape = getattr(weights.get(f"{owner(name)}.weight"), "shape", ())
+            if owner(owner(name)) == owner(module) and len(set(shape)) == len(shape) == 2:
+                yield getattr(bias, "shape", None) == shape[1:]

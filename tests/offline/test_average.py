@@ -1,0 +1,92 @@
+import architectures
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from architectures import assert_same
+from command import command, process
+from torch import nn
+
+import reshard
+
+
+def _net(seed, dtype=torch.float32):
+    torch.manual_seed(seed)
+    net = nn.Sequential(nn.Linear(5, 5), nn.BatchNorm1d(5), nn.Linear(5, 5))
+    net[2].weight = net[0].weight
+    for _ in range(seed):
+        net(torch.randn(4, 5))
+    return net.to(dtype)
+
+
+def _mean(models, shares=None):
+    states = [model.state_dict() for model in models]
+    shares = shares or [1] * len(states)
+
+    def of(name, last):
+        total = sum(state[name].double() * share for state, share in zip(states, shares))
+        return (total / sum(shares)).to(last.dtype) if last.is_floating_point() else last
+
+    return {name: of(name, last) for name, last in states[-1].items()}
+
+
+@pytest.mark.parametrize("shares", [None, [1, 0.25, 3]])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_sources_of_any_format_and_wrapping(tmp_path, dtype, shares):
+    nets = [_net(seed, dtype) for seed in (1, 2, 3)]
+    reshard.save(tmp_path / "a", {"model": nets[0], "step": 1})
+    torch.save({f"module.{k}": v for k, v in nets[1].state_dict().items()}, tmp_path / "b.pt")
+    safetensors.torch.save_model(nets[2], tmp_path / "c.safetensors")
+    mean = reshard.average(sorted(tmp_path.iterdir()), shares)
+    reshard.load(mean, live := _net(0, dtype))
+    assert_same(live.state_dict(), _mean(nets, shares))
+
+
+def test_the_last_steps_of_a_run_are_exported_without_torch(tmp_path):
+    models = [architectures.build(seed=seed, tie_word_embeddings=True) for seed in range(3)]
+    with reshard.Checkpointer(run := tmp_path / "run") as checkpoints:
+        for step, model in zip((5, 20, 100), models):
+            checkpoints.save(step, {"model": model})
+    (run / "step-200").mkdir()
+    weights = "--weight", 1, "--weight", 3
+    process("average", run, out := tmp_path / "out", "--last", 2, *weights, "--to", "hf")
+    found = transformers.AutoModelForCausalLM.from_pretrained(out)
+    assert_same(found.state_dict(), _mean(models[1:], [1, 3]))
+    assert "3 steps" in command("average", run, tmp_path / "x.pt", "--last", 4, status=2).err
+
+
+def test_sources_in_different_spellings(tmp_path):
+    models = [architectures.build(seed=seed) for seed in range(2)]
+    reshard.save(tmp_path / "a", models[0])
+    models[1].save_pretrained(tmp_path / "b")
+    reshard.load(reshard.average([tmp_path / "a", tmp_path / "b"]), live := architectures.build())
+    assert_same(live.state_dict(), _mean(models))
+
+
+def test_no_source_is_overwritten(tmp_path):
+    for seed, name in enumerate(["a.pt", "b.pt"]):
+        torch.save(_net(seed).state_dict(), tmp_path / name)
+    paths = tmp_path / "a.pt", tmp_path / "b.pt"
+    for path in paths:
+        assert "never changed" in command("average", *paths, path, "--force", status=2).err
+
+
+_ONE = {"a.weight": torch.ones(2, 2)}
+_CODES = {"a.weight": torch.ones(2, 2, dtype=torch.int8), "a.weight_scale": torch.ones(())}
+
+
+@pytest.mark.parametrize(
+    ("sources", "shares", "message"),
+    [
+        ([_ONE, _ONE | {"a.bias": torch.ones(2)}], None, "differ in a.bias"),
+        ([_ONE, {"a.weight": torch.ones(1, 2)}], None, "differ in a.weight"),
+        ([_CODES, _CODES], None, "quantised"),
+        ([_ONE, _ONE], [1], "2 numbers"),
+        ([_ONE, _ONE], [1, -1], "sum is not 0"),
+        ([], None, "a list"),
+        ("run", None, "last="),
+    ],
+)
+def test_what_has_no_mean_is_refused(sources, shares, message):
+    with pytest.raises(reshard.ReshardError, match=message):
+        reshard.average(sources, shares)

@@ -1,0 +1,147 @@
+"""The truth is PEFT's `merge_and_unload`, and the logits of the model that was trained."""
+
+import json
+
+import architectures
+import peft
+import pytest
+import torch
+import transformers
+from architectures import in_folder
+from command import command, process
+from torch import nn
+
+import reshard
+from reshard.storage import computed
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+
+TOKENS = torch.arange(2, 14).reshape(2, 6)
+_PATTERNS = {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {"layers.1.mlp.down_proj": 11}}
+_LLAMA = {"target_modules": ["q_proj", "v_proj", "down_proj", "embed_tokens"]}
+CASES = {
+    "lora": ("LlamaForCausalLM", _LLAMA | _PATTERNS | {"modules_to_save": ["lm_head"]}),
+    "rslora": ("LlamaForCausalLM", _LLAMA | _PATTERNS | {"use_rslora": True}),
+    "dora": ("LlamaForCausalLM", _LLAMA | {"use_dora": True}),
+    "biases": ("Qwen2ForCausalLM", {"target_modules": ["k_proj"], "bias": "all"}),
+    "conv1d": ("GPT2LMHeadModel", {"target_modules": ["c_attn", "c_proj"], "use_dora": True}),
+    "conv1d and linear": ("GPT2LMHeadModel", {"target_modules": ["attn.c_proj", "lm_head"]}),
+    "renamed on disk": ("GPTNeoXForCausalLM", {"target_modules": "all-linear"}),
+    "fused experts": ("MixtralForCausalLM", {"target_modules": ["q_proj"]}),
+}
+
+
+def _adapted(base, **settings):
+    model = peft.get_peft_model(base, peft.LoraConfig(r=3, lora_alpha=5, **settings))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter += torch.randn_like(parameter) / 5
+    return model.eval()
+
+
+def _trained(folder, name, settings, tied=False):
+    (base := architectures.build(name, tie_word_embeddings=tied)).save_pretrained(folder / "base")
+    (model := _adapted(base, **settings)).save_pretrained(folder / "adapter")
+    return model
+
+
+def _logits(folder):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, output_loading_info=True
+    )
+    assert not any(report.values())
+    return model(TOKENS).logits
+
+
+@pytest.mark.parametrize("source", ["base", "save", "torch.save"])
+@pytest.mark.parametrize("case", CASES)
+def test_an_export_is_what_peft_merges(tmp_path, monkeypatch, case, source):
+    monkeypatch.setattr(computed, "_LOCAL_ELEMENTS", 700)
+    model, out = _trained(tmp_path, *CASES[case]), tmp_path / "out"
+    options = {"adapter": tmp_path / "adapter"}
+    if source == "save":
+        optimizer = torch.optim.SGD(model.parameters())
+        reshard.save(tmp_path / source, {"model": model, "optimizer": optimizer})
+    elif source == "torch.save":
+        torch.save({"model": model.state_dict()}, tmp_path / source)
+        options["config_from"] = tmp_path / "base"
+    if source != "base":
+        (tmp_path / "adapter/adapter_model.safetensors").unlink()
+    reshard.convert(tmp_path / source, out, "hf", **options)
+    torch.testing.assert_close(_logits(out), model(TOKENS).logits)
+    if case != "conv1d and linear":
+        model.merge_and_unload().save_pretrained(tmp_path / "truth")
+        torch.testing.assert_close(in_folder(out), in_folder(tmp_path / "truth"), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("source", ["base", "save"])
+@pytest.mark.parametrize("target", ["q_proj", "embed_tokens", "lm_head"])
+def test_a_tie_ends_where_the_adapter_parted_it(tmp_path, source, target):
+    model = _trained(tmp_path, "LlamaForCausalLM", {"target_modules": [target]}, tied=True)
+    reshard.save(tmp_path / "save", model)
+    arguments = tmp_path / source, (out := tmp_path / "out"), "--adapter", tmp_path / "adapter"
+    process("convert", *arguments, "--to", "hf")
+    torch.testing.assert_close(_logits(out), model(TOKENS).logits)
+    assert ("lm_head.weight" in in_folder(out)) == (target != "q_proj")
+    command("diff", *arguments)
+
+
+def test_a_merged_base_loads_into_a_model_and_rounds_once(tmp_path):
+    model = _trained(tmp_path, *CASES["dora"])
+    live = architectures.build("LlamaForCausalLM", seed=1).double()
+    merged = reshard.open(tmp_path / "base", adapter=tmp_path / "adapter")
+    reshard.load(merged, live)
+    truth = model.double().merge_and_unload().state_dict()
+    torch.testing.assert_close(live.state_dict(), truth, rtol=0, atol=1e-14)
+    for name, tensor in merged.model.items():
+        torch.testing.assert_close(tensor[..., 3:20].torch(), truth[name][..., 3:20].float())
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_convolutions(tmp_path, use_dora):
+    base = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Conv2d(4, 4, 1), nn.Flatten(2), nn.Conv1d(4, 5, 2))
+    torch.save(base.state_dict(), tmp_path / "base.pt")
+    model = _adapted(base, target_modules=["0", "1", "3"], use_dora=use_dora)
+    model.save_pretrained(tmp_path / "adapter")
+    found = reshard.open(tmp_path / "base.pt", adapter=tmp_path / "adapter").model
+    truth = model.merge_and_unload().state_dict()
+    torch.testing.assert_close({name: one.torch() for name, one in found.items()}, dict(truth))
+
+
+def test_of_several_adapters_the_folder_names_one(tmp_path):
+    model = _adapted(architectures.build("LlamaForCausalLM"), target_modules=["q_proj"])
+    model.add_adapter("other", peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
+    model.save_pretrained(tmp_path / "adapter")
+    reshard.save(tmp_path / "save", model)
+    for name, folder in ("default", "adapter"), ("other", "adapter/other"):
+        reshard.convert(tmp_path / "save", tmp_path / name, "hf", adapter=tmp_path / folder)
+        model.set_adapter(name)
+        torch.testing.assert_close(_logits(tmp_path / name), model(TOKENS).logits)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"peft_type": "IA3"}, "only LoRA"),
+        ({"init_lora_weights": "pissa_niter_4"}, "changed the base"),
+        ({"lora_bias": True}, "sets lora_bias"),
+        ({"of_a_later_release": 2}, "sets of_a_later_release"),
+        ({"use_dora": True}, "needs .*magnitude"),
+        ({"r": 4}, "the config says 4"),
+    ],
+)
+def test_what_is_not_known_is_refused(tmp_path, change, message):
+    _trained(tmp_path, *CASES["lora"])
+    file = tmp_path / "adapter/adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    with pytest.raises(reshard.ReshardError, match=message):
+        reshard.open(tmp_path / "base", adapter=tmp_path / "adapter")
+
+
+def test_another_base_is_refused(tmp_path):
+    _trained(tmp_path, *CASES["lora"])
+    for change in ({"num_hidden_layers": 1}, {"intermediate_size": 40}):
+        architectures.build("LlamaForCausalLM", **change).save_pretrained(tmp_path / "other")
+        with pytest.raises(reshard.MismatchError, match="trained on"):
+            reshard.open(tmp_path / "other", adapter=tmp_path / "adapter")
