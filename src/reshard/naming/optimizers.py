@@ -247,9 +247,9 @@ def misfit_of(stored: StoredOptimizer, key: Any, shape: Shape | None, total: int
     is_nested = any(tree.is_container(v) or isinstance(v, Opaque) for v in values.values())
     if shape is None or is_nested or {shape, (total,)} & set(sized.values()):
         return None
-    matrices = [got for got in sized.values() if len(got) == 2 and min(got) > 1]
-    products = ((a[0], b[1]) for a, b in permutations(set(matrices), 2) if a[1] == b[0])
-    if sorted(shape) in map(sorted, products):
+    matrices = [got for got in sized.values() if len(got) == 2]
+    products = ((a[0], b[1]) for a, b in permutations(set(matrices), 2) if a[1] == b[0] > 1)
+    if sorted((prod(shape[:1]), prod(shape[1:]))) in map(sorted, products):
         return None
 
     def fits(kind: Any, got: Shape) -> bool:

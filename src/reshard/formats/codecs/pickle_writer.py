@@ -88,8 +88,8 @@ def _storage(cls: bytes, number: int, length: int) -> bytes:
     return key + pickle.BINPERSID
 
 
-def tensor(dtype: np.dtype, shape: Shape, number: int) -> bytes:
-    """The opcodes for a contiguous tensor that is all of the archive's record `data/<number>`."""
+def tensor(dtype: np.dtype, shape: Shape, number: int, strides: Shape | None = None) -> bytes:
+    """The opcodes for a dense tensor that is all of the archive's record `data/<number>`."""
     dtype_name = dtypes.name_of(dtype)
     if dtype_name in _STORAGES:
         cls, length = name("torch", f"{_STORAGES[dtype_name]}Storage"), prod(shape)
@@ -97,7 +97,8 @@ def tensor(dtype: np.dtype, shape: Shape, number: int) -> bytes:
     else:
         cls, length = name("torch.storage", "UntypedStorage"), prod(shape) * dtype.itemsize
         rebuild, last = "_rebuild_tensor_v3", name("torch", dtype_name)
-    view = (integer(0), tuple_of(map(integer, shape)), tuple_of(map(integer, row_major(shape))))
+    strides = row_major(shape) if strides is None else strides
+    view = (integer(0), tuple_of(map(integer, shape)), tuple_of(map(integer, strides)))
     function = name("torch._utils", rebuild)
     return call(function, _storage(cls, number, length), *view, pickle.NEWFALSE, _NO_HOOKS, last)
 
@@ -255,11 +256,22 @@ class _Pickler(pickle._Pickler):
         parameter = isinstance(value, torch_bridge.require_torch().nn.Parameter)
         if parameter:
             self.write(name("torch._utils", "_rebuild_parameter") + pickle.MARK)
-        self.save(lazy.as_lazy(value))
+        if value.is_contiguous():
+            self.save(lazy.as_lazy(value))
+        else:
+            self._save_permuted(value)
         if parameter:
             self.save(value.requires_grad)
             self.write(_NO_HOOKS + pickle.TUPLE + pickle.REDUCE)
         self.memoize(value)
+
+    def _save_permuted(self, value: Any) -> None:
+        """In the order that it has in memory, on which the rounding of a product depends."""
+        order = sorted(range(value.ndim), key=lambda dim: -value.stride(dim))
+        stored = lazy.as_lazy(value.detach().permute(order))
+        strides = tuple(row_major(stored.shape)[order.index(dim)] for dim in range(value.ndim))
+        self.write(tensor(stored.dtype, tuple(value.shape), len(self.tensors), strides))
+        self.tensors.append(stored)
 
     def _save_reference(self, reference: Reference) -> None:
         self.save(reference.value)
