@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from functools import wraps
 from inspect import signature
@@ -13,6 +14,7 @@ from reshard.offline import checkpoint
 from reshard.offline import convert as converting
 from reshard.offline import diff as comparing
 from reshard.offline import verify as verifying
+from reshard.storage.locating import is_path
 
 Verb = TypeVar("Verb", bound=Callable[..., Any])
 
@@ -29,14 +31,20 @@ def outline(model: object) -> Outline | None:
 def _stored(source: object) -> tuple[Any, Outline | None]:
     """A source with modules, optimizers or the like in it, as the tree that `save` would write."""
     root = source if isinstance(source, checkpoint.Checkpoint) else tree.plain(source)
-    kinds = {type(leaf) for _, leaf in tree.leaves(root)}
-    if not any(
-        hasattr(k, "state_dict") or k.__module__.startswith("reshard.training") for k in kinds
-    ):
+    if not any(_is_live(leaf) for _, leaf in tree.leaves(root)):
         return source, None
     from reshard.training.loading import sources
 
     return sources.of_this_process(root)
+
+
+def _is_live(value: object) -> bool:
+    """Whoever has a live object has torch."""
+    if "torch" not in sys.modules or is_path(value) or isinstance(value, int | float):
+        return False
+    from reshard.training.live import holders
+
+    return holders.is_live(value)
 
 
 def _taking_live(verb: Verb, *sources: str) -> Verb:

@@ -74,6 +74,16 @@ def test_tensors_are_filled_in_place_and_placeholders_replaced(tmp_path):
     torch.testing.assert_close(target, saved, rtol=0, atol=0)
 
 
+def test_a_container_of_tensors_and_counters_is_filled_whole(tmp_path):
+    saved = {"rows": torch.ones(2), "position": 5, "recent": [1, 2], "by": {"task": 3}}
+    reshard.save(tmp_path, {"replay": saved, "settings": {"size": 8}})
+    replay = {"rows": (rows := torch.zeros(2)), "position": 0, "recent": (recent := []), "old": 1}
+    reshard.load(tmp_path, state := {"replay": replay, "settings": (defaults := {"size": 0})})
+    assert state["replay"] is replay and replay["rows"] is rows and replay["recent"] is recent
+    torch.testing.assert_close(replay, saved, rtol=0, atol=0)
+    assert (state["settings"], defaults) == ({"size": 8}, {"size": 0})
+
+
 def test_integer_keys_that_stock_dcp_turned_into_strings_come_back(tmp_path):
     saved, target = (
         torch.optim.lr_scheduler.MultiStepLR(live.build()["optimizer"], milestones)

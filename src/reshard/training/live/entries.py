@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -30,8 +30,8 @@ class Weights:
     hooked: list[Hooked] = field(default_factory=list)
     #: A state dict that was given as such, whose extra state is replaced in it.
     mapping: Any = None
-    #: Calls that tell the objects around the modules of a load.
-    after_load: list[Callable[[], object]] = field(default_factory=list)
+    #: The object that passes the module's state dict on as its own, as an EMA's often does.
+    holder: Holder | None = None
 
     def items(self) -> Iterator[tuple[str, Any]]:
         """Each name of the state dict, with its `Slot`, its module (extra state) or its value."""
@@ -113,8 +113,8 @@ class _Describing:
             entries.per_rank[path] = node
             entries.marked.update(zip([path], held))
         elif held and (module := held[0].module):
-            entries.weights[path] = weights = _modules([module], entry, entries.declared)
-            weights.after_load.append(held[0].announce)
+            weights = _modules([module], entry, entries.declared)
+            entries.weights[path] = replace(weights, holder=held[0])
         elif held:
             entries.stateful[path] = held[0]
             self._open(path, held, path)
@@ -173,8 +173,7 @@ def _can_merge(holder: Holder) -> bool:
 
 def _modules(modules: list[nn.Module], entry: str, declared: Declared) -> Weights:
     described = [models.describe(module, entry, declared) for module in modules]
-    hooked = [one for model in described for one in hooks.describe(model)]
-    return Weights(described, hooked, after_load=[f for one in described for f in one.after_load])
+    return Weights(described, [hooked for model in described for hooked in hooks.describe(model)])
 
 
 def _walk(node: object, path: Path) -> Iterator[tuple[Path, Any]]:

@@ -19,9 +19,10 @@ from torch import nn
 from reshard.core.boxes import Shape
 from reshard.core.errors import UnsupportedError, listing
 from reshard.naming.names import inside, is_within, join
-from reshard.training.layouts import fsdp1, fsdp2, wrappers
+from reshard.training.layouts import fsdp1, wrappers
 from reshard.training.layouts.tensors import tie_key
-from reshard.training.live.models import HOOK_TABLES, Model, Slot
+from reshard.training.live import wrapper_hooks
+from reshard.training.live.models import Model, Slot
 
 _ABSENT = object()
 
@@ -32,6 +33,7 @@ class Hooked:
 
     prefix: str
     module: nn.Module
+    outermost: nn.Module  # its wrapper, or itself
     slots: dict[str, Slot]
     #: Its `state_dict()`, with a `Slot` in the place of each tensor.
     saved: dict[str, object]
@@ -116,7 +118,10 @@ def hollow(model: Model, prefix: str) -> AbstractContextManager[dict[str, torch.
 
 
 def _part(model: Model, prefix: str) -> Hooked:
-    return Hooked(prefix, model.modules[prefix], _below(model.slots, prefix), {}, {})
+    module = model.modules[prefix]
+    return Hooked(
+        prefix, module, model.wrapped.get(module, module), _below(model.slots, prefix), {}, {}
+    )
 
 
 def _describe(model: Model, prefix: str) -> Hooked:
@@ -160,18 +165,18 @@ def _unwrapped(
             undo.callback(_put, table, key, table.get(key, _ABSENT))
             _put(table, key, value)
 
-        def strip(module: nn.Module) -> None:
-            for name in HOOK_TABLES:
-                own = {k: h for k, h in getattr(module, name).items() if not fsdp2.is_hook(h)}
-                swap(vars(module), name, OrderedDict(own))
+        def strip(wrapped: nn.Module) -> nn.Module:
+            module = (layers := wrappers.layers(wrapped))[-1]
+            for name in wrapper_hooks.HOOK_TABLES:
+                swap(vars(module), name, OrderedDict(wrapper_hooks.of(layers, name)))
             if fsdp1.FLAT_PARAMETER in module._parameters:
                 swap(module._parameters, fsdp1.FLAT_PARAMETER, None)
             for name, child in list(module._modules.items()):
                 if child is not None:
-                    swap(module._modules, name, inner := wrappers.layers(child)[-1])
-                    strip(inner)
+                    swap(module._modules, name, strip(child))
+            return module
 
-        strip(hooked.module)
+        strip(hooked.outermost)
         made: dict[Hashable, torch.Tensor | None] = {}
         stand_ins = {}
         for name, slot in hooked.slots.items():

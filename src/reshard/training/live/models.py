@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Literal
 
 import torch
@@ -17,16 +16,10 @@ from reshard.naming.names import EXTRA_STATE, join
 from reshard.training.layouts import fsdp1, fsdp2, offload, wrappers
 from reshard.training.layouts.local import Local
 from reshard.training.layouts.tensors import is_distributed, local_of, tie_key
+from reshard.training.live import wrapper_hooks
 
 Shards = Mapping[str, tuple[Sequence[int], Sequence[int]]]
 
-#: A module's tables of state-dict hooks.
-HOOK_TABLES = (
-    "_state_dict_pre_hooks",
-    "_state_dict_hooks",
-    "_load_state_dict_pre_hooks",
-    "_load_state_dict_post_hooks",
-)
 # The hooks of these only accept files that predate `num_batches_tracked`, or give lazy tensors
 # their shapes, and a load does both itself.
 _HARMLESS = tuple(f"torch.nn.modules.{name}" for name in ("batchnorm", "instancenorm", "lazy"))
@@ -109,8 +102,8 @@ class Model:
     extra: dict[str, nn.Module] = field(default_factory=dict)
     transient: dict[str, torch.Tensor] = field(default_factory=dict)  # non-persistent buffers
     broadcast: set[str] = field(default_factory=set)  # buffers that DDP keeps alike
-    #: The hooks that its wrappers run after `load_state_dict`.
-    after_load: list[Callable[[], object]] = field(default_factory=list)
+    #: The outermost wrapper of each module that has one.
+    wrapped: dict[nn.Module, nn.Module] = field(default_factory=dict)
 
 
 def describe(root: nn.Module, entry: str, declared: Declared) -> Model:
@@ -150,9 +143,6 @@ class _ModuleWalk:
             fsdp2.reshard(layer)
             self._offloaded |= {(owner, key): kept for owner, key, kept in offload.kept(layer)}
         for layer in outer:
-            told = layer._load_state_dict_post_hooks.values()
-            result = nn.modules.module._IncompatibleKeys([], [])
-            self.model.after_load[:0] = [partial(h, layer, result) for h in told if _is_own(h)]
             self._broadcast |= wrappers.broadcast_buffers(layer)
             if fsdp1.is_unit(layer):
                 self._units.update(layers)
@@ -160,7 +150,8 @@ class _ModuleWalk:
                     self._flattened.setdefault(owner, {})[attribute] = member
         self.model.modules[prefix] = module
         self.model.versions[prefix] = {"version": module._version}
-        if not hooked and _has_own_hooks(module, is_root=not prefix):
+        self.model.wrapped.update({module: wrapped} if outer else {})
+        if not hooked and _has_own_hooks(layers, is_root=not prefix):
             self.model.hooked[prefix], hooked = module, True
         slots = self._parameters(module, prefix) + self._buffers(module, prefix)
         for slot in slots:
@@ -209,7 +200,8 @@ class _ModuleWalk:
         return replace(own, tensor=kept, offloaded="memory")
 
 
-def _has_own_hooks(module: nn.Module, is_root: bool) -> bool:
+def _has_own_hooks(layers: list[nn.Module], is_root: bool) -> bool:
+    module = layers[-1]
     # torch calls a child's `state_dict`, but never its `load_state_dict`.
     methods = ["state_dict", "_save_to_state_dict", "_load_from_state_dict"]
     for name in [*methods, "load_state_dict"] if is_root else methods:
@@ -218,9 +210,6 @@ def _has_own_hooks(module: nn.Module, is_root: bool) -> bool:
             return True
         if name in vars(module):
             return True
-    hooks = (hook for table in HOOK_TABLES for hook in getattr(module, table).values())
-    return any(map(_is_own, hooks))
-
-
-def _is_own(hook: object) -> bool:
-    return not fsdp2.is_hook(hook) and fsdp2.home(hook) not in _HARMLESS
+    tables = (getattr(layer, table) for layer in layers for table in wrapper_hooks.HOOK_TABLES)
+    hooks = (hook for table in tables for hook in table.values())
+    return any(not fsdp2.is_hook(h) and fsdp2.home(h) not in _HARMLESS for h in hooks)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import random
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -59,8 +59,7 @@ class References:
             return f"<parameter {self._places[id(node)]}>"
         if self.is_address(node):
             return f"<id of parameter {self._places[node]}>"
-        is_by_factory = getattr(node, "default_factory", None)  # which may be a lambda
-        return _mapped(dict(node) if is_by_factory else node, self.written)
+        return _mapped(node, self.written)
 
     def resolved(self, node: object) -> Any:
         return self._meant.get(node, node) if type(node) is str else _mapped(node, self.resolved)
@@ -85,6 +84,8 @@ class Attribute:
     def value(self) -> Any:
         """As data. An attribute that the first step creates is None until then."""
         value = objects.attributes(self.owner).get(self.name)
+        if isinstance(value, defaultdict) and not isinstance(value.default_factory, type):
+            return dict(value)
         return _GENERATORS[type(value)][0](value) if type(value) in _GENERATORS else value
 
     def require_data(self) -> None:
@@ -100,7 +101,7 @@ class Attribute:
         old = objects.attributes(self.owner).get(self.name)
         if type(old) in _GENERATORS and not isinstance(value, type(old)):
             _GENERATORS[type(old)][1](old, value)
-        elif (new := objects.filled(old, value)) is not old or old is None:
+        elif (new := objects.filled(old, value)) is not old or not hasattr(self.owner, self.name):
             object.__setattr__(self.owner, self.name, new)
 
 

@@ -19,7 +19,8 @@ from reshard.naming.evidence import Evidence
 from reshard.naming.names import inside, is_within, join
 from reshard.training.layouts import wrappers
 from reshard.training.live.entries import Weights
-from reshard.training.live.models import HOOK_TABLES, Model, Slot
+from reshard.training.live.models import Model, Slot
+from reshard.training.live.wrapper_hooks import HOOK_TABLES
 from reshard.translation import records, transformers_rules
 from reshard.translation.edits import Shapes
 from reshard.translation.loading import Host

@@ -56,6 +56,11 @@ def at_work(cls: type, called: frozenset[str] | None = None, torchs: bool = Fals
     return _reached(cls, first, ("__init__", *_SAVING), torchs)
 
 
+def counted_in_groups(optimizer: object) -> set[str]:
+    """The keys that a step writes, which in a group are state. Only the rate is a setting too."""
+    return at_work(type(optimizer)).keys - {"lr"}
+
+
 def of_method(cls: type, name: str) -> Usage:
     """Of one method, and all that it calls."""
     return _reached(cls, frozenset([name]), ("step", *_SAVING), torchs=True)

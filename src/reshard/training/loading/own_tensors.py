@@ -14,6 +14,7 @@ from reshard.core.equality import same
 from reshard.naming.optimizers import settings
 from reshard.training.layouts import overlap
 from reshard.training.layouts.local import memory_key
+from reshard.training.live import usage
 from reshard.training.live.layout_notes import order_of
 
 
@@ -74,7 +75,9 @@ class OwnTensors:
             group.update(self.refilled(group, changed))
 
     @contextmanager
-    def keeping_tables(self, optimizers: Iterable[Optimizer]) -> Iterator[None]:
+    def keeping_tables(
+        self, optimizers: Iterable[Optimizer], keep_settings: bool
+    ) -> Iterator[None]:
         """Around `load_state_dict`, which replaces the `state` and groups that others hold too."""
         before = [
             (one, vars(one).get("state"), vars(one).get("param_groups")) for one in optimizers
@@ -85,6 +88,9 @@ class OwnTensors:
                 optimizer.state = _replace_items(state, dict(optimizer.state))
             if groups is not None and len(optimizer.param_groups) == len(groups):
                 for group, new in zip(groups, optimizer.param_groups):
+                    if keep_settings:
+                        kept = settings(group).keys() - usage.counted_in_groups(optimizer)
+                        new = new | {key: group[key] for key in kept}
                     if group is not new:
                         _replace_items(group, new | self.refilled(settings(group), settings(new)))
                 optimizer.param_groups = groups

@@ -25,7 +25,7 @@ from reshard.training.loading import (
     restore_weights,
 )
 from reshard.training.loading.plan import Plan, Stage
-from reshard.training.loading.restore_objects import Builder
+from reshard.training.loading.restore_objects import ObjectRestorer
 from reshard.training.loading.restore_optimizer import Restorer, by_position
 
 
@@ -123,14 +123,14 @@ class Planner:
     def _other(self, path: Path) -> None:
         plan, entries, found = self.plan, self.entries, self.placed.others[path]
         plan.findings.sources[dotted(path)] = found.label
+        objects = ObjectRestorer(plan, dotted(path), entries.declared, self.keep_settings)
         if path in entries.tensors:
             restore_values.tensor(plan, entries.tensors[path], found)
         elif path in entries.per_rank:
             marked = entries.per_rank[path], entries.marked.get(path)
-            restore_per_rank.restore(plan, *marked, dotted(path), found, self.index, self.team)
+            restore_per_rank.restore(objects, *marked, found, self.index, self.team)
         elif path in entries.stateful:
-            build = Builder(plan, dotted(path), entries.declared, self.keep_settings)
-            built = build(holder := entries.stateful[path], found, path)
-            plan.then(Stage.OBJECTS, lambda: restore_objects.hand_over(plan, holder, built))
+            built = objects.build(holder := entries.stateful[path], found, path)
+            plan.then(Stage.OBJECTS, lambda: objects.hand_over(holder, built))
         else:
             restore_values.value(plan, entries, path, found)

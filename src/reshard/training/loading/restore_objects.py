@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from reshard.core import tree
+from reshard.core.equality import same
 from reshard.core.errors import UnsupportedError
 from reshard.core.tree import Path, dotted
 from reshard.core.values import Opaque, fields
@@ -26,23 +27,20 @@ from reshard.training.loading.restore_values import Rebuilder
 
 
 @dataclass(frozen=True)
-class Builder:
-    """Builds from a stored node what `Holder.state_dict` gave, for `hand_over`."""
+class ObjectRestorer:
+    """`build` plans what `Holder.state_dict` gave, and `hand_over` delivers it once it is read."""
 
     plan: Plan
     entry: str
     declared: Declared | None = None
     keep_settings: bool = False
 
-    def __call__(
+    def build(
         self, holder: Holder, found: Found, path: Path = (), allocate: Allocator | None = None
     ) -> Any:
         if not holder.holds_trained:
-            # Asking a data loader for its state would start it.
-            is_loader = isinstance(holder.target, torch.utils.data.DataLoader)
-            like = None if is_loader else holder.own
-            return Rebuilder(self.plan, self.declared)(found.node, found.label, like, path)
-        stored, like = _as_state(lookup.read(found.node), holder), holder.current()
+            return Rebuilder(self.plan, self.declared)(found.node, found.label, _like(holder), path)
+        stored, like = _as_state(lookup.read(found.node), holder), _like(holder)
         if self.keep_settings and (replay := kept_schedules.replay(holder, stored)):
             return replay
         allocate = allocate or Allocator(self.plan, stored, found.label, holder.parameters)
@@ -53,7 +51,7 @@ class Builder:
                 pass
             elif inner and inner.node is not None:
                 inner = inner._replace(label=join(found.label, inner.label))
-                parts[at] = self(part.holder, inner, (*path, *at), allocate)
+                parts[at] = self.build(part.holder, inner, (*path, *at), allocate)
             elif not (inner and part.form is Form.ITSELF):  # else it was saved by itself
                 self._miss(path, dotted(at))
         stored = without_parts(stored, holder)
@@ -63,11 +61,8 @@ class Builder:
         own = None if is_stateful(holder.target) else self.entry
         rebuild = Rebuilder(self.plan, self.declared, own, allocate=allocate)
         built = rebuild(stored, found.label, like, path)
-        if isinstance(holder.target, tuple) and not all(map(_is_fixed, built.values())):
-            raise UnsupportedError(
-                f"{dotted(path)} is a named tuple, whose values cannot be replaced.",
-                "Use a dict or a dataclass.",
-            )
+        if isinstance(holder.target, tuple):
+            built = _of_named_tuple(built, like, dotted(path))
         if self.keep_settings and holder.steered and isinstance(built, dict):
             built = built | kept_schedules.settings(holder, built)
         for at, state in parts.items():
@@ -91,42 +86,42 @@ class Builder:
         missing = self.plan.findings.missing.setdefault(self.entry, [])
         missing.append(join(inside(dotted(path), self.entry), name))
 
+    def hand_over(self, holder: Holder, state: Any) -> None:
+        if isinstance(state, kept_schedules.Replay):
+            return state.run()
+        values, later = {}, []
+        for at, part in holder.parts.items():
+            found = lookup.by_key(state, at)
+            if found and found.node is not None and part.holder and not part.holder.is_entry:
+                if part.form is Form.OMITTED:  # the object's own load may reset it
+                    later.append((part.holder, found.node))
+                else:
+                    self.hand_over(part.holder, found.node)
+            if part.form is Form.OMITTED:
+                state = {key: value for key, value in state.items() if (key,) != at}
+        if holder.is_stepper and isinstance(state, dict) and omitted.KEY in state:
+            values = (state := dict(state)).pop(omitted.KEY)
+        self._load(holder, state)
+        for key, value in tree.as_dict(values).items():
+            if attribute := holder.attribute(str(key)):
+                value = holder.references.resolved(value)
+                attribute.put(self.plan.own.refilled(attribute.value, value))
+        for inner, node in later:
+            self.hand_over(inner, node)
 
-def hand_over(plan: Plan, holder: Holder, state: Any) -> None:
-    """Give an object and its parts what `Builder` built, once the tensors are in."""
-    if isinstance(state, kept_schedules.Replay):
-        return state.run()
-    values, later = {}, []
-    for at, part in holder.parts.items():
-        found = lookup.by_key(state, at)
-        if found and found.node is not None and part.holder and not part.holder.is_entry:
-            if part.form is Form.OMITTED:  # the object's own load may reset it
-                later.append((part.holder, found.node))
-            else:
-                hand_over(plan, part.holder, found.node)
-        if part.form is Form.OMITTED:
-            state = {key: value for key, value in state.items() if (key,) != at}
-    if holder.is_stepper and isinstance(state, dict) and omitted.KEY in state:
-        values = (state := dict(state)).pop(omitted.KEY)
-    _load(plan, holder, state)
-    for key, value in tree.as_dict(values).items():
-        if attribute := holder.attribute(str(key)):
-            attribute.put(plan.own.refilled(attribute.value, holder.references.resolved(value)))
-    for inner, node in later:
-        hand_over(plan, inner, node)
+    def _load(self, holder: Holder, state: object) -> None:
+        if holder.is_entry and holder.is_direct:
+            return holder.announce()
+        # A scheduler that holds its optimizer's `lr` tensor goes on holding it.
+        own, write = self.plan.own, holder.is_stepper and not holder.steered
+        with own.keeping_tables(holder.optimizers, self.keep_settings):
+            holder.load(own.refilled(_like(holder), state, write))
+        resume_without_drawing(holder.target)
 
 
-def _load(plan: Plan, holder: Holder, state: object) -> None:
-    if not holder.holds_trained:
-        is_loader = isinstance(holder.target, torch.utils.data.DataLoader)
-        holder.load(plan.own.refilled(None if is_loader else holder.own, state, write=False))
-    elif holder.is_entry and holder.is_direct:
-        holder.announce()
-    else:  # a scheduler that holds its optimizer's `lr` tensor goes on holding it
-        write = holder.is_stepper and not holder.steered
-        with plan.own.keeping_tables(holder.optimizers):
-            holder.load(plan.own.refilled(holder.current(), state, write))
-    resume_without_drawing(holder.target)
+def _like(holder: Holder) -> Any:
+    """Asking a data loader for its state would start it."""
+    return None if isinstance(holder.target, torch.utils.data.DataLoader) else holder.current()
 
 
 def _as_state(stored: object, holder: Holder) -> Any:
@@ -153,6 +148,14 @@ def _without(node: object, path: Path) -> Any:
     )
 
 
-def _is_fixed(value: object) -> bool:
-    """Whether a load leaves it the same object: a part, a tensor, or a container."""
-    return value is None or isinstance(value, torch.Tensor | dict | list)
+def _of_named_tuple(built: dict, like: dict, entry: str) -> dict:
+    """What can be filled in place. The rest has to be as it was saved."""
+    fixed = [key for key, value in built.items() if not isinstance(value, dict | list)]
+    if changed := [
+        k for k in fixed if built[k] is not like.get(k) and not same(built[k], like.get(k))
+    ]:
+        raise UnsupportedError(
+            f"{join(entry, changed[0])} lies in a named tuple, where it cannot be replaced.",
+            "Use a dict or a dataclass.",
+        )
+    return {key: value for key, value in built.items() if key not in fixed}

@@ -43,6 +43,7 @@ class Restorer:
     ) -> None:
         self._plan, self._live, self._named = plan, live, named
         self._entry, self._label, self._stored = entry, label, named.stored
+        self._objects = restore_objects.ObjectRestorer(plan, entry)
         self._kind = torch_steps.kind_of(live.stepper)
         self._samples: dict[int, dict[str, object]] = {}  # of the group in hand, by `ndim`
 
@@ -71,14 +72,15 @@ class Restorer:
         allocate = Allocator(self._plan, stored.extras, self._label, live.holder.parameters)
         rebuild = Rebuilder(self._plan, allocate=allocate)
         loose = rebuild(stored.loose, join(self._label, "state"), live.loose)
-        build = restore_objects.Builder(self._plan, self._entry)
         known_extras = live.holder.own.keys() | {omitted.KEY}
         beside = {
             k: v
             for k, v in stored.extras.items()
             if live.custom or k in known_extras or (k,) in live.holder.parts
         }
-        extras = build(live.holder, Found(self._label, beside), (self._entry,), allocate)
+        extras = self._objects.build(
+            live.holder, Found(self._label, beside), (self._entry,), allocate
+        )
         self._plan.then(Stage.OPTIMIZER, partial(self._finish, states, loose, settings, extras))
 
     def _require_order(self, around: Sequence[str]) -> None:
@@ -129,9 +131,7 @@ class Restorer:
         return [self._group(groups[n], found, n) for n, found in enumerate(sources)]
 
     def _counts(self, group: dict[str, Any], sources: list[int], number: int) -> dict[str, Any]:
-        """What a step writes into its group is state, and no setting. Only the rate may be both."""
-        layers = self._live.holder.layers
-        keys = {key for layer in layers for key in usage.at_work(type(layer)).keys} - {"lr"}
+        keys = {key for layer in self._live.holder.layers for key in usage.counted_in_groups(layer)}
         counts = [{k: v for k, v in one.items() if k in keys} for one in self._stored.groups]
         found = group_settings.settings_of(replace(self._stored, groups=counts), sources, number)
         return self._built(group, found, sources[0] if sources else number)
@@ -306,7 +306,7 @@ class Restorer:
         loose = own.refilled(live.loose, loose)
         if live.custom is None:
             self._set(states, loose and live.holder.references.resolved(loose), settings)
-            restore_objects.hand_over(self._plan, live.holder, extras)
+            self._objects.hand_over(live.holder, extras)
         else:
             self._hand_over(live.custom, states, loose, settings, extras)
 
@@ -330,7 +330,7 @@ class Restorer:
         state = {key: unboxed(dict(values)) for key, values in zip(ids, states.values()) if values}
         lacking = {key: value for key, value in custom.items() if (key,) not in live.holder.parts}
         saved = lacking | extras | {"state": state | loose, "param_groups": groups}
-        restore_objects.hand_over(self._plan, live.holder, saved)
+        self._objects.hand_over(live.holder, saved)
         for parameter, built in states.items():
             if isinstance(now := live.stepper.state.get(parameter.tensor), dict):
                 now |= _uncast(now, built, parameter.tensor.dtype)

@@ -12,21 +12,21 @@ from reshard.core.values import RankValues
 from reshard.naming.lookup import Found
 from reshard.training.live.holders import Holder
 from reshard.training.live.per_rank import RNG, PerRank
-from reshard.training.loading import restore_objects
-from reshard.training.loading.plan import Plan, Stage
+from reshard.training.loading.plan import Stage
+from reshard.training.loading.restore_objects import ObjectRestorer
 from reshard.training.loading.restore_values import Rebuilder
 from reshard.training.transport.teams import position_in
 
 
 def restore(
-    plan: Plan,
+    objects: ObjectRestorer,
     marked: PerRank,
     holder: Holder | None,
-    entry: str,
     found: Found,
     index: Index,
     team: Team,
 ) -> None:
+    plan, entry = objects.plan, objects.entry
     rank, size = (team.rank, team.size) if marked.group is None else position_in(marked.group)
     ranks = {len(node) for node in _rank_values(found.node)}
     saved = max(ranks) if ranks else index.world_size or 1
@@ -39,12 +39,12 @@ def restore(
         if holder is None:
             marked.value = state
         else:
-            restore_objects.hand_over(plan, holder, state)
+            objects.hand_over(holder, state)
 
     if saved == size and len(ranks) <= 1:
         stored = Found(found.label, _of_rank(found.node, rank))
         if holder is not None and holder.holds_trained:
-            own = restore_objects.Builder(plan, entry)(holder, stored)
+            own = objects.build(holder, stored)
         else:
             own = Rebuilder(plan)(stored.node, stored.label, like)
         plan.then(stage, lambda: put(own))

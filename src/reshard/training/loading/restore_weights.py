@@ -67,8 +67,8 @@ def restore(
         plan.checks.append(partial(_require_taken, plan, offers, entry))
     for model in weights.models:
         plan.checks.append(partial(_check_meta, plan, model, entry, missing))
-    for call in weights.after_load:
-        plan.then(Stage.MODEL, call)
+    if weights.holder:
+        plan.then(Stage.MODEL, weights.holder.announce)
 
 
 def _is_optional(model: Model, name: str, slot: Slot) -> bool:

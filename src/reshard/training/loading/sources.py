@@ -25,7 +25,7 @@ from reshard.offline.checkpoint import Checkpoint
 from reshard.offline.opening import Opened
 from reshard.storage.locating import is_path
 from reshard.training.layouts.local import Local
-from reshard.training.live import capture, census, entries
+from reshard.training.live import capture, census, entries, holders
 from reshard.training.live.capture import Captured, Shared
 from reshard.training.loading import adapter_folders, memory_copies
 from reshard.training.transport import devices
@@ -85,7 +85,7 @@ def open_source(
         found = adapter_folders.opened(source, adapters, options) if look else None
         return Given(found or checkpoint.opened(source, **options))
     state = tree.plain(source)
-    if not (isinstance(state, dict | list | tuple) or hasattr(state, "state_dict")):
+    if not (isinstance(state, dict | list | tuple) or holders.is_live(state)):
         raise UnsupportedError(
             f"A source is a path, a URL, an opened checkpoint or a dict, not {source!r:.80}."
         )

@@ -1,0 +1,313 @@
+"""Modules, optimizers and schedulers are filled in place, wherever the program holds them."""
+
+import dataclasses
+import itertools
+from typing import NamedTuple
+
+import pytest
+import schedulers
+import torch
+import wrapped
+from torch import nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.optim import Adam, lr_scheduler
+from wrapped import assert_resumes, assert_same_weights, mlp, torch_save, train
+
+import reshard
+
+EVERY = wrapped.COMPLETE + wrapped.INCOMPLETE
+
+
+def _with(kind, seed, sharded=False, order=1):
+    model = mlp(seed, sharded)
+    return {"model": model, "optimizer": kind(list(model.parameters())[::order])}
+
+
+def _trained(kind, **options):
+    train(*(state := _with(kind, 0, **options)).values(), range(4))
+    return state
+
+
+@pytest.mark.parametrize("kind", EVERY)
+def test_an_optimizer_resumes_however_it_is_wrapped(tmp_path, kind):
+    assert_resumes(tmp_path, lambda seed: _with(kind, seed))
+
+
+@pytest.mark.parametrize("kind", wrapped.COMPLETE)
+def test_it_resumes_from_torch_save(tmp_path, kind):
+    assert_resumes(tmp_path, lambda seed: _with(kind, seed), save=torch_save)
+
+
+@pytest.mark.parametrize(
+    ("kind", "lost"),
+    [(wrapped.TwoStep, "inner"), (wrapped.Silent, "inner"), (wrapped.Forgetful, "calls")],
+)
+def test_a_file_that_lacks_some_of_the_state_is_refused(tmp_path, kind, lost):
+    torch_save(tmp_path / "a.pt", _trained(kind))
+    with pytest.raises(reshard.MismatchError, match=lost):
+        reshard.load(tmp_path / "a.pt", target := _with(kind, 1))
+    assert_same_weights(target["model"], mlp(1))
+    assert f"optimizer.{lost}" in reshard.load(tmp_path / "a.pt", target, strict=False).missing
+
+
+@pytest.mark.parametrize("kind", EVERY)
+def test_it_resumes_inside_a_per_rank(tmp_path, kind):
+    def build(seed):
+        return (state := _with(kind, seed)) | {"optimizer": reshard.PerRank(state["optimizer"])}
+
+    assert_resumes(tmp_path, build, lambda s, steps: train(s["model"], s["optimizer"].value, steps))
+
+
+def _under_fsdp2(folder):
+    for kind in EVERY:
+        assert_resumes(folder / kind.__name__, lambda seed, kind=kind: _with(kind, seed, True))
+
+
+def test_it_resumes_under_fsdp2(ranks, tmp_path):
+    ranks(2).run(_under_fsdp2, tmp_path)
+
+
+def _step_from(folder, kind):
+    reshard.load(folder, state := _with(kind, 1, sharded=True))
+    train(*state.values(), range(4, 8))
+    return wrapped.weights(state["model"])
+
+
+@pytest.mark.parametrize("kind", [wrapped.TwoStep, wrapped.Lookahead])
+def test_a_save_of_one_process_is_sharded(ranks, tmp_path, kind):
+    reshard.save(tmp_path, state := _trained(kind))
+    train(*state.values(), range(4, 8))
+    found = ranks(2).run(_step_from, tmp_path, kind)[0]
+    torch.testing.assert_close(found, wrapped.weights(state["model"]))
+
+
+def _around_zero(folder):
+    def build(kind, seed):
+        state = _with(kind, seed)
+        parameters = state["model"].parameters()
+        state["optimizer"].inner = ZeroRedundancyOptimizer(parameters, Adam, lr=0.1)
+        return state
+
+    for kind in (wrapped.Counted, wrapped.Silent):
+        assert_resumes(folder / kind.__name__, lambda seed, kind=kind: build(kind, seed))
+    with pytest.raises(reshard.UnsupportedError, match="Copying changes the state dict"):
+        reshard.save(folder / "copied", build(wrapped.Copying, 0))
+
+
+def test_a_wrapper_around_zero(ranks, tmp_path):
+    ranks(2).run(_around_zero, tmp_path)
+
+
+@pytest.mark.parametrize("kind", [wrapped.TwoStep, wrapped.Both, wrapped.Counted])
+def test_inner_state_goes_by_name(tmp_path, kind):
+    reshard.save(tmp_path, saved := _trained(kind))
+    reshard.load(tmp_path, target := _with(kind, 1, order=-1))
+    for state in (saved, target):
+        train(*state.values(), range(4, 8))
+    assert_same_weights(target["model"], saved["model"])
+
+
+@pytest.mark.parametrize("kind", [wrapped.ByPosition, wrapped.Lookahead, wrapped.Forgetful])
+def test_state_by_position_is_tied_to_the_order(tmp_path, kind):
+    reshard.save(tmp_path, _trained(kind))
+    with pytest.raises(reshard.MismatchError, match="by position"):
+        reshard.load(tmp_path, _with(kind, 1, order=-1))
+
+
+@pytest.mark.parametrize("kind", [wrapped.Both, wrapped.Lookahead])
+def test_the_outer_groups_go_on_steering_the_inner_optimizer(tmp_path, kind):
+    reshard.save(tmp_path, _trained(kind))
+    reshard.load(tmp_path, target := _with(kind, 1))
+    assert target["optimizer"].param_groups[0] is target["optimizer"].inner.param_groups[0]
+
+
+def test_a_list_of_wrapped_optimizers(tmp_path):
+    def build(seed):
+        kinds = zip((wrapped.TwoStep, wrapped.ByPosition), (model := mlp(seed))[::2])
+        return {"model": model, "optimizers": [kind(one.parameters()) for kind, one in kinds]}
+
+    def advance(state, steps):
+        first, second = state["optimizers"]
+        train(state["model"], first, steps, lambda _: second.step())
+
+    assert_resumes(tmp_path, build, advance)
+
+
+class Scheduling(torch.optim.SGD):
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.rates = itertools.cycle([0.1, 0.2])
+
+    def step(self):
+        self.param_groups[0]["lr"] = next(self.rates)
+        super().step()
+
+
+def test_state_that_cannot_be_reached_is_refused_at_the_save(tmp_path):
+    with pytest.raises(reshard.UnsupportedError, match=r"Scheduling\.rates"):
+        reshard.save(tmp_path, _trained(Scheduling))
+    state = _trained(Adam)
+    state["optimizer"].state[state["model"][0].bias]["own"] = Adam([state["model"][0].bias])
+    with pytest.raises(reshard.UnsupportedError, match=r"0\.bias\.own holds"):
+        reshard.save(tmp_path, state)
+
+
+def _accelerated(*objects):
+    from accelerate import Accelerator
+
+    return Accelerator(cpu=True).prepare(*objects)
+
+
+def _in_fabric(model, optimizer, scheduler):
+    from lightning.fabric import Fabric
+
+    return *Fabric(accelerator="cpu", devices=1).setup(model, optimizer), scheduler
+
+
+def _scheduled(seed, kind="SequentialLR", wrap=lambda *objects: objects, optimizer=Adam):
+    model, optimizer = _with(optimizer, seed).values()
+    objects = wrap(model, optimizer, schedulers.KINDS[kind](optimizer))
+    return dict(zip(("model", "optimizer", "scheduler"), objects))
+
+
+def _advance(state, steps):
+    train(
+        state["model"], state["optimizer"], steps, lambda n: schedulers.step(state["scheduler"], n)
+    )
+
+
+@pytest.mark.parametrize("wrap", [_accelerated, _in_fabric])
+def test_a_trainers_wrappers_leave_no_trace(tmp_path, wrap):
+    state = assert_resumes(tmp_path, lambda seed: _scheduled(seed, wrap=wrap), _advance)
+    _advance(bare := _scheduled(0), range(12))
+    assert not reshard.diff(state, bare).changed
+    stored = reshard.state_dict(state)["optimizer"]
+    assert list(stored["state"]) == list(bare["model"].state_dict()) and len(stored) == 2
+
+
+@pytest.mark.parametrize("wrap", [_accelerated, _in_fabric])
+def test_moments_take_the_dtype_of_a_wrapped_optimizers_parameters(tmp_path, wrap):
+    (saved := _scheduled(0))["model"].bfloat16()
+    _advance(saved, range(2))
+    reshard.load(saved, target := _scheduled(1, wrap=wrap))
+    assert {one["exp_avg"].dtype for one in target["optimizer"].state.values()} == {torch.float32}
+
+
+def test_regrouping_is_refused_under_a_wrapped_scheduler():
+    def build(order):
+        model = mlp(0)
+        groups = [{"params": layer.parameters()} for layer in model[::2]]
+        optimizer = Adam(groups[::order])
+        return dict(enumerate(_accelerated(model, optimizer, lr_scheduler.StepLR(optimizer, 1))))
+
+    with pytest.raises(reshard.MismatchError, match="position of a group"):
+        reshard.load(build(1), build(-1))
+
+
+@pytest.mark.parametrize("save", [reshard.save, torch_save])
+@pytest.mark.parametrize("kind", ["sequential in chained", "one in another's state", "three deep"])
+def test_nested_schedulers_steer_the_live_optimizer(tmp_path, kind, save):
+    assert_resumes(tmp_path, lambda seed: _scheduled(seed, kind), _advance, save)
+
+
+@dataclasses.dataclass
+class Run:
+    model: nn.Module
+    optimizers: list
+    scheduler: object
+    step: int = 0
+
+
+class Trainer(Run):
+    def state_dict(self):
+        inner = {"net": self.model, "optimizer": self.optimizers[0]}
+        found = {key: one.state_dict() for key, one in inner.items()}
+        return {"parts": found, "scheduler": self.scheduler, "step": self.step}
+
+    def load_state_dict(self, saved):
+        self.model.load_state_dict(saved["parts"]["net"])
+        self.optimizers[0].load_state_dict(saved["parts"]["optimizer"])
+        self.scheduler, self.step = saved["scheduler"], saved["step"]
+
+
+def _held_in(folder, kind, sharded):
+    def build(seed):
+        model, optimizer = _with(Adam, seed, sharded).values()
+        return kind(model, [optimizer], lr_scheduler.ExponentialLR(optimizer, 0.5))
+
+    def advance(run, steps):
+        train(run.model, run.optimizers[0], steps, lambda _: run.scheduler.step())
+        run.step += len(steps)
+
+    advance(saved := build(0), range(3))
+    reshard.save(folder, {"run": saved})
+    before = dict(vars(target := build(1)))
+    reshard.load(folder, {"run": target})
+    assert target.step == 3 and all(getattr(target, k) is before[k] for k in before if k != "step")
+    assert sharded or not reshard.diff(folder, {"run": target}).changed
+    for run in (saved, target):
+        advance(run, range(3, 6))
+    assert_same_weights(target.model, saved.model)
+
+
+@pytest.mark.parametrize("kind", [Run, Trainer])
+def test_parts_of_another_object(ranks, tmp_path, kind):
+    _held_in(tmp_path / "whole", kind, False)
+    ranks(2).run(_held_in, tmp_path / "sharded", kind, True)
+
+
+class Pair(NamedTuple):
+    model: nn.Module
+    step: int
+
+
+def test_a_named_tuple_is_filled_as_far_as_it_can_be():
+    reshard.load({"pair": Pair(mlp(0), 5)}, {"pair": (target := Pair(mlp(1), 5))})
+    assert_same_weights(target.model, mlp(0))
+    with pytest.raises(reshard.UnsupportedError, match=r"pair\.step"):
+        reshard.load({"pair": Pair(mlp(0), 5)}, {"pair": Pair(mlp(1), 0)})
+
+
+class Average:
+    def __init__(self, module):
+        self.module, self.loads = module, 0
+
+    def state_dict(self):
+        return self.module.state_dict()
+
+    def load_state_dict(self, saved):
+        self.module.load_state_dict(saved)
+        self.loads += 1
+
+
+def test_an_object_that_stands_for_a_module_is_one():
+    compiled = torch.compile(mlp(1), backend="eager")
+    reshard.load({"ema": mlp(0)}, {"ema": (target := Average(compiled))})
+    assert_same_weights(compiled, mlp(0))
+    assert target.loads == 1
+
+
+def _doubling(module, state, prefix, *_):
+    state[f"{prefix}_orig_mod.0.bias"] = state[f"{prefix}_orig_mod.0.bias"] * 2
+
+
+def _stripping(module, state, prefix, *_):
+    for name in [name for name in state if name.startswith(prefix)]:
+        state[name.replace("_orig_mod.", "")] = state.pop(name)
+
+
+def _prefixing(module, state, prefix, *_):
+    for name in [name for name in state if name.startswith(prefix)]:
+        state[name.replace(prefix, f"{prefix}_orig_mod.", 1)] = state.pop(name)
+
+
+@pytest.mark.parametrize("outer", [lambda one: one, nn.Sequential])
+def test_hooks_on_a_wrapper_run(outer):
+    compiled, told = torch.compile(mlp(1), backend="eager"), []
+    compiled.register_state_dict_post_hook(_stripping)
+    compiled.register_load_state_dict_pre_hook(_prefixing)
+    compiled.register_load_state_dict_pre_hook(_doubling)
+    compiled.register_load_state_dict_post_hook(lambda module, _: told.append(module))
+    reshard.load(outer(source := mlp(0)), outer(compiled))
+    assert told == [compiled] and torch.equal(compiled._orig_mod[0].bias, source[0].bias * 2)
+    assert list(reshard.state_dict(outer(compiled))) == list(outer(source).state_dict())
