@@ -8,7 +8,7 @@ PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q
 # A file stays in one worker, whose ranks keep what torch has worked out about the file's layouts.
 PARALLEL := --numprocesses=logical --maxprocesses=4 --dist=loadfile
 
-.PHONY: demo test quick lint fuzz kills compat benchmark
+.PHONY: demo test quick lint fuzz kills compat sweep benchmark
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -34,6 +34,9 @@ kills: $(VENV)/.dev
 compat:
 	$(PYTHON) tests/compat.py
 
+sweep: $(VENV)/.sweep
+	$(BIN)/python tests/sweep.py
+
 benchmark: $(VENV)/.benchmark
 	$(BIN)/python benchmarks/run.py
 
@@ -43,6 +46,6 @@ $(VENV)/.torch:
 	$(BIN)/pip install --quiet torch==$(TORCH)
 	touch $@
 
-$(VENV)/.demo $(VENV)/.dev $(VENV)/.benchmark: $(VENV)/.%: $(VENV)/.torch pyproject.toml
+$(VENV)/.demo $(VENV)/.dev $(VENV)/.sweep $(VENV)/.benchmark: $(VENV)/.%: $(VENV)/.torch pyproject.toml
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@

@@ -69,6 +69,8 @@ def make_optimizer(name, model):
     cls = classes()[name]
     takes = inspect.signature(cls).parameters
     options = {key: value for key, value in ARGUMENTS.items() if key in takes}
+    if "foreach" in takes and hasattr(next(model.parameters()), "placements"):
+        options["foreach"] = False  # DTensor lacks some of those kernels
     matrices, vectors = ([p for p in model.parameters() if p.ndim == n] for n in (2, 1))
     first = next(iter(takes))
     if first == "optimizer":
@@ -189,24 +191,43 @@ def resumed(name, holder, writer, folder, expected):
     return EXACT if all(map(torch.equal, weights(state), expected)) else "WRONG", ""
 
 
-def outcomes(name, holder, folder):
-    """For each writer: a verdict, which is in capitals if it is a fault, and its cause."""
+def unbroken(name, holder):
     warnings.simplefilter("ignore")
-    writers, found = ("reshard.save", "torch.save"), {}
+    state, bare = build(name, holder, 0)
+    for number in range(STOPS[-1]):
+        step(state, bare, number)
+    assert all(one.isfinite().all() for one in weights(state)), "it diverges"
+    return weights(state)
+
+
+def attempt(function_name, *args):
     try:
-        state, bare = build(name, holder, 0)
-        for number in range(STOPS[-1]):
-            step(state, bare, number)
-        expected = weights(state)
-        assert all(one.isfinite().all() for one in expected), "it diverges"
+        return globals()[function_name](*args)
     except Exception as error:
-        return dict.fromkeys(writers, (IDLE, repr(error)))
-    for writer in writers:
-        try:
-            found[writer] = resumed(name, holder, writer, folder, expected)
-        except Exception as error:
-            found[writer] = "RAISES", repr(error)
-    return found
+        return repr(error)
+
+
+def on_ranks(world, function, *args):
+    """The first rank's result, or text that says what went wrong on any."""
+    try:
+        results = world.run(attempt, function.__name__, *args)
+    except EOFError:
+        return "a process died"
+    return next((one for one in results if isinstance(one, str)), results[0])
+
+
+def outcomes(world, name, holder, folder):
+    """For each writer: a verdict, which is in capitals if it is a fault, and its cause."""
+    expected = on_ranks(world, unbroken, name, holder)
+    for writer in ("reshard.save", "torch.save"):
+        if isinstance(expected, str):
+            yield writer, IDLE, expected
+        elif isinstance(
+            found := on_ranks(world, resumed, name, holder, writer, folder, expected), str
+        ):
+            yield writer, "RAISES", found
+        else:
+            yield writer, *found
 
 
 def main(arguments):
@@ -216,9 +237,8 @@ def main(arguments):
         for holder in holders:
             world = ranks.World(2 if holder == "fsdp2" else 1)
             for name in (n for n in (*classes(), *schedulers.KINDS) if n in chosen or not chosen):
-                found = world.run(outcomes, name, holder, Path(folder))[0]
                 what = "schedulers" if name in schedulers.KINDS else "optimizers"
-                for writer, (verdict, cause) in found.items():
+                for writer, verdict, cause in outcomes(world, name, holder, Path(folder)):
                     counts[what, holder, writer].append(verdict)
                     if verdict != EXACT:
                         print(f"{name}, {holder}, {writer}: {verdict}. {cause!r:.200}", flush=True)

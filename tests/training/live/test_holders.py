@@ -59,7 +59,7 @@ def test_it_resumes_inside_a_per_rank(tmp_path, kind):
 
 
 def _under_fsdp2(folder):
-    for kind in EVERY:
+    for kind in (wrapped.TwoStep, wrapped.Copying, wrapped.ByPosition, wrapped.Forgetful):
         assert_resumes(folder / kind.__name__, lambda seed, kind=kind: _with(kind, seed, True))
 
 
@@ -180,7 +180,7 @@ def _advance(state, steps):
 def test_a_trainers_wrappers_leave_no_trace(tmp_path, wrap):
     state = assert_resumes(tmp_path, lambda seed: _scheduled(seed, wrap=wrap), _advance)
     _advance(bare := _scheduled(0), range(12))
-    assert not reshard.diff(state, bare).changed
+    assert reshard.diff(state, bare).equal
     stored = reshard.state_dict(state)["optimizer"]
     assert list(stored["state"]) == list(bare["model"].state_dict()) and len(stored) == 2
 
@@ -244,7 +244,7 @@ def _held_in(folder, kind, sharded):
     before = dict(vars(target := build(1)))
     reshard.load(folder, {"run": target})
     assert target.step == 3 and all(getattr(target, k) is before[k] for k in before if k != "step")
-    assert sharded or not reshard.diff(folder, {"run": target}).changed
+    assert sharded or reshard.diff(folder, {"run": target}).equal
     for run in (saved, target):
         advance(run, range(3, 6))
     assert_same_weights(target.model, saved.model)

@@ -27,10 +27,10 @@ from reshard.training.layouts.local import Local
 from reshard.training.layouts.tensors import is_distributed, local_of, tie_key
 from reshard.training.live import census, layout_notes, objects, roles, transformers_models
 from reshard.training.live.entries import Entries, Weights
-from reshard.training.live.holders import Holder
+from reshard.training.live.holders import Holder, Scope
 from reshard.training.live.live_optimizers import LiveOptimizer, Parameter
 from reshard.training.live.models import Slot
-from reshard.training.live.per_rank import PerRank
+from reshard.training.live.per_rank import PerRank, is_stateful
 from reshard.training.live.roles import Roles
 from reshard.training.transport.teams import position_in
 
@@ -193,6 +193,8 @@ class _Capture:
         if marked.group is not None:
             rank, size = position_in(marked.group)
         holder = self._entries.marked.get(path)
+        if holder is None and is_stateful(marked.value):  # it lies inside another's state dict
+            holder = Holder(marked.value, Scope())
         value = marked.value if holder is None else holder.state_dict()
         if any(is_distributed(leaf) for _, leaf in tree.leaves(value)):
             raise UnsupportedError(
