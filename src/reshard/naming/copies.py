@@ -114,12 +114,11 @@ class Chooser:
             return self._chosen(node, dotted(path))
         if isinstance(node, RankValues):
             return self._of_files(node, dotted(path), role)
-        is_optimizer, chosen = optimizers.is_optimizer(node), {}
+        role, chosen = STATE if optimizers.is_optimizer(node) else role, {}
         for key, child in tree.branches(node):
-            if isinstance(child, Copies) or tree.is_container(child):
-                inner = STATE if is_optimizer and not str(key).startswith("param_groups") else role
-                if (one := self.settled(child, (*path, key), inner)) is not child:
-                    chosen[key] = one
+            may_differ = isinstance(child, Copies) or tree.is_container(child)
+            if may_differ and (one := self.settled(child, (*path, key), role)) is not child:
+                chosen[key] = one
         pairs = ((key, chosen.get(key, child)) for key, child in tree.children(node))
         return tree.rebuilt(node, pairs) if chosen else node
 
@@ -146,7 +145,7 @@ class Chooser:
         if is_buffer(name, self._reader.model) if buffer is None else buffer:
             return stored if own else self._chosen(self._by_position(stored, BUFFER), name)
         if not self._reader.first:
-            raise self._refusal(name)
+            raise refusal(name, self._where)
         return stored[0]
 
     def one(self, stored: Node, name: str) -> Node:
@@ -164,7 +163,7 @@ class Chooser:
             return stored
         tensor, name, copies = own
         if stored is not tensor or not isinstance(shared := self._shared(copies, name), LazyTensor):
-            raise self._refusal(name)
+            raise refusal(name, self._where)
         return shared
 
     def told_apart(self, stored: LazyTensor, label: str) -> str:
@@ -186,11 +185,11 @@ class Chooser:
         root = tree.fetched(root) if self.undecided else None
         for path in optimizers.find(root):
             if name := _first_per_rank(tree.get(root, path), path):
-                raise self._refusal(name)
+                raise refusal(name, self._where)
 
     def require_all(self) -> None:
         if self.undecided:
-            raise self._refusal(listing(self.undecided))
+            raise refusal(listing(self.undecided), self._where)
 
     def _chosen(self, copies: Copies, name: str) -> Node:
         rank, size, first = self._reader.rank, self._reader.size, self._reader.first
@@ -228,14 +227,15 @@ class Chooser:
 
         return tree.map_leaves(value, labelled)
 
-    def _refusal(self, name: str) -> MismatchError:
-        return MismatchError(
-            f"each rank saved a different {name}, so no one of them is the value.",
-            "Optimizer state returns to its ranks in the layout that saved it. Declare slices with "
-            "shards= or split_dims=, load other state into a reshard.PerRank, or pass "
-            'replicas="first" (--replicas first) to take the lowest rank\'s.',
-            self._where,
-        )
+
+def refusal(name: str, where: str) -> MismatchError:
+    return MismatchError(
+        f"each rank saved a different {name}, so no one of them is the value.",
+        "Optimizer state returns to its ranks in the layout that saved it. Declare slices with "
+        "shards= or split_dims=, show buffers with model=, or load other state into a "
+        'reshard.PerRank. replicas="first" (--replicas first) takes the lowest rank\'s.',
+        where,
+    )
 
 
 def _volume(boxes: Iterable[Box]) -> int:

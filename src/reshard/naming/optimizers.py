@@ -143,7 +143,7 @@ def read(node: dict, where: str) -> StoredOptimizer:
         if isinstance(groups, RankValues) or isinstance(node.get("state"), RankValues):
             raise MismatchError(
                 "each rank saved a different optimizer, and nothing says how they fit together.",
-                "Load the model alone, or save again with reshard.save.",
+                'Load the model alone, or pass replicas="first" to take the lowest rank\'s.',
                 where,
             )
         groups = [dict(group) for _, group in tree.children(groups)]

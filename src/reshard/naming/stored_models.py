@@ -21,15 +21,11 @@ from reshard.core.lazy import LazyTensor
 from reshard.core.tree import Path
 from reshard.core.values import Deferred, Opaque, RankValues
 from reshard.naming import lookup, names, optimizers
-from reshard.naming.copies import Copies
+from reshard.naming.copies import Copies, refusal
 from reshard.naming.lookup import Found
 
 # Keys under which people keep weights.
 _MODEL_KEYS = frozenset({"model", "state_dict", "model_state_dict", "params", "weights"})
-_ONE_RANKS = (
-    'Pass split_dims= if it is sliced, model= if it is a buffer, or to convert replicas="first" '
-    "(--replicas first) for the lowest rank's"
-)
 
 
 class SeveralModels(MismatchError):
@@ -292,19 +288,19 @@ def checked_weights(
     """
     found = {k: v if _is_extra_state(k) else tree.fetched(v) for k, v in members.items()}
     for name, value in found.items():
-        if isinstance(value, RankValues):
-            fault, remedy = "differs between the ranks' files", _ONE_RANKS
-        elif not records and (record := _record_in(value)):
-            fault = f"is a {record.name}, and not a plain tensor"
-            remedy = "Take the record from the tree as stored"
-        else:
+        record = None if records else _record_in(value)
+        if _is_extra_state(name) or not (record or isinstance(value, RankValues)):
             continue
-        if not _is_extra_state(name) and any(isinstance(v, LazyTensor) for _, v in contents(value)):
-            raise UnsupportedError(
-                f"the weight {name} {fault}.",
-                f"{remedy}, or on the command line leave it out (--drop).",
-                where,
-            )
+        if not any(isinstance(v, LazyTensor) for _, v in contents(value)):
+            continue
+        if isinstance(value, RankValues) or record is None:
+            raise refusal(name, where)
+        raise UnsupportedError(
+            f"the weight {name} is a {record.name}, and not a plain tensor.",
+            "Take the record from the tree as stored, or on the command line leave it out "
+            "(--drop).",
+            where,
+        )
     return found
 
 

@@ -17,7 +17,7 @@ from reshard.training.loading import sources
 from reshard.training.loading.plan import Plan
 from reshard.training.loading.report import judge
 from reshard.training.transport import exchange, transfer
-from reshard.training.transport.teams import Group, agree, attempt, team_for
+from reshard.training.transport.teams import Group, agree, team_for
 
 
 def state_dict(
@@ -34,18 +34,15 @@ def state_dict(
 
     With `rank0_only`, the other ranks get None and need no memory for it.
     """
-    team, first = team_for(group, collective), takes_first(replicas)
-    opened, agreed = agree(
-        team,
-        lambda: sources.Given(
-            captured=capture.capture(entries.describe(state, model, shards), team)
-        ),
-        sources.Given.summary,
-        sources.compare,
-    )
-    source = sources.resolve(
-        opened, agreed, lambda: None, (), team, Reader(first=first, is_live=True)
-    )
+    team = team_for(group, collective)
+
+    def describe() -> sources.Given:
+        takes_first(replicas)
+        return sources.Given(captured=capture.capture(entries.describe(state, model, shards), team))
+
+    opened, agreed = agree(team, describe, sources.Given.summary, sources.compare)
+    reader = Reader(first=replicas == "first", is_live=True)
+    source = sources.resolve(opened, agreed, lambda: None, (), team, reader)
     plan = Plan("the state", {})
     made: dict[int, torch.Tensor] = {}
 
@@ -58,6 +55,8 @@ def state_dict(
 
     def allocate() -> Any:
         source.copies.require_all()
+        for text in source.copies.warnings(one for _, one in tree.tensors(source.index.tree)):
+            warnings.warn(text, stacklevel=1)
         if rank0_only and team.rank:
             return None
         # Step counts that FSDP1 shares come apart, or a plain optimizer would add to one twice.
@@ -68,7 +67,5 @@ def state_dict(
     result, _ = agree(
         team, allocate, lambda _: plan.findings, lambda all_: judge(all_, plan.where, True, ())
     )
-    if found := source.copies.warnings(tensor for _, tensor in tree.tensors(source.index.tree)):
-        attempt(team, lambda: warnings.warn(found[0], stacklevel=1))
     exchange.run(team, transfer.batches(plan.wants), source.offered)
     return result

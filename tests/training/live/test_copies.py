@@ -372,11 +372,52 @@ def test_state_that_several_ranks_change(ranks, tmp_path, size):
             assert _held(target) == lowest
 
 
+def _large_and_sharded(path):
+    rank, mesh = dist.get_rank(), init_device_mesh("cpu", (2, 1), mesh_dim_names=("copy", "shard"))
+
+    def job(wrap):
+        model = wrap(_filled(1, 200))
+        return {"model": model, "optimizer": torch.optim.SGD(model.parameters(), momentum=0.5)}
+
+    def momentum(state):
+        found = state["optimizer"].state[state["model"].weight]["momentum_buffer"]
+        return found.to_local() if isinstance(found, DTensor) else found
+
+    for name, wrap in {"plain": lambda m: m, "hsdp": lambda m: fully_shard(m, mesh=mesh)}.items():
+        state = job(wrap)
+        weight = state["model"].weight
+        state["optimizer"].state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+        reshard.save(path / name, state)
+        reshard.load(path / name, state)
+        momentum(state).data[150, 7] = rank
+        reshard.save(path / name, state)
+        reshard.load(path / name, target := job(wrap))
+        assert torch.equal(momentum(target), momentum(state))
+
+
+def test_one_changed_element_shows_the_owner_and_hsdp_keeps_its_replicas(ranks, tmp_path):
+    ranks(2).run(_large_and_sharded, tmp_path)
+    momentum = reshard.open(tmp_path / "plain").optimizer["state"]["weight"]["momentum_buffer"]
+    assert momentum.torch().nonzero().tolist() == [[150, 7]]
+
+
+def test_settings_that_differ_between_per_rank_files(tmp_path):
+    (folder := tmp_path / "files").mkdir()
+    model = _filled(1)
+    for rank in range(2):
+        saved = torch.optim.SGD(model.parameters(), rank + 1.0).state_dict()
+        torch.save({"model": model.state_dict(), "optimizer": saved}, folder / f"rank{rank}.pt")
+    with pytest.raises(reshard.MismatchError, match=_DIFFERENT):
+        reshard.convert(folder, tmp_path / "a.pt")
+    reshard.convert(folder, tmp_path / "a.pt", replicas="first")
+    assert torch.load(tmp_path / "a.pt")["optimizer"]["param_groups"][0]["lr"] == 1
+
+
 # Anything else
 
 
-def _filled(value):
-    model = nn.Linear(2, 2, bias=False)
+def _filled(value, size=2):
+    model = nn.Linear(size, size, bias=False)
     nn.init.constant_(model.weight, value)
     return model
 
@@ -406,7 +447,7 @@ def _parameters(path):
 def test_parameters_that_differ_are_refused_in_every_verb(ranks, tmp_path):
     ranks(2).run(_parameters, tmp_path)
     for verb in (reshard.convert, lambda path, _: reshard.open(path).model):
-        with pytest.raises(reshard.ReshardError, match="weight differs"):
+        with pytest.raises(reshard.MismatchError, match=_DIFFERENT):
             verb(tmp_path, tmp_path / "saved/a.safetensors")
     reshard.convert(tmp_path, out := tmp_path / "saved/a.safetensors", replicas="first")
     assert _plain(reshard.open(out).model) == {"weight": [[0, 0], [0, 0]]}

@@ -25,6 +25,8 @@ from reshard.training.live.models import Slot
 #: For each key of a parameter's state, a checksum of what a load left there.
 Loaded = dict[Hashable, int]
 
+# A larger tensor is first summed where it lies, which spares a copy from its device.
+_FEW_BYTES = 64 << 10
 # By the id of each parameter, since torch cannot swap a tensor that has a weak reference.
 _loaded: WeakKeyDictionary[Optimizer, dict[int, Loaded]] = WeakKeyDictionary()
 
@@ -129,7 +131,8 @@ def _checksum(value: object) -> int:
     for _, leaf in tree.leaves(value):
         leaf = leaf.torch() if isinstance(leaf, LazyTensor) else leaf
         if isinstance(leaf, torch.Tensor) and torch_bridge.is_plain(leaf) and not leaf.is_meta:
-            crc = crc32(fingerprints.sums(leaf.detach()).cpu().numpy().tobytes(), crc)
+            few = fingerprints.sums(leaf.detach()) if leaf.nbytes > _FEW_BYTES else leaf.detach()
+            crc = crc32(torch_bridge.to_numpy(few.cpu().resolve_conj()).tobytes(), crc)
         else:
             crc = crc32(repr(leaf).encode(errors="replace"), crc)
     return crc
