@@ -12,18 +12,16 @@ from __future__ import annotations
 
 import argparse
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from processes import measure
+from processes import RESHARD, alternate, measure, rows_of, table
 
 RANKS, WIDTH = 2, 2048
 # 28 layers of 2048 x 2048 in fp32, with two moments each: 1.41 GB.
 LAYERS = 28
-RESHARD = [sys.executable, "-m", "reshard"]
 STOCK_CONVERT = """
 import sys
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
@@ -47,8 +45,6 @@ with open(sys.argv[2], "wb") as out:
     os.fsync(out.fileno())
 """
 
-Samples = list[tuple[float, ...]]
-
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
@@ -61,9 +57,7 @@ def main() -> None:
         options.scratch.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=options.scratch) as folder:
         rows = run(Path(folder), options.repeats, options.layers, options.times)
-    print("| task | tool | median s | range | CPU s | peak MB | times as fast as torch |")
-    print("|---|---|--:|--:|--:|--:|--:|")
-    print("\n".join(f"| {' | '.join(row)} |" for row in rows))
+    print(table(rows))
 
 
 def run(scratch: Path, repeats: int, layers: int, times: int) -> list[list[str]]:
@@ -75,39 +69,17 @@ def run(scratch: Path, repeats: int, layers: int, times: int) -> list[list[str]]
         "copy and fsync": [sys.executable, "-S", "-c", COPY, source, out],
         "reshard": convert,
     }
-    rows = _rows(f"convert {size}", _alternate(converters, out, repeats))
+    rows = rows_of(f"convert {size}", alternate(converters, out, repeats))
     subprocess.run([*RESHARD, "diff", source, out], check=True, stdout=subprocess.DEVNULL)
     inspectors = {
         "read_metadata": [sys.executable, "-c", STOCK_INSPECT, source],
         "reshard": [*RESHARD, "inspect", source],
     }
-    rows += _rows(f"inspect {size}", _alternate(inspectors, out, repeats))
+    rows += rows_of(f"inspect {size}", alternate(inspectors, out, repeats))
     for what, copies in (("", times), (" in one tensor", 0)):
         out.unlink(missing_ok=True)
         size = _save(source, layers, copies)
-        rows += _rows(f"convert {size}{what}", {"reshard": [measure(convert)]})
-    return rows
-
-
-def _alternate(commands: dict[str, list], out: Path, repeats: int) -> dict[str, Samples]:
-    samples: dict[str, Samples] = {name: [] for name in commands}
-    for _ in range(repeats + 1):  # the first round warms the caches
-        for name, command in commands.items():
-            out.unlink(missing_ok=True)
-            samples[name].append(measure(command))
-    return {name: taken[1:] for name, taken in samples.items()}
-
-
-def _rows(task: str, samples: dict[str, Samples]) -> list[list[str]]:
-    """The first tool is torch's, if there are several."""
-    rows, baseline = [], None
-    for tool, taken in samples.items():
-        seconds, cpu, megabytes = zip(*taken)
-        median = statistics.median(seconds)
-        baseline = baseline or median
-        figures = [f"{median:.2f}", f"{min(seconds):.2f} to {max(seconds):.2f}"]
-        figures += [f"{statistics.median(cpu):.2f}", f"{max(megabytes):.0f}"]
-        rows.append([task, tool, *figures, f"{baseline / median:.1f}" if len(samples) > 1 else ""])
+        rows += rows_of(f"convert {size}{what}", {"reshard": [measure(convert)]})
     return rows
 
 

@@ -2,11 +2,15 @@
 
 import compileall
 import os
+import shutil
+import statistics
 import subprocess
 import sys
 from functools import cache
 from pathlib import Path
 
+RESHARD = [sys.executable, "-m", "reshard"]
+Samples = list[tuple[float, ...]]
 # A process inherits its parent's peak memory, so a small one starts the one that is measured.
 _METER = """
 import resource, subprocess, sys, time
@@ -32,3 +36,31 @@ def measure(command, environment=None):
     if done.returncode:
         raise SystemExit(f"{command} failed:\n{done.stderr}")
     return tuple(map(float, done.stdout.split()))
+
+
+def alternate(commands: dict[str, list], out: Path, repeats: int) -> dict[str, Samples]:
+    samples: dict[str, Samples] = {name: [] for name in commands}
+    for _ in range(repeats + 1):  # the first round warms the caches
+        for name, command in commands.items():
+            shutil.rmtree(out) if out.is_dir() else out.unlink(missing_ok=True)
+            samples[name].append(measure(command))
+    return {name: taken[1:] for name, taken in samples.items()}
+
+
+def rows_of(task: str, samples: dict[str, Samples]) -> list[list[str]]:
+    """The first tool is torch's, if there are several."""
+    rows, baseline = [], None
+    for tool, taken in samples.items():
+        seconds, cpu, megabytes = zip(*taken)
+        median = statistics.median(seconds)
+        baseline = baseline or median
+        figures = [f"{median:.2f}", f"{min(seconds):.2f} to {max(seconds):.2f}"]
+        figures += [f"{statistics.median(cpu):.2f}", f"{max(megabytes):.0f}"]
+        rows.append([task, tool, *figures, f"{baseline / median:.1f}" if len(samples) > 1 else ""])
+    return rows
+
+
+def table(rows: list[list[str]]) -> str:
+    lines = ["| task | tool | median s | range | CPU s | peak MB | times as fast as torch |"]
+    lines += ["|---|---|--:|--:|--:|--:|--:|", *(f"| {' | '.join(row)} |" for row in rows)]
+    return "\n".join(lines)

@@ -19,6 +19,7 @@ BENCHMARKS = {
     "plain_values": [],
     "command_line": [],
     "zero3_export": [],
+    "experts": [],
 }
 
 if __name__ == "__main__":
