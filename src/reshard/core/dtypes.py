@@ -88,6 +88,12 @@ def as_bytes(array: np.ndarray) -> memoryview:
     return array.reshape(-1).view(UINT8).data
 
 
+def _is_in_range(array: np.ndarray, dtype: np.dtype) -> bool:
+    """Several times as fast as asking whether each small float is finite. NaN is in no range."""
+    limits = ml_dtypes.finfo(dtype)
+    return not array.size or float(limits.min) <= array.min() <= array.max() <= float(limits.max)
+
+
 def cast(array: np.ndarray, dtype: np.dtype, label: str) -> np.ndarray:
     """Round floats as torch does, refusing overflow. Other casts must keep every value."""
     if array.dtype == dtype:
@@ -96,10 +102,11 @@ def cast(array: np.ndarray, dtype: np.dtype, label: str) -> np.ndarray:
     with np.errstate(all="ignore"):
         # torch 2.13 reaches the small floats through float32, which can round twice.
         indirect = floats and dtype.itemsize < 4
-        result = (array.astype(np.float32, copy=False) if indirect else array).astype(dtype)
+        near = array.astype(np.float32, copy=False) if indirect else array
+        result = near.astype(dtype)
         if not floats:
             lost = (result.astype(array.dtype) != array) | ((result < 0) != (array < 0))
-        elif not narrows(array.dtype, dtype) or np.isfinite(result).all():
+        elif not narrows(array.dtype, dtype) or _is_in_range(near, dtype):
             return result
         else:
             lost = (np.isfinite(array) & ~np.isfinite(result)) | (

@@ -120,6 +120,7 @@ def _model(source: Opened) -> dict[str, Any]:
             where,
         )
     source.require(weights)
+    source.warn_of_copies(weights)
     return weights | evidence.of(source.names.weights).implied(weights)
 
 
@@ -161,4 +162,5 @@ def _weighted(shares: Sequence[float], dtype: np.dtype, box: Box, fetch: Fetch) 
     total = next(terms)
     for term in terms:
         total += term
-    return total / fsum(shares)
+    total /= fsum(shares)
+    return total

@@ -180,5 +180,9 @@ def _rounded(values: np.ndarray, dtype: np.dtype, label: str) -> np.ndarray:
     """
     if values.dtype == FLOAT64 and dtypes.is_float(dtype) and dtype.itemsize < 4:
         bits, low = values.view(np.uint64), np.uint64((1 << 39) - 1)
-        values = np.asarray((bits | ((bits & low) + low)) & ~low).view(FLOAT64)
+        cut = np.asarray(bits & low)
+        cut += low
+        cut |= bits
+        cut &= ~low
+        values = cut.view(FLOAT64)
     return dtypes.cast(values, dtype, label)
