@@ -15,7 +15,8 @@ from transformers import conversion_mapping, core_model_loading
 
 import reshard
 
-# One of each kind of rule: none, ties, prefixes, renames, joins, cuts, names that are never saved.
+# One of each kind of rule: none, ties, prefixes, renames, joins, cuts, names that are never saved,
+# and a submodule that is called `module`.
 CLASSES = [
     "LlamaForCausalLM",
     "BertForMaskedLM",
@@ -26,6 +27,7 @@ CLASSES = [
     "Qwen3MoeForCausalLM",
     "NomicBertModel",
     "MarianMTModel",
+    "LevitModel",
 ]
 NO_TORCH = "import sys; sys.modules.update(torch=None, transformers=None)\n"
 EXPERT = "model.layers.0.mlp.experts.{}.up_proj.weight"
@@ -70,7 +72,7 @@ def test_both_ways(name, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-@pytest.mark.parametrize("name", ["BertForMaskedLM", "MixtralForCausalLM"])
+@pytest.mark.parametrize("name", ["BertForMaskedLM", "MixtralForCausalLM", "LevitModel"])
 @pytest.mark.parametrize("named", [True, False])
 def test_another_producers_file_is_exported_by_its_config(name, named, tmp_path):
     model = build(name)

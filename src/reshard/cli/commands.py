@@ -50,7 +50,7 @@ _UNIT = "A module that FSDP1 wrapped: a name, a glob or a class name. Repeatable
 _SPLIT = "How an unmarked tensor-parallel slice was cut. NAME may be a glob. Repeatable."
 _DESPITE = "Pass an inferred problem that you know to be a false alarm. Repeatable."
 _NAMES = "Whose each optimizer id is: the model's order, or a file with one name a line."
-_SPELLING = "Translate to this spelling, such as hf or transformers. stored translates nothing."
+_SPELLING = "Translate to this spelling, such as hf or megatron. stored translates nothing."
 _STORED_AS = "The source's spelling, where its files and names leave it open."
 _CONFIG = "Take the config here, and for an export the tokenizer."
 Source = Annotated[str, Argument(metavar="SRC", help=_SOURCE)]

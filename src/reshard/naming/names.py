@@ -38,11 +38,12 @@ def inside(name: str, holder: str) -> str:
     return "" if name == holder else name.removeprefix(f"{holder}.") if holder else name
 
 
-def plain_names(names: Iterable[str], where: str) -> dict[str, str]:
+def plain_names(names: Iterable[str], where: str, inner_are_real: bool = False) -> dict[str, str]:
     """Each name's plain name, when there is no model to say which segments are real.
 
     A wrapper holds nothing but what it wraps. So a `module` beside another submodule is real, and
-    so is one that repeats the name of a tensor beside it.
+    so is one that repeats the name of a tensor beside it. With `inner_are_real`, so is any within
+    another submodule: nobody wraps a part of a transformers model in `DataParallel`.
     """
     split = {name: name.split(".") for name in names}
     wrapped = [parts for name, parts in split.items() if "mod" in name]
@@ -54,6 +55,8 @@ def plain_names(names: Iterable[str], where: str) -> dict[str, str]:
         if (*parts[:at],) in holders and part not in WRAPPERS
         if at + 1 < len(parts) or join(*parts[:at], "module", part) in split
     }
+    if inner_are_real:
+        real |= {(*holder, "module") for holder in holders if not WRAPPERS.issuperset(holder)}
     found: dict[str, str] = {}
     for name, parts in split.items():
         hidden = [at for at in _wrappers_in(parts, WRAPPERS) if (*parts[: at + 1],) not in real]

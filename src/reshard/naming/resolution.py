@@ -67,7 +67,8 @@ class Resolution:
     def weights(self) -> dict[str, Any]:
         """The model by plain name, as stored: with its `_extra_state`, and what is unreadable."""
         members, path = self.model.members, self.model.path
-        plain = names.plain_names(members, self.index.where)
+        is_whole = bool(evidence.of(tree.get(self.root, path)).architecture)
+        plain = names.plain_names(members, self.index.where, inner_are_real=is_whole)
         keys = {tree.dotted(at[len(path) :]): plain[name] for name, (at, _) in members.items()}
         said = evidence.gathered(tree.get(self.root, path)).renamed(keys)
         return said.on({plain[name]: value for name, (_, value) in members.items()})

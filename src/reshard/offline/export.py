@@ -20,10 +20,10 @@ from reshard.naming.names import inside, is_within
 from reshard.offline import configs
 from reshard.offline.opening import Opened
 from reshard.storage.places import Place
-from reshard.translation import checking, dequantizing, records
+from reshard.translation import checking, dequantizing, meta_llama, records, spellings
 from reshard.translation.architecture import Architecture
-from reshard.translation.records import HF, Config, Record
-from reshard.translation.respelling import Request
+from reshard.translation.records import HF, META, Config, Record
+from reshard.translation.respelling import Request, shapes_of
 
 _GENERATION = "generation_config.json"
 # The counter of torch's `AveragedModel`, which is no weight.
@@ -45,7 +45,9 @@ class Export:
         """An export is in the "hf" spelling, wherever a config says what that is."""
         source = self.source.source_spelling
         is_folder = self._record.spelling == HF and not source
-        is_known = source or self.config.get("model_type") or self._record.settings
+        is_known = (
+            source or self.config.get("model_type") or spellings.claiming(shapes_of(self.weights))
+        )
         is_implied = is_known and not (is_folder or writer.holds_adapter(self.side, self.weights))
         return Request(spelling or (HF if is_implied else None), source, self.config)
 
@@ -96,14 +98,22 @@ class Export:
         if said.host:
             table = {name: inside(name, said.host) for name in weights}
             weights = renaming.applied(table, weights, where)
-        architecture = Architecture(where, self.config, records.of(weights, where))
+        side, config, settings = self.side, self.config, self._record.settings
+        if not config and self._record.spelling == META:
+            config = meta_llama.config_of(settings, shapes_of(weights), where)
+            side = side | {files.CONFIG: _json(config)}
+        architecture = Architecture(where, config, records.of(weights, where))
         fit = checking.require_fit(architecture, weights, self._base())
-        bare = replace(evidence.of(weights), architecture="").on(weights)  # the config says it
-        folder = writer.plan(bare, self.side, shard_bytes, cast, fit.ties)
+        # The config says the rest. A way back to the producer's spelling needs its settings.
+        kept = Record(settings=settings).text() if settings else ""
+        bare = replace(evidence.of(weights), architecture=kept).on(weights)
+        folder = writer.plan(bare, side, shard_bytes, cast, fit.ties)
         return replace(folder, notes=[*fit.notes, *folder.notes])
 
     def _base(self) -> checking.Base:
-        folder = configs.holder(self._folders) or (None if self._record.config else self.place)
+        folder = configs.holder(self._folders) or (
+            self.place if self.config and not self._record.config else None
+        )
 
         def weights() -> Mapping[str, LazyTensor] | None:
             with suppress(ReshardError):  # such as pointers of Git LFS

@@ -27,10 +27,13 @@ class Architecture:
     record: Record = field(default_factory=Record)
     #: Those of the model that is being loaded.
     live: Rules | None = None
+    #: The tensors of any other target.
+    wanted: Shapes = field(default_factory=dict)
 
     @property
     def is_known(self) -> bool:
-        return bool(self.live or self.config.get("model_type") or self.record.settings)
+        """Meta's params.json is enough, since all its models are Llamas."""
+        return bool(self.live or self.config.get("model_type") or "n_heads" in self.record.settings)
 
     @cached_property
     def recorded(self) -> tuple[Translation, list[str]] | None:

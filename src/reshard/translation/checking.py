@@ -9,7 +9,7 @@ from reshard.core import lazy
 from reshard.core.errors import MismatchError, listing
 from reshard.core.lazy import LazyTensor
 from reshard.naming import evidence
-from reshard.translation import spellings
+from reshard.translation import decoders
 from reshard.translation.architecture import Architecture
 from reshard.translation.edits import Shapes
 from reshard.translation.fitting import Misfit, gaps
@@ -90,19 +90,19 @@ def _verdicts(
         as_base = _less_copies(Misfit.of(shapes, wanted, said.ties), weights)
         if not (as_base or base.is_source):
             yield as_base
-    if "quantization_config" not in config:  # transformers would build it unquantised
+    # transformers would build a quantised model unquantised.
+    if config.get("model_type") and "quantization_config" not in config:
         try:
             misfit = _less_copies(_as_transformers(architecture, shapes), weights)
         except Unavailable as error:
             silent.append(error)
         else:
-            # A published folder may hold more than its class takes, such as BERT's pooler.
-            misfit = replace(misfit, foreign=[n for n in misfit.foreign if n not in (beside or ())])
+            misfit = _less_leftovers(misfit, beside)
             if not (misfit and "auto_map" in config):
                 yield misfit
-        for one in spellings.SPELLINGS.values():
-            if (expected := one.expects(architecture)) is not None:
-                yield _less_copies(Misfit.of(shapes, expected, {}), weights)
+        if expected := decoders.expected(architecture):
+            misfit = _less_copies(Misfit.of(shapes, *expected), weights)
+            yield _less_leftovers(misfit, beside)
     # A config of an older release lacks settings that the saved one spells out.
     is_alike = as_saved is not None and not architecture.unlike_the_saved(lacking=False)
     if as_saved is not None and is_alike and not (as_base and as_base.misshapen):
@@ -114,6 +114,11 @@ def _verdicts(
 def _as_transformers(architecture: Architecture, shapes: Shapes) -> Misfit:
     rules = architecture.rules(shapes)
     return rules.misfit(rules.to_memory(shapes))
+
+
+def _less_leftovers(misfit: Misfit, beside: Weights | None) -> Misfit:
+    """A published folder may hold more than its class takes, such as BERT's pooler."""
+    return replace(misfit, foreign=[name for name in misfit.foreign if name not in (beside or ())])
 
 
 def _less_copies(misfit: Misfit, weights: Weights) -> Misfit:

@@ -9,14 +9,14 @@ from functools import partial
 from typing import Any
 
 from reshard.core import tree
-from reshard.core.errors import ReshardError
+from reshard.core.errors import MismatchError, ReshardError, listing
 from reshard.core.tree import Path
 from reshard.naming import evidence, lookup, optimizers, stored_models
 from reshard.naming.lookup import Found
 from reshard.naming.matching import Match, Search, Translated
 from reshard.naming.names import inside, join, plain
 from reshard.naming.optimizers import StoredOptimizer
-from reshard.translation import records, respelling
+from reshard.translation import records, respelling, spellings
 from reshard.translation.edits import Shapes
 from reshard.translation.records import STORED, TRANSFORMERS
 from reshard.translation.respelling import Request, Respelt
@@ -38,6 +38,8 @@ class Translator:
 
     request: Request
     hosts: Mapping[Path, Sequence[Host]]
+    #: The tensors of an entry.
+    shapes: Callable[[Path], Shapes]
 
     def __call__(
         self, path: Path, search: Search, scopes: Sequence[Found], as_stored: Match | None
@@ -46,18 +48,21 @@ class Translator:
         hosts, asked = self.hosts.get(path, ()), self.request
         is_models = asked.spelling in (None, TRANSFORMERS) and bool(hosts)
         if not is_models and (asked.spelling in (None, STORED) or len(search.wanted) < 2):
+            if not (asked.spelling or search.rename):
+                _require_spelling(search, scopes, as_stored)
             return as_stored
         if as_stored and as_stored.spared:  # an adapter
             return as_stored
         place = _place_of(as_stored, scopes[-1]) if as_stored and scopes else None
         if is_models and as_stored and place and _faults(as_stored, search, hosts) == (0, 0):
             said = asked.source_spelling or records.of(place.node, search.where).spelling
-            if said in ("", TRANSFORMERS):
+            if said == TRANSFORMERS or not (said or as_stored.moves):
                 return as_stored
         best, errors = as_stored, []
         for scope in _models(scopes, place):
             try:
-                match = _Stored(search, scope).translated(asked, hosts if is_models else ())
+                stored = _Stored(search, scope)
+                match = stored.translated(asked, hosts if is_models else (), self.shapes(path))
             except ReshardError as error:
                 errors.append(error)
                 continue
@@ -71,6 +76,20 @@ class Translator:
             if is_stuck or not isinstance(fault, Unavailable) or asked.source_spelling:
                 raise fault
         return best
+
+
+def _require_spelling(search: Search, scopes: Sequence[Found], as_stored: Match | None) -> None:
+    """A model with Meta's names may rotate either way, so its spelling is never inferred."""
+    if as_stored and 2 * len(as_stored.pairs) > len(search.wanted):
+        return
+    if likely := spellings.claiming(dict.fromkeys(search.wanted, ())):
+        for scope in _models(scopes, None):
+            if said := records.of(scope.node, search.where).spelling:
+                raise MismatchError(
+                    f'the weights are in the "{said}" spelling, and the target has other names.',
+                    f"If it is laid out as {listing(likely)} has it, pass that as spelling=.",
+                    search.where,
+                )
 
 
 def _place_of(match: Match, scope: Found) -> Found | None:
@@ -125,7 +144,7 @@ class _Stored:
         self.weights = said.on(real)
         self._is_renamed = any(leaf.renamed for leaf in match.stored.values())
 
-    def translated(self, request: Request, hosts: Sequence[Host]) -> Match:
+    def translated(self, request: Request, hosts: Sequence[Host], wanted: Shapes) -> Match:
         weights, steps, optional = self.weights, [], set[str]()
         stored = self._match.stored
         unrenamed = (
@@ -143,7 +162,7 @@ class _Stored:
             steps.append(respelt(weights, asked, host=host.name, live=host.rules()))
             weights = steps[-1].weights
             optional |= {join(host.name, name) for name in host.rules().optional}
-        steps = steps or [respelt(weights, request)]
+        steps = steps or [respelt(weights, request, wanted=wanted)]
         search = replace(self._search, rename=None, taken=())
         scope = Found(self._scope.label, steps[-1].weights, self._scope.prefix)
         match = search.at_top(scope)

@@ -33,7 +33,9 @@ def translated(stored: StoredOptimizer, translation: Translation) -> StoredOptim
                 stored, new, old, "are not all in one group, with the same kinds of state"
             )
         # Of a tie, the result keeps one name.
-        new = translation.ties.get(new, new)
+        if original := translation.made.get(translation.ties.get(new, "")):
+            is_stepped = any(source.name in members for source in original.sources())
+            new = new if is_stepped and term != original else translation.ties[new]
         made.setdefault(min(old, key=members.__getitem__), []).append(new)
         if values := stored.state.get(old[0]):
             state[new] = {key: _piece(stored, new, term, old, key, replays) for key in values}

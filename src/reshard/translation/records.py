@@ -17,6 +17,7 @@ from reshard.translation.edits import Translation
 
 Config = Mapping[str, Any]
 HF, TRANSFORMERS, STORED = "hf", "transformers", "stored"
+META, MEGATRON = "meta", "megatron"
 _WHAT = "record of the model's architecture"
 
 
@@ -66,11 +67,11 @@ def of(weights: object, where: str) -> Record:
         return Record(**found)
 
 
-def of_folder(config: Config) -> Record:
+def of_folder(config: Config, settings: Config) -> Record:
     """For the weights beside a config.json. Since transformers 5, memory is not disk."""
     major = str(config.get("transformers_version")).partition(".")[0]
     trained_as = TRANSFORMERS if major.isdecimal() and major not in "1234" else ""
-    return Record(HF, trained_as, _without_origin(config))
+    return Record(HF, trained_as, _without_origin(config), settings=settings)
 
 
 def _without_origin(config: Config) -> Config:

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from reshard.core import lazy
 from reshard.core.boxes import Shape
 from reshard.core.collector import collector_paused
@@ -15,10 +17,10 @@ from reshard.core.lazy import LazyTensor
 from reshard.core.values import RankValues
 from reshard.naming import evidence, positions, scales
 from reshard.naming.evidence import KEPT, SORTED
-from reshard.naming.names import inside, is_within, plain
+from reshard.naming.names import inside, is_within, join, plain
 from reshard.naming.optimizers import StoredOptimizer
 from reshard.naming.resolution import FACTORY
-from reshard.translation import optimizer_state, records, spellings
+from reshard.translation import fitting, meta_llama, optimizer_state, records, spellings
 from reshard.translation.architecture import Architecture
 from reshard.translation.edits import Shapes, Translation
 from reshard.translation.records import HF, Config
@@ -99,18 +101,22 @@ def respelt(
     host: str | None = None,
     live: Rules | None = None,
     unrenamed: Mapping[str, Any] | None = None,
+    wanted: Shapes | None = None,
 ) -> Respelt:
     """`weights` are by plain name, with their evidence. `unrenamed` is how they were stored.
 
-    The result has the model under `host`, by default where it was. `live` is that model, if any.
+    The result has the model under `host`, by default where it was. `live` is that model in a load,
+    if it is transformers', and `wanted` its tensors if it is not.
     """
     said, result = evidence.of(weights), request.spelling
     assert result
     host = said.host if host is None else host
     hosts = said.host if said.architecture else host, host
     config = live.config if live else request.config_of(weights, where)
-    architecture = Architecture(where, config, records.of(weights, where), live)
-    if not architecture.is_known and architecture.record.spelling != result:
+    architecture = Architecture(where, config, records.of(weights, where), live, wanted or {})
+    stated = request.source_spelling or architecture.record.spelling
+    possible = [stated] if stated else spellings.claiming(shapes_of(weights, hosts[0]))
+    if not architecture.is_known and result not in possible:
         raise MismatchError(
             f'nothing says which architecture this is, which the "{result}" spelling depends on.',
             "Name the folder that has its config.json with config_from= (--config-from).",
@@ -124,7 +130,10 @@ def respelt(
         chosen = spellings.choose(architecture, shapes, result, request.source_spelling)
         translation = chosen.translation.under(*hosts)
         _require_scales(weights, translation)
+        _require_zeros(weights, translation)
         made = applied(weights, translation)
+    for name, shape in chosen.zeros(architecture.wanted).items():
+        made[join(host, name)] = lazy.as_lazy(np.zeros(shape, np.float32))
     record = architecture.record
     record = replace(record, spelling=result, trained_as=record.trained_as * (result == HF))
     if not architecture.recorded:  # or else the config stays the one that the rules are of
@@ -152,7 +161,10 @@ def applied(weights: dict[str, Any], translation: Translation) -> dict[str, Any]
     made = {name: weights[name] for name in others} | translation.apply(weights)
     first = others | {name: next(term.sources()).args[0] for name, term in translation.made.items()}
     keys = SORTED if positions.is_imposed(weights, said.keys) else KEPT
-    said = said.renamed(others | translation.renames)
+    new = others | translation.renames
+    said = replace(
+        said, ties={copy: one for copy, one in said.ties.items() if copy in new}
+    ).renamed(new)
     ties = {
         copy: one
         for copy, one in {**said.ties, **translation.ties}.items()
@@ -179,6 +191,16 @@ def _require_scales(weights: Mapping[str, Any], translation: Translation) -> Non
                 "Pass dequantize=True (--dequantize) to open or convert, or keep it as it is with "
                 'spelling="stored".',
             )
+
+
+def _require_zeros(weights: Mapping[str, Any], translation: Translation) -> None:
+    found = (name for name in translation.ignored if meta_llama.is_routing_bias(name))
+    if biases := [name for name in found if weights[name].numpy().any()]:
+        raise MismatchError(
+            f"{fitting.some(biases)} is not zero and so changes the routing, and this "
+            "architecture has no place for it.",
+            'To go without it, leave it out (--drop "*.expert_bias*", or rename= to None).',
+        )
 
 
 @contextmanager

@@ -5,13 +5,16 @@ Every translation goes by way of "hf", the names that `save_pretrained` writes.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from reshard.core.errors import MismatchError, UnsupportedError, count, listing
+from reshard.translation import megatron, meta_llama
 from reshard.translation.architecture import Architecture
+from reshard.translation.decoders import LLAMAS, Heads
 from reshard.translation.edits import Shapes, Translation
-from reshard.translation.records import HF, STORED, TRANSFORMERS
+from reshard.translation.records import HF, MEGATRON, META, STORED, TRANSFORMERS
+from reshard.translation.tables import Table
 from reshard.translation.transformers_rules import Unavailable
 
 Way = Callable[[Architecture, Shapes], Translation]
@@ -22,21 +25,44 @@ class Spelling:
     #: Each takes all the tensors, and passes on those that it does not know.
     to_hf: Way
     from_hf: Way
-    #: Whether these are its names. Several spellings may say so.
-    claims: Callable[[Architecture, Shapes], bool] = lambda architecture, shapes: False
-    #: Whether it holds a weight's values in another order, so that a rename alone would be wrong.
-    moves_values: bool = False
-    #: For an export that transformers cannot check: the "hf" tensors of a config that it knows.
-    expects: Callable[[Architecture], Shapes | None] = lambda architecture: None
+    #: How many of some names are its own, and no "hf" name.
+    count: Callable[[Shapes], int] = lambda shapes: 0
+    #: For what `from_hf` has made: the tensors that its model has besides, which start as zeros.
+    zeros: Callable[[Shapes], Shapes] = lambda made: {}
 
 
 def _as_it_is(architecture: Architecture, shapes: Shapes) -> Translation:
     return Translation.of(shapes)
 
 
+def _by_table(
+    name: str, make: Callable[[Architecture, Heads], Table], types: Sequence[str]
+) -> Spelling:
+    """Names do not show the rotary order, so a table is only for the types that it is known for."""
+
+    def table(architecture: Architecture) -> Table:
+        if (kind := architecture.config.get("model_type", types[0])) not in types:
+            raise UnsupportedError(
+                f'the "{name}" spelling is known for {listing(types)}, and not for {kind!r:.80}.',
+                "Translate it with its framework's own converter.",
+            )
+        return make(architecture, Heads.of(architecture))
+
+    return Spelling(
+        lambda architecture, shapes: table(architecture).to_hf(shapes),
+        lambda architecture, shapes: table(architecture).from_hf(shapes, architecture.wanted),
+        make(Architecture("", {}), Heads(1, 1, 2)).count,
+    )
+
+
+_TITAN_2 = _by_table("torchtitan-0.2", meta_llama.titan_2, meta_llama.TITAN_TYPES)
 SPELLINGS: dict[str, Spelling] = {
     HF: Spelling(_as_it_is, _as_it_is),
     TRANSFORMERS: Spelling(Architecture.to_disk, Architecture.to_memory),
+    META: _by_table(META, meta_llama.meta, LLAMAS),
+    MEGATRON: _by_table(MEGATRON, megatron.table, megatron.TYPES),
+    "torchtitan-0.2": replace(_TITAN_2, zeros=meta_llama.biases_of_titan_2),
+    "torchtitan-0.4": _by_table("torchtitan-0.4", meta_llama.titan_4, meta_llama.TITAN_TYPES),
 }
 
 
@@ -45,6 +71,12 @@ class Chosen:
     source: str
     result: str
     translation: Translation
+
+    def zeros(self, wanted: Shapes) -> Shapes:
+        """What the result has and the source lacks, unless the target of a load lacks it too."""
+        made = self.translation.shapes
+        found = SPELLINGS[self.result].zeros(made) if self.source != self.result else {}
+        return {n: s for n, s in found.items() if n not in made and (n in wanted or not wanted)}
 
     def __str__(self) -> str:
         """Empty if nothing changes."""
@@ -82,11 +114,25 @@ def choose(architecture: Architecture, shapes: Shapes, result: str, source: str 
     return Chosen(source, result, first.then(SPELLINGS[result].from_hf(architecture, first.shapes)))
 
 
+def claiming(shapes: Shapes) -> list[str]:
+    """The spellings of other frameworks that know most of these names, if any knows half."""
+    counts = {name: one.count(shapes) for name, one in SPELLINGS.items()}
+    most = max(counts.values())
+    return [name for name, found in counts.items() if found == most and 2 * most > len(shapes)]
+
+
 def require_renamable(architecture: Architecture, stored: Shapes) -> None:
     """A rule of `rename=` could as well be a translation by hand, and one that lacks the moves."""
     said = architecture.record.spelling
-    for name, one in SPELLINGS.items():
-        if one.moves_values and (said == name if said else one.claims(architecture, stored)):
+    for name in [said] if said in SPELLINGS.keys() - {HF, TRANSFORMERS} else claiming(stored)[:1]:
+        try:
+            made = SPELLINGS[name].to_hf(architecture, stored).made.values()
+            moves = any(not t.name and next(t.sources()).shape == t.shape for t in made)
+        except MismatchError:  # which may be what the rule mends
+            moves = True
+        except UnsupportedError:  # only a translation by hand can load it
+            moves = False
+        if moves:
             raise MismatchError(
                 f'the weights are in the "{name}" spelling, which also orders their values in its '
                 "own way, so that rename= alone would give wrong ones.",
@@ -104,11 +150,13 @@ def _spelling_of(architecture: Architecture, shapes: Shapes, result: str) -> str
         )
     if said and (said != HF or architecture.recorded):
         return said
-    if claiming := [name for name, one in SPELLINGS.items() if one.claims(architecture, shapes)]:
-        first, *others = (SPELLINGS[name].to_hf(architecture, shapes) for name in claiming)
+    if rivals := claiming(shapes):
+        if result in rivals:
+            return result
+        first, *others = (SPELLINGS[name].to_hf(architecture, shapes) for name in rivals)
         if any(other.made != first.made for other in others):
-            raise _ambiguous(claiming)
-        return claiming[0]
+            raise _ambiguous(rivals)
+        return rivals[0]
     if said and result != TRANSFORMERS:
         return said
     try:

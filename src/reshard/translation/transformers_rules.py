@@ -20,6 +20,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from reshard.core.errors import ReshardError, UnsupportedError
+from reshard.naming.names import plain
 from reshard.translation import fitting, recording, terms
 from reshard.translation.edits import Shapes, Translation
 from reshard.translation.fitting import Misfit
@@ -311,6 +312,8 @@ class _Reading:
         self._model, self._shapes = rules.model, rules.shapes
         self._renamings = [one for one in transforms if isinstance(one, core.WeightRenaming)]
         self._converters = [one for one in transforms if isinstance(one, core.WeightConverter)]
+        # A submodule that is called `module` may have been taken for a wrapper.
+        self._wrapped = {} if transforms else {plain(name): name for name in rules.shapes}
         self._by_pattern = {key: one for one in self._converters for key in one.source_patterns}
 
     def run(self, shapes: Shapes) -> tuple[dict[str, Term], dict[str, str]]:
@@ -344,6 +347,8 @@ class _Reading:
         found = rename(name, self._renamings, self._converters, prefix, self._shapes)
         if found[0] not in self._shapes and name in self._shapes:
             return rename(name, [], [], prefix, self._shapes)
+        if found[0] not in self._shapes and name in self._wrapped:
+            return self._wrapped[name], None
         return found
 
     def _converter(self, patterns: Mapping[str, str]) -> Any:

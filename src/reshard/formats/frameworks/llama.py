@@ -16,6 +16,7 @@ from reshard.formats.frameworks.common import Entries
 from reshard.formats.frameworks.producers import CONSOLIDATED
 from reshard.naming import evidence
 from reshard.storage.places import Place
+from reshard.translation.records import META, Record
 
 _EXPORTED = r"(model\.safetensors|pytorch_model\.bin)(\.index\.json)?"
 _QUERY = "layers.0.attention.wq.weight"
@@ -58,8 +59,10 @@ def read(folder: Place, entries: Entries) -> Index | None:
         if joined.error:
             notes.append("The files do not say how they are split: pass split_dims= (--split-dim).")
         weights = joined.weights | (_shared_heads(parts, params, joined) if known else {})
+        weights = evidence.of(files[0].tree).on(weights)
+        is_llama = _QUERY in weights and type(params) is dict
         return Index(
-            evidence.of(files[0].tree).on(weights),
+            Record(META, settings=params).on(weights) if is_llama else weights,
             "llama",
             str(folder),
             producer="Llama-style (FairScale)",

@@ -26,8 +26,10 @@ from reshard.formats import dcp, torch_save
 from reshard.formats.codecs import json_reader
 from reshard.formats.frameworks import common
 from reshard.formats.frameworks.common import Entries
-from reshard.naming import names, optimizers
+from reshard.naming import lookup, names, optimizers
 from reshard.storage.places import Place
+from reshard.translation import megatron
+from reshard.translation.records import MEGATRON, Record
 
 _OPTIMIZER = re.compile(r"(?:chained_\d+\.)*optimizer\.(?:state\.(\w+)\.(.+)|.*)", re.DOTALL)
 _MASTERS = ("fp32_param", "param")
@@ -114,6 +116,7 @@ def _read(folder: Place, entries: Entries) -> Index:
     settings, refusal = rest.pop("optimizer", None), _flat_buckets(folder, flat)
     if refusal:
         notes.append(refusal.summary)
+    record = Record(MEGATRON, settings=megatron.settings_of(lookup.read(rest.get("args"))))
     base = replace(stored, format="megatron", producer="Megatron Core")
 
     def index(model: Outline | None) -> Index:
@@ -128,7 +131,7 @@ def _read(folder: Place, entries: Entries) -> Index:
                     layers[key] = Deferred.failing(error)
                 else:
                     layers.update(_unstacked(key, value, stacking))
-            return layers
+            return record.on(layers) if megatron.WORDS in layers else layers
 
         found: dict[str, Any] = {"model": by_layer(weights)}
         if state or refusal:

@@ -109,9 +109,9 @@ def _config_in(folder: Place) -> dict[str, Any]:
 
 
 def _spelt(index: Index, config: Mapping[str, Any]) -> Index:
-    if "model_type" not in config or evidence.of(index.tree).architecture:
+    if "model_type" not in config or (own := records.of(index.tree, index.where)).spelling:
         return index
-    return replace(index, tree=records.of_folder(config).on(index.tree))
+    return replace(index, tree=records.of_folder(config, own.settings).on(index.tree))
 
 
 def _read_set(folder: Place, whole: str, names: list[str]) -> Index:

@@ -36,7 +36,7 @@ def hosts(weights: Weights) -> list[Host]:
     found: dict[str, Host] = {}
     for model in weights.models:
         for name in _outermost(model):
-            shapes = _shapes(weights, name)
+            shapes = shapes_of(weights, name)
             found.setdefault(name, Host(name, shapes, cache(partial(_rules, model, name, shapes))))
     return list(found.values())
 
@@ -74,7 +74,7 @@ def _outermost(model: Model) -> Iterator[str]:
             yield (last := name)
 
 
-def _shapes(weights: Weights, host: str) -> Shapes:
+def shapes_of(weights: Weights, host: str) -> Shapes:
     slots = ((name, one) for name, one in weights.items() if isinstance(one, Slot))
     found = {inside(name, host): one.shape for name, one in slots if is_within(name, host)}
     return {name: shape for name, shape in found.items() if shape is not None}

@@ -37,6 +37,7 @@ from reshard.training.loading.sources import Given, Pooled
 from reshard.training.saving import in_flight
 from reshard.training.transport import devices, exchange, transfer
 from reshard.training.transport.teams import Group, agree, attempt
+from reshard.translation.edits import Shapes
 from reshard.translation.loading import Translator
 
 
@@ -97,7 +98,11 @@ def load(
             opened = replace(opened, config_from=configs.named(config_from, storage_options))
         opened = replace(opened, source_spelling=source_spelling or opened.source_spelling)
         hosts = {path: transformers_models.hosts(one) for path, one in target.weights.items()}
-        return Translator(respelt.request_for(opened, spelling), hosts)
+
+        def shapes(path: tree.Path) -> Shapes:
+            return transformers_models.shapes_of(target.weights[path], "")
+
+        return Translator(respelt.request_for(opened, spelling), hosts, shapes)
 
     def match() -> Plan:
         opened = found.opened

@@ -1,0 +1,104 @@
+"""The spelling of Megatron Core's dense GPT model."""
+
+from __future__ import annotations
+
+import re
+from functools import partial
+
+from reshard.core.errors import MismatchError, UnsupportedError, parsing
+from reshard.storage.computed import elementwise
+from reshard.translation import tables
+from reshard.translation.architecture import Architecture
+from reshard.translation.decoders import EMBEDDING, HEAD, LLAMAS, Heads, is_tied
+from reshard.translation.records import Config
+from reshard.translation.tables import HALVES, SAME, Packing, Rule, Table
+from reshard.translation.terms import Change, Term
+
+TYPES = (*LLAMAS, "qwen2", "qwen3")
+WORDS = "embedding.word_embeddings.weight"
+_UNUSED = re.compile(r".*\.(_extra_state|rotary_emb\.inv_freq)")
+_ARGUMENTS = (
+    "hidden_size num_attention_heads num_query_groups kv_channels vocab_size padded_vocab_size "
+    "swiglu rotary_interleaved rotary_percent apply_layernorm_1p layernorm_zero_centered_gamma "
+    "untie_embeddings_and_output_weights"
+)
+# Megatron's default for make_vocab_size_divisible_by.
+_VOCABULARY_STEP = 128
+
+
+def settings_of(args: object) -> Config:
+    """Those of the trainer's arguments that the layout of the weights depends on."""
+    found = {key: getattr(args, key, None) for key in _ARGUMENTS.split()}
+    if getattr(args, "group_query_attention", None) is False:  # the trainer then ignores the number
+        del found["num_query_groups"]
+    return {key: value for key, value in found.items() if type(value) in (int, float, bool)}
+
+
+def table(architecture: Architecture, sizes: Heads) -> Table:
+    args = architecture.record.settings
+    is_interleaved = args.get("rotary_interleaved")
+    if args.get("swiglu") is False or (is_interleaved and args.get("rotary_percent", 1) != 1):
+        raise UnsupportedError(
+            "this Megatron model has no gated MLP, or rotates only a part of each head.",
+            'It is no Llama or Qwen. Take it as it is, with spelling="stored".',
+        )
+    rotary = tables.interleaved(sizes.head_dim) if is_interleaved else SAME
+    is_centred = args.get("apply_layernorm_1p") or args.get("layernorm_zero_centered_gamma")
+    norm, words = _LESS_ONE if is_centred else SAME, _vocabulary(architecture)
+    qkv = "self_attn.q_proj self_attn.k_proj self_attn.v_proj"
+    # The names of its files and of Transformer Engine's layers come before those of its own layers.
+    inside: dict[str, tuple[str, Packing] | str] = {
+        "self_attention.linear_qkv": (qkv, tables.grouped(sizes).of(rotary, rotary, SAME)),
+        "self_attention.linear_proj": "self_attn.o_proj",
+        "self_attention.q_layernorm": ("self_attn.q_norm", norm.of(rotary)),
+        "self_attention.k_layernorm": ("self_attn.k_norm", norm.of(rotary)),
+        "self_attention.linear_qkv.layer_norm_weight": ("input_layernorm.weight", norm),
+        "mlp.linear_fc1.layer_norm_weight": ("post_attention_layernorm.weight", norm),
+        "mlp.linear_fc1": ("mlp.gate_proj mlp.up_proj", HALVES),
+        "mlp.linear_fc2": "mlp.down_proj",
+        "input_layernorm.weight": ("input_layernorm.weight", norm),
+        "pre_mlp_layernorm.weight": ("post_attention_layernorm.weight", norm),
+        "mlp.linear_fc1.weight_w": "mlp.gate_proj.weight",
+        "mlp.linear_fc1.weight_v": "mlp.up_proj.weight",
+    }
+    rules = [
+        Rule(WORDS, (EMBEDDING,), words),
+        Rule("output_layer.weight", (HEAD,), words),
+        Rule("decoder.final_layernorm.weight", ("model.norm.weight",), norm),
+        *tables.layer("decoder.layers", inside),
+    ]
+    tied = is_tied(architecture) or args.get("untie_embeddings_and_output_weights") is False
+    return Table(rules, _UNUSED.fullmatch, tied, has_tied_head=not is_tied(architecture))
+
+
+def _vocabulary(architecture: Architecture) -> Packing:
+    """Megatron pads it to a multiple of a step that depends on the run."""
+    args, wanted = architecture.record.settings, architecture.wanted
+
+    def size() -> int:
+        with parsing(architecture.where, "configuration"):
+            stated = int(architecture.config["vocab_size"])
+            if stated < args.get("vocab_size", 0):
+                raise MismatchError(
+                    f"the config has {stated} tokens, and the run had {args['vocab_size']}.",
+                    "Give this model's config with config_from= (--config-from).",
+                )
+        return stated
+
+    def padded(term: Term) -> Term:
+        usual = -(-term.shape[0] // _VOCABULARY_STEP) * _VOCABULARY_STEP
+        return term.padded(
+            0, wanted[WORDS][0] if WORDS in wanted else args.get("padded_vocab_size", usual)
+        )
+
+    return Packing(lambda term: [term.cut(0, 0, size())], lambda parts: padded(parts[0]))
+
+
+def _plus(amount: int) -> Change:
+    return partial(elementwise, lambda values: values + amount)
+
+
+_UP, _DOWN = _plus(1), _plus(-1)
+_LESS_ONE = Packing(
+    lambda term: [term.changed(_UP, _DOWN)], lambda parts: parts[0].changed(_DOWN, _UP)
+)
