@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn.parallel import DistributedDataParallel
 
 import reshard
-from reshard.formats.dcp import holdings
+from reshard.formats.dcp import data_files, holdings
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -183,6 +183,29 @@ def test_verify_reads_every_ranks_copy(ranks, tmp_path):
     (file,) = (one for one in tmp_path.glob("model/*") if theirs in one.read_bytes())
     file.write_bytes(file.read_bytes().replace(theirs, theirs[::-1]))
     assert "queue" in reshard.verify(tmp_path).problems[0]
+
+
+def _second_round_fails(path):
+    rank = dist.get_rank()
+    reshard.save(path, _queued(torch.ones(2)))
+    before, write = stored.files(path), data_files.write
+    dist.barrier()
+
+    def full_the_second_time(*args):
+        receipt = write(*args)
+        if rank == 1 and writing.call_count == 2:
+            raise OSError("No space left on device")
+        return receipt
+
+    patched = mock.patch.object(data_files, "write", side_effect=full_the_second_time)
+    with patched as writing, pytest.raises(reshard.ReshardError, match="No space"):
+        reshard.save(path, _queued(torch.full((2,), rank + 2.0)))
+    dist.barrier()
+    assert stored.files(path) == before
+
+
+def test_a_failure_while_copies_are_written_leaves_the_old_checkpoint(ranks, tmp_path):
+    ranks(2).run(_second_round_fails, tmp_path)
 
 
 def _ddp(path):

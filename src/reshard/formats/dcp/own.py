@@ -188,6 +188,8 @@ def _tree(items: IndexedItems) -> dict:
     leaves = [_leaf(items, node, label, tensors) for node, label in zip(nodes, labels)]
     children: dict[int, list[tuple[Any, Any]]] = {}
     copies: dict[int, list[Node]] = {}
+    by_rank = len({node.parent for node in nodes if node.kind == COPY}) * items.contents.world_size
+    limits.check(items.metadata, "the number of values", by_rank, limits.VALUES)
     for number in reversed(range(len(nodes))):
         node, value = nodes[number], leaves[number]
         if node.kind == COPY:
@@ -250,7 +252,6 @@ def _copies(
         if (span := (one.start, one.stop)) not in made:
             made[span] = _leaf(items, like._replace(start=one.start, stop=one.stop), label, tensors)
         held |= dict.fromkeys(one.shape, made[span])
-    limits.check(items.metadata, "the number of ranks", size, limits.TENSORS)
     if not held or not all(type(rank) is int and 0 <= rank < size for rank in held):
         raise ValueError("a copy is of no rank that saved")
     changed = {rank for one in found if one.key == CHANGED for rank in one.shape}

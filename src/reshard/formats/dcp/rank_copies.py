@@ -135,10 +135,13 @@ class Differences:
         self, index: Contents, written: Sequence[Mapping[int, tuple]], answers: Sequence[Answer]
     ) -> Contents:
         """The index with a node for each copy. `written` has each rank's new items, by its rows."""
-        table, nodes = index.table.tolist(), list(index.nodes)
-        items = {(row, crc): table[row] for row, crc in enumerate(self._stored.tolist())}
-        for chunk, (rank, own) in self._wanted.items():
-            items[chunk] = (*table[chunk[0]][:2], *written[rank][own][2:])
+        table, nodes, more = index.table.copy(), list(index.nodes), list[tuple]()
+
+        def item(chunk: _Chunk) -> tuple:
+            row = index.table[chunk[0]].item()
+            rank, own = self._wanted.get(chunk, (None, 0))
+            return row if rank is None else (*row[:2], *written[rank][own][2:])
+
         ties: dict[tuple[int, int], list[int]] = {}
         for number, node in enumerate(nodes):
             ties.setdefault((node.start, node.stop), []).append(number)
@@ -151,17 +154,18 @@ class Differences:
                 held = {r: (written[r][row],) for r, row in theirs if row is not None}
             else:
                 form, names, chunks = node.kind, ties[node.start, node.stop], self._held[number]
-                held = {rank: tuple(map(items.get, sorted(chunks[rank]))) for rank in chunks}
+                held = {rank: tuple(map(item, sorted(chunks[rank]))) for rank in chunks}
                 # The node's own rows are what stock DCP reads, and so are the lowest holder's.
                 for chunk in (one for rank in reversed(chunks) for one in chunks[rank]):
-                    table[chunk[0]] = items[chunk]
+                    table[chunk[0]] = item(chunk)
             spans: dict[tuple, tuple[int, int]] = {}
             for (rows, state), ranks in self._alike(number, held, states).items():
                 if rows not in spans:
-                    spans[rows] = len(table), len(table) + len(rows)
-                    table += rows
+                    start = len(table) + len(more)
+                    spans[rows] = start, start + len(rows)
+                    more += rows
                 nodes += [Node(one, state, COPY, form, tuple(ranks), *spans[rows]) for one in names]
-        return replace(index, nodes=nodes, table=np.array(table, ROW))
+        return replace(index, nodes=nodes, table=np.concatenate([table, np.array(more, ROW)]))
 
     def _alike(
         self, number: int, held: Mapping[int, tuple], states: Sequence[str | None]
