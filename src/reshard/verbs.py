@@ -40,7 +40,7 @@ def _stored(source: object) -> tuple[Any, Outline | None]:
 
 def _is_live(value: object) -> bool:
     """Whoever has a live object has torch."""
-    if "torch" not in sys.modules or is_path(value) or isinstance(value, int | float):
+    if not sys.modules.get("torch") or is_path(value) or isinstance(value, int | float):
         return False
     from reshard.training.live import holders
 
