@@ -20,10 +20,11 @@ _SIZES = {
     12: "moe_intermediate_size expert_ffn_hidden_size",
     20: "shared_expert_intermediate_size projection_dim q_lora_rank kv_lora_rank",
     32: "hidden_size n_embd d_model dim embed_dim embedding_size out_hidden_size image_size "
-    "word_embed_proj_dim pooler_hidden_size",
+    "word_embed_proj_dim pooler_hidden_size text_hidden_size audio_hidden_size",
     48: "intermediate_size intermediate_size_mlp d_ff encoder_ffn_dim decoder_ffn_dim ffn_dim "
     "hidden_dim ffn_hidden_size",
     64: "max_position_embeddings n_positions max_source_positions max_target_positions",
+    97: "unpadded_vocab_size",
     101: "vocab_size decoder_vocab_size vocab_size_per_layer_input",
 }
 SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}

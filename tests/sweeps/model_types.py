@@ -40,6 +40,21 @@ VARIANTS.insert(1, SMALL | {"num_key_value_heads": 4, "mamba_n_heads": 4, "mamba
 # What the defaults of some types lack.
 SETTINGS = {
     "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 8.0}},
+    "ernie4_5_vl_moe": {
+        "text_config": {
+            "moe_intermediate_size": [12, 8],
+            "rope_parameters": {
+                "rope_type": "default",
+                "rope_theta": 1e4,
+                "mrope_section": [1, 1, 2],
+            },
+        }
+    },
+    "hunyuan_v1_moe": {"head_dim": 8},
+    "hunyuan_v1_dense": {"head_dim": 8},
+    "hunyuan_vl": {"text_config": {"head_dim": 8}},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "deepseek_ocr2": {"text_config": {"mlp_layer_types": ["dense", "sparse"]}},
 }
 
 

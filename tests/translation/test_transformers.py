@@ -16,7 +16,7 @@ from transformers import conversion_mapping, core_model_loading
 import reshard
 
 # One of each kind of rule: none, ties, prefixes, renames, joins, cuts, names that are never saved,
-# and a submodule that is called `module`.
+# a submodule that is called `module`, and picked rows with padding.
 CLASSES = [
     "LlamaForCausalLM",
     "BertForMaskedLM",
@@ -28,6 +28,7 @@ CLASSES = [
     "NomicBertModel",
     "MarianMTModel",
     "LevitModel",
+    "Inkling2LoopForCausalLM",
 ]
 NO_TORCH = "import sys; sys.modules.update(torch=None, transformers=None)\n"
 EXPERT = "model.layers.0.mlp.experts.{}.up_proj.weight"

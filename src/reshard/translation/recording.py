@@ -18,6 +18,7 @@ _RESHAPES = {"view", "_unsafe_view", "reshape", "squeeze", "unsqueeze"}
 def record(code: Callable[[dict[str, Any]], Mapping[str, Any]], shapes: Shapes) -> dict[str, Term]:
     """The term of each tensor that `code` returns. It raises for any other step than an edit."""
     import torch
+    from torch.overrides import TorchFunctionMode
     from torch.utils._python_dispatch import TorchDispatchMode
 
     log = _Log(lambda shape: torch.empty(shape, device="meta"))
@@ -29,7 +30,17 @@ def record(code: Callable[[dict[str, Any]], Mapping[str, Any]], shapes: Shapes) 
         ) -> Any:
             return log.run(step, args, kwargs or {})
 
-    with torch.no_grad(), Mode():
+    class Indices(TorchFunctionMode):
+        """torch would put a list of indices on the meta device, which loses them."""
+
+        def __torch_function__(
+            self, call: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            if call is torch.Tensor.__getitem__ and type(args[1]) is tuple:
+                args = args[0], tuple(torch.tensor(i) if type(i) is list else i for i in args[1])
+            return call(*args, **kwargs or {})
+
+    with torch.no_grad(), Mode(), Indices():
         result = code(given)
     return {name: log.term(tensor, name) for name, tensor in result.items()}
 
