@@ -100,7 +100,7 @@ def _of_code(code: CodeType) -> Usage:
     operations = [one for one in dis.get_instructions(code) if one.opname != "EXTENDED_ARG"]
     aliases: dict[str, str] = {}  # a local variable, to the attribute that it is a part of
     for at, one in enumerate(operations):
-        name = _top(one)
+        name = _names(one)[-1]
         if one.opname == "STORE_ATTR":
             usage.assigned.add(name)
         elif one.opname == "LOAD_CONST" and isinstance(one.argval, str):
@@ -110,7 +110,7 @@ def _of_code(code: CodeType) -> Usage:
         elif one.opname in _LOADS:
             usage.inherited |= {name} - usage.assigned
             _follow(name, operations[at + 1 :], usage, aliases)
-        elif one.opname.startswith("LOAD_FAST") and name in aliases:
+        elif "LOAD_FAST" in one.opname and name in aliases:
             _follow(aliases[name], operations[at + 1 :], usage, aliases)
     usage.advanced |= usage.assigned & usage.inherited
     for inner in code.co_consts:
@@ -119,10 +119,10 @@ def _of_code(code: CodeType) -> Usage:
     return usage
 
 
-def _top(operation: dis.Instruction) -> str:
-    """Python 3.13 loads two variables in one instruction."""
-    value = operation.argval
-    return str(value[-1] if isinstance(value, tuple) and value else value)
+def _names(operation: dis.Instruction) -> list[str]:
+    """From Python 3.13 on, one instruction may store or load two variables."""
+    is_pair = operation.opname.count("_FAST") == 2
+    return list(operation.argval) if is_pair else [str(operation.argval)]
 
 
 def _is_key(after: Sequence[dis.Instruction]) -> bool:
@@ -146,11 +146,11 @@ def _follow(
             elif one.argval in _CHANGING or (one.argval[-1] == "_" and one.argval[-2:] != "__"):
                 usage.edited.add(name)
                 usage.advanced.add(name)
-        elif depth == 1 and one.opname == "STORE_FAST":
-            aliases[one.argval] = name
+        elif depth == 1 and one.opname.startswith("STORE_FAST"):
+            aliases[_names(one)[0]] = name
         elif depth == 1 and one.opname == "GET_ITER":
-            stores = (o for o in operations[at + 2 : at + 5] if o.opname == "STORE_FAST")
-            aliases |= {store.argval: name for store in stores}
+            stores = (o for o in operations[at + 2 : at + 5] if "STORE_FAST" in o.opname)
+            aliases |= {_names(store)[0]: name for store in stores}
             return
         elif one.opname == "STORE_SUBSCR" and depth == (3 if is_augmented else 2):
             usage.edited.add(name)
