@@ -29,7 +29,7 @@ from torch.distributed.fsdp import fully_shard
 import reshard
 
 HOLDERS = ("bare", "accelerate", "fabric", "fsdp2")
-STOPS = (4, 9, 14)
+STOPS = (4, 8, 11)
 EXACT, IDLE = "resumes", "does not train"
 REFUSED, LACKING = "refused at the save", "refused: torch.save's file cannot say"
 

@@ -311,3 +311,31 @@ def test_hooks_on_a_wrapper_run(outer):
     reshard.load(outer(source := mlp(0)), outer(compiled))
     assert told == [compiled] and torch.equal(compiled._orig_mod[0].bias, source[0].bias * 2)
     assert list(reshard.state_dict(outer(compiled))) == list(outer(source).state_dict())
+
+
+class Measuring(wrapped.Counted):
+    """Keeps plain tensors that happen to have the shape of a sharded parameter."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters)
+        self.totals = [torch.zeros(4)]
+
+    def step(self):
+        super().step()
+        self.totals.append(sum(self.totals) + torch.ones(4))
+
+    def state_dict(self):
+        return super().state_dict() | {"totals": self.totals}
+
+    def load_state_dict(self, saved):
+        super().load_state_dict(saved)
+        self.totals = saved["totals"]
+
+
+def _measuring(folder):
+    state = assert_resumes(folder, lambda seed: _with(Measuring, seed, True))
+    assert {type(one) for one in state["optimizer"].totals} == {torch.Tensor}
+
+
+def test_a_plain_tensor_beside_sharded_parameters_stays_plain(ranks, tmp_path):
+    ranks(2).run(_measuring, tmp_path)

@@ -252,7 +252,7 @@ class _Capture:
     def _state(
         self, parameter: Parameter, slot: Slot, state: Mapping[Any, Any], path: Path
     ) -> Iterator[tuple[Any, Any]]:
-        for key, value in layout_notes.noted(state, parameter.tensor).items():
+        for key, value in layout_notes.of_parameter(state, parameter.tensor).items():
             if any(objects.holds_trained(leaf) for _, leaf in tree.leaves(value)):
                 raise UnsupportedError(
                     f"{dotted((*path, key))} holds a module or an optimizer, which a load could "
@@ -312,13 +312,14 @@ def _beside_parameters(live: LiveOptimizer) -> Iterator[tuple[Path, Any]]:
     """What some optimizers keep under no parameter: in their state, or next to it."""
     saved = live.holder.state_dict().items()
     beside = {key: value for key, value in saved if key not in ("state", "param_groups")}
-    beside = layout_notes.noted({"state": live.loose} | beside)
+    beside = layout_notes.of_object({"state": live.loose} | beside, live.holder.parameters)
     yield from ((("state", key), value) for key, value in beside["state"].items())
     yield from (((key,), value) for key, value in beside.items() if key != "state")
 
 
 def _state_of(holder: Holder) -> Any:
-    return layout_notes.noted(holder.state_dict()) if holder.optimizers else holder.state_dict()
+    saved = holder.state_dict()
+    return layout_notes.of_object(saved, holder.parameters) if holder.optimizers else saved
 
 
 def _put(found: dict, name: object, value: object, path: Path) -> None:

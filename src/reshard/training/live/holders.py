@@ -8,7 +8,7 @@ its attributes for one.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
@@ -21,17 +21,27 @@ from torch.optim import Optimizer
 from reshard.core import tree
 from reshard.core.errors import UnsupportedError
 from reshard.core.tree import Path, dotted
-from reshard.training.layouts import fsdp1, zero
-from reshard.training.live import objects, omitted, usage
-from reshard.training.live.omitted import Attribute, References
-from reshard.training.live.per_rank import PerRank, is_stateful
-
-_HOOK_TABLES = (
-    "_optimizer_state_dict_pre_hooks",
-    "_optimizer_state_dict_post_hooks",
-    "_optimizer_load_state_dict_pre_hooks",
-    "_optimizer_load_state_dict_post_hooks",
+from reshard.training.live import objects, usage
+from reshard.training.live.answers import (
+    Answer,
+    Watch,
+    filled,
+    has_groups,
+    is_inherited,
+    is_zero,
+    record,
+    sharing,
 )
+from reshard.training.live.omitted import (
+    KEY,
+    Attribute,
+    Omitted,
+    References,
+    Search,
+    covered,
+    is_torchs,
+)
+from reshard.training.live.per_rank import PerRank, is_stateful
 
 
 class Form(Enum):
@@ -61,35 +71,26 @@ class Holder:
     def __init__(self, target: Any, scope: Scope, above: frozenset[int] = frozenset()) -> None:
         self.target, self._scope, self._above = target, scope, above
         self.within = objects.within(target)
-        self.optimizers = [one for one in self.within if _has_groups(one)]
+        self.optimizers = [one for one in self.within if has_groups(one)]
         self.holds_trained = any(map(objects.is_trained, self.within))
         self.is_stepper = objects.is_stepper(target)
         #: Whether it has a path of its own in the state, so that what holds it leaves it alone.
         self.is_entry = False
 
     @cached_property
-    def _asked(self) -> tuple[Any, list[_Answer]]:
+    def _asked(self) -> tuple[Any, list[Answer]]:
         """Its state dict, and what each object that was asked on the way has answered."""
-        if _is_torchs(self.target):  # there is nothing to learn from asking
-            nothing: dict = {}
-            return nothing, [_Answer(self.target, nothing)]
-        if not is_stateful(self.target):
-            found = objects.attributes(self.target).items()
-            return {k: v for k, v in found if not callable(v) or objects.holds_trained(v)}, []
-        answers: list[_Answer] = []
-        watched = self.within if self.holds_trained else []
-        # A data loader draws a seed if asking for its state is what starts it.
-        with torch.random.fork_rng(devices=[]), ExitStack() as undo:
-            for one in filter(is_stateful, watched):
-                undo.enter_context(objects.replacing(one, "state_dict", _Watch(one, answers)))
-            return _outside_fsdp1(self.target).state_dict(), answers
+        if is_stateful(self.target):
+            return record(self.target, self.within if self.holds_trained else [])
+        found = objects.attributes(self.target).items()
+        return {k: v for k, v in found if not callable(v) or objects.holds_trained(v)}, []
 
     @cached_property
     def layers(self) -> list[Any]:
         """The object and those that it only wraps, from the outside in: all have one state."""
         result, answers = self._asked
         found = [self.target, *(one.value for one in reversed(answers) if one.is_core_of(result))]
-        found += [inner for one in found if isinstance(one, Optimizer) for inner in _sharing(one)]
+        found += [inner for one in found if isinstance(one, Optimizer) for inner in sharing(one)]
         return list({id(one): one for one in found}.values())
 
     @cached_property
@@ -97,7 +98,7 @@ class Holder:
         """Whether an optimizer's `state` and groups are to be read and written, as they are."""
         result, answers = self._asked
         asked = (one.value for one in answers if one.is_just(result))
-        return _is_torchs(self.target) or any(zero.stepper(one) is not one for one in asked)
+        return is_inherited(self.target) or any(is_zero(one) for one in asked)
 
     @property
     def asked(self) -> set[int]:
@@ -118,7 +119,7 @@ class Holder:
             if path and answer and answer.is_just(node) and objects.holds_trained(answer.value):
                 parts[path] = Part(answer.value, Form.STATE, self._holder(answer.value))
             elif tree.is_container(node):
-                pairs = ((k, v) for k, v in tree.children(node) if not isinstance(v, _Watch))
+                pairs = ((k, v) for k, v in tree.children(node) if not isinstance(v, Watch))
                 return tree.rebuilt(node, [(k, visit(v, (*path, k))) for k, v in pairs])
             elif objects.holds_trained(node) or (is_plain and is_live(node)):
                 holder = None if self._is_elsewhere(node) else self._holder(node)
@@ -162,7 +163,7 @@ class Holder:
         """A ZeRO optimizer answers with this rank's state, which only its own entry can merge."""
         reached = {id(one) for part in parts.values() for one in objects.within(part.value)}
         for one in () if self.is_direct else self._asked[1]:
-            if zero.stepper(one.value) is not one.value and id(one.value) not in reached:
+            if is_zero(one.value) and id(one.value) not in reached:
                 raise UnsupportedError(
                     f"{type(self.target).__name__} changes the state dict of a "
                     "ZeroRedundancyOptimizer, of which each rank has only a part.",
@@ -173,7 +174,10 @@ class Holder:
         return Holder(value, self._scope, self._above | set(map(id, self.layers)))
 
     def _is_elsewhere(self, value: object) -> bool:
-        return id(value) in self._scope.objects | self._above | set(map(id, self.layers))
+        return id(value) in self._scope.objects or id(value) in {
+            *self._above,
+            *map(id, self.layers),
+        }
 
     def _driven(self) -> Iterator[tuple[Path, Any]]:
         """The optimizers and schedulers that take their steps within this one's."""
@@ -181,9 +185,8 @@ class Holder:
             stepped = usage.at_work(type(layer)).stepped
             for path, one in objects.held(layer):
                 is_inner = isinstance(layer, Optimizer) and isinstance(one, Optimizer)
-                if is_inner or (
-                    path[0] in stepped and is_stateful(one) and objects.is_stepper(one)
-                ):
+                is_stepped = path[0] in stepped and is_stateful(one) and objects.is_stepper(one)
+                if is_inner or is_stepped:
                     yield References(self.parameters, ()).written(path), one
 
     @cached_property
@@ -196,42 +199,21 @@ class Holder:
         return References(self.parameters, self._scope.tensors)
 
     @cached_property
-    def _omitted(self) -> tuple[dict[str, object], dict[str, Attribute]]:
-        if not (self.is_stepper and is_stateful(self.target)) or omitted.is_torchs(self.target):
-            return {}, {}
-        result, asked, references = self._asked[0], self.asked, self.references
-        known = asked | self._scope.objects | set(map(id, self.layers))
-        known |= {id(part.value) for part in self.parts.values()}
-        known |= {id(leaf) for _, leaf in tree.leaves(self.own) if objects.attributes(leaf)}
-        keys = {key for key, _ in tree.children(result)} - {"state"}
-        # Keys from `id()` mean nothing to `load_state_dict` in another process.
-        paths = () if self.is_direct else (path for path, _ in tree.leaves(result))
-        by_address = any(references.is_address(key) for path in paths for key in path)
-        owners, found = {}, {}
-        for layer in self.layers:
-            covered = set(keys) if id(layer) in asked else {"state"}
-            if id(layer) in asked and not by_address:
-                covered |= usage.of_method(type(layer), "state_dict").named
-            shared = {id(getattr(one, "state", one)) for one in self.optimizers if one is not layer}
-            search = omitted.Search(covered, known | shared, references)
-            prefix = () if layer is self.layers[-1] else (type(layer).__name__,)
-            for path, owner, code in search.owners(layer):
-                owners[dotted((*prefix, *path))] = owner
-                for one in search.attributes(owner, code, is_helper=bool(path)):
-                    found[dotted((*prefix, *path, one.name))] = one
-        return owners, found
-
-    @property
-    def attributes(self) -> dict[str, Attribute]:
-        """The state that its state dict leaves out, other than parts, by its stored key."""
-        return self._omitted[1]
-
-    def attribute(self, key: str) -> Attribute | None:
-        """Also one that does not exist yet, because the first step creates it."""
-        path, _, name = key.rpartition(".")
-        owner = self._omitted[0].get(path)
-        is_used = name in objects.attributes(owner) or name in usage.at_work(type(owner)).assigned
-        return self.attributes.get(key) or (Attribute(owner, name) if is_used else None)
+    def omitted(self) -> Omitted:
+        """The state that its state dict leaves out, other than parts."""
+        found = Omitted()
+        if self.is_stepper and is_stateful(self.target) and not is_torchs(self.target):
+            known = self.asked | self._scope.objects | set(map(id, self.layers))
+            known |= {id(part.value) for part in self.parts.values()}
+            known |= {id(leaf) for _, leaf in tree.leaves(self.own) if objects.attributes(leaf)}
+            for layer in self.layers:
+                shared = {id(getattr(x, "state", x)) for x in self.optimizers if x is not layer}
+                saved = self.saved if id(layer) in self.asked else None
+                search = Search(
+                    covered(layer, saved, self.references), known | shared, self.references
+                )
+                found.add(layer, search, is_innermost=layer is self.layers[-1])
+        return found
 
     def nested(self) -> Iterator[tuple[Path, Part, Holder]]:
         """The parts that are not saved elsewhere."""
@@ -250,14 +232,14 @@ class Holder:
             return []
         own = self.asked | {id(p.value) for _, p, _ in self.nested() if p.form is Form.OMITTED}
         near = (one for layer in self.layers for _, one in objects.held(layer))
-        found = [one for one in near if _has_groups(one) and id(one) not in own]
+        found = [one for one in near if has_groups(one) and id(one) not in own]
         return found if is_stateful(self.target) else []
 
     def current(self) -> Any:
         """What its `load_state_dict` would take to stay as it is, but for the parts."""
         if self.is_entry or not (self.holds_trained and self.is_direct):
             return self.own
-        if any(zero.stepper(one) is not one for one in self.layers):
+        if any(map(is_zero, self.layers)):
             raise UnsupportedError(
                 "A ZeroRedundancyOptimizer is saved only by the names of its parameters.",
                 "Put its model in the state, and take it out of any PerRank.",
@@ -268,7 +250,7 @@ class Holder:
         """All of its state, but for what is saved as an entry."""
         saved = self.current()
         left_out = [dotted(at) for at, part, _ in self.nested() if part.form is Form.OMITTED]
-        if (left_out := [*left_out, *self.attributes]) and not isinstance(saved, dict):
+        if (left_out := [*left_out, *self.omitted.attributes]) and not isinstance(saved, dict):
             raise UnsupportedError(
                 f"{type(self.target).__name__} keeps state in {left_out[0]}, which its "
                 "state_dict() leaves out.",
@@ -276,10 +258,10 @@ class Holder:
             )
         for path, _, holder in self.nested():
             saved = tree.replaced(saved, path, None if holder.is_entry else holder.state_dict())
-        for attribute in self.attributes.values():
+        for attribute in self.omitted.attributes.values():
             attribute.require_data()
-        values = {key: one.value for key, one in self.attributes.items()}
-        return saved | {omitted.KEY: self.references.written(values)} if values else saved
+        values = {key: one.value for key, one in self.omitted.attributes.items()}
+        return saved | {KEY: self.references.written(values)} if values else saved
 
     def load(self, own: Any) -> None:
         """Hand the object its own state, once its parts have theirs."""
@@ -289,7 +271,7 @@ class Holder:
                 if part.form is Form.ITSELF:
                     own = tree.replaced(own, path, part.value)
                 elif part.form is Form.STATE:
-                    own = tree.replaced(own, path, undo.enter_context(_filled(part.value)))
+                    own = tree.replaced(own, path, undo.enter_context(filled(part.value)))
             if is_stateful(self.target):
                 self.target.load_state_dict(own)
             else:
@@ -300,94 +282,12 @@ class Holder:
         """Run a wrapper's `load_state_dict` for what else it does, once its core is filled."""
         result, answers = self._asked
         asked = [one.value for one in answers if one.result is result]
-        core = self.module or next((x for x in asked if zero.stepper(x) is not x), asked[0])
+        core = self.module or next(filter(is_zero, asked), asked[0])
         if core is not self.target:
-            with _filled(core) as state:
+            with filled(core) as state:
                 self.target.load_state_dict(state)
 
 
 def is_live(value: object) -> bool:
     """Whether it is filled in place, and not replaced as a value is."""
     return isinstance(value, PerRank) or is_stateful(value) or objects.holds_trained(value)
-
-
-@contextmanager
-def _filled(part: Any) -> Iterator[Any]:
-    """Yields the state of a part, which loads only another state than that in the meantime."""
-    answer, load = _Answer(part, _ask(part)), part.load_state_dict
-
-    def load_if_changed(state_dict: object, *args: object, **kwargs: object) -> object:
-        if answer.is_just(state_dict):
-            return nn.modules.module._IncompatibleKeys([], [])
-        return load(state_dict, *args, **kwargs)
-
-    with objects.replacing(part, "load_state_dict", load_if_changed):
-        yield answer.result
-
-
-def _has_groups(value: object) -> bool:
-    return isinstance(value, Optimizer) and isinstance(getattr(value, "param_groups", 0), list)
-
-
-def _ask(value: Any, *args: object, **kwargs: object) -> Any:
-    """ZeRO's own `state_dict` works only once the state has been gathered on one rank."""
-    return zero.stepper(value).state_dict(*args, **kwargs)
-
-
-def _sharing(optimizer: Optimizer) -> list[Optimizer]:
-    """An optimizer, and those inside it that have the very same `state`, from the outside in."""
-    found, state = [optimizer], getattr(optimizer, "state", None)
-    for one in found:
-        inner = (v for _, v in objects.held(one) if isinstance(v, Optimizer))
-        found += [v for v in inner if getattr(v, "state", ()) is state and v not in found]
-    return found
-
-
-def _outside_fsdp1(value: Any) -> Any:
-    """A trainer's wrapper would have FSDP1 gather the state, so the optimizer itself is asked."""
-    if not _has_groups(value) or "state" in vars(value):
-        return value
-    parameters = (one for group in value.param_groups for one in group["params"])
-    return _sharing(value)[-1] if any(map(fsdp1.is_flattened, parameters)) else value
-
-
-def _is_torchs(value: object) -> bool:
-    methods = ("state_dict", "load_state_dict")
-    return all(
-        getattr(type(value), name, None) is getattr(Optimizer, name) and name not in vars(value)
-        for name in methods
-    ) and not any(getattr(value, table, None) for table in _HOOK_TABLES)
-
-
-class _Answer:
-    """What an object's `state_dict()` returned."""
-
-    def __init__(self, value: Any, result: Any) -> None:
-        self.value, self.result, self._leaves = value, result, list(tree.leaves(result))
-
-    def is_just(self, node: object) -> bool:
-        """Whether `node` is this answer, and nobody has edited it since."""
-        if node is not self.result:
-            return False
-        then, now = self._leaves, tree.leaves(node)  # a key may be a tensor, which has no `==`
-        return [(hash(at), id(v)) for at, v in now] == [(hash(at), id(v)) for at, v in then]
-
-    def is_core_of(self, node: object) -> bool:
-        """Whether `node` is this answer, or an optimizer's with more beside it."""
-        if not (isinstance(node, dict) and isinstance(self.result, dict)):
-            return False
-        return node is self.result or node.get("param_groups", 0) is self.result.get("param_groups")
-
-
-class _Watch:
-    """Stands in for an object's `state_dict`, and notes what that returns."""
-
-    def __init__(self, value: Any, answers: list[_Answer]) -> None:
-        self._value, self._answers = value, answers
-        self._own = getattr(value, "__dict__", {}).get("state_dict")
-
-    def __call__(self, *args: object, **kwargs: object) -> object:
-        with objects.replacing(self._value, "state_dict", self._own):  # it may return `vars(self)`
-            result = _ask(self._value, *args, **kwargs)
-        self._answers.append(_Answer(self._value, result))
-        return result

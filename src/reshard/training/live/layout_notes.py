@@ -6,7 +6,7 @@ whole. Any other arrangement is noted beside the tensors, since a fresh optimize
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,35 +19,46 @@ from reshard.storage.engine import FileBlock
 from reshard.training.layouts.dtensor import is_dtensor
 
 #: The key of the notes. By the dotted path of a tensor, they have its `order`, and for a DTensor
-#: the dimension that each axis of the mesh `shards`.
+#: the dimension that each axis of the mesh `shards`. That is None for a plain tensor.
 KEY = "__layout__"
 
 Order = list[int]  # the dimensions, from the outermost in memory
 Note = dict[str, Any]
 
 
-def noted(state: Any, parameter: torch.Tensor | None = None) -> Any:
-    """A state dict, or one parameter's state, with the notes that it needs."""
+def of_parameter(state: Any, parameter: torch.Tensor) -> Any:
+    """One parameter's state, with the notes that it needs."""
+    return _noted(state, {parameter.shape: parameter})
+
+
+def of_object(state: Any, parameters: Sequence[torch.Tensor]) -> Any:
+    """What an object keeps under none of its parameters, with the notes that it needs."""
+    return _noted(state, {one.shape: None for one in parameters if is_dtensor(one)})
+
+
+def _noted(state: Any, usual: Mapping[torch.Size, torch.Tensor | None]) -> Any:
+    """`usual` has the parameter that a load takes for a shape, or None if it is not known which."""
+    if not isinstance(state, dict):
+        return state
     notes: dict[str, Note] = {}
-    if isinstance(state, dict) and KEY in state:  # `load_state_dict` has let them in
+    if KEY in state:  # `load_state_dict` has let them in
         state = {key: value for key, value in state.items() if key != KEY}
-    for path, tensor in tree.leaves(state) if isinstance(state, dict) else ():
+    for path, tensor in tree.leaves(state):
         if not isinstance(tensor, torch.Tensor) or tensor.layout is not torch.strided:
             continue
-        like = parameter if parameter is not None and tensor.shape == parameter.shape else None
         note: Note = {}
-        if tensor.ndim > 1 and (order := order_of(tensor)) != (
-            list(range(tensor.ndim)) if like is None else order_of(like)
-        ):
-            note["order"] = order
-        if is_dtensor(tensor) and not (is_dtensor(like) and shards_of(like) == shards_of(tensor)):
+        like = usual.get(tensor.shape)
+        if tensor.ndim > 1 and (like is None or like.stride() != tensor.stride()):
+            expected = list(range(tensor.ndim)) if like is None else order_of(like)
+            note |= {} if order_of(tensor) == expected else {"order": order_of(tensor)}
+        if shards_of(tensor) != shards_of(like) or (like is None and tensor.shape in usual):
             note["shards"] = shards_of(tensor)
         notes |= {tree.dotted(path): note} if note else {}
     return {**state, KEY: notes} if notes else state
 
 
-def shards_of(tensor: Any) -> list[int | None]:
-    return [one.dim if one.is_shard() else None for one in tensor.placements]
+def shards_of(tensor: Any) -> list[int | None] | None:
+    return [getattr(one, "dim", None) for one in tensor.placements] if is_dtensor(tensor) else None
 
 
 def order_of(tensor: torch.Tensor) -> Order:

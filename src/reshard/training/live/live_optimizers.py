@@ -14,6 +14,7 @@ from reshard.naming.names import join
 from reshard.naming.optimizers import boxed, is_count
 from reshard.training.layouts import zero
 from reshard.training.layouts.tensors import is_distributed
+from reshard.training.live import answers
 from reshard.training.live.holders import Holder
 from reshard.training.live.models import Model, Slot
 
@@ -126,7 +127,7 @@ def _names(
 
 def _describe(holder: Holder, named: list[tuple[str, Slot]]) -> LiveOptimizer:
     optimizer, stepper = _optimizers(holder)[0], zero.stepper(_optimizers(holder)[-1])
-    is_partitioned = any(zero.stepper(one) is not one for one in holder.layers)
+    is_partitioned = any(map(answers.is_zero, holder.layers))
     held = (stepper if is_partitioned else optimizer).param_groups
     mine = {id(tensor) for group in held for tensor in group["params"]}
     slots: dict[int, dict[str, Slot]] = {}

@@ -7,7 +7,7 @@ import random
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -144,6 +144,38 @@ class Search:
             if is_state:
                 is_flag = isinstance(value, bool)
                 yield Attribute(owner, name, is_needed and not is_flag and name not in reset)
+
+
+@dataclass
+class Omitted:
+    #: By their stored keys. Those of a wrapper begin with the name of its class.
+    attributes: dict[str, Attribute] = field(default_factory=dict)
+    _owners: dict[str, object] = field(default_factory=dict)
+
+    def add(self, layer: object, search: Search, is_innermost: bool) -> None:
+        prefix = () if is_innermost else (type(layer).__name__,)
+        for path, owner, code in search.owners(layer):
+            self._owners[tree.dotted((*prefix, *path))] = owner
+            for one in search.attributes(owner, code, is_helper=bool(path)):
+                self.attributes[tree.dotted((*prefix, *path, one.name))] = one
+
+    def at(self, key: str) -> Attribute | None:
+        """Also one that does not exist yet, because the first step creates it."""
+        path, _, name = key.rpartition(".")
+        owner = self._owners.get(path)
+        is_used = name in objects.attributes(owner) or name in usage.at_work(type(owner)).assigned
+        return self.attributes.get(key) or (Attribute(owner, name) if is_used else None)
+
+
+def covered(layer: object, saved: object, references: References) -> set[str]:
+    """The attributes that a state dict deals with. `saved` is None if `layer` was not asked."""
+    if saved is None:
+        return {"state"}  # which the layer that was asked has too
+    keys = {key for key, _ in tree.children(saved)} - {"state"}
+    # Keys from `id()` mean nothing to `load_state_dict` in another process.
+    if any(references.is_address(key) for path, _ in tree.leaves(saved) for key in path):
+        return keys
+    return keys | usage.of_method(type(layer), "state_dict").named
 
 
 def is_torchs(value: object) -> bool:

@@ -71,7 +71,7 @@ class ObjectRestorer:
 
     def _with_attributes(self, holder: Holder, like: Any, stored: dict, path: Path) -> Any:
         saved = tree.as_dict(lookup.read(stored.get(omitted.KEY, {})))
-        for key, attribute in holder.attributes.items():
+        for key, attribute in holder.omitted.attributes.items():
             if attribute.is_needed and key not in saved:
                 self._miss(path, key)
             elif key not in saved and not isinstance(attribute.value, bool | None):
@@ -79,7 +79,7 @@ class ObjectRestorer:
                     f"{self.plan.where}: {join(dotted(path), key)} may be state, which the "
                     "checkpoint lacks. It stays as it is."
                 )
-        values = {key: one.value for key, one in holder.attributes.items()}
+        values = {key: one.value for key, one in holder.omitted.attributes.items()}
         return like | {omitted.KEY: holder.references.written(values)} if saved else like
 
     def _miss(self, path: Path, name: str) -> None:
@@ -103,7 +103,7 @@ class ObjectRestorer:
             values = (state := dict(state)).pop(omitted.KEY)
         self._load(holder, state)
         for key, value in tree.as_dict(values).items():
-            if attribute := holder.attribute(str(key)):
+            if attribute := holder.omitted.at(str(key)):
                 value = holder.references.resolved(value)
                 attribute.put(self.plan.own.refilled(attribute.value, value))
         for inner, node in later:
@@ -129,7 +129,7 @@ def _as_state(stored: object, holder: Holder) -> Any:
     if not (isinstance(stored, Opaque) and isinstance(own := holder.current(), dict)):
         return stored
     saved = fields(stored)
-    values = {name: saved[name] for name in holder.attributes if name in saved}
+    values = {name: saved[name] for name in holder.omitted.attributes if name in saved}
     state = {name: value for name, value in saved.items() if name in own or (name,) in holder.parts}
     return state | {omitted.KEY: values} if values else state
 

@@ -22,8 +22,9 @@ from reshard.training.live.entries import Entries
 from reshard.training.live.models import Declared, Slot
 from reshard.training.loading.plan import Device, Plan, Stage
 
-#: Makes the tensor that will hold a stored one, which has a label, on a device.
-Allocate = Callable[[LazyTensor, str, Device], torch.Tensor]
+#: Makes the tensor that will hold a stored one, which has a label, on a device. The flag says
+#: that the target has a plain tensor in its place.
+Allocate = Callable[[LazyTensor, str, Device, bool], torch.Tensor]
 
 
 class Rebuilder:
@@ -53,7 +54,7 @@ class Rebuilder:
             )
             as_array = isinstance(stored, Array) and not isinstance(like, torch.Tensor)
             if self._allocate and not as_array:
-                return self._allocate(stored, label, on)
+                return self._allocate(stored, label, on, isinstance(like, torch.Tensor))
             tensor = self._plan.fresh(stored, label, "cpu" if as_array else on, self._early)
             return torch_bridge.to_numpy(tensor) if as_array else tensor
         if tree.is_container(stored):

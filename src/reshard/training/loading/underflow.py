@@ -7,15 +7,30 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from reshard.core import dtypes, torch_bridge
-from reshard.core.boxes import split
+from reshard.core.boxes import Box, split
 from reshard.core.errors import MismatchError
 from reshard.core.pieces import Read
+from reshard.naming.names import owner
 from reshard.training.transport.transfer import Want
 
 _CHECK_ELEMENTS = 1 << 20
 
 
-def check(wants: Sequence[Want], where: str) -> Iterator[list[Read]]:
+def checks(wants: Sequence[Want], where: str) -> list[Iterator[list[Read]]]:
+    """The readings that are needed for `wants`, which fill one parameter's state."""
+    beside: dict[tuple[str, Box], list[Want]] = {}
+    for want in (one for one in wants if one.common and one.part.view.is_floating_point()):
+        beside.setdefault((owner(want.label), want.part.box), []).append(want)
+    several = (found for found in beside.values() if len(found) > 1)
+    return [_check(found, where) for found in several if any(map(_can_underflow, found))]
+
+
+def _can_underflow(want: Want) -> bool:
+    target = torch_bridge.numpy_dtype(want.part.view.dtype)
+    return any(dtypes.can_underflow(piece.block.dtype, target) for piece in want.found)
+
+
+def _check(wants: Sequence[Want], where: str) -> Iterator[list[Read]]:
     """`wants` are the same box of each piece of one parameter's state.
 
     A second moment is one that is nowhere negative. It may not vanish where another piece stays.
