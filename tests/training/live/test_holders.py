@@ -9,6 +9,7 @@ import schedulers
 import torch
 import wrapped
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import Adam, lr_scheduler
 from wrapped import assert_resumes, assert_same_weights, mlp, torch_save, train
@@ -210,6 +211,33 @@ def test_nested_schedulers_steer_the_live_optimizer(tmp_path, kind, save):
     assert_resumes(tmp_path, lambda seed: _scheduled(seed, kind), _advance, save)
 
 
+class InStep:
+    """A pipeline's schedulers, for all of which the first one speaks."""
+
+    def __init__(self, optimizers):
+        self.schedulers = [schedulers.KINDS["LambdaLR"](one) for one in optimizers]
+
+    def step(self):
+        for one in self.schedulers:
+            one.step()
+
+    def state_dict(self):
+        return self.schedulers[0].state_dict()
+
+    def load_state_dict(self, saved):
+        for one in self.schedulers:
+            one.load_state_dict(dict(saved))
+
+
+@pytest.mark.parametrize("settings", ["load", "keep"])
+def test_one_scheduler_may_speak_for_a_list(tmp_path, settings):
+    saved, target = (InStep([Adam(one.parameters()) for one in mlp(0)[::2]]) for _ in "ab")
+    saved.step()
+    torch_save(tmp_path / "a.pt", {"all": saved})
+    reshard.load(tmp_path / "a.pt", {"all": target}, hyperparameters=settings)
+    assert [one.last_epoch for one in target.schedulers] == [1, 1]
+
+
 @dataclasses.dataclass
 class Run:
     model: nn.Module
@@ -230,6 +258,19 @@ class Trainer(Run):
         self.scheduler, self.step = saved["scheduler"], saved["step"]
 
 
+class Application(Run):
+    """As DCP's tutorial has it."""
+
+    def state_dict(self):
+        model, optimizer = get_state_dict(self.model, self.optimizers)
+        return {"model": model, "optim": optimizer, "step": self.step}
+
+    def load_state_dict(self, saved):
+        parts = {"model_state_dict": saved["model"], "optim_state_dict": saved["optim"]}
+        set_state_dict(self.model, self.optimizers, **parts)
+        self.step = saved["step"]
+
+
 def _held_in(folder, kind, sharded):
     def build(seed):
         model, optimizer = _with(Adam, seed, sharded).values()
@@ -241,6 +282,7 @@ def _held_in(folder, kind, sharded):
 
     advance(saved := build(0), range(3))
     reshard.save(folder, {"run": saved})
+    assert "__layout__" not in reshard.open(folder)["run"]
     before = dict(vars(target := build(1)))
     reshard.load(folder, {"run": target})
     assert target.step == 3 and all(getattr(target, k) is before[k] for k in before if k != "step")
@@ -250,7 +292,7 @@ def _held_in(folder, kind, sharded):
     assert_same_weights(target.model, saved.model)
 
 
-@pytest.mark.parametrize("kind", [Run, Trainer])
+@pytest.mark.parametrize("kind", [Run, Trainer, Application])
 def test_parts_of_another_object(ranks, tmp_path, kind):
     _held_in(tmp_path / "whole", kind, False)
     ranks(2).run(_held_in, tmp_path / "sharded", kind, True)
@@ -264,6 +306,8 @@ class Pair(NamedTuple):
 def test_a_named_tuple_is_filled_as_far_as_it_can_be():
     reshard.load({"pair": Pair(mlp(0), 5)}, {"pair": (target := Pair(mlp(1), 5))})
     assert_same_weights(target.model, mlp(0))
+    with pytest.raises(reshard.MismatchError, match="no dict of the attributes of a Pair"):
+        reshard.load({"pair": 5, "model": mlp(0)}, {"pair": target})
     with pytest.raises(reshard.UnsupportedError, match=r"pair\.step"):
         reshard.load({"pair": Pair(mlp(0), 5)}, {"pair": Pair(mlp(1), 0)})
 

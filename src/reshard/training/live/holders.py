@@ -181,9 +181,13 @@ class Holder:
 
     def _driven(self) -> Iterator[tuple[Path, Any]]:
         """The optimizers and schedulers that take their steps within this one's."""
+        asked = self.asked
         for layer in self.layers if self.is_stepper else ():
             stepped = usage.at_work(type(layer)).stepped
-            for path, one in objects.held(layer):
+            held = list(objects.held(layer))
+            # Where one of a list is asked, as among a pipeline's schedulers, it stands for all.
+            spoken_for = {path[0] for path, one in held if id(one) in asked}
+            for path, one in (pair for pair in held if pair[0][0] not in spoken_for):
                 is_inner = isinstance(layer, Optimizer) and isinstance(one, Optimizer)
                 is_stepped = path[0] in stepped and is_stateful(one) and objects.is_stepper(one)
                 if is_inner or is_stepped:

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from reshard.core import lazy, tree
 from reshard.core.boxes import Box
@@ -33,7 +34,13 @@ def of_parameter(state: Any, parameter: torch.Tensor) -> Any:
 
 def of_object(state: Any, parameters: Sequence[torch.Tensor]) -> Any:
     """What an object keeps under none of its parameters, with the notes that it needs."""
-    return _noted(state, {one.shape: None for one in parameters if is_dtensor(one)})
+    usual: dict[torch.Size, torch.Tensor | None] = {}
+    for one in (one for one in parameters if not is_lazy(one) and one.ndim):
+        first = usual.setdefault(one.shape, one)
+        usual[one.shape] = (
+            first if first is not None and shards_of(first) == shards_of(one) else None
+        )
+    return _noted(state, usual)
 
 
 def _noted(state: Any, usual: Mapping[torch.Size, torch.Tensor | None]) -> Any:

@@ -15,6 +15,9 @@ from reshard.naming import lookup
 from reshard.training.live import objects, usage
 from reshard.training.live.holders import Holder
 
+# Taking this many again takes minutes, and a damaged file may claim any number.
+_MOST_STEPS = 30_000_000
+
 
 @dataclass(frozen=True)
 class Replay:
@@ -46,10 +49,15 @@ def replay(holder: Holder, stored: object) -> Replay | None:
         for one in inspect.signature(scheduler.step).parameters.values()
     ):
         return None
-    counting = [one for one in objects.within(scheduler) if "last_epoch" in objects.attributes(one)]
+    family = [one for _, member in holder.family() for one in member.layers]
+    held = (one for layer in family for _, one in objects.held(layer))
+    if any(isinstance(one, LRScheduler) and one not in family for one in held):
+        return None  # its steps would not reach that one
+    counting = [one for one in family if "last_epoch" in objects.attributes(one)]
     positions = _positions(stored, set())
     found = Replay(scheduler, counting, sum(positions))
-    return found if len(positions) == len(counting) and found.now < found.position else None
+    is_ahead = found.now < found.position < _MOST_STEPS
+    return found if is_ahead and len(positions) == len(counting) else None
 
 
 def _positions(node: object, seen: set[int]) -> list[Any]:

@@ -10,7 +10,7 @@ import torch
 
 from reshard.core import tree
 from reshard.core.equality import same
-from reshard.core.errors import UnsupportedError
+from reshard.core.errors import MismatchError, UnsupportedError
 from reshard.core.tree import Path, dotted
 from reshard.core.values import Opaque, fields
 from reshard.naming import lookup
@@ -41,6 +41,13 @@ class ObjectRestorer:
         if not holder.holds_trained:
             return Rebuilder(self.plan, self.declared)(found.node, found.label, _like(holder), path)
         stored, like = _as_state(lookup.read(found.node), holder), _like(holder)
+        has_names = isinstance(stored, dict) and all(isinstance(key, str) for key in stored)
+        if not (has_names or is_stateful(holder.target)):
+            raise MismatchError(
+                f"{found.label} is no dict of the attributes of a {type(holder.target).__name__}.",
+                "Say where they are with at=, or put the object's parts in the state one by one.",
+                self.plan.where,
+            )
         if self.keep_settings and (replay := kept_schedules.replay(holder, stored)):
             return replay
         allocate = allocate or Allocator(self.plan, stored, found.label, holder.parameters)
