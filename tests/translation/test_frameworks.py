@@ -200,6 +200,15 @@ def test_a_rename_by_hand_does_not_pass_for_a_translation(pair, name):
     assert_same(model.state_dict(), _published(hf).state_dict())
 
 
+def test_a_larger_model_of_the_same_spelling_needs_none(pair):
+    source, _ = pair("meta-llama-gqa-1file")
+    stored = _read(source)
+    more = {name.replace("layers.", f"layers.{n}") for name in stored for n in (1, 2)}
+    target = {name: torch.zeros(1) for name in more} | {n: t * 0 for n, t in stored.items()}
+    assert set(reshard.load(source, target, strict=False).missing) == more - stored.keys()
+    assert_same({name: target[name] for name in stored}, stored)
+
+
 def test_a_routing_bias_is_not_lost_in_silence(pair, tmp_path):
     source, hf = pair("titan0.2-qwen3-moe")
     weights = _read(source) | {"layers.1.moe.expert_bias": torch.arange(11.0)}

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from reshard.core import tree
-from reshard.core.errors import MismatchError, ReshardError
+from reshard.core.errors import MismatchError, ReshardError, UnsupportedError
 from reshard.core.values import Deferred
 from reshard.naming import evidence, lookup, names, optimizers, stored_models
 from reshard.naming.optimizers import StoredOptimizer
@@ -20,7 +20,6 @@ from reshard.offline.opening import Opened
 from reshard.translation import records, respelling
 from reshard.translation.records import HF, STORED
 from reshard.translation.respelling import Request, Respelt
-from reshard.translation.transformers_rules import Unavailable
 
 
 def request_for(source: Opened, spelling: str | None) -> Request:
@@ -132,7 +131,7 @@ def alike(sources: Sequence[Opened], sides: list[Arranged], asked: Request) -> l
         return respelt()
     try:
         return min(respelt(), sides, key=_unpaired)  # a folder may have the names of memory
-    except Unavailable:
+    except (MismatchError, UnsupportedError):  # the comparison will show how they differ
         return sides
 
 

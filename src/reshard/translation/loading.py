@@ -84,7 +84,7 @@ def _require_spelling(search: Search, scopes: Sequence[Found], as_stored: Match 
         return
     if likely := spellings.claiming(dict.fromkeys(search.wanted, ())):
         for scope in _models(scopes, None):
-            if said := records.of(scope.node, search.where).spelling:
+            if (said := records.of(scope.node, search.where).spelling) not in ("", *likely):
                 raise MismatchError(
                     f'the weights are in the "{said}" spelling, and the target has other names.',
                     f"If it is laid out as {listing(likely)} has it, pass that as spelling=.",
