@@ -233,6 +233,22 @@ def test_megatrons_switches(pair, tmp_path):
             expected[name] = torch.cat([heads[:, 0::2], heads[:, 1::2]], 1).flatten(0, 1)
     assert_same(_read(tmp_path / "source", spelling="hf", config_from=hf), expected)
 
+    stored, target = _read(source), torch.nn.Module()
+    for name, one in stored.items():
+        holder = target
+        for part in name.split(".")[:-1]:
+            holder = holder._modules.setdefault(part, torch.nn.Module())
+        holder.register_buffer(name.rpartition(".")[2], torch.zeros_like(one))
+    target.config = common["args"]
+    with pytest.raises(reshard.UnsupportedError, match="its own two halves"):
+        reshard.load(expected, target, spelling="megatron", config_from=hf)
+    target.config.tensor_model_parallel_size = 1
+    reshard.load(expected, target, spelling="megatron", config_from=hf)
+    qkv = "decoder.layers.1.self_attention.linear_qkv.weight"
+    assert torch.equal(target.state_dict()[qkv], stored[qkv])
+    query = "model.layers.1.self_attn.q_proj.weight"
+    assert torch.equal(_read(target, spelling="hf", config_from=hf)[query], expected[query])
+
 
 @pytest.mark.parametrize("spelling", ["meta", "megatron", "torchtitan-0.2", "torchtitan-0.4"])
 @pytest.mark.parametrize("tied", [False, True])

@@ -18,6 +18,15 @@ _INCIDENTAL = re.compile(
 )
 
 
+@dataclass(frozen=True)
+class Wanted:
+    """The target of a load, if it is no transformers model."""
+
+    shapes: Shapes = field(default_factory=dict)
+    #: Its framework's own, as in `Record.settings`.
+    settings: Config = field(default_factory=dict)
+
+
 @dataclass(frozen=True, eq=False)
 class Architecture:
     where: str
@@ -27,8 +36,7 @@ class Architecture:
     record: Record = field(default_factory=Record)
     #: Those of the model that is being loaded.
     live: Rules | None = None
-    #: The tensors of any other target.
-    wanted: Shapes = field(default_factory=dict)
+    wanted: Wanted = field(default_factory=Wanted)
 
     @property
     def is_known(self) -> bool:

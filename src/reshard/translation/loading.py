@@ -17,6 +17,7 @@ from reshard.naming.matching import Match, Search, Translated
 from reshard.naming.names import inside, join, plain
 from reshard.naming.optimizers import StoredOptimizer
 from reshard.translation import records, respelling, spellings
+from reshard.translation.architecture import Wanted
 from reshard.translation.edits import Shapes
 from reshard.translation.records import STORED, TRANSFORMERS
 from reshard.translation.respelling import Request, Respelt
@@ -38,8 +39,7 @@ class Translator:
 
     request: Request
     hosts: Mapping[Path, Sequence[Host]]
-    #: The tensors of an entry.
-    shapes: Callable[[Path], Shapes]
+    wanted: Callable[[Path], Wanted]
 
     def __call__(
         self, path: Path, search: Search, scopes: Sequence[Found], as_stored: Match | None
@@ -62,7 +62,7 @@ class Translator:
         for scope in _models(scopes, place):
             try:
                 stored = _Stored(search, scope)
-                match = stored.translated(asked, hosts if is_models else (), self.shapes(path))
+                match = stored.translated(asked, hosts if is_models else (), self.wanted(path))
             except ReshardError as error:
                 errors.append(error)
                 continue
@@ -144,7 +144,7 @@ class _Stored:
         self.weights = said.on(real)
         self._is_renamed = any(leaf.renamed for leaf in match.stored.values())
 
-    def translated(self, request: Request, hosts: Sequence[Host], wanted: Shapes) -> Match:
+    def translated(self, request: Request, hosts: Sequence[Host], wanted: Wanted) -> Match:
         weights, steps, optional = self.weights, [], set[str]()
         stored = self._match.stored
         unrenamed = (

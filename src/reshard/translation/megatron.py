@@ -22,20 +22,34 @@ _ARGUMENTS = (
     "swiglu rotary_interleaved rotary_percent apply_layernorm_1p layernorm_zero_centered_gamma "
     "untie_embeddings_and_output_weights"
 )
+_IS_SPLIT = "halves_by_rank"
 # Megatron's default for make_vocab_size_divisible_by.
 _VOCABULARY_STEP = 128
 
 
 def settings_of(args: object) -> Config:
-    """Those of the trainer's arguments that the layout of the weights depends on."""
+    """Of the trainer's arguments, or a live model's config: what the weights depend on."""
     found = {key: getattr(args, key, None) for key in _ARGUMENTS.split()}
     if getattr(args, "group_query_attention", None) is False:  # the trainer then ignores the number
         del found["num_query_groups"]
     return {key: value for key, value in found.items() if type(value) in (int, float, bool)}
 
 
+def settings_of_live(config: object) -> Config:
+    """For a live model's `config`. Empty unless that is Megatron's."""
+    if not all(hasattr(config, key) for key in ("rotary_interleaved", "kv_channels")):
+        return {}
+    return settings_of(config) | {_IS_SPLIT: getattr(config, "tensor_model_parallel_size", 1) != 1}
+
+
 def table(architecture: Architecture, sizes: Heads) -> Table:
     args = architecture.record.settings
+    if args.get(_IS_SPLIT):
+        raise UnsupportedError(
+            "in a live Megatron model under tensor parallelism, each rank has its own two halves "
+            "of linear_fc1, which shards= cannot describe.",
+            "Go by way of Megatron's own checkpoint, or of a model that is not split.",
+        )
     is_interleaved = args.get("rotary_interleaved")
     if args.get("swiglu") is False or (is_interleaved and args.get("rotary_percent", 1) != 1):
         raise UnsupportedError(
@@ -73,7 +87,7 @@ def table(architecture: Architecture, sizes: Heads) -> Table:
 
 def _vocabulary(architecture: Architecture) -> Packing:
     """Megatron pads it to a multiple of a step that depends on the run."""
-    args, wanted = architecture.record.settings, architecture.wanted
+    args, wanted = architecture.record.settings, architecture.wanted.shapes
 
     def size() -> int:
         with parsing(architecture.where, "configuration"):

@@ -21,7 +21,7 @@ from reshard.naming.names import inside, is_within, join, plain
 from reshard.naming.optimizers import StoredOptimizer
 from reshard.naming.resolution import FACTORY
 from reshard.translation import fitting, meta_llama, optimizer_state, records, spellings
-from reshard.translation.architecture import Architecture
+from reshard.translation.architecture import Architecture, Wanted
 from reshard.translation.edits import Shapes, Translation
 from reshard.translation.records import HF, Config
 from reshard.translation.spellings import Chosen
@@ -101,19 +101,19 @@ def respelt(
     host: str | None = None,
     live: Rules | None = None,
     unrenamed: Mapping[str, Any] | None = None,
-    wanted: Shapes | None = None,
+    wanted: Wanted | None = None,
 ) -> Respelt:
     """`weights` are by plain name, with their evidence. `unrenamed` is how they were stored.
 
     The result has the model under `host`, by default where it was. `live` is that model in a load,
-    if it is transformers', and `wanted` its tensors if it is not.
+    if it is transformers', and else `wanted` is.
     """
     said, result = evidence.of(weights), request.spelling
     assert result
     host = said.host if host is None else host
     hosts = said.host if said.architecture else host, host
     config = live.config if live else request.config_of(weights, where)
-    architecture = Architecture(where, config, records.of(weights, where), live, wanted or {})
+    architecture = Architecture(where, config, records.of(weights, where), live, wanted or Wanted())
     stated = request.source_spelling or architecture.record.spelling
     possible = [stated] if stated else spellings.claiming(shapes_of(weights, hosts[0]))
     if not architecture.is_known and result not in possible:
@@ -132,7 +132,7 @@ def respelt(
         _require_scales(weights, translation)
         _require_zeros(weights, translation)
         made = applied(weights, translation)
-    for name, shape in chosen.zeros(architecture.wanted).items():
+    for name, shape in chosen.zeros(architecture.wanted.shapes).items():
         made[join(host, name)] = lazy.as_lazy(np.zeros(shape, np.float32))
     record = architecture.record
     record = replace(record, spelling=result, trained_as=record.trained_as * (result == HF))

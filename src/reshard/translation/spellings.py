@@ -48,9 +48,15 @@ def _by_table(
             )
         return make(architecture, Heads.of(architecture))
 
+    def from_hf(architecture: Architecture, shapes: Shapes) -> Translation:
+        """A target's own settings go before those that the weights once had."""
+        wanted, record = architecture.wanted, architecture.record
+        record = replace(record, settings=wanted.settings or record.settings)
+        return table(replace(architecture, record=record)).from_hf(shapes, wanted.shapes)
+
     return Spelling(
         lambda architecture, shapes: table(architecture).to_hf(shapes),
-        lambda architecture, shapes: table(architecture).from_hf(shapes, architecture.wanted),
+        from_hf,
         make(Architecture("", {}), Heads(1, 1, 2)).count,
     )
 

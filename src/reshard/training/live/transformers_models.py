@@ -1,4 +1,4 @@
-"""The transformers models in a live model, as `translation` asks about them."""
+"""Live models as `translation` asks about them, above all those of transformers."""
 
 from __future__ import annotations
 
@@ -15,16 +15,18 @@ from torch import nn
 
 from reshard.core import dtypes, torch_bridge
 from reshard.core.errors import ReshardError
+from reshard.core.tree import Path
 from reshard.naming.evidence import Evidence
 from reshard.naming.names import inside, is_within, join
 from reshard.training.layouts import wrappers
 from reshard.training.live.entries import Weights
 from reshard.training.live.models import Model, Slot
 from reshard.training.live.wrapper_hooks import HOOK_TABLES
-from reshard.translation import records, transformers_rules
+from reshard.translation import megatron, records, transformers_rules
+from reshard.translation.architecture import Wanted
 from reshard.translation.edits import Shapes
 from reshard.translation.loading import Host
-from reshard.translation.records import TRANSFORMERS, Record
+from reshard.translation.records import MEGATRON, TRANSFORMERS, Record
 from reshard.translation.transformers_rules import Rules, Unavailable
 
 # Recording the rules of a large MoE takes seconds, and a run saves the same model again and again.
@@ -36,14 +38,25 @@ def hosts(weights: Weights) -> list[Host]:
     found: dict[str, Host] = {}
     for model in weights.models:
         for name in _outermost(model):
-            shapes = shapes_of(weights, name)
+            shapes = _shapes(weights, name)
             found.setdefault(name, Host(name, shapes, cache(partial(_rules, model, name, shapes))))
     return list(found.values())
 
 
+def wanted(entries: Mapping[Path, Weights], path: Path) -> Wanted:
+    return Wanted(_shapes(entries[path], ""), _megatrons_settings(entries[path]))
+
+
+def _megatrons_settings(weights: Weights) -> records.Config:
+    configs = (getattr(model.modules.get(""), "config", None) for model in weights.models)
+    return next(filter(None, map(megatron.settings_of_live, configs)), {})
+
+
 def described(weights: Weights, said: Evidence) -> Evidence:
     """With the config of the one transformers model among these, and its translation to disk."""
-    if len(found := hosts(weights)) != 1:
+    if not (found := hosts(weights)) and (settings := _megatrons_settings(weights)):
+        return replace(said, architecture=Record(MEGATRON, settings=settings).text())
+    if len(found) != 1:
         return said
     host = found[0]
     model = next(one for one in weights.models if host.name in _outermost(one))
@@ -74,7 +87,7 @@ def _outermost(model: Model) -> Iterator[str]:
             yield (last := name)
 
 
-def shapes_of(weights: Weights, host: str) -> Shapes:
+def _shapes(weights: Weights, host: str) -> Shapes:
     slots = ((name, one) for name, one in weights.items() if isinstance(one, Slot))
     found = {inside(name, host): one.shape for name, one in slots if is_within(name, host)}
     return {name: shape for name, shape in found.items() if shape is not None}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -37,7 +38,6 @@ from reshard.training.loading.sources import Given, Pooled
 from reshard.training.saving import in_flight
 from reshard.training.transport import devices, exchange, transfer
 from reshard.training.transport.teams import Group, agree, attempt
-from reshard.translation.edits import Shapes
 from reshard.translation.loading import Translator
 
 
@@ -98,11 +98,8 @@ def load(
             opened = replace(opened, config_from=configs.named(config_from, storage_options))
         opened = replace(opened, source_spelling=source_spelling or opened.source_spelling)
         hosts = {path: transformers_models.hosts(one) for path, one in target.weights.items()}
-
-        def shapes(path: tree.Path) -> Shapes:
-            return transformers_models.shapes_of(target.weights[path], "")
-
-        return Translator(respelt.request_for(opened, spelling), hosts, shapes)
+        wanted = partial(transformers_models.wanted, target.weights)
+        return Translator(respelt.request_for(opened, spelling), hosts, wanted)
 
     def match() -> Plan:
         opened = found.opened
