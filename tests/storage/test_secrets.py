@@ -155,3 +155,10 @@ def test_ranks_tell_apart_urls_that_are_shown_alike(ranks, host, tmp_path, monke
     for rank in range(2):
         save_file({"w": torch.full((9,), rank + 1.0)}, tmp_path / f"rank={rank}")
     assert ranks(2).run(_load_own, host) == [[1] * 9, [2] * 9]
+
+
+@pytest.mark.parametrize("key", ["transport_token", "cache_password", "url_signing_key"])
+def test_an_option_whose_name_only_mentions_a_location_is_secret(key):
+    options = {key: _SECRET, "client_kwargs": {"region_name": "eu-west-1"}}
+    secrets = secrecy.secrets_of("s3://bucket/a", options)
+    assert secrecy.redacted(f"{_SECRET} in eu-west-1", secrets) == "*** in eu-west-1"

@@ -24,7 +24,10 @@ _SECRET_PARTS = [
 ]
 _URL = re.compile(r"\b\w+:/[^\s'\"<>]*[^\s'\"<>.,:;)]")
 _AUTHORIZATION = re.compile(r"(Authorization\W+)\w[^'\"\n]*", re.IGNORECASE)
-_SAYS_WHERE = re.compile(r"host|port|url|endpoint|region|protocol|cache|^fo$", re.IGNORECASE)
+_SAYS_WHERE = re.compile(
+    r"(host|url|endpoint|region|protocol)(_?name|_override)?$|^(port|fo|cache_(storage|type))$",
+    re.IGNORECASE,
+)
 # A shorter text is no secret, and would match all over a message.
 _SHORTEST = 4
 
