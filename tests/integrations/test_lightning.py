@@ -2,9 +2,11 @@
 
 import argparse
 import enum
+import importlib
 import io
 import multiprocessing
 import os
+import sys
 import threading
 import time
 from pathlib import Path
@@ -67,6 +69,7 @@ def _assert_same(found, expected):
     assert type(found) is type(expected)
     if isinstance(expected, torch.Tensor | np.ndarray):
         torch.testing.assert_close(found, expected, rtol=0, atol=0)
+        assert getattr(found, "requires_grad", None) == getattr(expected, "requires_grad", None)
     elif isinstance(expected, nn.Module):
         _assert_same(dict(found.named_parameters()), dict(expected.named_parameters()))
     elif isinstance(expected, dict | list | tuple):
@@ -163,6 +166,9 @@ def _objects():
         "enum keys": {Stage.WARM: torch.ones(2)},
         "dict subclass": AttributeDict(mean=torch.ones(2)),
         "parameter": nn.Parameter(torch.ones(2)),
+        "trained": [torch.ones(2, requires_grad=True), (torch.ones((), requires_grad=True),)],
+        "meta": torch.empty(2, device="meta"),
+        "empty": {name: torch.ones(0) for name in ("a.weight", "a.bias", "b.weight")},
         "tuple": (1, torch.ones(2), [2]),
         "compiled names": {"net._orig_mod.weight": torch.ones(2), "module.bias": torch.ones(1)},
         "numpy": np.arange(3),
@@ -177,7 +183,7 @@ def test_a_trusted_checkpoint_comes_back_as_it_was(tmp_path, name, is_file):
     saved = {"state_dict": tinylm.build().state_dict(), "more": {"it": _objects()[name]}}
     plugin, path = reshard.LightningCheckpointIO(), tmp_path / "a.ckpt"
     (torch.save if is_file else plugin.save_checkpoint)(saved, path)
-    assert path.is_file() == (is_file or name == "sparse")
+    assert path.is_file() == (is_file or name in ("sparse", "meta"))
     _assert_same(found := plugin.load_checkpoint(path, weights_only=False), saved)
     assert found["state_dict"]._metadata == saved["state_dict"]._metadata
 
@@ -270,6 +276,21 @@ def test_fabric(tmp_path):
 def test_the_trainer_of_pytorch_lightning_takes_the_plugin():
     plugin = reshard.LightningCheckpointIO()
     assert pytorch_lightning.Trainer(plugins=[plugin], **_QUIET).strategy.checkpoint_io is plugin
+
+
+def _takes_the_plugin_without_the_lightning_package():
+    for name in [name for name in sys.modules if name.partition(".")[0] == "lightning"]:
+        sys.modules[name] = None
+    sys.modules.pop("reshard.integrations.lightning", None)
+    plugin = importlib.import_module("reshard.integrations.lightning").LightningCheckpointIO()
+    assert pytorch_lightning.Trainer(plugins=[plugin], **_QUIET).strategy.checkpoint_io is plugin
+
+
+def test_pytorch_lightning_alone_is_enough():
+    target = _takes_the_plugin_without_the_lightning_package
+    (child := multiprocessing.get_context("fork").Process(target=target)).start()
+    child.join()
+    assert child.exitcode == 0
 
 
 @pytest.mark.parametrize("by_plugin", [True, False])

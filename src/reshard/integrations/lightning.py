@@ -21,7 +21,7 @@ from weakref import WeakValueDictionary
 import torch
 
 from reshard.core import lazy, limits, tree
-from reshard.core.errors import DamageError, UnsupportedError
+from reshard.core.errors import UnsupportedError
 from reshard.core.lazy import LazyTensor
 from reshard.core.team import Alone
 from reshard.core.values import Whole
@@ -32,7 +32,6 @@ from reshard.formats.dcp.own import Pickle
 from reshard.offline import checkpoint as checkpoints
 from reshard.offline import destination
 from reshard.offline.checkpoint import Checkpoint
-from reshard.offline.verify import verify
 from reshard.storage import drafts
 from reshard.storage.local import LocalPlace
 from reshard.storage.locating import locate
@@ -42,7 +41,10 @@ from reshard.training.loading.load import load
 from reshard.training.transport import devices
 
 try:
-    from lightning.fabric.plugins import TorchCheckpointIO
+    try:
+        from lightning.fabric.plugins import TorchCheckpointIO
+    except ImportError:  # `pip install pytorch-lightning` brings only this one
+        from lightning_fabric.plugins import TorchCheckpointIO  # type: ignore[assignment]
 except ImportError:  # looking at the package's names must not need Lightning
 
     class TorchCheckpointIO:  # type: ignore[no-redef]
@@ -89,7 +91,7 @@ class LightningCheckpointIO(TorchCheckpointIO):
                 return _write_file(place, checkpoint)
             try:
                 return _write_folder(place, checkpoint)
-            except UnsupportedError:  # DCP has no place for a sparse or a quantized tensor
+            except UnsupportedError:  # DCP has no place for a sparse, quantized or meta tensor
                 if place.afresh().kind():
                     raise
             return _write_file(place, checkpoint)
@@ -100,11 +102,10 @@ class LightningCheckpointIO(TorchCheckpointIO):
         """The tensors come to the CPU, from where Lightning moves them."""
         place = locate(path, self._storage_options)
         with _turn(place):
-            stored = checkpoints.opened(place, allow=self._allow)
+            stored = checkpoints.opened(place, allow=self._allow, despite="empty-weights")
             unpickled = partial(self._unpickled, is_trusted=weights_only is False)
             if stored.index.format == "torch.save" and place.kind() == "file":
-                if problems := verify(Checkpoint(stored)).problems:  # torch checks no checksum
-                    raise DamageError(problems[0])
+                torch_save.require_checksums(place)
                 if found := unpickled(place):
                     return found.value
             root = tree.map_leaves(
@@ -171,8 +172,8 @@ def _write_folder(place: Place, checkpoint: dict) -> None:
 
 
 def _stored(node: object, ties: dict[Hashable, LazyTensor]) -> object:
-    """Tensors are stored as such, and each object as one pickle."""
-    if type(node) is torch.Tensor:
+    """Tensors are stored as such. An object, or a tensor that is trained, is one pickle."""
+    if type(node) is torch.Tensor and not node.requires_grad:
         tensor = lazy.as_lazy(node)
         return ties.setdefault(tie_key(node, ""), tensor)
     pairs = list(tree.children(node))

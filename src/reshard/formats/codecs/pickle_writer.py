@@ -88,7 +88,13 @@ def _storage(cls: bytes, number: int, length: int) -> bytes:
     return key + pickle.BINPERSID
 
 
-def tensor(dtype: np.dtype, shape: Shape, number: int, strides: Shape | None = None) -> bytes:
+def tensor(
+    dtype: np.dtype,
+    shape: Shape,
+    number: int,
+    strides: Shape | None = None,
+    requires_grad: bool = False,
+) -> bytes:
     """The opcodes for a dense tensor that is all of the archive's record `data/<number>`."""
     dtype_name = dtypes.name_of(dtype)
     if dtype_name in _STORAGES:
@@ -100,7 +106,8 @@ def tensor(dtype: np.dtype, shape: Shape, number: int, strides: Shape | None = N
     strides = row_major(shape) if strides is None else strides
     view = (integer(0), tuple_of(map(integer, shape)), tuple_of(map(integer, strides)))
     function = name("torch._utils", rebuild)
-    return call(function, _storage(cls, number, length), *view, pickle.NEWFALSE, _NO_HOOKS, last)
+    flag = pickle.NEWTRUE if requires_grad else pickle.NEWFALSE
+    return call(function, _storage(cls, number, length), *view, flag, _NO_HOOKS, last)
 
 
 def is_quantized(record: Opaque) -> bool:
@@ -256,21 +263,23 @@ class _Pickler(pickle._Pickler):
         parameter = isinstance(value, torch_bridge.require_torch().nn.Parameter)
         if parameter:
             self.write(name("torch._utils", "_rebuild_parameter") + pickle.MARK)
-        if value.is_contiguous():
+        is_trained = value.requires_grad and not parameter
+        if value.is_contiguous() and not is_trained:
             self.save(lazy.as_lazy(value))
         else:
-            self._save_permuted(value)
+            self._save_permuted(value, is_trained)
         if parameter:
             self.save(value.requires_grad)
             self.write(_NO_HOOKS + pickle.TUPLE + pickle.REDUCE)
         self.memoize(value)
 
-    def _save_permuted(self, value: Any) -> None:
+    def _save_permuted(self, value: Any, requires_grad: bool) -> None:
         """In the order that it has in memory, on which the rounding of a product depends."""
         order = sorted(range(value.ndim), key=lambda dim: -value.stride(dim))
         stored = lazy.as_lazy(value.detach().permute(order))
         strides = tuple(row_major(stored.shape)[order.index(dim)] for dim in range(value.ndim))
-        self.write(tensor(stored.dtype, tuple(value.shape), len(self.tensors), strides))
+        shape, number = tuple(value.shape), len(self.tensors)
+        self.write(tensor(stored.dtype, shape, number, strides, requires_grad))
         self.tensors.append(stored)
 
     def _save_reference(self, reference: Reference) -> None:

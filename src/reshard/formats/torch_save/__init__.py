@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from dataclasses import replace
 from typing import Any
 
@@ -111,6 +112,14 @@ def holds_live_objects(source: Source) -> bool:
         else:
             value = containers.read_legacy(source, 0, source.size())[0]
         return simplified(value, source) is not value
+
+
+def require_checksums(source: Source) -> None:
+    """For a file that goes to `torch.load`, which checks none."""
+    if source.head(_START_BYTES).startswith(zip_reader.SIGNATURE):
+        archive = zip_reader.Archive(source)
+        for name, member in archive.members.items():
+            deque(archive.record(member).parts(name), maxlen=0)
 
 
 def has_stand_ins(source: Source) -> bool:
