@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import pytest
+import torch
 from command import files, flip
 from corpus import Case
 
@@ -102,6 +103,50 @@ def test_a_new_name_inside_a_source_that_lists_its_files_is_fine(tmp_path):
     reshard.convert(folder, folder / "model.safetensors")
     assert reshard.diff(folder / "model.safetensors", case.weights()).equal
     assert reshard.diff(folder, case.path).equal
+
+
+@pytest.mark.parametrize("name", ["step/hf", "step/w.safetensors", "."])
+def test_an_export_into_or_around_its_source_can_be_repeated(tmp_path, name):
+    for value in (1, 2):
+        reshard.save(tmp_path / "step", {"model": {"w": torch.full((9, 9), value)}, "step": value})
+        before = files(tmp_path / "step")
+        to = None if name.endswith(".safetensors") else "hf"
+        reshard.convert(tmp_path / "step", tmp_path / name, to, force=True)
+        assert (reshard.open(tmp_path / name).model["w"].numpy() == value).all()
+        after = files(tmp_path / "step")
+        assert all(after[file] == before[file] for file in before if "safetensors" not in file)
+
+
+def test_a_killed_exports_draft_is_cleared_unless_it_is_the_source(tmp_path):
+    reshard.convert(_weights(1), source := tmp_path / "step")
+    reshard.convert(source, out := source / "hf", "hf")
+    reshard.convert(source, draft := out / f".{'0' * 16}.draft", "hf")
+    with pytest.raises(reshard.StorageError, match="a source is never changed"):
+        reshard.convert(draft, out, "hf", force=True)
+    reshard.convert(source, out, "hf", force=True)
+    assert os.listdir(out) == ["model.safetensors"]
+
+
+def test_no_part_of_a_source_is_written_from_inside_or_from_around(tmp_path):
+    folder = Case("accelerate-fsdp2-w2").copy(tmp_path)
+    reshard.convert(_weights(1), tmp_path / "run/model", "hf")
+    before = files(tmp_path)
+    for source, dest, to in [
+        (folder, folder / "optimizer_0", "hf"),
+        (folder, folder / "optimizer_0", "dcp"),
+        (folder, folder / "random_states_0.pkl", "safetensors"),
+        (tmp_path / "run/model", tmp_path / "run", "dcp"),
+    ]:
+        with pytest.raises(reshard.StorageError, match="a source is never changed"):
+            reshard.convert(source, dest, to, force=True)
+    assert files(tmp_path) == before
+
+
+@pytest.mark.parametrize("to", ["dcp", "hf"])
+def test_a_link_that_leads_nowhere_is_refused_before_the_work(tmp_path, to):
+    (tmp_path / "out").symlink_to("unmounted/out")
+    with pytest.raises(reshard.StorageError, match="leads nowhere"):
+        reshard.convert(_weights(1), tmp_path / "out", to, force=True, progress=pytest.fail)
 
 
 @pytest.mark.parametrize("to", ["dcp", "hf"])

@@ -23,6 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:D
 OLD, NEW = 1, 2
 WRITERS = [*SAVERS, *FORMATS, *(f"{to} force" for to in FORMATS)]
 _MINE = {"notes.txt": b"mine", "train.py": b"KEY = 1", "logs/0.txt": b"mine too"}
+_MINE |= {"model.h5": b"Keras's", "model.bin": b"CTranslate2's"}
 
 
 def _users_files(path):
@@ -33,6 +34,14 @@ def _users_files(path):
 
 def _with_users_files(make):
     return lambda path: (make(path), _users_files(path))
+
+
+def _loose_state(path):
+    """What a training loop writes by itself, under the Trainer's names."""
+    path.mkdir()
+    (path / "trainer_state.json").write_text("{}")
+    for name in ("optimizer.pt", "scheduler.pt", "rng_state_0.pth", "random_states_1.pkl"):
+        torch.save({"step": 1}, path / name)
 
 
 def _variant(path):
@@ -52,6 +61,7 @@ DESTINATIONS = {
     "absent": (lambda path: None, set(WRITERS)),
     "empty": (Path.mkdir, {*SAVERS, "dcp", "hf", *_OVER_FOLDERS}),
     "user's files": (_users_files, {*SAVERS, *_OVER_FOLDERS}),
+    "loose state": (_loose_state, {*SAVERS, "dcp force"}),
     "our dcp": (
         _with_users_files(lambda path: reshard.save(path, llama(OLD))),
         _SAVES | _OVER_FOLDERS,

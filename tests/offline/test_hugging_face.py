@@ -192,6 +192,17 @@ def test_an_export_replaces_a_whole_tokenizer_or_none_of_it(tmp_path):
     assert _listed(out) == _listed(run) | {"README.md"}
 
 
+def test_a_vocabulary_of_the_users_neither_goes_nor_displaces_a_tokenizer(tmp_path):
+    for name, file in {"a": "tokenizer.json", "b": "label_vocab.json"}.items():
+        for side in (f"{name}-source", f"{name}-out"):
+            (tmp_path / side).mkdir()
+            (tmp_path / side / file).write_text("{}")
+    for source, out in ["ab", "ba"]:
+        folder, options = tmp_path / f"{out}-out", {"config_from": tmp_path / f"{source}-source"}
+        reshard.convert({"w": torch.ones(2)}, folder, "hf", force=True, **options)
+        assert (folder / "tokenizer.json").exists() and (folder / "label_vocab.json").exists()
+
+
 def test_an_adapter_and_a_whole_model_never_share_a_folder(tmp_path):
 
     (model := _llama(False)).save_pretrained(base := tmp_path / "base")

@@ -55,7 +55,7 @@ def begin_save(place: Place) -> commit.Attempt:
 
 def require_only_dcp(place: Place, found: Listing) -> None:
     """A save replaces DCP, and no other checkpoint."""
-    _require_no_frameworks(place, found)
+    _require_no_frameworks(place, found, "dcp")
     if old := files.weights(place, _top(found)):
         raise StorageError(
             f"it holds {listing(old)}, which from_pretrained would still load after this save.",
@@ -80,9 +80,12 @@ class Destination:
         found = commit.scan(place) if kind == "folder" else {}
         is_link = self.format == "safetensors" and place.is_link()
         held = [place.name] if kind == "file" or is_link else _held(found)
-        if harm := _harm(place, wanted, bool(held), source):
+        if harm := self._harm(source, self._at_stake(found) if held else [], found):
             remedy = "Write somewhere else; a source is never changed."
             raise StorageError(f"{harm}.", remedy, place)
+        if kind is None and wanted == "folder" and place.is_link():
+            remedy = "Create the folder that it names, or remove the link."
+            raise StorageError("this is a link that leads nowhere.", remedy, place)
         if kind not in (None, wanted):
             raise StorageError(
                 f"this is a {kind}, and {self.format} is written as a {wanted}.",
@@ -92,13 +95,39 @@ class Destination:
             )
         if kind == "file" and not place.remote and not os.path.isfile(place.path):
             raise StorageError("this is a device or a pipe.", "Name an ordinary file.", place)
-        _require_no_frameworks(place, found)
+        _require_no_frameworks(place, found, self.format)
         if held and not self.force and not _is_being_written(found):
             raise _exists(place)
 
+    def _at_stake(self, found: Listing) -> list[Place]:
+        """What the write may change. An export alone leaves the folders inside as they are."""
+        if self.format != "hf":
+            return [self.place]
+        old = [*files.weights(self.place, _top(found)), *commit.own(found)]
+        return [self.place / name for name in old]
+
+    def _harm(self, source: Opened, at_stake: list[Place], found: Listing) -> str | None:
+        given, here = source.place, _spellings(self.place)
+        origins = [] if given is None else [given] if given.kind() else expand(given)
+        leftovers = [self.place / name for name in found if drafts.is_leftover(name)]
+        sources, changed = _spellings(*origins), _spellings(*at_stake, *leftovers)
+        if sources & here or _lies_in(sources, changed):
+            return "this is the source, or holds it"
+        # The index shows every safetensors file that the source uses, but no file of mere values.
+        unknown = [one for one in at_stake if not files.is_safetensors(one.name)]
+        if _lies_in(_spellings(*unknown), sources):
+            return "this exists inside the source, and may be part of it"
+        by_content = source.index.format not in _LISTING_THEIR_FILES
+        if by_content and self.format in FILES and sources & _spellings(self.place.parent):
+            return "a new file in the source's folder would change how that folder is read"
+        for file in set(_files(source.index.tree)) if changed else ():
+            if _lies_in(_spellings(file), changed):
+                return f"the source's tensors are read from {file}"
+        return None
+
     def _require_allowed(self, place: Place, found: Listing) -> None:
         """Whatever has appeared since `check`."""
-        _require_no_frameworks(place, found)
+        _require_no_frameworks(place, found, self.format)
         has_weights = files.weights(place, _top(found)) and not _is_being_written(found)
         if not self.force and (has_weights or commit.has_metadata(found)):
             raise _exists(place)
@@ -191,12 +220,12 @@ def _is_being_written(found: Listing) -> bool:
     return drafts.is_unfinished(found) and not is_whole
 
 
-def _require_no_frameworks(place: Place, found: Listing) -> None:
+def _require_no_frameworks(place: Place, found: Listing, to: str) -> None:
     """Those readers are asked first, and their files are not ours to remove."""
     if not (others := commit.others(found)):
         return
     entries = {name: size for name, size in _top(found).items() if name in others or size}
-    if frameworks.would_claim(place, entries):
+    if frameworks.would_claim(place, entries, beside_dcp=to == "dcp"):
         raise StorageError(
             "it holds a training framework's checkpoint, which would still be read in place of the "
             "new one.",
@@ -205,34 +234,19 @@ def _require_no_frameworks(place: Place, found: Listing) -> None:
         )
 
 
-def _harm(place: Place, wanted: str, occupied: bool, source: Opened) -> str | None:
-    given = source.place
-    origins = [] if given is None else [given] if given.kind() else expand(given)
-    targets = _spellings(place)
-    for origin in map(_spellings, origins):
-        if any(_is_within(path, target) for path in origin for target in targets):
-            return "this is the source, or holds it"
-        if occupied and any(_is_within(target, path) for path in origin for target in targets):
-            return "this exists inside the source, and may be part of it"
-        by_content = source.index.format not in _LISTING_THEIR_FILES
-        if by_content and wanted == "file" and origin & _spellings(place.parent):
-            return "a new file in the source's folder would change how that folder is read"
-    for file in set(_files(source.index.tree)) if occupied else ():
-        if any(_is_within(path, target) for path in _spellings(file) for target in targets):
-            return f"the source's tensors are read from {file}"
-    return None
+def _spellings(*places: Place) -> set[str]:
+    """Each path as it was given, and with its links resolved."""
+    found = {str(place).rstrip("/") for place in places if place.remote}
+    for place in (place for place in places if not place.remote):
+        named = os.path.join(os.path.realpath(place.parent.path), place.name)
+        found |= {os.path.realpath(place.path), os.path.normpath(named)}
+    return found
 
 
-def _spellings(place: Place) -> set[str]:
-    """A path as it was given, and with its links resolved."""
-    if place.remote:
-        return {str(place)}
-    folder = os.path.realpath(place.parent.path)
-    return {os.path.realpath(place.path), os.path.normpath(os.path.join(folder, place.name))}
-
-
-def _is_within(path: str, folder: str) -> bool:
-    return f"{path}/".startswith(f"{folder.rstrip('/')}/")
+def _lies_in(paths: set[str], folders: set[str]) -> bool:
+    """Whether one of `paths` is one of `folders`, or is below it."""
+    starts = tuple(f"{folder.rstrip('/')}/" for folder in folders)
+    return any(f"{path}/".startswith(starts) for path in paths)
 
 
 def _files(root: object) -> Iterator[Place]:

@@ -50,11 +50,15 @@ def _by_names(place: Place, entries: dict[str, int | None]) -> Index | None:
     return None
 
 
-def would_claim(folder: Place, entries: dict[str, int | None]) -> bool:
+def would_claim(folder: Place, entries: dict[str, int | None], beside_dcp: bool) -> bool:
     """Whether a framework would read its own files here, whatever is written beside them."""
     is_stock_dcp = any(name.startswith("__") and name.endswith(".distcp") for name in entries)
     if any(map(_PREFERRED.fullmatch, entries)) or (is_stock_dcp and "meta.pt" in entries):
         return True
+    if beside_dcp:
+        from reshard.formats.frameworks import accelerate
+
+        entries = accelerate.without_loose_state(entries)
     try:
         return _by_names(folder, entries) is not None
     except StorageError:

@@ -14,6 +14,7 @@ from reshard.formats import dcp, hugging_face, rank_files, torch_save
 from reshard.formats.codecs import json_reader
 from reshard.formats.frameworks import common, deepspeed
 from reshard.formats.frameworks.common import Entries
+from reshard.formats.hugging_face.files import has_whole_set
 from reshard.storage.places import Place
 
 # In each pattern the first group is the object's number, and the second a rank's.
@@ -63,6 +64,15 @@ def read(folder: Place, entries: Entries) -> Index | None:
         remedy = "Copy the checkpoint again or, if a hook saved the model elsewhere, open that."
         parts["model"] = common.lost(DamageError("the model's file is missing.", remedy, folder))
     return common.combined(Index({}, "accelerate", str(folder), producer, size), parts)
+
+
+def without_loose_state(entries: Entries) -> dict[str, int | None]:
+    """Where no model lies, files of these names are a program's own, which `read` leaves to DCP."""
+    has_model = any(re.fullmatch(f"{_FSDP_MODEL}|{_MODEL}", name) for name in entries)
+    if has_model or has_whole_set(entries):
+        return dict(entries)
+    loose = re.compile("|".join([_OPTIMIZER, *(pattern for pattern, _ in _GENERATORS.values())]))
+    return {n: size for n, size in entries.items() if size is None or not loose.fullmatch(n)}
 
 
 def _plain_models(folder: Place, entries: Entries, trainer: bool) -> dict[str, Callable[[], Index]]:

@@ -48,6 +48,9 @@ _GROUPS = (
     ),
     re.compile(r"((video_)?(pre)?processor|audio_tokenizer)_config\.json"),
 )
+# Only a tokenizer that has such a file asks for it, so an old one mixes with no other tokenizer.
+# It may as well be the user's, such as label_vocab.json.
+_FREELY_NAMED = re.compile(r"\w+_vocab\..*|dict\.txt|.*\.(tokenizer|tiktoken|spm)")
 _RELATIVE_IMPORT = re.compile(
     r"^[ \t]*from[ \t]+(\.+)([\w.]*)[ \t]+import[ \t]+(\([^)]*\)|.*)", re.MULTILINE
 )
@@ -90,8 +93,9 @@ def without_configs(side: Mapping[str, bytes]) -> dict[str, bytes]:
 
 def displaced(old: Collection[str], new: Collection[str]) -> list[str]:
     """The old side files that would mix with the new ones."""
-    groups = set(filter(None, map(_group, new)))
-    return [name for name in old if name not in new and _group(name) in groups]
+    groups = {_group(name) for name in new if not _FREELY_NAMED.fullmatch(name)} - {None}
+    stale = (name for name in old if name not in new and _group(name) in groups)
+    return [name for name in stale if not _FREELY_NAMED.fullmatch(name)]
 
 
 def _group(name: str) -> re.Pattern[str] | None:
@@ -142,6 +146,8 @@ def weights(folder: Place, entries: Entries) -> list[str]:
     What readers prefer goes last, so that no older set comes to light on the way.
     """
     found = {name: m for name in _files(entries) if (m := WEIGHT_FILE.fullmatch(name))}
+    # A plain model.bin or model.h5 is some other program's, such as CTranslate2's or Keras's.
+    found = {n: m for n, m in found.items() if m["stem"] != "model" or is_safetensors(n)}
 
     def turn(name: str) -> tuple[int, int]:
         match = found[name]
@@ -167,6 +173,11 @@ def _listed(index: Place) -> set[str]:
 def has_whole_set(entries: Entries) -> bool:
     """Whether there is one of the files that a writer gives its name last."""
     return any(name in entries or name + INDEX in entries for name in USUAL)
+
+
+def is_safetensors(name: str) -> bool:
+    """Whether it is such a file, or the index of some."""
+    return name.endswith(".safetensors") or ".safetensors.index." in name
 
 
 def is_adapters(name: str) -> bool:
