@@ -211,6 +211,23 @@ def test_nested_schedulers_steer_the_live_optimizer(tmp_path, kind, save):
     assert_resumes(tmp_path, lambda seed: _scheduled(seed, kind), _advance, save)
 
 
+def _from_a_file_for_each_rank(folder):
+    def build(seed):
+        state = _with(Adam, seed, sharded=True)
+        return state | {"scheduler": schedulers.KINDS["three deep"](state["optimizer"])}
+
+    def save(path, state):
+        path.mkdir(exist_ok=True)
+        torch_save(path / f"rank{torch.distributed.get_rank()}.pt", state)
+        torch.distributed.barrier()
+
+    assert_resumes(folder, build, _advance, save)
+
+
+def test_nested_schedulers_that_each_rank_pickled(ranks, tmp_path):
+    ranks(2).run(_from_a_file_for_each_rank, tmp_path)
+
+
 class InStep:
     """A pipeline's schedulers, for all of which the first one speaks."""
 

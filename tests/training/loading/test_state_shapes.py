@@ -35,7 +35,12 @@ def _history(grad, state):
 
 
 def _by_row(grad, state):
-    rows = grad.square().mean(-1, keepdim=True) if grad.ndim > 1 else grad.square()
+    state.setdefault("calls", torch.zeros(1)).add_(1)
+    rows = (
+        state["calls"].item() * grad.square().mean(-1, keepdim=True)
+        if grad.ndim > 1
+        else grad.square()
+    )
     return grad / state.setdefault("rows", torch.ones_like(rows)).lerp_(rows, 0.1)
 
 

@@ -292,7 +292,9 @@ def _is_clear(key: object, value: object, slot: Slot) -> bool:
     """Whether state of a sharded parameter means the same on every rank, or describes itself."""
     tensors = [leaf for _, leaf in tree.leaves(value) if isinstance(leaf, torch.Tensor)]
     sized = [one for one in tensors if one.ndim and not optimizers.is_count(key, one.shape)]
-    return not sized or (not (slot.member or slot.declared) and all(map(is_distributed, sized)))
+    if slot.member or slot.declared:
+        return not sized
+    return all(is_distributed(one) or one.numel() == 1 for one in sized)
 
 
 def _groups(live: LiveOptimizer) -> Iterator[dict[str, Any]]:

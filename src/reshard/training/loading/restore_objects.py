@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from reshard.core import tree
-from reshard.core.equality import same
+from reshard.core.equality import all_same, same
 from reshard.core.errors import MismatchError, UnsupportedError
 from reshard.core.tree import Path, dotted
-from reshard.core.values import Opaque, fields
+from reshard.core.values import Opaque, RankValues, fields
 from reshard.naming import lookup
 from reshard.naming.lookup import Found
 from reshard.naming.names import inside, join
@@ -133,6 +133,12 @@ def _like(holder: Holder) -> Any:
 
 def _as_state(stored: object, holder: Holder) -> Any:
     """`torch.save` pickles an object that lies in a state dict. Its attributes are its state."""
+    if isinstance(stored, RankValues):  # each rank has pickled its shards of the optimizer too
+        each = [_as_state(lookup.read(one), holder) for one in stored]
+        if not all(isinstance(one, dict) and one.keys() == each[0].keys() for one in each):
+            return stored
+        by_key = {key: [one[key] for one in each] for key in each[0]}
+        return {key: v[0] if all_same(v) else RankValues(v) for key, v in by_key.items()}
     if not (isinstance(stored, Opaque) and isinstance(own := holder.current(), dict)):
         return stored
     saved = fields(stored)
