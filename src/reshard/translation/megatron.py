@@ -39,7 +39,8 @@ def settings_of_live(config: object) -> Config:
     """For a live model's `config`. Empty unless that is Megatron's."""
     if not all(hasattr(config, key) for key in ("rotary_interleaved", "kv_channels")):
         return {}
-    return settings_of(config) | {_IS_SPLIT: getattr(config, "tensor_model_parallel_size", 1) != 1}
+    is_split = getattr(config, "tensor_model_parallel_size", 1) != 1
+    return {**settings_of(config), _IS_SPLIT: is_split}
 
 
 def table(architecture: Architecture, sizes: Heads) -> Table:
