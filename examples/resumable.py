@@ -1,17 +1,20 @@
-"""A training loop that carries on by itself after a crash, bit for bit.
+"""A training loop that carries on after a crash or a SIGTERM, on any number of ranks.
 
 torchrun --nproc-per-node 2 --max-restarts 3 examples/resumable.py runs/resumable
 """
+
+import signal
 
 import torch
 import torch.distributed as dist
 import toy
 from torch import nn
+from torch.utils.data import DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import reshard
 
-STEPS = 24
+STEPS, EPOCHS, GLOBAL_BATCH = 24, 5, 12
 
 
 def main(folder, steps=STEPS, after_step=lambda step, loss: None):
@@ -19,27 +22,27 @@ def main(folder, steps=STEPS, after_step=lambda step, loss: None):
     state = toy.with_optimizer(model)
     optimizer = state["optimizer"]
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
-    torch.manual_seed(dist.get_rank())
-    loader = StatefulDataLoader(torch.randn(20, 6), batch_size=4, shuffle=True)
-    # On another number of ranks, each starts a fresh epoch, with fresh random numbers.
-    state |= {"scheduler": scheduler, "loader": reshard.PerRank(loader, on_resize="fresh")}
-    state |= {"rng": reshard.RNG()}
+    samples = torch.randn(60, 6)
+    torch.manual_seed(dist.get_rank())  # for dropout, which is fresh on another number of ranks
+    batch_size = GLOBAL_BATCH // dist.get_world_size()
+    loader = StatefulDataLoader(samples, batch_size, sampler=DistributedSampler(samples))
+    data = reshard.DataPosition(loader)
+    state |= {"scheduler": scheduler, "data": data, "rng": reshard.RNG()}
 
-    with reshard.Checkpointer(folder, keep_last=2) as checkpoints:
-        step = checkpoints.resume(state) or 0
-        while step < steps:
-            for batch in loader:
-                loss = (model(batch) - batch.flip(1)).square().mean()
-                loss.backward()
-                optimizer.step()
-                optimizer.zero_grad()
-                scheduler.step()
-                step += 1
-                if step % 4 == 0:
-                    checkpoints.save(step, state)
-                after_step(step, loss.item())
-                if step == steps:
-                    break
+    when = {"every_steps": 4, "on_signals": [signal.SIGTERM]}
+    with reshard.Checkpointer(folder, keep_last=2, **when) as run:
+        step = run.resume(state) or 0
+        for batch in data.until(epoch=EPOCHS if step < steps else 0):
+            loss = (model(batch) - batch.flip(1)).square().mean()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            scheduler.step()
+            step += 1
+            run.maybe_save(step, state, metrics={"loss": loss})
+            after_step(step, loss.item())
+            if run.preempted or step == steps:
+                break
 
 
 if __name__ == "__main__":

@@ -34,9 +34,9 @@ def main(args):
     text = torch.tensor(AutoTokenizer.from_pretrained(published).encode(topics["types"][:20_000]))
 
     with reshard.Checkpointer(args.run, keep_last=2) as checkpoints:
-        done = checkpoints.resume(state, device="cpu")
+        # With no step yet, each rank reads its own shards of the published weights.
+        done = checkpoints.resume(state, initial=published, device="cpu")
         if done is None:
-            reshard.load(published, model, device="cpu")  # each rank reads its own shards
             say(f"loaded the published weights into {args.layout}")
         else:
             say(f"resumed step {done}, state {digest(model, optimizer)}")

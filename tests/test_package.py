@@ -47,7 +47,15 @@ ERRORS = ["ReshardError", "DamageError", "MismatchError", "StorageError", "Unsup
 
 
 def test_the_public_names():
-    others = ["LazyTensor", "LoadReport", "Opaque", "average", "elementwise"]
+    others = [
+        "LazyTensor",
+        "LoadReport",
+        "Opaque",
+        "average",
+        "elementwise",
+        "steps",
+        "DataPosition",
+    ]
     expected = sorted([*ARGUMENTS, *ERRORS, *others])
     assert sorted(reshard.__all__) == [n for n in dir(reshard) if n[0] != "_"] == expected
     assert all(issubclass(getattr(reshard, name), reshard.ReshardError) for name in ERRORS)

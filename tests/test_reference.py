@@ -19,6 +19,7 @@ from reshard.cli.commands import app
 from reshard.offline.checkpoint import Checkpoint
 from reshard.offline.convert import Conversion
 from reshard.offline.diff import Comparison, Difference
+from reshard.offline.steps import SavedStep
 from reshard.offline.verify import Verification
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
@@ -27,6 +28,7 @@ COMMAND = typer.main.get_command(app)
 # Classes without a public name, by the way to them.
 RESULTS = {
     "open": Checkpoint,
+    "steps": SavedStep,
     "convert": Conversion,
     "diff": Comparison,
     "differences": Difference,

@@ -26,6 +26,8 @@ _HOMES = {
     "diff": "verbs",
     "drop": "offline.drop",
     "verify": "verbs",
+    "steps": "offline.steps",
+    "DataPosition": "training.data_position",
     "Checkpointer": "training.checkpointer",
     "load": "training.loading.load",
     "LoadReport": "training.loading.report",
@@ -42,6 +44,7 @@ __all__ = [
     "RNG",
     "Checkpointer",
     "DamageError",
+    "DataPosition",
     "LazyTensor",
     "LightningCheckpointIO",
     "LoadReport",
@@ -64,6 +67,7 @@ __all__ = [
     "save",
     "save_async",
     "state_dict",
+    "steps",
     "verify",
 ]
 
@@ -81,8 +85,10 @@ if TYPE_CHECKING:
     from reshard.integrations.storage_reader import StorageReader
     from reshard.offline.average import average
     from reshard.offline.drop import drop
+    from reshard.offline.steps import steps
     from reshard.storage.computed import elementwise
     from reshard.training.checkpointer import Checkpointer
+    from reshard.training.data_position import DataPosition
     from reshard.training.gather import state_dict
     from reshard.training.live.per_rank import RNG, PerRank
     from reshard.training.loading.load import load

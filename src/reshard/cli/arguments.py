@@ -65,6 +65,14 @@ def optimizer_names(text: str | None) -> str | list[str] | None:
         raise _bad("--optimizer-names", text, remedy) from None
 
 
+def step(text: str | None) -> Any:
+    if text is None or text == "best":
+        return text
+    if not text.isdecimal():
+        raise _bad("--step", text, "Write a step's number, or best.")
+    return int(text)
+
+
 def at(texts: list[str] | None) -> dict[str, str] | None:
     chosen: dict[str, str] = {}
     for text in texts or ():

@@ -81,6 +81,7 @@ MaxMemory = Annotated[
     str | None, _option("--max-memory", "SIZE", "Tensor data held at once. By default 128MiB.")
 ]
 Force = Annotated[bool, _option("--force", None, "Replace what is at DST.")]
+Step = Annotated[str | None, _option("--step", "N|best", "Of a run. By default the newest.")]
 Json = Annotated[bool, _option("--json", None, "Print the result as JSON.")]
 
 
@@ -125,6 +126,7 @@ def inspect(
         Many, Argument(metavar="[PATTERN]...", help="List the tensors that match, one by one.")
     ] = None,
     as_json: Json = False,
+    step: Step = None,
     at: At = None,
     model: Model = None,
     units: Units = None,
@@ -138,7 +140,8 @@ def inspect(
     hints = arguments.hints(model, units, split_dims, despite)
     try:
         facts = summary.summarize(
-            checkpoint.opened(source, at=arguments.at(at), **hints), patterns or ()
+            checkpoint.opened(source, step=arguments.step(step), at=arguments.at(at), **hints),
+            patterns or (),
         )
     except DamageError as error:
         facts = summary.of_unreadable(secrecy.shown(source), error)
@@ -162,6 +165,7 @@ def convert(
     source: Source,
     dest: Annotated[str, Argument(metavar="DST", help="A path or a URL.")],
     to: To = None,
+    step: Step = None,
     at: At = None,
     only: Only = None,
     drop: Drop = None,
@@ -200,7 +204,7 @@ def convert(
     options |= {"optimizer_keys": optimizer_keys, "replicas": replicas}
     options["optimizer_names"] = arguments.optimizer_names(optimizer_names)
     options.update(spelling=spelling, source_spelling=source_spelling, config_from=config_from)
-    options.update(dequantize=dequantize, adapter=adapter)
+    options.update(dequantize=dequantize, adapter=adapter, step=arguments.step(step))
     options.update(only=only or None, drop=drop, flat=flat, as_is=as_is, dtype=dtype, force=force)
     _write(source, dest, as_json, **options)
 
@@ -254,6 +258,7 @@ def average(
 def diff(
     a: Annotated[str, Argument(metavar="A", help=_SOURCE)],
     b: Annotated[str, Argument(metavar="B", help="The other checkpoint.")],
+    step: Step = None,
     only: Only = None,
     drop: Drop = None,
     atol: Annotated[
@@ -279,7 +284,7 @@ def diff(
     options = {"at": arguments.at(at), **arguments.hints(model, units, split_dims, despite)}
     options["optimizer_names"] = arguments.optimizer_names(optimizer_names)
     options.update(spelling=spelling, source_spelling=source_spelling, config_from=config_from)
-    options.update(dequantize=dequantize, adapter=adapter)
+    options.update(dequantize=dequantize, adapter=adapter, step=arguments.step(step))
     with terminal.progress("comparing") as progress:
         found = reshard.diff(
             a, b, only=only or None, drop=drop, atol=atol, as_is=as_is, progress=progress, **options
@@ -294,6 +299,7 @@ def diff(
 def verify(
     source: Source,
     finite: Annotated[bool, _option("--finite", None, "Also look for NaN and infinity.")] = False,
+    step: Step = None,
     model: Model = None,
     units: Units = None,
     split_dims: SplitDims = None,
@@ -305,7 +311,9 @@ def verify(
 
     hints = arguments.hints(model, units, split_dims, despite)
     with terminal.progress("verifying") as progress:
-        found = reshard.verify(source, finite=finite, progress=progress, **hints)
+        found = reshard.verify(
+            source, step=arguments.step(step), finite=finite, progress=progress, **hints
+        )
     facts = {"ok": found.ok, **asdict(found)}
     lines = reports.verification(found, secrecy.shown(source))
     _report(as_json, facts, lines, FINE if found.ok else FOUND)

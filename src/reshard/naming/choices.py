@@ -11,6 +11,7 @@ from reshard.core.tree import Path, dotted
 from reshard.naming import optimizers
 from reshard.naming.lookup import Found
 from reshard.naming.matching import Match, Search
+from reshard.naming.names import is_within
 from reshard.naming.renaming import Rename
 
 At = str | Mapping[str, str] | None
@@ -29,6 +30,11 @@ class Choices:
     rename: Rename | None = None
     adapter_name: str | None = None
     translator: Translator | None = None
+    #: The dotted paths of the target's entries that may be absent.
+    optional: tuple[str, ...] = ()
+
+    def is_optional(self, path: Path) -> bool:
+        return any(is_within(dotted(path), one) for one in self.optional)
 
     def __post_init__(self) -> None:
         given = self.optimizer_names

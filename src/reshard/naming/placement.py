@@ -102,6 +102,11 @@ class _Placer:
         models, stepped = self._target.models, self._target.optimizers
         if self._choices.adapter_name is not None and not any(self._target.adapters.values()):
             raise MismatchError("adapter_name= is given, and the target has no PEFT adapter.")
+        known = dict.fromkeys(map(dotted, (*self._target.paths, *models, *stepped)))
+        optional = self._choices.optional
+        if strays := [one for one in optional if not any(is_within(key, one) for key in known)]:
+            cause = f"optional= names {listing(strays)}, but the state has {listing(known)}."
+            raise MismatchError(cause, "It takes keys of the state.")
         self._choices.require_used(map(dotted, stepped), self._root, self._where)
         for path in self._target.paths:
             with self._noting(path):
@@ -189,7 +194,8 @@ class _Placer:
             rename = renaming.with_averages(rename, ties)
         search = Search(self._called(path), ties, rename, {*self._taken(path), adapters.BY_NAME})
         found, everything = found and _merged(found, wanted), Found("", self._root)
-        may_search = bool(path) and path not in self._at
+        # An optional model must not be filled from some other that nobody asked for.
+        may_search = bool(path) and path not in self._at and not self._choices.is_optional(path)
         scopes = [found] if found else []
         scopes += [everything] * (may_search and not (found and not found.prefix))
         translator = self._choices.translator or (lambda path, search, scopes, match: match)

@@ -23,6 +23,7 @@ from reshard.offline import checkpoint, respelt
 from reshard.offline.checkpoint import Checkpoint
 from reshard.offline.opening import Despite, Opened
 from reshard.offline.runs import Run
+from reshard.offline.steps import whole_number
 from reshard.storage import computed
 from reshard.storage.computed import FLOAT64, Fetch
 from reshard.storage.locating import is_path, locate
@@ -71,8 +72,7 @@ def average(
 
 
 def _last_steps(root: object, last: int, options: Mapping[str, Any] | None) -> list[Any]:
-    if type(last) is not int or last < 1:
-        raise UnsupportedError(f"last (--last) cannot be {last!r}.", "Give a number of steps.")
+    last = whole_number("last (--last)", last, 1)
     run = Run(locate(root, options))
     steps = list(islice((step for step in run.steps(run.overview()) if step.counts), last))
     if len(steps) < last:

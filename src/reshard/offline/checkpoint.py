@@ -17,8 +17,9 @@ from reshard.core.lazy import LazyTensor
 from reshard.core.revive import Reviver, allowed_classes
 from reshard.naming import stored_models
 from reshard.naming.choices import At, places
-from reshard.offline import computing, configs, opening, respelt
+from reshard.offline import computing, configs, opening, respelt, steps
 from reshard.offline.opening import Despite, Opened
+from reshard.offline.steps import Which
 from reshard.translation import spellings
 
 
@@ -68,6 +69,7 @@ class Checkpoint(Mapping[Any, Any]):
 def open(
     path: Any,
     *,
+    step: Which = None,
     at: At = None,
     model: Any = None,
     optimizer_names: Any = None,
@@ -86,6 +88,7 @@ def open(
 
     Args:
         path: A file, a folder, a glob of per-rank files, or an fsspec URL.
+        step: Which step of a run's folder: a number or "best". By default the newest.
         at: Where the model lies, as a dotted path, or `{"model": ..., "optimizer": ...}`.
         model: A module or a `(module, optimizer)` pair, for files that lack names or shapes.
         optimizer_names: The stored name of each optimizer id, or "position", as for `load`.
@@ -103,7 +106,7 @@ def open(
     hints = {"at": at, "model": model, "units": units, "split_dims": split_dims}
     hints |= {"optimizer_names": optimizer_names, "allow": allow, "despite": despite}
     hints |= {"source_spelling": source_spelling, "config_from": config_from}
-    found = opened(path, storage_options=storage_options, **hints)
+    found = opened(path, step=step, storage_options=storage_options, **hints)
     found = computing.applied(found, dequantize, adapter, storage_options)
     return Checkpoint(respelt.view(found, spelling))
 
@@ -111,6 +114,7 @@ def open(
 def opened(
     source: object,
     *,
+    step: Which = None,
     at: At = None,
     model: Outline | None = None,
     optimizer_names: object = None,
@@ -123,6 +127,7 @@ def opened(
     storage_options: Mapping[str, Any] | None = None,
 ) -> Opened:
     """Any verb's source. One that is open already keeps the arguments that are not given anew."""
+    source = steps.meant(source, step, storage_options)
     if isinstance(source, Checkpoint):
         found = source._source
     elif isinstance(source, Mapping):

@@ -36,8 +36,9 @@ from reshard.offline.export import Export
 from reshard.offline.opening import Despite, Opened
 from reshard.offline.renamed import renamed
 from reshard.offline.selection import Patterns, Selection
+from reshard.offline.steps import Which, meant_together
 from reshard.storage import stream
-from reshard.storage.locating import locate, pinned_together
+from reshard.storage.locating import locate
 from reshard.translation import spellings
 from reshard.translation.records import HF, STORED
 
@@ -73,6 +74,7 @@ def convert(
     dest: Any,
     to: Literal["dcp", "torch", "safetensors", "hf"] | None = None,
     *,
+    step: Which = None,
     at: At = None,
     only: Patterns = None,
     drop: Patterns = None,
@@ -105,7 +107,7 @@ def convert(
         source: A path, a URL, an opened checkpoint, or a tree of lazy, numpy or torch tensors.
         dest: A path or a URL.
         to: The format. By default the suffix of `dest` decides, and without one it is "dcp".
-        at, model, optimizer_names, units, split_dims, despite: As for `reshard.open`.
+        step, at, model, optimizer_names, units, split_dims, despite: As for `reshard.open`.
         only, drop: Entries, weights or globs to keep, and to leave out.
         flat: Write the model alone, with no nesting. safetensors and "hf" always do.
         as_is: Keep the tree and its names as they are stored.
@@ -134,7 +136,7 @@ def convert(
     _check_options(kind, as_is, reshaping, None if dequantize or adapter else config_from)
     tensors_only = kind in ("safetensors", "hf")
     prepared: list[Any] = []
-    source = pinned_together(source, storage_options, team)
+    source = meant_together(source, step, storage_options, team)
 
     def prepare() -> int:
         hints = {"at": at, "model": model, "units": units, "split_dims": split_dims}

@@ -25,10 +25,12 @@ from reshard.naming.choices import At, is_position, places
 from reshard.naming.optimizers import StoredOptimizer
 from reshard.naming.stored_models import SeveralModels
 from reshard.naming.targets import MODEL, OPTIMIZER
-from reshard.offline import arrangement, checkpoint, computing, respelt
+from reshard.offline import arrangement, checkpoint, computing, respelt, steps
 from reshard.offline.opening import Despite, Opened
 from reshard.offline.selection import Patterns, Selection
+from reshard.offline.steps import Which
 from reshard.storage import stream
+from reshard.storage.locating import is_path, locate
 from reshard.translation.records import STORED
 from reshard.translation.respelling import Request
 
@@ -68,6 +70,7 @@ def diff(
     a: Any,
     b: Any,
     *,
+    step: Which = None,
     only: Patterns = None,
     drop: Patterns = None,
     atol: float | None = None,
@@ -90,6 +93,7 @@ def diff(
 
     Args:
         a, b: Paths, URLs, opened checkpoints or trees.
+        step: As for `reshard.open`, for the first of the two that is a run's folder.
         only, drop: Entries, weights or globs to compare, and to leave out.
         atol: Accept numbers that are this close, whatever their dtypes. By default, bits count.
         at: As for `reshard.open`, in each checkpoint that has this path.
@@ -111,6 +115,10 @@ def diff(
     if as_is and spelling not in (None, STORED):
         cause = "as_is (--as-is) compares the stored trees, which spelling would change."
         raise UnsupportedError(cause, "Pass one or the other.")
+    if step is not None and is_path(a) and steps.is_run(locate(a, storage_options)):
+        a = steps.meant(a, step, storage_options)
+    elif step is not None:
+        b = steps.meant(b, step, storage_options)
     pair = [checkpoint.opened(one, storage_options=storage_options, **hints) for one in (a, b)]
     pair, selection = _chosen(pair, at), Selection(only, drop)
     pair = [

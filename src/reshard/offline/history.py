@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 
-from reshard.core.errors import MismatchError, ReshardError, StorageError
+from reshard.core.errors import DamageError, MismatchError, ReshardError, StorageError
 from reshard.core.progress import log
 from reshard.formats.dcp import commit
 from reshard.formats.dcp.commit import RECEIPT
+from reshard.formats.dcp.contents import METADATA
 from reshard.offline import destination
+from reshard.offline.marks import Criterion
 from reshard.offline.runs import Overview, Run, Status, Step
 
 # How many of the kept steps a prune looks into again, locally and in a store. It takes the others
@@ -19,10 +23,11 @@ _LOOKS = 16, 3
 
 @dataclass(frozen=True)
 class Retention:
-    """With neither field, everything is kept."""
+    """With no field, everything is kept."""
 
     keep_last: int | None = None
     keep_every: int | None = None
+    keep_best: Criterion | None = None
 
 
 class History:
@@ -35,9 +40,21 @@ class History:
         self._looked: dict[int, int] = {}  # at which save each kept step was last looked into
         self._staying: set[int] = set()  # old folders that hold nothing to remove
 
+    @cached_property
+    def criterion(self) -> Criterion | None:
+        """A job that has none takes over the run's, so that a restart cannot lose the best."""
+        if self._retention.keep_best:
+            return self._retention.keep_best
+        for step in self.run.steps(self.run.overview()):
+            with suppress(DamageError):
+                if METADATA in step.found:
+                    return self.run.facts(step)[0].best
+        return None
+
     def resumed(self, number: int, went_back: bool) -> None:
         seen = self.run.overview()
         self._went_back, self._staying = went_back, set()
+        self.run.forget_marks()
         self._adopt(self.run.step(number, seen), seen)
 
     def _adopt(self, step: Step, seen: Overview) -> None:
@@ -121,12 +138,13 @@ class History:
         self._tokens.add(attempt.token)  # a commit may take effect and yet report a failure
         return attempt.begin()
 
-    def committed(self, number: int) -> None:
+    def committed(self, number: int, before_pruning: Callable[[Step], object]) -> None:
         seen = self.run.overview()
         self._adopt(saved := self.run.step(number, seen), seen)
         # If another job has pruned the step or rolled it back, it is no reason to remove any.
         if number in seen.numbers and commit.has_metadata(saved.found):
             self.run.note(saved, whole=True)
+            before_pruning(saved)
             self._prune(saved, seen)
 
     def _prune(self, newest: Step, seen: Overview) -> None:
@@ -146,7 +164,7 @@ class History:
         run, last, every = self.run, self._retention.keep_last, self._retention.keep_every
         earlier = [number for number in seen.numbers if number < saved]
         wanted = (last or 1) - 1
-        if not (last or every) or len(earlier) <= wanted:
+        if self._retention == Retention() or len(earlier) <= wanted:
             return []
         known = [number for number in earlier if run.was_whole(number)][:wanted]
         known.sort(key=lambda number: self._looked.get(number, -1))
@@ -154,7 +172,24 @@ class History:
         while wanted and earlier:
             if (number := earlier.pop(0)) in trusted or self._counts(number, saved, seen):
                 wanted -= 1
-        return [n for n in earlier if n not in self._staying and not (every and n % every == 0)]
+        old = [n for n in earlier if n not in self._staying and not (every and n % every == 0)]
+        best = self._best(seen) if old else set()
+        return [number for number in old if number not in best]
+
+    def _best(self, seen: Overview) -> set[int]:
+        """The best steps, down to the last whole one that is kept."""
+        if not (criterion := self.criterion):
+            return set()
+        kept: set[int] = set()
+        try:
+            ranked, wanted = criterion.ranked(self.run.marks(seen)), criterion.keep
+        except ReshardError:  # any step may be the best, for all that can be read
+            return set(seen.numbers)
+        for number in ranked:
+            if wanted:
+                kept.add(number)
+                wanted -= self._is_whole(self.run.step(number, seen))
+        return kept
 
     def _counts(self, number: int, saved: int, seen: Overview) -> bool:
         self._looked[number] = saved

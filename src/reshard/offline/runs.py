@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import count
 
-from reshard.core.errors import DamageError, ReshardError, StorageError, extended, listing
-from reshard.formats.dcp import commit
+from reshard.core.errors import DamageError, ReshardError, StorageError, extended, listing, parsing
+from reshard.formats.dcp import commit, own
 from reshard.formats.dcp.commit import RECEIPT, Listing
 from reshard.formats.dcp.contents import METADATA
 from reshard.offline import opening
+from reshard.offline.marks import Mark
 from reshard.storage import folders
 from reshard.storage.places import Place
 
 ROLLED_BACK = "rolled-back"
 
-_STEP = re.compile(r"step-(0|[1-9][0-9]*)")
+STEP = re.compile(r"step-(0|[1-9][0-9]*)")
 # An empty file. While it is there, the steps above the first number are no part of the run.
 _RECORD = re.compile(r"rollback-to-([0-9]+)\.([0-9]+)")
 
@@ -79,6 +81,7 @@ class Run:
         #: What the folder of each whole step held when it was checked.
         self._whole: dict[int, Listing] = {}
         self._damaged: dict[int, Listing] = {}
+        self._marks: dict[int, Mark] = {}
 
     def folder(self, number: int) -> Place:
         return self.root.afresh() / f"step-{number}"
@@ -89,7 +92,7 @@ class Run:
             _require_reachable(root)
         broken = [name for name in root.links() if name not in entries]
         names = [*broken, *(name for name, size in entries.items() if size is None)]
-        numbers = sorted((int(m[1]) for m in map(_STEP.fullmatch, names) if m), reverse=True)
+        numbers = sorted((int(m[1]) for m in map(STEP.fullmatch, names) if m), reverse=True)
         records = [match for match in map(_RECORD.fullmatch, entries) if match]
         abandoned = [n for n in numbers if any(n > int(record[1]) for record in records)]
         kept = numbers[len(abandoned) :]
@@ -171,6 +174,31 @@ class Run:
     def forget(self, number: int) -> None:
         self._whole.pop(number, None)
         self._damaged.pop(number, None)
+        self._marks.pop(number, None)
+
+    def facts(self, step: Step) -> tuple[Mark, int | None]:
+        """Its mark and its world size, as far as its index has them."""
+        try:
+            items = own.open_items(step.place) if METADATA in step.found else None
+        except StorageError:
+            if commit.has_metadata(step.place.afresh().entries()):
+                raise
+            items = None  # it has been pruned just now
+        if items is None:
+            return Mark(), None
+        with parsing(items.metadata, "index"):
+            return Mark.from_json(items.contents.mark or {}), items.contents.world_size
+
+    def marks(self, seen: Overview) -> dict[int, Mark]:
+        """Of each committed step whose index is sound, newest first. Each is read once."""
+        for number in seen.numbers:
+            if number not in self._marks and (step := self.step(number, seen)).counts:
+                with suppress(DamageError):
+                    self._marks[number] = self.facts(step)[0]
+        return {number: self._marks[number] for number in seen.numbers if number in self._marks}
+
+    def forget_marks(self) -> None:
+        self._marks.clear()
 
     def clear(self, step: Step) -> None:
         """Revoke a run's claim on the folder, so that its writer fails, and free the room."""

@@ -19,6 +19,7 @@ from reshard.naming import stored_models
 from reshard.offline import checkpoint, checksums, masters
 from reshard.offline.opening import Despite, Opened
 from reshard.offline.remarks import Remarks
+from reshard.offline.steps import Which
 from reshard.storage.engine import FileBlock
 from reshard.storage.globs import expand
 from reshard.storage.places import Place
@@ -52,6 +53,7 @@ class Verification:
 def verify(
     path: Any,
     *,
+    step: Which = None,
     finite: bool = False,
     model: Any = None,
     units: Sequence[str] | None = None,
@@ -65,13 +67,13 @@ def verify(
     Args:
         path: A path, a URL or an opened checkpoint.
         finite: Also look for NaN and infinity in every floating-point tensor.
-        model, units, split_dims, despite: As for `reshard.open`.
+        step, model, units, split_dims, despite: As for `reshard.open`.
         progress: Called with the bytes done and the bytes in all.
         storage_options: Passed to fsspec for a URL.
     """
     hints = {"model": model, "units": units, "split_dims": split_dims, "despite": despite}
     try:
-        opened = checkpoint.opened(path, storage_options=storage_options, **hints)
+        opened = checkpoint.opened(path, step=step, storage_options=storage_options, **hints)
     except DamageError as error:
         return Verification([str(Finding(error))], [])
     with phase(f"verify {opened.index.where}", progress) as meter:

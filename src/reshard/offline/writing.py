@@ -76,7 +76,7 @@ def _dcp(
             progress=progress,
             memory=memory,
             begin=to.begin_dcp,
-            world_size=world_size,
+            facts={"world_size": world_size},
         )
     except BaseException:
         if is_new:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import operator
 import os
+import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import repeat
+from numbers import Real
 from typing import Any, TypeVar
 
 from reshard.core.errors import DamageError, ReshardError, UnsupportedError
@@ -18,15 +18,21 @@ from reshard.core.progress import Progress
 from reshard.core.team import Team
 from reshard.formats.dcp.commit import Listing
 from reshard.naming.copies import Replicas
+from reshard.offline import marks, steps
 from reshard.offline.history import History, Retention
-from reshard.offline.runs import Run
+from reshard.offline.marks import Criterion, Mark
+from reshard.offline.runs import Run, Step
+from reshard.offline.steps import SavedStep, Which, whole_number
 from reshard.storage.locating import locate
+from reshard.training import fresh_start
 from reshard.training.live.models import Shards
 from reshard.training.loading.load import load
 from reshard.training.saving import background, in_flight
 from reshard.training.saving.save import Job, prepare
 from reshard.training.saving.snapshot import let_go
-from reshard.training.transport.teams import Group
+from reshard.training.schedule import Schedule
+from reshard.training.signals import Catcher
+from reshard.training.transport.teams import Group, team_for
 
 T = TypeVar("T")
 
@@ -37,9 +43,10 @@ _CHASES = 20
 class Checkpointer:
     """Keeps a run's checkpoints in `root`, as `step-N`. Every rank of `group` makes each call.
 
-    After each commit it removes all but the `keep_last` newest steps and the multiples of
-    `keep_every`. With neither, it keeps everything. A save that would give the run a second history
-    is refused; `rollback` goes back on purpose.
+    After each commit it removes all but the `keep_last` newest steps, the multiples of `keep_every`
+    and the best by `keep_best`, such as `("loss", "min", 3)`. With none, it keeps everything.
+    `every_steps`, `every_seconds` and `on_signals` say when `maybe_save` saves. A save that would
+    give the run a second history is refused; `rollback` goes back on purpose.
     """
 
     def __init__(
@@ -48,32 +55,53 @@ class Checkpointer:
         *,
         keep_last: int | None = None,
         keep_every: int | None = None,
+        keep_best: tuple[str, str, int] | None = None,
+        every_steps: int | None = None,
+        every_seconds: float | None = None,
+        on_signals: Iterable[int] | None = None,
+        on_commit: Callable[[SavedStep], object] | None = None,
         overlap: bool = False,
         group: Group = None,
         collective: bool = True,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        retention = Retention(
-            None if keep_last is None else _whole("keep_last", keep_last, 1),
-            None if keep_every is None else _whole("keep_every", keep_every, 1),
-        )
+        self._best = None if keep_best is None else Criterion.of(keep_best)
+        kept = _count("keep_last", keep_last), _count("keep_every", keep_every), self._best
+        if not (every_seconds is None or (isinstance(every_seconds, Real) and every_seconds > 0)):
+            raise UnsupportedError(f"every_seconds is above 0, not {every_seconds!r:.80}.")
         self._run = Run(locate(root, storage_options))
-        self._history = History(self._run, retention)  # only the first rank's is used
+        self._history = History(self._run, Retention(*kept))  # only the first rank's is used
         self._group, self._collective, self._overlap = group, collective, overlap
+        self._on_commit = on_commit
         self._saved: int | None = None  # the last step saved since the run was last entered
         self._pending: Future[None] | None = None
+        self._catcher, voters = Catcher(on_signals), partial(team_for, group, collective, "votes")
+        every = _count("every_steps", every_steps), every_seconds
+        self._schedule = Schedule(*every, self._catcher, voters)
+        self._preempted = False
+        self._catcher.install()
+
+    @property
+    def preempted(self) -> bool:
+        """Whether `maybe_save` has saved because of a signal. All ranks see it in the same call."""
+        return self._preempted
 
     def __enter__(self) -> Checkpointer:
+        self._catcher.install()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         # With an exception on its way, the other ranks may never join the save, and its failure
         # is left for the next call or the exit status.
-        if error is None or (isinstance(error, SystemExit) and not error.code):
-            self.wait()
-        elif self._pending and isinstance(error, Exception):
-            in_flight.wait()
-            let_go()
+        try:
+            if error is None or (isinstance(error, SystemExit) and not error.code):
+                self._schedule.close()
+                self.wait()
+            elif self._pending and isinstance(error, Exception):
+                in_flight.wait()
+                let_go()
+        finally:
+            self._catcher.restore()
 
     def wait(self) -> None:
         """Return once the last save is committed and the old ones are pruned, or raise."""
@@ -88,39 +116,74 @@ class Checkpointer:
         step: int,
         state: object,
         *,
+        metrics: Mapping[str, Any] | None = None,
         model: object = None,
         shards: Shards | None = None,
         replicas: Replicas = "equal",
         progress: Progress | None = None,
-    ) -> None:
+    ) -> Future[None]:
         """Start saving `state` as `step`. It returns once training may go on changing the state."""
         self.wait()
-        step, history = _whole("A step", step, 0), self._history
+        step, history = whole_number("A step", step, 0), self._history
         # A save that only goes on is checked in the background, where the ranks need not meet.
         if self._saved is None or step < self._saved:
             team = in_flight.team_after(self._group, self._collective, background=True)
             _on_first(team, lambda: bool(history.admit(step)))
 
         def describe(team: Team) -> Job:
+            mark = Mark(
+                time.time(), marks.as_floats(metrics), None if team.rank else history.criterion
+            )
             job = prepare(self._run.folder(step), state, model, shards, replicas, None, team)
-            return replace(job, begin=partial(history.begin, step))
+            return replace(job, begin=partial(history.begin, step), facts={"mark": mark.to_json()})
+
+        def announce(saved: Step) -> None:
+            if self._on_commit:
+                self._on_commit(steps.describe(self._run, saved))
 
         def prune(team: Team) -> None:
-            _on_first(team, partial(history.committed, step))
+            _on_first(team, partial(history.committed, step, announce))
 
         options = self._group, self._collective, self._overlap, replicas, progress
-        self._pending = background.start(describe, *options, prune)
+        self._pending = future = background.start(describe, *options, prune)
         self._saved = step
+        self._schedule.restart(step)
+        return future
+
+    def maybe_save(self, step: int, state: object, **options: Any) -> Future[None] | None:
+        """`save`, if it is time or a signal has come. Otherwise it returns None at once."""
+        if not self._schedule.is_set:
+            raise UnsupportedError(
+                "Nothing says when maybe_save is to save.",
+                "Give the Checkpointer every_steps=, every_seconds= or on_signals=.",
+            )
+        is_due, is_signalled = self._schedule.due(whole_number("A step", step, 0))
+        future = None
+        if is_due or (is_signalled and not self._preempted):
+            future = self.save(step, state, **options)
+            self._preempted |= is_signalled
+        self._schedule.vote()
+        return future
 
     def resume(
-        self, state: object, *, step: int | None = None, fallback: bool = False, **options: Any
+        self,
+        state: object,
+        *,
+        step: Which = None,
+        fallback: bool = False,
+        initial: Any = None,
+        **options: Any,
     ) -> int | None:
         """Load the newest checkpoint, or `step`, and return its number. None if there is none.
 
-        Damage is an error, unless `fallback` allows an earlier step. `options` go to `load`.
+        Damage is an error, unless `fallback` allows an earlier step. While the run has no step,
+        `initial` is loaded or, if it is a function, called. `options` go to `load`.
         """
         team, run = self._enter(), self._run
-        chosen = None if step is None else _whole("step", step, 0)
+        options |= {"group": self._group, "collective": self._collective}
+        if step == "best":
+            step = _on_first(team, partial(steps.best, run, self._best))
+        chosen = None if step is None else whole_number("step", step, 0)
 
         def newest(below: int | None = None) -> tuple[int | None, Listing]:
             def look() -> tuple[int | None, Listing]:
@@ -134,7 +197,7 @@ class Checkpointer:
             try:
                 _on_first(team, partial(self._require, number))
                 folder = run.folder(number)
-                load(folder, state, group=self._group, collective=self._collective, **options)
+                load(folder, state, **options)
             except ReshardError as error:
                 error.target_modified = modified = modified or error.target_modified
                 now = newest() if chosen is None and next(chases, False) else latest
@@ -150,12 +213,24 @@ class Checkpointer:
                 number = earlier
             else:
                 _on_first(team, partial(self._history.resumed, number, number != latest[0]))
-                break
-        return number
+                self._schedule.restart(number)
+                return number
+        self._start(state, initial, options, team)
+        return None
+
+    def _start(self, state: object, initial: Any, options: dict[str, Any], team: Team) -> None:
+        if initial is None:
+            weights = fresh_start.weight_names(state)
+            _on_first(team, partial(fresh_start.require_no_other_run, self._run.root, weights))
+        elif callable(initial) and not hasattr(initial, "state_dict"):
+            fresh_start.call(initial, state)
+        else:
+            options.setdefault("optional", fresh_start.beside_models(state))
+            load(initial, state, **options)
 
     def rollback(self, step: int) -> None:
         """Make `step` the run's newest. The later ones are moved to `rolled-back/`."""
-        _on_first(self._enter(), partial(self._history.rollback, _whole("A step", step, 0)))
+        _on_first(self._enter(), partial(self._history.rollback, whole_number("A step", step, 0)))
 
     def _enter(self) -> Team:
         self.wait()
@@ -175,8 +250,5 @@ def _on_first(team: Team, work: Callable[[], T]) -> T:
     return team.decide(lambda: None, lambda _: [work()] * team.size)
 
 
-def _whole(what: str, value: Any, least: int) -> int:
-    with suppress(TypeError):
-        if (number := operator.index(value)) >= least:
-            return number
-    raise UnsupportedError(f"{what} is a whole number from {least} up, not {value!r:.80}.")
+def _count(what: str, value: object) -> int | None:
+    return None if value is None else whole_number(what, value, 1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import pickle
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -75,6 +75,8 @@ class Contents:
     world_size: int
     producer: str
     block: int = BLOCK_BYTES
+    #: What a run notes of its step, as JSON data.
+    mark: Mapping[str, Any] | None = None
 
 
 class Header(NamedTuple):
@@ -126,6 +128,7 @@ def encode(contents: Contents, stock: Sequence[bytes]) -> bytes:
     """All of `.metadata`. `stock` is the opcodes that build torch's `Metadata` object."""
     facts = {key: getattr(contents, key) for key in _FACTS}
     facts["nodes"] = [node if node.array else node[:-1] for node in contents.nodes]
+    facts |= {"mark": contents.mark} if contents.mark else {}
     text = json.dumps(facts, separators=(",", ":"), ensure_ascii=False)
     index: list[Buffer] = [text.encode("utf-8", "surrogatepass")]
     index += contents.table.data, contents.sums.data
@@ -189,6 +192,7 @@ def decode(source: Source, header: Header) -> Contents:
             int(facts["world_size"]),
             str(facts["producer"]),
             int(facts["block"]),
+            facts.get("mark"),
         )
         if not 0 < contents.block <= 64 * BLOCK_BYTES:
             raise ValueError("the size of a block is out of range")

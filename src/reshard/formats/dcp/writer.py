@@ -67,7 +67,7 @@ def write(
     progress: Progress | None = None,
     memory: int | None = None,
     begin: Begin | None = None,
-    world_size: int | None = None,
+    facts: Mapping[str, Any] | None = None,
 ) -> Written:
     """Save the union of the ranks' trees, whose tensors have only the pieces that each holds.
 
@@ -75,10 +75,10 @@ def write(
     `has_changed` is asked about those that differ. With `spread`, every rank passes the same whole
     tree. With `plain`, what `weights_only=True` would refuse is written as plain records. `memory`
     bounds the tensor data that is held at once. Rank 0 calls `begin`, if a run has its own way to.
-    `world_size` is recorded in the place of the team's.
+    Its `facts` are set in the index: a run's `mark`, or a `world_size` that is not the team's.
     """
     rules = Rules(bare, replicas == "first", spread)
-    leader = Leader(begin or (lambda: commit.Attempt(place).begin()), rules, world_size)
+    leader = Leader(begin or (lambda: commit.Attempt(place).begin()), rules, facts)
     worker = Worker(place, team.rank, memory)
     with phase(f"write {place}", progress) as meter, leader.giving_up(team):
         start = team.decide(lambda: worker.describe(tree, roles or {}, spread, plain), leader.begin)
@@ -173,8 +173,8 @@ class Leader:
     _metadata: bytes
     _files: dict[str, int]
 
-    def __init__(self, begin: Begin, rules: Rules, world_size: int | None = None) -> None:
-        self._begin, self._rules, self._world_size = begin, rules, world_size
+    def __init__(self, begin: Begin, rules: Rules, facts: Mapping[str, Any] | None = None) -> None:
+        self._begin, self._rules, self._facts = begin, rules, facts or {}
 
     @contextmanager
     def giving_up(self, team: Team) -> Iterator[None]:
@@ -231,7 +231,7 @@ class Leader:
 
     def _seal(self, index: Contents) -> None:
         assert self._attempt
-        index = replace(index, world_size=self._world_size or index.world_size)
+        index = replace(index, **self._facts)
         self._metadata, self._files = encode(index), dict(index.files)
         if len(self._receipts) > 1:  # now, while each rank can still remove what only it can see
             self._attempt.confirm(self._files)

@@ -25,7 +25,7 @@ from reshard.naming.resolution import Resolution
 from reshard.naming.targets import MODEL, Target
 from reshard.offline import configs, respelt
 from reshard.offline.opening import Despite
-from reshard.storage.locating import pinned_together
+from reshard.offline.steps import Which, meant_together
 from reshard.training.layouts.tensors import local_of
 from reshard.training.live import capture, census, entries, roles, transformers_models
 from reshard.training.live.entries import Entries
@@ -45,7 +45,9 @@ def load(
     source: object,
     state: object,
     *,
+    step: Which = None,
     strict: bool = True,
+    optional: str | Iterable[str] = (),
     at: str | Mapping[str, str] | None = None,
     rename: renaming.Rename | None = None,
     model: object = None,
@@ -108,9 +110,11 @@ def load(
         wanted = replace(own, models=everyone.models, optimizers=everyone.optimizers)
         only = dotted(target.paths[0]) if len(target.paths) == 1 else MODEL
         places = {only: at} if isinstance(at, str) else at or {}
-        choices = Choices(places, optimizer_names, rename, adapter_name, translator())
+        spare = (optional,) if isinstance(optional, str) else tuple(optional)
+        choices = Choices(places, optimizer_names, rename, adapter_name, translator(), spare)
         placed = Resolution(found.index, opened.outline, opened.choices).onto(wanted, choices)
-        Planner(plan, found.index, target, wanted, placed, hyperparameters == "keep", team).run()
+        keep = hyperparameters == "keep"
+        Planner(plan, found.index, target, wanted, placed, keep, team, choices.is_optional).run()
         if rename and not placed.faults:
             names = placed.stored_names()
             plan.findings.idle, plan.findings.names = renaming.idle(rename, names), names[:3]
@@ -118,7 +122,7 @@ def load(
         return plan
 
     with phase("load: open"), collector_paused():
-        source = pinned_together(source, storage_options, team)
+        source = meant_together(source, step, storage_options, team)
         (target, own, given), (everyone, agreed) = agree(team, describe, _summary, _merge)
         reader = Reader(team.rank, team.size, replicas == "first", True, roles.buffers_of(target))
         found = sources.resolve(given, agreed, hints, _memory_of(target), team, reader)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -38,11 +39,15 @@ class Planner:
     placed: Placement
     keep_settings: bool
     team: Team
+    is_optional: Callable[[Path], bool]
 
     def run(self) -> None:
-        placed = self.placed
+        placed, left = self.placed, self._left_out()
+        self.plan.findings.left += map(dotted, left)
         for path, error in placed.faults.items():
             top, form = self.entries.nested.get(path, (path, None))
+            if top in left:
+                continue
             if isinstance(error, Absent) and form is Form.OMITTED and top not in placed.faults:
                 missing = self.plan.findings.missing.setdefault(dotted(top), [])
                 missing.append(dotted(path[len(top) :]))
@@ -53,6 +58,17 @@ class Planner:
             for path in paths:
                 with self.plan.collecting():
                     restore(path)
+
+    def _left_out(self) -> list[Path]:
+        """An optional entry that is stored, and does not fit, is a fault like any other."""
+        return [
+            path
+            for path, error in self.placed.faults.items()
+            if isinstance(error, Absent)
+            and path not in self.entries.nested
+            and self.is_optional(path)
+            and lookup.by_key(self.index.tree, path) is None
+        ]
 
     def _model(self, path: Path) -> None:
         entry, match, findings = dotted(path), self.placed.models[path], self.plan.findings

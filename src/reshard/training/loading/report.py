@@ -36,6 +36,8 @@ class LoadReport:
     translation: str | None = None
     #: Stored names that transformers passes over too, such as the masks in GPT-2's file.
     ignored: list[str] = field(default_factory=list)
+    #: Entries that were not restored: optional ones that are absent, and those of another size.
+    left: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -51,6 +53,7 @@ class Findings:
     by_position: list[str] = field(default_factory=list)
     translations: dict[str, str] = field(default_factory=dict)
     ignored: dict[str, list[str]] = field(default_factory=dict)
+    left: list[str] = field(default_factory=list)
     misshapen: list[str] = field(default_factory=list)
     mistyped: list[str] = field(default_factory=list)
     problems: list[ReshardError] = field(default_factory=list)
@@ -109,6 +112,7 @@ def judge(ranks: list[Findings], where: str, strict: bool, damage: Iterable[Find
         "\n".join(f"{entry}: {text}" if entry else text for entry, text in translations.items())
         or None,
         [join(e, n) for e in sources for n in _on_every_rank(ranks, e, lambda one: one.ignored)],
+        _union(findings.left for findings in ranks),
     )
     notes = _union(findings.warnings for findings in ranks)
     if narrowed := _union(findings.narrowed for findings in ranks):

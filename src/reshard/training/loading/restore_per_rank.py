@@ -58,6 +58,7 @@ def restore(
             plan.where,
         )
     if marked.on_resize == "fresh":
+        plan.findings.left.append(entry)
         if isinstance(marked, RNG):
             plan.findings.warnings.append(f"{plan.where}: {change}, so it is not restored.")
         return

@@ -35,6 +35,7 @@ class Job:
     captured: Captured
     bare: bool
     begin: writer.Begin | None = None
+    facts: Mapping[str, Any] | None = None
 
 
 def save(
@@ -101,7 +102,7 @@ def write(
     begin = job.begin or partial(destination.begin_save, job.place)
     options: dict[str, Any] = {"replicas": replicas, "progress": progress, "begin": begin}
     options |= {"roles": roles.by_path, "has_changed": partial(roles.has_changed, root)}
-    written = writer.write(job.place, root, team, bare=job.bare, **options)
+    written = writer.write(job.place, root, team, bare=job.bare, facts=job.facts, **options)
     if written.opaque:
         held = listing(f"{dotted(path)} ({name})" for path, name in written.opaque)
         warnings.warn(

@@ -48,8 +48,11 @@ def members(group: Group, collective: bool) -> Group:
     return group if position_in(group)[1] > 1 else None
 
 
-def team_for(group: Group, collective: bool, background: bool = False) -> Team:
-    """The team of a call. The first use for a group is itself collective, on that group."""
+def team_for(group: Group, collective: bool, background: bool | str = False) -> Team:
+    """The team of a call. The first use for a group is itself collective, on that group.
+
+    Each value of `background` has connections of its own, for a thread of its own.
+    """
     if (group := members(group, collective)) is None:
         return Alone()
     rank, size = position_in(group)
@@ -61,7 +64,7 @@ def team_for(group: Group, collective: bool, background: bool = False) -> Team:
             name, spare = leaders[0]
             _require_descriptors(size, spare)
             known[key] = _Line(name, rank, size, _timeout(group))
-    return Ranks(known[key], _timeout(group), background)
+    return Ranks(known[key], _timeout(group), bool(background))
 
 
 def team_among(ranks: tuple[int, ...], name: str) -> Team:

@@ -1,0 +1,130 @@
+"""A run, for those who only read it: the list of its steps, and the step that a source means."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from reshard.core.errors import DamageError, StorageError, UnsupportedError, printable
+from reshard.core.team import Team
+from reshard.formats.dcp.contents import METADATA
+from reshard.offline.marks import Criterion, Mark
+from reshard.offline.runs import STEP, Run, Step
+from reshard.storage.locating import is_path, locate, pinned_together
+from reshard.storage.places import Place
+
+Which = int | Literal["best"] | None
+
+
+@dataclass(frozen=True)
+class SavedStep:
+    step: int
+    path: str
+    #: Of the call that saved it, in seconds since 1970. None for a step that does not say.
+    time: float | None
+    nbytes: int
+    world_size: int | None
+    metrics: Mapping[str, float]
+
+
+def steps(root: Any, *, storage_options: Mapping[str, Any] | None = None) -> list[SavedStep]:
+    """The committed steps of a `Checkpointer`'s folder, oldest first. This needs no torch."""
+    run = Run(locate(root, storage_options).pinned())
+    found = [describe(run, step) for step in run.steps(run.overview()) if step.counts]
+    return found[::-1]
+
+
+def describe(run: Run, step: Step) -> SavedStep:
+    """A step whose index is damaged, or has been pruned just now, has only its number and size."""
+    mark, world_size = Mark(), None
+    with suppress(DamageError):
+        mark, world_size = run.facts(step)
+    nbytes = sum(size or 0 for size in step.found.values())
+    return SavedStep(step.number, step.place.url, mark.time, nbytes, world_size, dict(mark.metrics))
+
+
+def whole_number(what: str, value: Any, least: int) -> int:
+    with suppress(TypeError):
+        if (number := operator.index(value)) >= least:
+            return number
+    raise UnsupportedError(f"{what} is a whole number from {least} up, not {value!r:.80}.")
+
+
+def best(run: Run, given: Criterion | None = None) -> int:
+    """By the criterion that is given, or else by the one that the run last stored."""
+    marks = run.marks(run.overview())
+    stored = next((mark.best for mark in marks.values() if mark.best), None)
+    if (criterion := given or stored) is None:
+        raise UnsupportedError(
+            "the run does not say which of its steps is best.",
+            "Give its Checkpointer keep_best=, or choose a step by its number.",
+            run.root,
+        )
+    if not (ranked := criterion.ranked(marks)):
+        raise StorageError(
+            f'no step of the run has a number for the metric "{printable(criterion.metric)}".',
+            "Pass it in metrics= when saving, or choose a step by its number.",
+            run.root,
+        )
+    return ranked[0]
+
+
+def is_run(place: Place) -> bool:
+    entries = place.entries() if place.kind() == "folder" else {}
+    return METADATA not in entries and any(map(STEP.fullmatch, entries))
+
+
+def _number(place: Place, step: Which) -> int | None:
+    """None if `place` stands for itself."""
+    run = Run(place)
+    if step is None:
+        found = run.newest() if is_run(place) else None
+    elif is_run(place):
+        found = run.committed(best(run) if step == "best" else whole_number("step", step, 0))
+    else:
+        raise not_a_run(place)
+    if found is None:
+        return None
+    found.require()
+    return found.number
+
+
+def not_a_run(source: object) -> UnsupportedError:
+    return UnsupportedError(
+        "step (--step) chooses among a run's steps, and this is no run's folder.",
+        "Name the folder that holds the step-N folders, or leave step out.",
+        source if is_path(source) else "",
+    )
+
+
+def meant(source: Any, step: Which, storage_options: Mapping[str, Any] | None) -> Any:
+    """A run's folder stands for its newest step, or for `step`. Any other source is itself."""
+    if not is_path(source):
+        if step is not None:
+            raise not_a_run(source)
+        return source
+    place = locate(source, storage_options).pinned()
+    number = _number(place, step)
+    return place if number is None else Run(place).folder(number)
+
+
+def meant_together(
+    source: Any, step: Which, storage_options: Mapping[str, Any] | None, team: Team
+) -> Any:
+    """Collective. The first rank chooses, since a step may be committed while the ranks look."""
+    source = pinned_together(source, storage_options, team)
+
+    def choose() -> int | None:
+        if is_path(source) and not team.rank:
+            return _number(locate(source, storage_options).pinned(), step)
+        if step is not None and source is not None and not is_path(source):
+            raise not_a_run(source)
+        return None
+
+    number = team.decide(choose, lambda chosen: chosen[:1] * team.size)
+    if number is None or not is_path(source):
+        return source
+    return Run(locate(source, storage_options)).folder(number)

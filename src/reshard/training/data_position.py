@@ -1,0 +1,220 @@
+"""`DataPosition`: how far a run is through its data, in a form that outlives its size."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import cache
+from itertools import cycle, islice
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+
+from reshard.core.errors import MismatchError, UnsupportedError, count
+from reshard.training.live.per_rank import PerRank, is_stateful, resume_without_drawing
+from reshard.training.signals import Shield
+from reshard.training.transport.teams import Group
+
+# A subclass from elsewhere that has its own `__iter__` may deal out the samples in any way.
+_KNOWN_ORDERS = ("torch.utils.data.", "torchdata.stateful_dataloader.")
+_ANY_SIZE = (
+    "A loader resumes at any size if it makes batches, in order, over a DistributedSampler. To "
+    "start the epoch again, leave this entry out of the load."
+)
+
+
+class DataPosition(PerRank):
+    """A data loader's epoch, and how many samples all ranks have taken from it.
+
+    Put it in the state. It counts whether the program iterates `until` or the loader itself.
+    `group` holds the ranks that have a loader, if not all do.
+    """
+
+    def __init__(self, loader: DataLoader[Any], *, group: Group = None) -> None:
+        if not isinstance(loader, DataLoader):
+            raise UnsupportedError(f"DataPosition takes a DataLoader, not {loader!r:.80}.")
+        self._loader = loader
+        self._position: _Position = getattr(loader, "_reshard_position", None) or _Position(loader)
+        super().__init__(self._position, group, _at_another_size)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that is under way, or that comes next. The first is 0."""
+        return self._position.epoch
+
+    def until(self, epoch: int) -> Iterator[Any]:
+        """The batches from here to the start of `epoch`. It calls the sampler's `set_epoch`."""
+        while self.epoch < epoch:
+            yield from self._position.rest_of_epoch()
+
+
+def _at_another_size(saved: list[dict[str, Any]]) -> dict[str, Any]:
+    first = saved[0]
+    if any(one["loader"] is not None and one["samples"] for one in saved):
+        cause = f"{count(len(saved), 'rank')} saved a data loader's own state within an epoch"
+        raise MismatchError(f"{cause}, and there is another number of them now.", _ANY_SIZE)
+    if len({(one["epoch"], one["samples"]) for one in saved}) > 1:
+        raise MismatchError("The ranks had saved different positions in the data.", _ANY_SIZE)
+    return first | {"loader": None}
+
+
+class _Position:
+    """A pass is one iteration over the loader. It covers an epoch, or the rest of one.
+
+    The loader owns this. In a cycle of references, its workers would take seconds to end.
+    """
+
+    def __init__(self, loader: Any) -> None:
+        batches, self._iterate = loader.batch_sampler, type(loader).__iter__
+        self._owner = weakref.ref(loader)
+        self._sampler: Any = (
+            loader.sampler if batches is None else getattr(batches, "sampler", batches)
+        )
+        self._rest: _Rest | None = None
+        if _is(batches, BatchSampler) and _is(self._sampler, DistributedSampler):
+            self._rest = _Rest(self._sampler) if getattr(loader, "in_order", True) else None
+        if self._rest is not None:
+            batches.sampler = self._rest
+        elif not is_stateful(loader):
+            raise UnsupportedError(
+                "This loader's position cannot be restored.",
+                "Give it a DistributedSampler, which also works for one rank, or use torchdata's "
+                "StatefulDataLoader.",
+            )
+        loader.worker_init_fn = Shield(loader.worker_init_fn)
+        loader.__class__, loader._reshard_position = _counted(loader.__class__), self
+        self.epoch = self._samples = 0
+        self._start = 0  # where a pass over this epoch begins
+        self._shuffle: int | None = None  # the sampler's epoch in the last pass
+        self._is_restored = False  # until a pass has begun
+        self._open: Iterator[Any] | None = None  # the pass of `until`
+
+    @property
+    def _loader(self) -> Any:
+        return self._owner()
+
+    def rest_of_epoch(self) -> Iterator[Any]:
+        """The pass stays open if the program leaves its loop."""
+        if self._open is None:
+            for one in (self._sampler, self._loader.dataset):
+                if hasattr(one, "set_epoch") and not (self._is_restored and self._start):
+                    one.set_epoch(self.epoch)
+            self._shuffle = getattr(self._sampler, "epoch", 0)
+            self._open = self._begin()
+        return self._counting(self._loader, self._open)
+
+    def new_pass(self) -> Iterator[Any]:
+        return self._counting(self._loader, self._begin())
+
+    def _begin(self) -> Iterator[Any]:
+        self._follow_sampler()
+        if self._rest is not None:
+            self._rest.start = self._start
+        # The saved run had drawn its workers' seed already, and another draw would shift dropout.
+        had_workers = self._is_restored and self.epoch and self._loader.persistent_workers
+        with torch.random.fork_rng(devices=[]) if self._start or had_workers else nullcontext():
+            batches = self._iterate(self._loader)
+        self._samples, self._is_restored, self._open = self._start, False, None
+        if self._rest is None:  # such a loader goes on only once from its restored state
+            self._start = 0
+        return batches
+
+    def _follow_sampler(self) -> None:
+        """A program that leaves an epoch early shows it by its next `set_epoch`."""
+        before, now = self._shuffle, getattr(self._sampler, "epoch", 0)
+        if before is not None and now != before:
+            if self._is_restored and now < before:
+                raise MismatchError(
+                    f"The data was resumed in epoch {self.epoch}, and set_epoch({now}) goes back.",
+                    "Begin the loop at the DataPosition's epoch, or iterate its until().",
+                )
+            self.epoch, self._start = self.epoch + bool(self._samples), 0
+        self._shuffle = now
+
+    def _counting(self, loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
+        """A loader that keeps its own state is counted in batches."""
+        for batch in batches:
+            if self._rest is None:
+                self._samples += 1
+            else:
+                taken = loader.batch_sampler.batch_size * self._sampler.num_replicas
+                self._samples = min(self._samples + taken, len(self._sampler.dataset))
+            yield batch
+        self.epoch, self._samples, self._start, self._open = self.epoch + 1, 0, 0, None
+
+    def _layout(self) -> dict[str, Any]:
+        """What a position within an epoch means nothing without."""
+        if self._rest is not None:
+            return {"length": len(self._sampler.dataset), "shuffled": self._sampler.shuffle}
+        return {"batch size": getattr(self._loader.batch_sampler, "batch_size", None)}
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {"epoch": self.epoch, "samples": self._samples, "shuffle": self._shuffle}
+        if self._rest is not None:
+            return state | {"layout": self._layout(), "seed": self._sampler.seed, "loader": None}
+        # Asking a loader that has not begun would start it.
+        own = self._loader.next_iter_state if self._is_restored else None
+        has_begun = not self._is_restored and (self.epoch or self._samples)
+        own = self._loader.state_dict() if has_begun else own
+        return state | {"layout": self._layout(), "seed": None, "loader": own}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["samples"] and state["layout"] != self._layout():
+            raise MismatchError(
+                f"The data's position was saved for a loader with {state['layout']}, and this one "
+                f"has {self._layout()}.",
+                _ANY_SIZE,
+            )
+        self.epoch, self._shuffle = state["epoch"], state["shuffle"]
+        self._samples = self._start = state["samples"]
+        self._is_restored, self._open = True, None
+        if self._shuffle is not None and hasattr(self._sampler, "set_epoch"):
+            self._sampler.set_epoch(self._shuffle)
+        if self._samples and hasattr(self._loader.dataset, "set_epoch"):
+            self._loader.dataset.set_epoch(self.epoch)
+        if self._rest is not None and state["seed"] is not None:
+            self._sampler.seed = state["seed"]
+        if self._rest is None and state["loader"] is not None:
+            self._loader.load_state_dict(state["loader"])
+            resume_without_drawing(self._loader)
+
+
+def _is(value: object, cls: type) -> bool:
+    iterate = getattr(type(value), "__iter__", None)
+    return isinstance(value, cls) and iterate.__module__.startswith(_KNOWN_ORDERS)
+
+
+class _Rest:
+    """In a `DistributedSampler`'s place: this rank's share of an epoch from sample `start` on."""
+
+    def __init__(self, whole: DistributedSampler[int]) -> None:
+        self.whole, self.start = whole, 0
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "whole" or name.startswith("__") or name.endswith("state_dict"):
+            raise AttributeError(name)
+        return getattr(self.whole, name)
+
+    def __len__(self) -> int:
+        return len(self.whole)
+
+    def __iter__(self) -> Iterator[int]:
+        alone: Any = copy.copy(self.whole)
+        alone.num_replicas, alone.rank = 1, 0
+        alone.num_samples = alone.total_size = len(alone.dataset)
+        order, ranks = list(DistributedSampler.__iter__(alone)), self.whole.num_replicas
+        rest = order[self.start :]
+        if self.whole.drop_last:
+            del rest[len(rest) - len(rest) % ranks :]
+        rest += islice(cycle(order), -len(rest) % ranks)
+        return iter(rest[self.whole.rank :: ranks])
+
+
+@cache
+def _counted(cls: Any) -> Any:
+    """Only a subclass can see each `iter(loader)`."""
+    begin = {"__iter__": lambda loader: loader._reshard_position.new_pass()}
+    return type(cls.__name__, (cls,), begin)
