@@ -296,13 +296,10 @@ def _statistics(path, wrap):
     norm = nn.BatchNorm1d(2)
     model = wrap(norm)
     norm.running_mean += dist.get_rank() + 1
-    if model is norm:
-        with pytest.warns(UserWarning, match="running_mean"):
-            reshard.save(path, model)
-    else:
-        with live.no_warnings():
-            reshard.save(path, model)
-    assert reshard.open(path)["running_mean"].numpy().tolist() == [1, 1]
+    with live.no_warnings():
+        reshard.save(path, model)
+    with pytest.warns(UserWarning, match="running_mean") if model is norm else live.no_warnings():
+        assert reshard.open(path)["running_mean"].numpy().tolist() == [1, 1]
 
 
 @pytest.mark.parametrize("wrap", [nn.Module.train, nn.parallel.DistributedDataParallel])
