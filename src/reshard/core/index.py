@@ -84,6 +84,8 @@ class Index:
     refine: Callable[[Hints], Index] | None = None
     #: Still to be compared, which takes tensor data and so is left to the gate.
     masters: Masters | None = None
+    #: Whether its entries are a model's parts, so that none has to be the model.
+    has_parts: bool = False
 
     def under(self, key: str) -> Index:
         """This checkpoint as one entry of a larger one. What concerns all of it spreads to all."""

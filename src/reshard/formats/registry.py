@@ -19,6 +19,7 @@ from reshard.formats import (
     torch_save,
 )
 from reshard.formats.dcp import commit
+from reshard.formats.hugging_face import parts
 from reshard.storage.globs import expand
 from reshard.storage.locating import locate
 from reshard.storage.places import Place
@@ -49,7 +50,7 @@ def _read(place: Place) -> Index:
 
 def _read_beside_data(place: Place, found: commit.Listing) -> Index:
     """What lies beside DCP's data is not the checkpoint, unless an unfinished save came later."""
-    if commit.is_claimed(found) and (index := hugging_face.read(place)):
+    if commit.is_claimed(found) and (index := parts.read(place)):
         return index
     raise dcp.lacks_metadata(place)
 
@@ -73,7 +74,7 @@ def _read_folder(place: Place) -> Index:
     if index := dcp.read(place):
         return rank_files.complete(index)
     try:
-        index = hugging_face.read(place)
+        index = parts.read(place)
     except hugging_face.Overlapping:
         if (index := rank_files.read(place)) is None:
             raise

@@ -8,7 +8,7 @@ from typing import Any
 
 from reshard.core.errors import MismatchError, UnsupportedError, listing
 from reshard.core.tree import Path, dotted
-from reshard.naming import optimizers
+from reshard.naming import averages, optimizers
 from reshard.naming.lookup import Found
 from reshard.naming.matching import Match, Search
 from reshard.naming.names import is_within
@@ -50,11 +50,18 @@ class Choices:
         given = self.optimizer_names
         return next((given[k] for k in keys if k in given), None) if _is_by_entry(given) else given
 
+    def names_of_average(self, path: Path) -> Any:
+        """For a list by position, under its path or its holder's. Bare names are an optimizer's."""
+        given, keys = self.optimizer_names, map(dotted, (path, path[:-1]))
+        return self.names_for(*keys) if _is_by_entry(given) or is_position(given) else None
+
     def require_used(self, entries: Iterable[str], root: object, where: str) -> None:
         """A key of `optimizer_names` is one of the target's `entries`, or a stored optimizer's."""
         if _is_by_entry(self.optimizer_names):
             known = dict.fromkeys([*entries, *map(dotted, optimizers.find(root))])
             alone = ["optimizer"] * (len(known) <= 2)
+            lists = (one.path for one in averages.find(root))
+            known |= dict.fromkeys(dotted(at) for path in lists for at in (path, path[:-1]) if at)
             if strays := [key for key in self.optimizer_names if key not in (*known, *alone)]:
                 cause = f"optimizer_names= has {listing(strays)}, and there is no such optimizer."
                 raise MismatchError(cause, f"Its keys can be {listing(known)}.", where)

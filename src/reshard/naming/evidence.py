@@ -34,6 +34,8 @@ class Evidence:
     architecture: str = ""
     #: The submodule that `architecture` is about, where the saved module only holds the model.
     host: str = ""
+    #: For one part of a model: its name in the whole, where that is not its entry's key.
+    part: str = ""
 
     def on(self, node: dict) -> dict:
         """A copy of `node` that carries this evidence."""
@@ -108,7 +110,7 @@ def of(node: object) -> Evidence:
         pairs = found.items() if isinstance(found, dict) else ()
         return {key: value for key, value in pairs if type(key) is str and isinstance(value, kind)}
 
-    found = (said.get(attribute) for attribute in ("_model", "_keys", "_architecture", "_host"))
+    found = map(said.get, ("_model", "_keys", "_architecture", "_host", "_part"))
     texts = [text if type(text) is str else "" for text in found]
     return Evidence(table("_metadata", dict), table("_header", str), table("_ties", str), *texts)
 

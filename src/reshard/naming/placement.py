@@ -17,6 +17,7 @@ from reshard.naming import (
     lookup,
     optimizer_ids,
     optimizers,
+    parts,
     positions,
     renaming,
 )
@@ -49,6 +50,8 @@ class Placement:
     faults: dict[Path, ReshardError] = field(default_factory=dict)
     #: The stored paths that each entry has taken.
     served: dict[Path, set[str]] = field(default_factory=dict)
+    #: Those that were in force.
+    choices: Choices = field(default_factory=Choices)
 
     def stored_names(self) -> list[str]:
         """All that a rule of `rename=` could have matched."""
@@ -96,7 +99,7 @@ class _Placer:
         self._at = paths_for(choices.at, target)
         self._rename = None if choices.rename is None else renaming.renamer(choices.rename)
         self._found: dict[Path, Found | None] = {}
-        self._result = Placement()
+        self._result = Placement(choices=choices)
 
     def run(self) -> Placement:
         models, stepped = self._target.models, self._target.optimizers
@@ -196,6 +199,9 @@ class _Placer:
         found, everything = found and _merged(found, wanted), Found("", self._root)
         # An optional model must not be filled from some other that nobody asked for.
         may_search = bool(path) and path not in self._at and not self._choices.is_optional(path)
+        is_asked = found or may_search or not path
+        if is_asked and path not in self._at and (whole := parts.as_one(self._root, ties)):
+            found, may_search = Found("", whole), False
         scopes = [found] if found else []
         scopes += [everything] * (may_search and not (found and not found.prefix))
         translator = self._choices.translator or (lambda path, search, scopes, match: match)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from reshard.core import tree
 from reshard.core.errors import MismatchError, ReshardError, count, listing
-from reshard.core.index import Index, Outline
+from reshard.core.index import Index, Outline, Weight
 from reshard.naming import (
+    averages,
     evidence,
     group_settings,
+    lookup,
     names,
     optimizer_ids,
     optimizers,
@@ -20,6 +23,7 @@ from reshard.naming import (
     stored_models,
     targets,
 )
+from reshard.naming.averages import Average
 from reshard.naming.choices import Choices, is_position
 from reshard.naming.lookup import Found
 from reshard.naming.matching import Search
@@ -51,26 +55,85 @@ class Resolution:
         at = {kind: label for kind, label in self.choices.at.items() if present[kind]}
         given = self.choices if choices.optimizer_names is None else choices
         choices = replace(choices, at=at | dict(choices.at), optimizer_names=given.optimizer_names)
-        return placement.place(self.index, target, choices, self._as_saved)
+        index, averaged = self.index, {}
+        for path, label in placement.paths_for(choices.at, target).items():
+            if path in target.models and (average := self._average_at(label)):
+                live = target.parameters(path) if target.parameters else ()
+                model = self.outline.weights if self.outline else live
+                index = replace(index, tree=self._with_names(index.tree, average, model, choices))
+                averaged[tree.dotted(path)] = tree.dotted(average.path)
+        choices = replace(choices, at={**choices.at, **averaged})
+        return placement.place(index, target, choices, self._as_saved)
 
     @cached_property
     def root(self) -> dict:
         """The tree as a dict, with those deferred values read that can be."""
+        if not self._chosen_average:
+            return self._stored
+        model = self.outline.weights if self.outline else ()
+        return self._with_names(self._stored, self._chosen_average, model, self.choices)
+
+    @cached_property
+    def _stored(self) -> dict:
         return stored_models.opened(tree.as_dict(self.index.tree))
 
     @cached_property
     def model(self) -> stored_models.StoredModel:
-        at, index = self.choices.at.get("model"), self.index
+        at, index, average = self.choices.at.get(MODEL), self.index, self._chosen_average
+        at = tree.dotted(average.path) if average else at
         return stored_models.find_model(self.root, at, index.where, index.refine is not None)
+
+    @cached_property
+    def _chosen_average(self) -> Average | None:
+        return self._average_at(self.choices.at[MODEL]) if MODEL in self.choices.at else None
+
+    def _average_at(self, label: str) -> Average | None:
+        """The list at a path that has no other weights, or the one that is called an average."""
+        found = lookup.by_dotted(self.index.tree, label)
+        if not found or found.prefix or stored_models.networks(found.node):
+            return None
+        lists = averages.find(found.node, self.index.where, found.path)
+        own = (one for one in lists if one.path in (found.path, (*found.path, averages.KEYS[0])))
+        average = next(own, None)
+        return average if average and (average.is_declared or self._averaged(average)) else None
+
+    def _averaged(self, average: Average) -> dict[str, Any]:
+        """The stored weights that a list is the average of, if there are any."""
+        found = {
+            m.label: self.weights_of(m, self._stored) for m in stored_models.networks(self._stored)
+        }
+        shares = {k: average.share_of(averages.shapes_of(v).values()) for k, v in found.items()}
+        rivals = [label for label, share in shares.items() if share == max(shares.values()) > 0]
+        rivals = list(filter(is_just_the_model, rivals)) or rivals
+        is_all = all(list(found[k]) == list(found[rivals[0]]) for k in rivals) and all(
+            len(found[k]) == len(average.items) for k in rivals
+        )
+        if len(rivals) > 1 and not is_all:
+            cause = f"it could be that of any of {listing(rivals)}"
+            raise average.refusal(
+                cause, "Leave the others out first, with convert's drop= (--drop)."
+            )
+        return found[rivals[0]] if rivals else {}
+
+    def _with_names(
+        self, root: object, average: Average, model: Sequence[Weight], choices: Choices
+    ) -> Any:
+        weights, path = self._averaged(average), average.path
+        given = choices.names_of_average(path)
+        made = averages.as_model(average, averages.named(average, weights, model, given), weights)
+        return tree.replaced(stored_models.opened(root), path, made)
 
     @cached_property
     def weights(self) -> dict[str, Any]:
         """The model by plain name, as stored: with its `_extra_state`, and what is unreadable."""
-        members, path = self.model.members, self.model.path
-        is_whole = bool(evidence.of(tree.get(self.root, path)).architecture)
+        return self.weights_of(self.model, self.root)
+
+    def weights_of(self, model: stored_models.StoredModel, root: object) -> dict[str, Any]:
+        members, path = model.members, model.path
+        is_whole = bool(evidence.of(tree.get(root, path)).architecture)
         plain = names.plain_names(members, self.index.where, inner_are_real=is_whole)
         keys = {tree.dotted(at[len(path) :]): plain[name] for name, (at, _) in members.items()}
-        said = evidence.gathered(tree.get(self.root, path)).renamed(keys)
+        said = evidence.gathered(tree.get(root, path)).renamed(keys)
         return said.on({plain[name]: value for name, (_, value) in members.items()})
 
     @cached_property

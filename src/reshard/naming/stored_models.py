@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -114,6 +114,12 @@ def _require_whole(best: StoredModel, found: list[StoredModel], where: str) -> N
             "one of them.",
             where,
         )
+
+
+def networks(root: object, keys: Collection[str] = ()) -> list[StoredModel]:
+    """Every mapping of weights, and any of tensors that has one of these keys."""
+    found = (model for model in _mappings(root, ()) if model.tensors)
+    return [model for model in found if _is_network(model) or model.label in keys]
 
 
 def copies_of(root: object, tensors: Iterable[Any]) -> list[str]:

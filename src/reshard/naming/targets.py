@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from reshard.core.boxes import Shape
-from reshard.core.index import Outline
+from reshard.core.index import Outline, Weight
 from reshard.core.tree import Path
 
 MODEL, OPTIMIZER = "model", "optimizer"
@@ -82,6 +82,8 @@ class Target:
     lists: Mapping[Path, Sequence[WantedOptimizer]] = field(default_factory=dict)
     #: The PEFT adapters in this rank's models.
     adapters: Mapping[Path, Sequence[Adapter]] = field(default_factory=dict)
+    #: Describes the tensors of one of this rank's models.
+    parameters: Callable[[Path], Sequence[Weight]] | None = None
 
     def __or__(self, other: Target) -> Target:
         """With the names of another rank, since a pipeline stage sees only its own."""

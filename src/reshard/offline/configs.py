@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from reshard.core.errors import StorageError, parsing
 from reshard.formats.codecs import json_reader
-from reshard.formats.hugging_face import files
+from reshard.formats.hugging_face import files, layouts
 from reshard.storage.locating import locate
 from reshard.storage.places import Place
 from reshard.translation.records import Config
@@ -17,7 +18,7 @@ def named(config_from: object, storage_options: Mapping[str, Any] | None) -> Pla
     """The folder that `config_from=` stands for."""
     place = locate(config_from, storage_options)
     folder = place.parent if place.kind() == "file" else place
-    if not (folder.kind() and files.side_names(folder)):
+    if not (folder.kind() and (files.side_names(folder) or layouts.of(folder))):
         raise StorageError(
             "there is no config.json or tokenizer here.",
             "Name the folder of the model that the training started from.",
@@ -32,6 +33,22 @@ def around(source: Place | None) -> list[Place]:
         inner = source / "huggingface"  # verl's
         return [*[inner] * (inner.kind() == "folder"), source]
     return [source.parent] if source and files.WEIGHT_FILE.fullmatch(source.name) else []
+
+
+def of_entry(source: Place | None, label: str) -> Place | None:
+    """The subfolder with the config of an entry, where the source is a model in several parts."""
+    if not (source and label and source.kind() == "folder"):
+        return None
+    layout = layouts.of(source)
+    paths = {part.key: part.path for part in layout.parts} if layout else {}
+    path = paths.get(label, label if source.entries().get(label, 0) is None else "")
+    return holder([source / path]) if path else None
+
+
+def is_same(a: Place, b: Place) -> bool:
+    if a.remote or b.remote:
+        return str(a).rstrip("/") == str(b).rstrip("/")
+    return os.path.realpath(a.path) == os.path.realpath(b.path)
 
 
 def holder(folders: Sequence[Place]) -> Place | None:

@@ -14,15 +14,17 @@ from reshard.core.errors import MismatchError, UnsupportedError, listing
 from reshard.core.lazy import LazyTensor
 from reshard.core.progress import Progress
 from reshard.core.team import Alone, Team
+from reshard.formats.hugging_face.writer import Folder
 from reshard.naming import evidence, stored_models
 from reshard.naming.choices import At
 from reshard.naming.copies import Reader, Replicas, takes_first
 from reshard.naming.positions import is_imposed
 from reshard.naming.renaming import Rename
-from reshard.naming.stored_models import SeveralNetworks
+from reshard.naming.stored_models import SeveralModels, SeveralNetworks
 from reshard.naming.targets import MODEL, OPTIMIZER
 from reshard.offline import (
     arrangement,
+    assembling,
     checkpoint,
     computing,
     destination,
@@ -39,6 +41,7 @@ from reshard.offline.selection import Patterns, Selection
 from reshard.offline.steps import Which, meant_together
 from reshard.storage import stream
 from reshard.storage.locating import locate
+from reshard.storage.places import Place
 from reshard.translation import spellings
 from reshard.translation.records import HF, STORED
 
@@ -148,19 +151,47 @@ def convert(
             as_lightning = lightning_layout.is_wanted(opened, place)
         opened = lightning_layout.with_model_chosen(opened) if as_lightning else opened
         opened = computing.applied(opened, dequantize, adapter, storage_options)
-        found, selection, alone = opened.names, Selection(only, drop), flat or tensors_only
+        selection = Selection(only, drop)
+        if kind == "hf" and (several := assembling.of(opened, place)):
+            folder = several.planned(selection, rename, part)
+            content = _Content(folder, several.left_out, folder.notes)
+        else:
+            content = shaped(opened, place, selection, rename, as_lightning=as_lightning)
+        content.notes += [*opened.admitted.notes, *map(str, opened.problems)]
+        if team.rank == 0:
+            target.check(opened, content.root if kind == "hf" else None)
+        prepared.append(replace(content, world_size=opened.index.world_size))
+        return opened.index.fingerprint
+
+    def part(opened: Opened, place: Place, unrenamed: Mapping[str, Any] | None) -> Folder:
+        content = shaped(opened, place, Selection(), None, unrenamed=unrenamed, is_part=True)
+        left_out = [f"Left out, as no tensor: {listing(content.left_out)}."] * bool(
+            content.left_out
+        )
+        return replace(content.root, notes=[*content.notes, *left_out])
+
+    def shaped(
+        opened: Opened,
+        place: Place,
+        selection: Selection,
+        rename: Rename | None,
+        *,
+        unrenamed: Mapping[str, Any] | None = None,
+        is_part: bool = False,
+        as_lightning: bool = False,
+    ) -> _Content:
+        found, alone = opened.names, flat or tensors_only
         casting = Cast(cast, found.root)
         needs_model = alone or rename or optimizer_keys or found.choices.at or cast is not None
-        export = Export(opened, place, found.root if as_is or kind != "hf" else found.weights)
+        tolerated = SeveralModels if opened.index.has_parts else SeveralNetworks
+        is_model = kind == "hf" and not as_is
+        weights, entry = (found.weights, found.model.label) if is_model else (found.root, "")
+        export = Export(opened, place, weights, entry, is_part)
         if as_is:
             _check_options(kind, as_is, {"optimizer_names": found.choices.optimizer_names}, None)
             content = _as_stored(opened, selection, casting, kind)
         else:
-            if (
-                needs_model
-                or reshaping["spelling"]
-                or arrangement.has_model(found, SeveralNetworks)
-            ):
+            if needs_model or reshaping["spelling"] or arrangement.has_model(found, tolerated):
                 arranged = arrangement.arrange(found, selection, optimizer_keys)
                 arranged = renamed(found, arranged, rename, whole=not alone)
             else:
@@ -170,7 +201,7 @@ def convert(
             asked = asked or respelt.request_for(opened, spelling)
             if is_respelt := asked.spelling not in (None, STORED):
                 opened.require(arranged.weights)
-                before = found.weights if rename else None
+                before = found.weights if rename else unrenamed
                 arranged = respelt.arranged(arranged, asked, not alone, before)
             # Another config may not tie what the source's does.
             keep_ties = kind == "hf" and (is_respelt or opened.config_from is not None)
@@ -182,15 +213,11 @@ def convert(
         content.notes += casting.notes()
         casting.require_scales(content.root, opened.index.where)
         opened.require(content.root)
-        content.notes += [*opened.admitted.notes, *map(str, opened.problems)]
-        if team.rank == 0:
-            target.check(opened)
         if kind == "hf":
             is_hf = not as_is and spelling in (None, HF)
             content.root = export.planned(content.root, is_hf, shard_bytes, cast)
             content.notes += content.root.notes
-        prepared.append(replace(content, world_size=opened.index.world_size))
-        return opened.index.fingerprint
+        return content
 
     if len(set(team.share(prepare))) > 1:
         raise MismatchError(

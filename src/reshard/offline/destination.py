@@ -8,9 +8,11 @@ Each decision is made before the work, and again just before it takes effect.
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+import posixpath
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from itertools import accumulate
 
 from reshard.core import lazy
 from reshard.core.errors import StorageError, UnsupportedError, listing, printable
@@ -18,7 +20,7 @@ from reshard.core.lazy import LazyTensor
 from reshard.formats import frameworks
 from reshard.formats.dcp import commit
 from reshard.formats.dcp.commit import Listing
-from reshard.formats.hugging_face import files
+from reshard.formats.hugging_face import files, layouts
 from reshard.formats.hugging_face.writer import Folder
 from reshard.naming import stored_models
 from reshard.offline.opening import Opened
@@ -73,14 +75,14 @@ class Destination:
     format: str
     force: bool
 
-    def check(self, source: Opened) -> None:
-        """Raise unless it may be written."""
+    def check(self, source: Opened, new: Folder | None = None) -> None:
+        """Raise unless it may be written. `new` is what an export is to hold."""
         place, wanted = self.place, "folder" if self.format in FOLDERS else "file"
         kind = place.kind()
         found = commit.scan(place) if kind == "folder" else {}
         is_link = self.format == "safetensors" and place.is_link()
         held = [place.name] if kind == "file" or is_link else _held(found)
-        if harm := self._harm(source, self._at_stake(found) if held else [], found):
+        if harm := self._harm(source, self._at_stake(found, new) if held else [], found):
             remedy = "Write somewhere else; a source is never changed."
             raise StorageError(f"{harm}.", remedy, place)
         if kind is None and wanted == "folder" and place.is_link():
@@ -95,15 +97,16 @@ class Destination:
             )
         if kind == "file" and not place.remote and not os.path.isfile(place.path):
             raise StorageError("this is a device or a pipe.", "Name an ordinary file.", place)
-        _require_no_frameworks(place, found, self.format)
+        _require_no_frameworks(place, found, self.format, new)
         if held and not self.force and not _is_being_written(found):
             raise _exists(place)
 
-    def _at_stake(self, found: Listing) -> list[Place]:
-        """What the write may change. An export alone leaves the folders inside as they are."""
-        if self.format != "hf":
+    def _at_stake(self, found: Listing, new: Folder | None) -> list[Place]:
+        """What the write may change. Of the folders inside, an export touches only parts."""
+        if new is None:
             return [self.place]
-        old = [*files.weights(self.place, _top(found)), *commit.own(found)]
+        in_parts, _ = _old_parts(self.place, new)
+        old = [*files.weights(self.place, _top(found)), *in_parts, *commit.own(found)]
         return [self.place / name for name in old]
 
     def _harm(self, source: Opened, at_stake: list[Place], found: Listing) -> str | None:
@@ -125,9 +128,9 @@ class Destination:
                 return f"the source's tensors are read from {file}"
         return None
 
-    def _require_allowed(self, place: Place, found: Listing) -> None:
+    def _require_allowed(self, place: Place, found: Listing, new: Folder | None = None) -> None:
         """Whatever has appeared since `check`."""
-        _require_no_frameworks(place, found, self.format)
+        _require_no_frameworks(place, found, self.format, new)
         has_weights = files.weights(place, _top(found)) and not _is_being_written(found)
         if not self.force and (has_weights or commit.has_metadata(found)):
             raise _exists(place)
@@ -156,10 +159,18 @@ class Destination:
         is_taken = bool(old or drafts.is_unfinished(found) or folders.sizes(place, new.names))
         return FileSet.begin(place, is_taken, like)
 
-    def _replaced(self, new: Folder, found: Listing) -> list[str]:
-        """The old weights."""
-        self._require_allowed(self.place, found)
-        old = files.weights(self.place, _top(found))
+    def _replaced(self, new: Folder, found: Listing, mine: Collection[str] = ()) -> list[str]:
+        """The old weights, after the file without which no reader takes the parts."""
+        self._require_allowed(self.place, found, new)
+        lists = [name for name in (files.PIPELINE, files.MODULES) if files.has_only_parts(found)]
+        in_parts = [name for name in _old_parts(self.place.afresh(), new)[0] if name not in mine]
+        old = [
+            *filter(found.__contains__, lists),
+            *files.weights(self.place, _top(found)),
+            *in_parts,
+        ]
+        if old and not (self.force or _is_being_written(found)):
+            raise _exists(self.place)
         if new.is_adapter and (base := [name for name in old if not files.is_adapters(name)]):
             raise StorageError(
                 f"it holds a whole model ({listing(base)}), which readers would take in place of "
@@ -175,14 +186,15 @@ class Destination:
         # This export's own claim is no sign of an earlier one's unfinished files.
         found = {n: size for n, size in found.items() if n not in mine and not draft.owns(n)}
         found |= dict.fromkeys(draft.revoked, 0)
-        old = self._replaced(new, found)
+        old = self._replaced(new, found, mine)
         sides = files.side_names(place)
         stale = files.displaced(sides, new.side)
+        stale += [name for name in _old_parts(place, new)[1] if name not in (*new.names, *old)]
         if not new.is_adapter and files.ADAPTER_CONFIG in sides:
             stale = list(dict.fromkeys([*stale, files.ADAPTER_CONFIG]))
         sizes = folders.sizes(place, new.side)
         same = [n for n in sizes if sizes[n] == len(new.side[n]) and n not in mine]
-        same = [name for name in same if (place / name).read() == new.side[name]]
+        same = [n for n in same if n not in old and (place / n).read() == new.side[n]]
         may_replace = self.force or _is_being_written(found)
         if not may_replace and (stale or sizes.keys() - {*same, *mine}):
             raise _exists(place)
@@ -190,6 +202,8 @@ class Destination:
         # A lone file that leaves all else as it is takes its namesake's place in one step.
         spared = names if len(names) == 1 and not stale else []
         draft.publish(names, [name for name in (*old, *stale) if name not in spared], may_replace)
+        for inner in sorted({name.rpartition("/")[0] for name in (*old, *stale)} - {""})[::-1]:
+            (place / inner).remove_folder()
 
     def remove_dcp(self) -> None:
         """After an export, which until then it hides from `reshard.open`."""
@@ -197,6 +211,19 @@ class Destination:
         if commit.has_metadata(found) or commit.is_claimed(found) or commit.has_stock_files(found):
             commit.Attempt(self.place).begin()  # under a claim, readers pass over what is left
             commit.remove_files(self.place, commit.scan(self.place))
+
+
+def _old_parts(place: Place, new: Folder) -> tuple[list[str], list[str]]:
+    """The weights and the side files of the parts that an export replaces, or has no use for."""
+    weights, sides = layouts.old_files(place, new.parts, new.kept)
+    for path in {*new.parts, *(name.rpartition("/")[0] for name in (*weights, *sides))} - {""}:
+        if any((place / inner).is_link() for inner in accumulate(path.split("/"), posixpath.join)):
+            raise StorageError(
+                f"its part {path} is a link, and replacing it would change another folder.",
+                "Remove the link, or write somewhere else.",
+                place,
+            )
+    return weights, sides
 
 
 def _exists(place: Place) -> StorageError:
@@ -220,11 +247,20 @@ def _is_being_written(found: Listing) -> bool:
     return drafts.is_unfinished(found) and not is_whole
 
 
-def _require_no_frameworks(place: Place, found: Listing, to: str) -> None:
+def _require_no_frameworks(
+    place: Place, found: Listing, to: str, new: Folder | None = None
+) -> None:
     """Those readers are asked first, and their files are not ours to remove."""
     if not (others := commit.others(found)):
         return
     entries = {name: size for name, size in _top(found).items() if name in others or size}
+    if files.has_only_parts(entries) and not (new and new.parts):
+        raise StorageError(
+            "it holds a model in several parts, which would still be read in place of the new one.",
+            "Name another folder. To replace some of its parts, export with this folder as "
+            "config_from= (--config-from).",
+            place,
+        )
     if frameworks.would_claim(place, entries, beside_dcp=to == "dcp"):
         raise StorageError(
             "it holds a training framework's checkpoint, which would still be read in place of the "

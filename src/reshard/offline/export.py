@@ -12,8 +12,7 @@ import numpy as np
 
 from reshard.core.errors import MismatchError, ReshardError, listing
 from reshard.core.lazy import LazyTensor
-from reshard.formats import hugging_face
-from reshard.formats.hugging_face import files, writer
+from reshard.formats.hugging_face import files, parts, writer
 from reshard.formats.hugging_face.writer import Folder
 from reshard.naming import evidence, renaming
 from reshard.naming.names import inside, is_within
@@ -36,6 +35,10 @@ class Export:
     place: Place
     #: As they are stored.
     weights: Mapping[str, object]
+    #: The label of their entry.
+    entry: str = ""
+    #: Whether they are one of several parts, which need not be any library's model.
+    is_part: bool = False
 
     @cached_property
     def _record(self) -> Record:
@@ -52,9 +55,13 @@ class Export:
         return Request(spelling or (HF if is_implied else None), source, self.config)
 
     @cached_property
+    def _own_folders(self) -> list[Place]:
+        own = configs.of_entry(self.source.place, self.entry)
+        return [own] if own else configs.around(self.source.place)
+
+    @property
     def _folders(self) -> list[Place]:
-        named = self.source.config_from
-        return [named] if named else configs.around(self.source.place)
+        return [self.source.config_from] if self.source.config_from else self._own_folders
 
     @cached_property
     def side(self) -> dict[str, bytes]:
@@ -73,6 +80,7 @@ class Export:
             )
         if self.place.kind() == "folder":
             found = files.overlaid(files.side_files(self.place), found)
+        found = _without_averaging(found)
         return _unquantized(found) if self.source.is_dequantized else found
 
     @cached_property
@@ -84,7 +92,12 @@ class Export:
         self, weights: dict[str, LazyTensor], is_hf: bool, shard_bytes: int, cast: np.dtype | None
     ) -> Folder:
         """Weights that are meant to be in the "hf" spelling have to fit the config."""
-        if not is_hf or writer.holds_adapter(self.side, weights):
+        is_adapter = writer.holds_adapter(self.side, weights)
+        if self.is_part and not (is_adapter or checking.names_a_model(self.config)):
+            if is_hf:
+                checking.require_like(weights, self._base(), self.source.index.where)
+            return writer.of_module(weights, self.side)
+        if not is_hf or is_adapter:
             return writer.plan(weights, self.side, shard_bytes, cast)
         where, said = self.source.index.where, evidence.of(weights)
         weights = renaming.applied({_AVERAGED: None}, weights, where)
@@ -117,13 +130,22 @@ class Export:
 
         def weights() -> Mapping[str, LazyTensor] | None:
             with suppress(ReshardError):  # such as pointers of Git LFS
-                index = hugging_face.read(folder) if folder and folder.kind() == "folder" else None
+                index = parts.weights(folder) if folder else None
                 if folder and index and self.source.is_dequantized:
                     return dequantizing.dequantized(index.tree, configs.read([folder]), index.where)
                 return index.tree if index else None
             return None
 
-        return checking.Base(weights, str(folder) in map(str, configs.around(self.source.place)))
+        return checking.Base(weights, str(folder) in map(str, self._own_folders))
+
+
+def _without_averaging(side: dict[str, bytes]) -> dict[str, bytes]:
+    """diffusers warns of these settings when it loads an average as a model."""
+    data = side.get(files.CONFIG, b"")
+    config = configs.parsed(data, files.CONFIG) if b"use_ema_warmup" in data else {}
+    if config.keys() >= parts.AVERAGING:
+        return side | {files.CONFIG: _json({k: config[k] for k in config.keys() - parts.AVERAGING})}
+    return side
 
 
 def _unquantized(side: dict[str, bytes]) -> dict[str, bytes]:

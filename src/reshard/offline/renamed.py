@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from reshard.core import tree
 from reshard.core.errors import MismatchError, listing
-from reshard.naming import evidence, names, optimizers, positions, renaming
+from reshard.naming import averages, evidence, names, optimizers, positions, renaming
 from reshard.naming.names import join
 from reshard.naming.optimizers import StoredOptimizer
 from reshard.naming.renaming import Rename, Table
@@ -22,11 +22,7 @@ def renamed(source: Resolution, arranged: Arranged, rename: Rename | None, whole
     where, weights = arranged.where, arranged.weights or {}
     table = _table(source, rename)
     if rename and weights:
-        if idle := renaming.idle(rename, [*source.model.members, *table]):
-            raise renaming.unused(idle, table, where)
-        if callable(rename) and all(old == new for old, new in table.items()):
-            remedy = f"It is called with names such as {listing(list(weights)[:3])}."
-            raise MismatchError("rename= changes no name.", remedy, where)
+        _require_used(rename, table, source.model.members, where)
     new = renaming.applied(table, weights, where)
     implied = {table[name] for name in arranged.implied}.intersection(new)
     orphans = dict.fromkeys(implied - evidence.of(new).ties.keys())  # a tie goes with its tensor
@@ -43,6 +39,10 @@ def renamed(source: Resolution, arranged: Arranged, rename: Rename | None, whole
     if not (rename or arranged.removed):
         return result
     rest = renaming.in_copies(arranged.rest, table, shapes, where)
+    result = _with_averages(
+        source, replace(result, rest=rest), table | dict.fromkeys(arranged.removed)
+    )
+    rest = result.rest
     for path in list(optimizers.find(rest)):
         node = tree.get(rest, path)
         stored = source.named(optimizers.read(node, f"{where}: {tree.dotted(path)}"), path)
@@ -56,6 +56,51 @@ def renamed(source: Resolution, arranged: Arranged, rename: Rename | None, whole
                     rest, path, evidence.of(node).on(with_own_state(moved.as_tree()))
                 )
     return replace(result, rest=rest)
+
+
+def _with_averages(source: Resolution, arranged: Arranged, table: Table) -> Arranged:
+    """Those that are lists by position. One with no names stays, unless names change places."""
+    weights, rest, is_swap = source.weights, arranged.rest, averages.is_reordering(table)
+    shapes, model = averages.shapes_of(weights).values(), source.outline and source.outline.weights
+    found = [one for one in averages.find(rest, arranged.where) if one.share_of(shapes)]
+    for one in found if is_swap or None in table.values() else ():
+        given = source.choices.names_of_average(one.path)
+        try:
+            named = averages.named(one, weights, model or (), given)
+        except MismatchError:
+            if is_swap or given:
+                raise
+            note = "is a list by position, and so still has the dropped weights."
+            arranged.notes.append(f"{tree.dotted(one.path)} {note}")
+        else:
+            rest = tree.replaced(rest, one.path, averages.renamed(one, named, table))
+    if found and is_swap and arranged.weights:
+        arranged = replace(arranged, weights=_in_order_of(weights, arranged.weights))
+    return replace(arranged, rest=rest)
+
+
+def _in_order_of(old: Mapping[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """After a swap, the weights have to show the order that the list now has."""
+    said = evidence.of(new)
+    modules = [name for name in evidence.of(old).metadata if name in said.metadata]
+    said = replace(
+        said, metadata={name: said.metadata[name] for name in (*modules, *said.metadata)}
+    )
+    return said.on({name: new[name] for name in (*old, *new) if name in new})
+
+
+def checked_table(old: list[str], rename: Rename, where: str) -> dict[str, str | None]:
+    """What each of these plain names becomes, where nothing hangs on them."""
+    _require_used(rename, table := _by_rule(old, rename, where), (), where)
+    return table
+
+
+def _require_used(rename: Rename, table: Table, stored: Iterable[str], where: str) -> None:
+    if idle := renaming.idle(rename, [*stored, *table]):
+        raise renaming.unused(idle, table, where)
+    if callable(rename) and all(old == new for old, new in table.items()):
+        remedy = f"It is called with names such as {listing(list(table)[:3])}."
+        raise MismatchError("rename= changes no name.", remedy, where)
 
 
 def _table(source: Resolution, rename: Rename | None) -> dict[str, str | None]:

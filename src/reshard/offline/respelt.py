@@ -10,7 +10,7 @@ from typing import Any
 from reshard.core import tree
 from reshard.core.errors import MismatchError, ReshardError, UnsupportedError
 from reshard.core.values import Deferred
-from reshard.naming import evidence, lookup, names, optimizers, stored_models
+from reshard.naming import averages, evidence, lookup, names, optimizers, stored_models
 from reshard.naming.optimizers import StoredOptimizer
 from reshard.naming.resolution import Resolution
 from reshard.naming.targets import MODEL
@@ -155,7 +155,14 @@ def _with_copies(node: tree.Node, weights: Mapping[str, Any], done: Respelt) -> 
             return records.of(done.weights, "").on(made)
         return tree.rebuilt(node, [(key, visit(child)) for key, child in tree.children(node)])
 
-    return visit(node)
+    node = visit(node)
+    moves_values = not all(term.name for term in done.translation.made.values())
+    for one in averages.find(node, done.architecture.where) if moves_values else ():
+        if one.share_of(shapes.values()) and set(one.shapes) <= set(shapes.values()):
+            remedy = "Leave it out (--drop), or translate it as the model, with at= (--at)."
+            error = one.refusal("its parameters are cut, joined or rearranged", remedy)
+            node = tree.replaced(node, one.path, Deferred.failing(error))
+    return node
 
 
 def _with_optimizer(

@@ -40,9 +40,20 @@ class Base:
     is_source: bool
 
 
+def names_a_model(config: Mapping[str, object]) -> bool:
+    return any(map(config.get, _NAMING))
+
+
+def require_like(weights: Weights, base: Base, where: str) -> None:
+    """For a config that names no model, as of sentence-transformers' `Dense`."""
+    if (beside := base.weights()) and (m := Misfit.of(shapes_of(weights), shapes_of(beside), {})):
+        cause = ["the weights are not those that lie beside the config:", *m.lines()]
+        raise MismatchError(cause, _ON_PURPOSE, where)
+
+
 def require_fit(architecture: Architecture, weights: Weights, base: Base) -> Fit:
     config, where = architecture.config, architecture.where
-    if not any(map(config.get, _NAMING)):
+    if not names_a_model(config):
         return Fit({}, [])
     silent: list[Unavailable] = []
     misfit = next(_verdicts(architecture, weights, base, silent), None)

@@ -24,8 +24,8 @@ _READERS = {
     r"|layer_\d+.*model_states\.pt|global_step\d+(_universal)?|checkpoint",
     "llama": CONSOLIDATED,
 }
-# What diffusers' pipelines and Mistral's servers read in preference to any other weights.
-_PREFERRED = re.compile(r"model_index\.json|consolidated(-\d+-of-\d+)?\.safetensors")
+# What Mistral's servers read in preference to any other weights.
+_PREFERRED = re.compile(r"consolidated(-\d+-of-\d+)?\.safetensors")
 
 
 def read(place: Place) -> Index | None:

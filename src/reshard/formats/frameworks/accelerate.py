@@ -14,12 +14,15 @@ from reshard.formats import dcp, hugging_face, rank_files, torch_save
 from reshard.formats.codecs import json_reader
 from reshard.formats.frameworks import common, deepspeed
 from reshard.formats.frameworks.common import Entries
-from reshard.formats.hugging_face.files import has_whole_set
+from reshard.formats.hugging_face import parts as hugging_face_parts
+from reshard.formats.hugging_face.files import CONFIG, has_whole_set
+from reshard.naming.live_averages import SETTINGS
 from reshard.storage.places import Place
 
 # In each pattern the first group is the object's number, and the second a rank's.
 _FSDP_MODEL = r"pytorch_model_fsdp(?:_(\d+))?(?:_rank(\d+))?(?:\.bin)?"
 _MODEL = r"(?:pytorch_)?model(?:_(\d+))?()\.(?:safetensors|bin)"
+_LORA = r"pytorch_lora_weights()()\.(?:safetensors|bin)"  # all that diffusers keeps of such a run
 _OPTIMIZER = r"optimizer(?:_(\d+))?(?:_rank(\d+))?(?:\.bin|\.pt)?"
 _SMALL = (
     r"(scheduler|sampler|dl_state_dict|scaler|custom_checkpoint|training_args)(_\d+)?\.(bin|pt|pkl)"
@@ -47,7 +50,15 @@ def read(folder: Place, entries: Entries) -> Index | None:
         if ".metadata" in entries:
             return None  # DCP, beside which a program keeps its counters or random state
         models = _plain_models(folder, entries, trainer)
-    parts = {key: load() for key, load in models.items()}
+    several, lacking = hugging_face_parts.entries(folder) if not engine else ({}, ())
+    parts = several or {key: load() for key, load in models.items()}
+    has_model = bool(parts or engine)
+    # A hook may save the models to subfolders. Beside a model, only its average is not a copy.
+    for key, index in {} if several else hugging_face_parts.in_subfolders(folder).items():
+        if settings := hugging_face_parts.averaging(folder / key):
+            parts |= {key: index, key + SETTINGS: Index(settings, "json", str(folder / key))}
+        elif not (models or engine):
+            parts[key], has_model = index, CONFIG not in entries
     parts |= {key: common.optional(load, folder) for key, load in optimizers.items()} | generators
     for name in filter(re.compile(_SMALL).fullmatch, entries):
         parts[name.partition(".")[0]] = Index(common.deferred(folder / name), "torch", name)
@@ -60,10 +71,11 @@ def read(folder: Place, entries: Entries) -> Index | None:
             replace(engine, producer=f"{producer} with {engine.producer or 'DeepSpeed'}"), parts
         )
     size = max(filter(None, [size, *(part.world_size for part in parts.values())]), default=None)
-    if not models:
+    if not has_model:
         remedy = "Copy the checkpoint again or, if a hook saved the model elsewhere, open that."
         parts["model"] = common.lost(DamageError("the model's file is missing.", remedy, folder))
-    return common.combined(Index({}, "accelerate", str(folder), producer, size), parts)
+    whole = Index({}, "accelerate", str(folder), producer, size, problems=lacking)
+    return common.combined(replace(whole, has_parts=bool(several or not models)), parts)
 
 
 def without_loose_state(entries: Entries) -> dict[str, int | None]:
@@ -80,7 +92,7 @@ def _plain_models(folder: Place, entries: Entries, trainer: bool) -> dict[str, C
     single = _objects(folder, entries, "model", _MODEL, None)
     if (trainer or not single) and (saved := hugging_face.read(folder, alone=False)):
         return {"model": lambda: saved}
-    return single
+    return single or _objects(folder, entries, "model", _LORA, None)
 
 
 def _objects(

@@ -26,7 +26,7 @@ from reshard.storage.places import Place
 from reshard.storage.threads import run_requests
 from reshard.translation import records
 
-_FORMAT = "Hugging Face"
+FORMAT = "Hugging Face"
 _SHARDING = "DCP_SHARDING_INFO"
 _VERSIONS = "torch_metadata"
 _NO_FREE_TEXT = (_SHARDING, _VERSIONS, ARCHITECTURE, HOST, "DCP_VERSION", "format")
@@ -53,8 +53,8 @@ class _Shard:
 def read(folder: Place, alone: bool = True) -> Index | None:
     """The model's weights in a folder. Unless they are read `alone`, the caller reads the rest."""
     entries = folder.entries()
-    if drafts.is_unfinished(entries) and not has_whole_set(entries):
-        _require_finished(folder, entries)
+    if drafts.is_unfinished(entries):
+        require_finished(folder)
     files = [name for name, size in entries.items() if size is not None and name[0] != "."]
     sets: dict[str, list[str]] = {}
     for name in sorted(files, key=natural):
@@ -76,8 +76,11 @@ def read(folder: Place, alone: bool = True) -> Index | None:
     return _configured(replace(index, notes=index.notes + notes), folder, "config.json" in files)
 
 
-def _require_finished(folder: Place, entries: Mapping[str, int | None]) -> None:
+def require_finished(folder: Place) -> None:
     """An export that has not begun to change the folder leaves it to be read as it was."""
+    entries = folder.entries()
+    if not drafts.is_unfinished(entries) or has_whole_set(entries):
+        return
     whole = drafts.whole_drafts(folder, entries)
     if whole or any(map(WEIGHT_FILE.fullmatch, entries)):
         raise DamageError(
@@ -89,20 +92,26 @@ def _require_finished(folder: Place, entries: Mapping[str, int | None]) -> None:
 
 
 def _configured(index: Index, folder: Place, has_config: bool) -> Index:
-    config, said = _config_in(folder) if has_config else {}, evidence.of(index.tree)
+    config, said = config_in(folder) if has_config else {}, evidence.of(index.tree)
     if declared := ties.of_config(config, index.tree):
         index = replace(index, tree=replace(said, ties={**declared, **said.ties}).on(index.tree))
-    return replace(_spelt(index, config), format=_FORMAT)
+    return replace(_spelt(index, config), format=FORMAT)
+
+
+def read_variant(file: Place) -> Index:
+    """The one file that stands for its folder's weights."""
+    has_config = (file.parent / CONFIG).kind() == "file"
+    return _configured(read_files([file], str(file)), file.parent, has_config)
 
 
 def read_file(place: Place) -> Index:
     """One safetensors file. Under the name that transformers gives it, its config counts."""
     index, folder = read_files([place], str(place)), place.parent
     has_config = place.name == USUAL[0] and (folder / CONFIG).kind() == "file"
-    return _spelt(index, _config_in(folder)) if has_config else index
+    return _spelt(index, config_in(folder)) if has_config else index
 
 
-def _config_in(folder: Place) -> dict[str, Any]:
+def config_in(folder: Place) -> dict[str, Any]:
     with suppress(DamageError):  # the weights are whole without it
         return config if type(config := json_reader.read(folder / CONFIG)) is dict else {}
     return {}

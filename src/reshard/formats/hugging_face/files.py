@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 
 from reshard.core import limits
@@ -14,6 +14,8 @@ from reshard.storage.places import Place
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+#: The lists of a model's parts: diffusers', and sentence-transformers'.
+PIPELINE, MODULES = "model_index.json", "modules.json"
 #: What transformers, diffusers, open_clip and peft look for, in the order in which they look.
 USUAL = [
     "model.safetensors",
@@ -68,9 +70,13 @@ def side_names(folder: Place) -> list[str]:
 
 
 def side_files(folder: Place) -> dict[str, bytes]:
-    """Those files, and the code that they name, with the modules that this imports."""
-    found = {name: _read(folder / name) for name in side_names(folder)}
-    wanted = [module for name, data in found.items() for module in _named_code(name, data)]
+    return with_code(folder, side_names(folder))
+
+
+def with_code(folder: Place, names: Iterable[str], modules: Iterable[str] = ()) -> dict[str, bytes]:
+    """These files, `modules` and the code that the files name, with the modules that it imports."""
+    found = {name: _read(folder / name) for name in names}
+    wanted = [*modules, *(one for name, data in found.items() for one in _named_code(name, data))]
     while wanted:
         module = wanted.pop()
         for name in (f"{module}.py", f"{module}/__init__.py"):
@@ -172,7 +178,15 @@ def _listed(index: Place) -> set[str]:
 
 def has_whole_set(entries: Entries) -> bool:
     """Whether there is one of the files that a writer gives its name last."""
-    return any(name in entries or name + INDEX in entries for name in USUAL)
+    has_weights = any(name in entries or name + INDEX in entries for name in USUAL)
+    return has_weights or has_only_parts(entries)
+
+
+def has_only_parts(entries: Entries) -> bool:
+    """Whether readers find a model here that has nothing but its list of parts at the top."""
+    has_own = CONFIG in entries or any(map(WEIGHT_FILE.fullmatch, entries))
+    is_listed = MODULES in entries and None in entries.values()
+    return PIPELINE in entries or (is_listed and not has_own)
 
 
 def is_safetensors(name: str) -> bool:

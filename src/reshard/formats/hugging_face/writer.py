@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
+import posixpath
 import re
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,14 @@ from reshard.core.errors import listing, parsing
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import Tick
 from reshard.formats.codecs import json_reader
-from reshard.formats.hugging_face.files import ADAPTER_CONFIG, CONFIG, INDEX
+from reshard.formats.hugging_face.files import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    INDEX,
+    MODULES,
+    PIPELINE,
+    USUAL,
+)
 from reshard.formats.hugging_face.ties import EMBEDDING
 from reshard.formats.safetensors import writer as safetensors_writer
 from reshard.naming import evidence
@@ -40,19 +48,20 @@ class Folder:
     """What is to be written."""
 
     shards: dict[str, dict[str, LazyTensor]]
-    #: Each name that is left out, and the name that it is tied to.
-    aliases: dict[str, str]
-    #: The free text of the first shard's header.
-    text: dict[str, str]
+    #: The free text of each shard's header, with the names that are left out as ties.
+    headers: dict[str, dict[str, str]]
     side: dict[str, bytes]
-    #: Its name and its bytes, if there are several shards.
+    #: The files that list others: the index of several shards, or of several parts.
     index: dict[str, bytes]
     notes: list[str]
+    #: For a model in several parts: the paths of those that are written, and of those that stay.
+    parts: list[str] = field(default_factory=list)
+    kept: list[str] = field(default_factory=list)
 
     @property
     def names(self) -> list[str]:
         """Readers take none of the files without the last."""
-        return [*self.side, *self.shards, *self.index]
+        return sorted([*self.side, *self.shards, *self.index], key=lambda name: "/" not in name)
 
     @property
     def is_adapter(self) -> bool:
@@ -91,9 +100,9 @@ def plan(
     # The config says what is tied here.
     text = safetensors_writer.text(replace(evidence.of(tensors), ties={}).on(dict(tensors)))
     kept = {name: tensor for name, tensor in tensors.items() if name not in aliases}
-    stem = "diffusion_pytorch_model" if "_diffusers_version" in (config or {}) else "model"
+    stem = "diffusion_pytorch_model" if _is_diffusers(config or {}) else "model"
     if is_adapter:  # peft reads no shards
-        return Folder({_ADAPTER: kept}, aliases, text, side, {}, notes)
+        return Folder({_ADAPTER: kept}, {_ADAPTER: text | aliases}, side, {}, notes)
     if config is None:
         notes.append(
             f"No {CONFIG} was found, and transformers needs one. Name the folder that has it "
@@ -101,7 +110,8 @@ def plan(
         )
     groups = list(packing.batches(kept.items(), lambda item: item[1].nbytes, shard_bytes))
     if len(groups) <= 1:
-        return Folder({f"{stem}.safetensors": kept}, aliases, text, side, {}, notes)
+        name = f"{stem}.safetensors"
+        return Folder({name: kept}, {name: text | aliases}, side, {}, notes)
     shards = {
         f"{stem}-{number:05}-of-{len(groups):05}.safetensors": dict(group)
         for number, group in enumerate(groups, 1)
@@ -112,7 +122,42 @@ def plan(
     with limits.before_writing("the index of the shards"):
         limits.check("", "the number of tensors", len(homes), limits.TENSORS)
         limits.check("", "its size", len(index), limits.JSON_BYTES)
-    return Folder(shards, aliases, text, side, {f"{stem}.safetensors{INDEX}": index}, notes)
+    headers = {file: {} if number else dict(text) for number, file in enumerate(shards)}
+    for alias, name in aliases.items():
+        headers[homes[name]][alias] = name
+    return Folder(shards, headers, side, {f"{stem}.safetensors{INDEX}": index}, notes)
+
+
+def of_module(tensors: Mapping[str, LazyTensor], side: Mapping[str, bytes]) -> Folder:
+    """For a part that is no library's model: it has one file of weights, or none."""
+    for name, tensor in tensors.items():
+        safetensors_writer.entry(name, tensor)
+    shards, (side, notes) = {USUAL[0]: dict(tensors)} if tensors else {}, _without_origins(side)
+    return Folder(shards, {name: {} for name in shards}, side, {}, notes)
+
+
+def joined(parts: Mapping[str, Folder], top: Mapping[str, bytes], kept: list[str]) -> Folder:
+    """The parts under their paths, with the files `top`.
+
+    Without its list of parts, a model at the top would pass for the whole, so there it comes last.
+    """
+    whole = replace(of_module({}, top), parts=list(parts), kept=kept)
+    for path, one in parts.items():
+        for kind in ("shards", "headers", "side", "index"):
+            own = getattr(one, kind).items()
+            getattr(whole, kind).update((posixpath.join(path, name), v) for name, v in own)
+        whole.notes.extend(f"{path}: {note}" if path else note for note in one.notes)
+    if not (("" in parts and parts[""].shards) or "" in kept):
+        whole.index.update(
+            {name: whole.side.pop(name) for name in (PIPELINE, MODULES) if name in top}
+        )
+    return whole
+
+
+def _is_diffusers(config: Mapping[str, Any]) -> bool:
+    return "_diffusers_version" in config or (
+        "_class_name" in config and "model_type" not in config
+    )
 
 
 def holds_adapter(side: Mapping[str, bytes], names: Iterable[str]) -> bool:
@@ -136,7 +181,7 @@ def _without_origins(side: Mapping[str, bytes]) -> tuple[dict[str, bytes], list[
 
     files, notes = dict(side), []
     for name, data in side.items():
-        if name.endswith(CONFIG) and re.search(rb'(_or_path|_file|_weights)"', data):
+        if name.endswith((CONFIG, PIPELINE)) and re.search(rb'(_or_path|_file|_weights)"', data):
             old = _parsed(name, data)
             new = cleaned(old, ("name_or_path", *["_file"] * name.startswith("tokenizer")))
             new = {key: value for key, value in new.items() if key not in _ORIGINS}
@@ -233,6 +278,4 @@ def write(
     if (shard := folder.shards.get(name)) is None:
         out((folder.side | folder.index)[name])
         return
-    aliases = {alias: kept for alias, kept in folder.aliases.items() if kept in shard}
-    text = folder.text if name == next(iter(folder.shards)) else {}
-    safetensors_writer.write(out, shard, tick, memory, text | aliases, tally)
+    safetensors_writer.write(out, shard, tick, memory, folder.headers[name], tally)

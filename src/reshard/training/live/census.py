@@ -18,7 +18,7 @@ from reshard.training.live import entries as live_entries
 from reshard.training.live import peft_models
 from reshard.training.live.entries import Entries, Weights
 from reshard.training.live.live_optimizers import LiveOptimizer
-from reshard.training.live.models import Slot
+from reshard.training.live.models import Model, Slot
 
 
 def target_of(entries: Entries) -> Target:
@@ -92,6 +92,14 @@ def outline(entries: Entries) -> Outline | None:
         key=lambda ms: any(id(s.tensor) in trained for m in ms for s in m.slots.values()),
         default=[],
     )
+    if not models or (weights := weights_of(models)) is None:
+        return None
+    classes = {n: wrappers.class_name(module) for m in models for n, module in m.modules.items()}
+    groups = tuple(map(tuple, stepped[0].names)) if len(stepped) == 1 else None
+    return Outline(weights, classes, groups)
+
+
+def weights_of(models: Sequence[Model]) -> tuple[Weight, ...] | None:
     first: dict[Hashable, str] = {}
     weights = []
     for name, slot in (pair for model in models for pair in model.slots.items()):
@@ -100,9 +108,7 @@ def outline(entries: Entries) -> Outline | None:
         tied_to = first.setdefault(slot.key, name)
         facts = shape, slot.is_parameter, slot.is_parameter and slot.tensor.requires_grad
         weights.append(Weight(name, *facts, tied_to if tied_to != name else None))
-    classes = {n: wrappers.class_name(module) for m in models for n, module in m.modules.items()}
-    groups = tuple(map(tuple, stepped[0].names)) if len(stepped) == 1 else None
-    return Outline(tuple(weights), classes, groups) if models else None
+    return tuple(weights)
 
 
 def outline_of(model: object) -> Outline:

@@ -13,7 +13,7 @@ import torch
 from reshard.core import tree
 from reshard.core.collector import collector_paused
 from reshard.core.errors import ReshardError, UnsupportedError
-from reshard.core.index import Hints
+from reshard.core.index import Hints, Weight
 from reshard.core.progress import Progress, phase
 from reshard.core.revive import allowed_classes
 from reshard.core.team import Team
@@ -103,11 +103,15 @@ def load(
         wanted = partial(transformers_models.wanted, target.weights)
         return Translator(respelt.request_for(opened, spelling), hosts, wanted)
 
+    def parameters(path: tree.Path) -> Sequence[Weight]:
+        return (path in target.weights and census.weights_of(target.weights[path].models)) or ()
+
     def match() -> Plan:
         opened = found.opened
         plan = Plan(found.index.where, opened.allow | allowed_classes(allow), device, strict)
         plan.copies = found.copies
         wanted = replace(own, models=everyone.models, optimizers=everyone.optimizers)
+        wanted = replace(wanted, parameters=parameters)
         only = dotted(target.paths[0]) if len(target.paths) == 1 else MODEL
         places = {only: at} if isinstance(at, str) else at or {}
         spare = (optional,) if isinstance(optional, str) else tuple(optional)

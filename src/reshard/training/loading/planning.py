@@ -7,15 +7,19 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from reshard.core.index import Index
 from reshard.core.team import Team
 from reshard.core.tree import Path, dotted
-from reshard.naming import group_settings, lookup
+from reshard.naming import averages, group_settings, lookup
+from reshard.naming.live_averages import Follower, LiveModel
+from reshard.naming.lookup import Found
 from reshard.naming.names import join, owner
 from reshard.naming.optimizer_ids import Named
 from reshard.naming.placement import Absent, Placement
 from reshard.naming.targets import Target
-from reshard.training.live import roles
+from reshard.training.live import census, roles
 from reshard.training.live.entries import Entries
 from reshard.training.live.holders import Form
 from reshard.training.live.live_optimizers import LiveOptimizer
@@ -136,9 +140,27 @@ class Planner:
                     found += [join(stored.label, node.label, x) for x in by_position(own)]
         return found
 
+    def _with_averages(self, path: Path, found: Found) -> Found:
+        """What an optimizer's wrapper or a loader keeps by position is no average."""
+        entries, holder = self.entries, self.entries.stateful.get(path)
+        if holder and (holder.optimizers or isinstance(holder.target, DataLoader)):
+            return found
+        live = holder.own if holder else entries.values.get(path)
+        if not any(averages.find(live)):
+            return found
+        held = [(one.models, self.placed.models.get(at)) for at, one in entries.weights.items()]
+        held += [(one, None) for one in entries.given]
+        models = [LiveModel(census.weights_of(one) or (), match) for one, match in held]
+        follower = Follower(self.index.tree, self.index.where, models, self.placed.choices)
+        node, lacking = follower(found, live)
+        if lacking:
+            self.plan.findings.missing.setdefault(dotted(path), []).extend(lacking)
+        return found._replace(node=node)
+
     def _other(self, path: Path) -> None:
         plan, entries, found = self.plan, self.entries, self.placed.others[path]
         plan.findings.sources[dotted(path)] = found.label
+        found = self._with_averages(path, found)
         objects = ObjectRestorer(plan, dotted(path), entries.declared, self.keep_settings)
         if path in entries.tensors:
             restore_values.tensor(plan, entries.tensors[path], found)

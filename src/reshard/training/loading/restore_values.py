@@ -15,6 +15,7 @@ from reshard.core.lazy import LazyTensor
 from reshard.core.tree import Path, dotted
 from reshard.core.values import RankValues
 from reshard.naming import lookup, names, optimizers
+from reshard.naming.live_averages import FRESH
 from reshard.naming.lookup import Found
 from reshard.naming.names import join
 from reshard.training.live import objects
@@ -45,6 +46,8 @@ class Rebuilder:
         self._allocate = allocate
 
     def __call__(self, stored: object, label: str, like: object = None, path: Path = ()) -> Any:
+        if stored is FRESH:
+            return like
         stored = self._plan.copies.one(lookup.read(stored), label)
         if isinstance(like, torch.Tensor) and self._fill_in_place(stored, label, like, path):
             return like
