@@ -277,6 +277,41 @@ def test_a_trained_encoder_gets_the_other_modules(here):
         assert torch.equal(embeddings(folder), embeddings(model))
 
 
+def test_an_encoder_needs_no_head_although_its_config_names_one(here):
+    (model := in_parts.embedder("bert")).save("base")
+    edit("base/config.json", architectures=["BertForMaskedLM"])
+    reshard.save("step", model)
+    for source, options in (("base", {}), ("step", {"config_from": "base", "force": True})):
+        export(source, **options)
+        assert torch.equal(embeddings("out"), embeddings(model))
+    with pytest.raises(MismatchError, match="missing weight"):
+        export("base", drop="embeddings.LayerNorm", force=True)
+
+
+def test_a_trainers_checkpoint_resumes(here):
+    model, live = (in_parts.embedder("bert", dense=2) for _ in range(2))
+    optimizer, fresh = (torch.optim.AdamW(one.parameters()) for one in (model, live))
+    for parameter in model.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    optimizer.step()
+    model.save("step")
+    torch.save(optimizer.state_dict(), "step/optimizer.pt")
+    Path("step/trainer_state.json").write_text("{}")
+    reshard.load("step", {"model": live, "optimizer": fresh})
+    assert torch.equal(embeddings(live), embeddings(model))
+    torch.testing.assert_close(fresh.state_dict(), optimizer.state_dict(), rtol=0, atol=0)
+
+
+def test_an_average_is_of_every_part(here):
+    first, second = (in_parts.embedder("bert", dense=1) for _ in range(2))
+    first.save("first")
+    second.save("second")
+    export(reshard.average(["first", "second"]))
+    for one, other in zip(first.parameters(), second.parameters()):
+        one.data = ((one.double() + other.double()) / 2).float()
+    assert torch.equal(embeddings("out"), embeddings(first))
+
+
 def test_a_module_has_to_fit(here):
     in_parts.embedder("bert", dense=1).save("base")
     with pytest.raises(MismatchError, match=r"(?s)missing weight: linear.bias.*2_Dense"):

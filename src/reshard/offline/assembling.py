@@ -26,8 +26,8 @@ from reshard.storage.places import Place
 from reshard.translation import records
 from reshard.translation.architecture import Architecture
 
-#: Plans one model's folder, given its source, its destination, and its weights before `rename=`.
-Plan = Callable[[Opened, Place, Weights | None], Folder]
+#: Plans the folder of a part, given its source and its weights before `rename=`.
+Plan = Callable[[Part, Opened, Weights | None], Folder]
 
 _FROM = "Name a folder that has it with config_from= (--config-from)."
 
@@ -93,7 +93,12 @@ class Assembly:
         lacking = [part for part in self.layout.weighted if part.key not in found.parts]
         self._require_readable(found.parts, selection)
         self._require_placed(found.parts, found.strangers, lacking)
-        self.left_out.extend([*found.copies, *found.strangers])
+        keys = {part.key for part in lacking}
+        self.left_out[:] = [
+            *(k for k in self.left_out if k not in keys),
+            *found.copies,
+            *found.strangers,
+        ]
         made, kept = {}, []
         for part in self.layout.parts:
             if part.key in found.parts and part.has_weights:
@@ -245,7 +250,7 @@ class Assembly:
 
     def _model(self, part: Part, source: Opened, plan: Plan, before: Weights | None) -> Folder:
         try:
-            made = plan(source, part.within(self.place), before)
+            made = plan(part, source, before)
         except MismatchError as error:
             raise extended(error, f"This is the part {part.key}.") if part.path else error from None
         folder = self._in(self.own, part) or self._in(self.base, part)

@@ -17,6 +17,7 @@ from reshard.core.boxes import Box
 from reshard.core.errors import MismatchError, UnsupportedError, count, listing
 from reshard.core.index import Index, fingerprint_of
 from reshard.core.lazy import LazyTensor
+from reshard.core.values import Deferred
 from reshard.naming import evidence, scales, stored_models
 from reshard.naming.choices import At, Choices
 from reshard.offline import checkpoint, respelt
@@ -55,7 +56,30 @@ def average(
         )
     shares = _shares(weights, len(sources))
     options: dict[str, Any] = {"at": at, "despite": despite, "storage_options": storage_options}
-    found = _in_one_spelling([checkpoint.opened(one, **options) for one in sources])
+    found = [checkpoint.opened(one, **options) for one in sources]
+    if has_parts := found[-1].index.has_parts and not found[-1].choices.at:
+        root = {
+            key: _averaged([checkpoint.opened(Checkpoint(one), at=key) for one in found], shares)
+            for key in _parts(found[-1])
+        }
+    else:
+        root = _averaged(found, shares)
+    where = f"the average of {listing(one.index.where for one in found)}"
+    stamp = fingerprint_of([shares, *(one.index.fingerprint for one in found)])
+    index = Index(root, "average", where, fingerprint=stamp, has_parts=has_parts)
+    return Checkpoint(replace(found[-1], index=index, choices=Choices(), outline=None))
+
+
+def _parts(source: Opened) -> list[str]:
+    """The keys of all that have weights. One that is damaged raises."""
+    root = source.names.root
+    source.require([node for node in root.values() if isinstance(node, Deferred)])
+    keys = [key for key, node in root.items() if evidence.of(node).part]
+    return [model.label for model in stored_models.networks(root, keys)]
+
+
+def _averaged(found: list[Opened], shares: list[float]) -> dict[str, Any]:
+    found = _in_one_spelling(found)
     models = [_model(one) for one in found]
     for source, model in zip(found[:-1], models):
         _require_alike(model, models[-1], source.index.where, found[-1].index.where)
@@ -64,11 +88,7 @@ def average(
     said = evidence.of(found[-1].names.weights)
     ties = {copy: one for copy, one in said.ties.items() if mean.get(copy) is mean.get(one)}
     implied = ties.keys() - found[-1].names.weights.keys()
-    root = replace(said, ties=ties).on({k: v for k, v in mean.items() if k not in implied})
-    where = f"the average of {listing(one.index.where for one in found)}"
-    stamp = fingerprint_of([shares, *(one.index.fingerprint for one in found)])
-    index = Index(root, "average", where, fingerprint=stamp)
-    return Checkpoint(replace(found[-1], index=index, choices=Choices(), outline=None))
+    return replace(said, ties=ties).on({k: v for k, v in mean.items() if k not in implied})
 
 
 def _last_steps(root: object, last: int, options: Mapping[str, Any] | None) -> list[Any]:

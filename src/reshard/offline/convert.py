@@ -14,6 +14,7 @@ from reshard.core.errors import MismatchError, UnsupportedError, listing
 from reshard.core.lazy import LazyTensor
 from reshard.core.progress import Progress
 from reshard.core.team import Alone, Team
+from reshard.formats.hugging_face.layouts import Part
 from reshard.formats.hugging_face.writer import Folder
 from reshard.naming import evidence, stored_models
 from reshard.naming.choices import At
@@ -41,7 +42,6 @@ from reshard.offline.selection import Patterns, Selection
 from reshard.offline.steps import Which, meant_together
 from reshard.storage import stream
 from reshard.storage.locating import locate
-from reshard.storage.places import Place
 from reshard.translation import spellings
 from reshard.translation.records import HF, STORED
 
@@ -153,18 +153,18 @@ def convert(
         opened = computing.applied(opened, dequantize, adapter, storage_options)
         selection = Selection(only, drop)
         if kind == "hf" and (several := assembling.of(opened, place)):
-            folder = several.planned(selection, rename, part)
+            folder = several.planned(selection, rename, one_part)
             content = _Content(folder, several.left_out, folder.notes)
         else:
-            content = shaped(opened, place, selection, rename, as_lightning=as_lightning)
+            content = shaped(opened, selection, rename, as_lightning=as_lightning)
         content.notes += [*opened.admitted.notes, *map(str, opened.problems)]
         if team.rank == 0:
             target.check(opened, content.root if kind == "hf" else None)
         prepared.append(replace(content, world_size=opened.index.world_size))
         return opened.index.fingerprint
 
-    def part(opened: Opened, place: Place, unrenamed: Mapping[str, Any] | None) -> Folder:
-        content = shaped(opened, place, Selection(), None, unrenamed=unrenamed, is_part=True)
+    def one_part(part: Part, opened: Opened, unrenamed: Mapping[str, Any] | None) -> Folder:
+        content = shaped(opened, Selection(), None, unrenamed=unrenamed, part=part)
         left_out = [f"Left out, as no tensor: {listing(content.left_out)}."] * bool(
             content.left_out
         )
@@ -172,12 +172,11 @@ def convert(
 
     def shaped(
         opened: Opened,
-        place: Place,
         selection: Selection,
         rename: Rename | None,
         *,
         unrenamed: Mapping[str, Any] | None = None,
-        is_part: bool = False,
+        part: Part | None = None,
         as_lightning: bool = False,
     ) -> _Content:
         found, alone = opened.names, flat or tensors_only
@@ -186,7 +185,7 @@ def convert(
         tolerated = SeveralModels if opened.index.has_parts else SeveralNetworks
         is_model = kind == "hf" and not as_is
         weights, entry = (found.weights, found.model.label) if is_model else (found.root, "")
-        export = Export(opened, place, weights, entry, is_part)
+        export = Export(opened, part.within(place) if part else place, weights, entry, part)
         if as_is:
             _check_options(kind, as_is, {"optimizer_names": found.choices.optimizer_names}, None)
             content = _as_stored(opened, selection, casting, kind)

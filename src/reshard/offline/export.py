@@ -13,6 +13,7 @@ import numpy as np
 from reshard.core.errors import MismatchError, ReshardError, listing
 from reshard.core.lazy import LazyTensor
 from reshard.formats.hugging_face import files, parts, writer
+from reshard.formats.hugging_face.layouts import Part
 from reshard.formats.hugging_face.writer import Folder
 from reshard.naming import evidence, renaming
 from reshard.naming.names import inside, is_within
@@ -37,8 +38,8 @@ class Export:
     weights: Mapping[str, object]
     #: The label of their entry.
     entry: str = ""
-    #: Whether they are one of several parts, which need not be any library's model.
-    is_part: bool = False
+    #: Where they are one of several, which need not be any library's model.
+    part: Part | None = None
 
     @cached_property
     def _record(self) -> Record:
@@ -86,14 +87,16 @@ class Export:
     @cached_property
     def config(self) -> Config:
         data = self.side.get(files.CONFIG)
-        return {} if data is None else configs.parsed(data, files.CONFIG)
+        config = {} if data is None else configs.parsed(data, files.CONFIG)
+        is_headless = self.part and self.part.is_headless and "model_type" in config
+        return {key: v for key, v in config.items() if not (is_headless and key == "architectures")}
 
     def planned(
         self, weights: dict[str, LazyTensor], is_hf: bool, shard_bytes: int, cast: np.dtype | None
     ) -> Folder:
         """Weights that are meant to be in the "hf" spelling have to fit the config."""
         is_adapter = writer.holds_adapter(self.side, weights)
-        if self.is_part and not (is_adapter or checking.names_a_model(self.config)):
+        if self.part and not (is_adapter or checking.names_a_model(self.config)):
             if is_hf:
                 checking.require_like(weights, self._base(), self.source.index.where)
             return writer.of_module(weights, self.side)
@@ -105,7 +108,8 @@ class Export:
             raise MismatchError(
                 f"the model that the config describes is {said.host}, and other weights lie "
                 f"beside it: {listing(outside)}.",
-                'Leave them out with drop= (--drop), or keep them with spelling="stored".',
+                'Leave them out with drop= (--drop), or keep them with spelling="stored". If they '
+                "are parts of a pipeline or an embedder, name its folder as config_from=.",
                 where,
             )
         if said.host:

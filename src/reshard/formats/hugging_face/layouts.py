@@ -41,6 +41,8 @@ class Part:
     has_weights: bool
     #: The Python module that has its class, if the model comes with that.
     code: str = ""
+    #: Whether it is loaded as a bare encoder, whatever head its config's `architectures` has.
+    is_headless: bool = False
 
     @property
     def key(self) -> str:
@@ -116,7 +118,8 @@ def _module(folder: Place, path: str, name: str, reference: str) -> Iterator[Par
     source, _, kind = reference.rpartition(".")
     is_elsewhere = reference.startswith(_LIBRARY) or "--" in source
     has_weights = _has_weights(own) or bool(_WEIGHTED.fullmatch(kind))
-    yield Part(path, name, kind, has_weights, "" if is_elsewhere else source.replace(".", "/"))
+    code = "" if is_elsewhere else source.replace(".", "/")
+    yield Part(path, name, kind, has_weights, code, kind == "Transformer" and _embeds(own))
     found = [own / file for file in ("router_config.json", CONFIG) if kind in _ROUTERS]
     for file in [file for file in found if file.kind() == "file"][:1]:
         router = json_reader.read(file)
@@ -126,6 +129,12 @@ def _module(folder: Place, path: str, name: str, reference: str) -> Iterator[Par
                     raise ValueError(f"{file.name} names its own folder")
                 inner, called = _inside(posixpath.join(path, member)), f"sub_modules.{route}.{at}"
                 yield from _module(folder, inner, f"{name}.{called}", router["types"][member])
+
+
+def _embeds(folder: Place) -> bool:
+    file = folder / "sentence_bert_config.json"
+    task = json_reader.read(file).get("transformer_task") if file.kind() == "file" else None
+    return task in (None, "feature-extraction")
 
 
 def _inside(path: str) -> str:
