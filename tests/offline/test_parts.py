@@ -302,6 +302,18 @@ def test_a_trainers_checkpoint_resumes(here):
     torch.testing.assert_close(fresh.state_dict(), optimizer.state_dict(), rtol=0, atol=0)
 
 
+def test_an_adapter_loads_with_the_modules_beside_it(here):
+    peft = pytest.importorskip("peft")
+    in_parts.embedder("bert", dense=1).save("base")
+    model, live = (in_parts.SentenceTransformer("base", device="cpu") for _ in range(2))
+    for one in (model, live):
+        one.add_adapter(peft.LoraConfig(r=2, target_modules=["value"], init_lora_weights=False))
+    scramble(model[2])
+    model.save("adapted")
+    reshard.load("adapted", live)
+    assert torch.equal(embeddings(live), embeddings(model))
+
+
 def test_an_average_is_of_every_part(here):
     first, second = (in_parts.embedder("bert", dense=1) for _ in range(2))
     first.save("first")

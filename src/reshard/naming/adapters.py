@@ -59,6 +59,17 @@ def find(
     return _joined([match for match in by_name.values() if match])
 
 
+def with_others(match: Match, plain: Match, adapters: Sequence[Adapter]) -> Match:
+    """With what is stored beside an adapter for the modules around the adapted one."""
+    hosts = {one.host for one in adapters}
+    pairs = {n: v for n, v in plain.pairs.items() if not any(is_within(n, h) for h in hosts)}
+    if not pairs:
+        return match
+    own = {leaf.stored for leaf in match.stored.values()}
+    rest = {name: leaf for name, leaf in plain.rest.items() if leaf.stored not in own}
+    return replace(match, pairs=pairs | match.pairs, rest=rest | match.rest)
+
+
 def _candidate(search: Search, scope: Found, adapter: Adapter) -> _Candidate | None:
     own = adapter.spelling()
     hosted = [name for name in search.wanted if is_within(name, adapter.host)]

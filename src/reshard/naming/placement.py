@@ -234,6 +234,8 @@ class _Placer:
         if not live or (chosen is None and search.is_filled_by(known)):
             return None
         match = adapters.find(search, at, self._index, live, chosen)
+        if match and plain:
+            match = adapters.with_others(match, plain, live)
         taken = {leaf.stored for leaf in match.pairs.values()} if match else ()
         return match if chosen or all(leaf.stored in taken for leaf in known.values()) else None
 
