@@ -55,6 +55,7 @@ def test_the_public_names():
         "elementwise",
         "steps",
         "DataPosition",
+        "TrainerMixin",
     ]
     expected = sorted([*ARGUMENTS, *ERRORS, *others])
     assert sorted(reshard.__all__) == [n for n in dir(reshard) if n[0] != "_"] == expected

@@ -39,6 +39,7 @@ _HOMES = {
     "state_dict": "training.gather",
     "StorageReader": "integrations.storage_reader",
     "LightningCheckpointIO": "integrations.lightning",
+    "TrainerMixin": "integrations.trainer",
 }
 __all__ = [
     "RNG",
@@ -54,6 +55,7 @@ __all__ = [
     "ReshardError",
     "StorageError",
     "StorageReader",
+    "TrainerMixin",
     "UnsupportedError",
     "average",
     "concat",
@@ -83,6 +85,7 @@ if TYPE_CHECKING:
     from reshard.core.values import Opaque
     from reshard.integrations.lightning import LightningCheckpointIO
     from reshard.integrations.storage_reader import StorageReader
+    from reshard.integrations.trainer import TrainerMixin
     from reshard.offline.average import average
     from reshard.offline.drop import drop
     from reshard.offline.steps import steps

@@ -19,8 +19,8 @@ from reshard.naming.targets import Adapter
 BY_NAME = "adapter_folders"
 #: The adapter that `save_pretrained` writes to the folder itself.
 _AT_TOP = "default"
-# What a PeftModel puts before the base model's names. Files have it or not, whoever wrote them.
-_START = "base_model.model."
+#: What a PeftModel puts before the base model's names. Files have it or not, whoever wrote them.
+START = "base_model.model."
 
 
 class _Candidate(NamedTuple):
@@ -77,7 +77,7 @@ def _candidate(search: Search, scope: Found, adapter: Adapter) -> _Candidate | N
     # Base weights come along where they were trained or resized.
     live = {inside(n, adapter.host): n for n in hosted if n not in needed}
     live |= {spelt: name or spelt for spelt, (name, _) in own.items()}
-    start = _START if all(spelt.startswith(_START) for spelt in own) else ""
+    start = START if all(spelt.startswith(START) for spelt in own) else ""
     whole = {spelt.removeprefix(start): spelt for spelt in live if spelt.startswith(start)}
     match = replace(search, wanted={name: name for name in whole}).within(scope) if own else None
     if match is None:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import repeat
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any
 
 from reshard.core.errors import DamageError, ReshardError, UnsupportedError
 from reshard.core.progress import Progress
@@ -32,9 +32,7 @@ from reshard.training.saving.save import Job, prepare
 from reshard.training.saving.snapshot import let_go
 from reshard.training.schedule import Schedule
 from reshard.training.signals import Catcher
-from reshard.training.transport.teams import Group, team_for
-
-T = TypeVar("T")
+from reshard.training.transport.teams import Group, on_first, team_for
 
 # How often `resume` starts again, where a running job prunes or replaces the step that it reads.
 _CHASES = 20
@@ -128,7 +126,7 @@ class Checkpointer:
         # A save that only goes on is checked in the background, where the ranks need not meet.
         if self._saved is None or step < self._saved:
             team = in_flight.team_after(self._group, self._collective, background=True)
-            _on_first(team, lambda: bool(history.admit(step)))
+            on_first(team, lambda: bool(history.admit(step)))
 
         def describe(team: Team) -> Job:
             mark = Mark(
@@ -142,7 +140,7 @@ class Checkpointer:
                 self._on_commit(steps.describe(self._run, saved))
 
         def prune(team: Team) -> None:
-            _on_first(team, partial(history.committed, step, announce))
+            on_first(team, partial(history.committed, step, announce))
 
         options = self._group, self._collective, self._overlap, replicas, progress
         self._pending = future = background.start(describe, *options, prune)
@@ -182,20 +180,20 @@ class Checkpointer:
         team, run = self._enter(), self._run
         options |= {"group": self._group, "collective": self._collective}
         if step == "best":
-            step = _on_first(team, partial(steps.best, run, self._best))
+            step = on_first(team, partial(steps.best, run, self._best))
         chosen = None if step is None else whole_number("step", step, 0)
 
         def newest(below: int | None = None) -> tuple[int | None, Listing]:
             def look() -> tuple[int | None, Listing]:
                 return (found.number, found.found) if (found := run.newest(below)) else (None, {})
 
-            return _on_first(team, look)
+            return on_first(team, look)
 
         latest, modified, chases = newest(), False, repeat(True, _CHASES)
         number = latest[0] if chosen is None else chosen
         while number is not None:
             try:
-                _on_first(team, partial(self._require, number))
+                on_first(team, partial(self._require, number))
                 folder = run.folder(number)
                 load(folder, state, **options)
             except ReshardError as error:
@@ -207,12 +205,12 @@ class Checkpointer:
                 earlier = newest(number)[0] if fallback and isinstance(error, DamageError) else None
                 if earlier is None:
                     raise
-                _on_first(team, partial(self._pass_over, number))
+                on_first(team, partial(self._pass_over, number))
                 text = f"Step {number} is damaged; trying an earlier one. {error}"
                 warnings.warn(text, stacklevel=2)
                 number = earlier
             else:
-                _on_first(team, partial(self._history.resumed, number, number != latest[0]))
+                on_first(team, partial(self._history.resumed, number, number != latest[0]))
                 self._schedule.restart(number)
                 return number
         self._start(state, initial, options, team)
@@ -221,7 +219,7 @@ class Checkpointer:
     def _start(self, state: object, initial: Any, options: dict[str, Any], team: Team) -> None:
         if initial is None:
             weights = fresh_start.weight_names(state)
-            _on_first(team, partial(fresh_start.require_no_other_run, self._run.root, weights))
+            on_first(team, partial(fresh_start.require_no_other_run, self._run.root, weights))
         elif callable(initial) and not hasattr(initial, "state_dict"):
             fresh_start.call(initial, state)
         else:
@@ -230,7 +228,7 @@ class Checkpointer:
 
     def rollback(self, step: int) -> None:
         """Make `step` the run's newest. The later ones are moved to `rolled-back/`."""
-        _on_first(self._enter(), partial(self._history.rollback, whole_number("A step", step, 0)))
+        on_first(self._enter(), partial(self._history.rollback, whole_number("A step", step, 0)))
 
     def _enter(self) -> Team:
         self.wait()
@@ -243,11 +241,6 @@ class Checkpointer:
 
     def _pass_over(self, number: int) -> None:
         self._run.note(self._run.committed(number), whole=False)
-
-
-def _on_first(team: Team, work: Callable[[], T]) -> T:
-    """Only the first rank looks at the run's folder, so that all decide alike."""
-    return team.decide(lambda: None, lambda _: [work()] * team.size)
 
 
 def _count(what: str, value: object) -> int | None:

@@ -101,7 +101,7 @@ class _Describing:
     def _holders(self, node: object) -> list[Holder]:
         """One for each optimizer of a list, or for any other live object but a module."""
         value = node.value if isinstance(node, PerRank) else node
-        is_held = holders.is_live(value) and not isinstance(node, nn.Module)
+        is_held = holders.is_live(value) and not isinstance(node, nn.Module | Weights)
         return [Holder(one, self._scope) for one in _all_of(node, Optimizer) or [value] * is_held]
 
     def _add(self, path: Path, node: Any, held: list[Holder]) -> None:
@@ -109,6 +109,8 @@ class _Describing:
         entries.paths.append(path)
         if modules := _all_of(node, nn.Module):
             entries.weights[path] = _modules(modules, entry, entries.declared)
+        elif isinstance(node, Weights):  # part of a model, as an integration has chosen it
+            entries.weights[path] = node
         elif isinstance(node, PerRank):
             entries.per_rank[path] = node
             entries.marked.update(zip([path], held))

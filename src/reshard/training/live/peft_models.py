@@ -19,7 +19,7 @@ from reshard.training.live.models import Model
 
 def adapters(weights: Weights) -> list[Adapter]:
     return [
-        Adapter(name, host, cache(partial(_spelling, model, host, name)))
+        Adapter(name, host, cache(partial(spelling, model, host, name)))
         for model in (weights.models if "peft" in sys.modules else ())
         for host in _hosts(model)
         for name in _configs(model.modules[host])
@@ -39,12 +39,12 @@ def _hosts(model: Model) -> Iterator[str]:
             yield (last := name)
 
 
-def _spelling(model: Model, host: str, adapter: str) -> Spelling:
+def spelling(model: Model, host: str, adapter: str, embeddings: bool | str = False) -> Spelling:
     """Has peft save the adapter from tensors with no data, so that it reads and gathers nothing."""
     module = model.modules[host]
     with hooks.hollow(model, host) as stand_ins:
         state = {name: torch.empty_like(tensor) for name, tensor in stand_ins.items()}
-        saved = _saved(module, state, adapter)
+        saved = _saved(module, state, adapter, embeddings)
     live = {id(t): join(host, name) for held in (stand_ins, state) for name, t in held.items()}
     found = {spelt: (live.get(id(t)), tuple(t.shape)) for spelt, t in saved.items()}
     # Of a prompt encoder that has layers of its own, peft saves only the output.
@@ -54,14 +54,16 @@ def _spelling(model: Model, host: str, adapter: str) -> Spelling:
     return found
 
 
-def _saved(module: object, state: dict[str, torch.Tensor], adapter: str) -> dict[str, torch.Tensor]:
+def _saved(
+    module: object, state: dict[str, torch.Tensor], adapter: str, embeddings: bool | str
+) -> dict[str, torch.Tensor]:
     configs = _configs(module)
     own = configs[adapter]
     configs[adapter] = copy.copy(own)  # peft may change it
     configs[adapter].inference_mode = True  # or else it would run a prompt encoder
     try:
         save = sys.modules["peft"].get_peft_model_state_dict
-        return save(module, state, adapter, save_embedding_layers=False)
+        return save(module, state, adapter, save_embedding_layers=embeddings)
     except (AttributeError, KeyError, NotImplementedError, RuntimeError, TypeError, ValueError):
         return {}  # peft writes no files of this model, or not without its values
     finally:

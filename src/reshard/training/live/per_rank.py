@@ -11,13 +11,20 @@ from typing import Any, Literal, Protocol, TypeGuard
 import numpy as np
 import torch
 
-from reshard.core.errors import UnsupportedError
+from reshard.core.errors import MismatchError, UnsupportedError, listing
 from reshard.training.transport.teams import Group
 
 OnResize = Literal["error", "fresh"] | Callable[[list[Any]], Any]
 
 # How far to look for data loaders inside a stateful object, which may also hold a whole data set.
 _LOADER_DEPTH, _LOADER_BREADTH = 3, 100
+# The key of each generator: ours, and then the Trainer's and accelerate's where they differ.
+_GENERATORS = {
+    "python": ("python", "random_state"),
+    "numpy": ("numpy", "numpy_random_seed"),
+    "torch": ("torch", "cpu", "torch_manual_seed"),
+    "cuda": ("cuda", "torch_cuda_manual_seed"),
+}
 
 
 class Stateful(Protocol):
@@ -70,14 +77,31 @@ class _Generators:
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = generators_in(state)
         random.setstate(state["python"])
         np.random.set_state(state["numpy"])
         torch.set_rng_state(state["torch"])
         if "cuda" in state and torch.cuda.is_available():
-            torch.cuda.set_rng_state(state["cuda"])
+            own = state["cuda"]
+            if isinstance(own, list):  # one for each device of the machine
+                own = own[torch.cuda.current_device() % len(own)]
+            torch.cuda.set_rng_state(own)
 
     def __repr__(self) -> str:
         return "the global generators"
+
+
+def generators_in(state: object, where: str = "") -> dict[str, Any]:
+    """A stored random state under our keys."""
+    stored = state if isinstance(state, dict) else {}
+    found = {own: stored[key] for own, keys in _GENERATORS.items() for key in keys if key in stored}
+    if absent := [own for own in _GENERATORS if own not in found and own != "cuda"]:
+        raise MismatchError(
+            f"it is no random state that RNG knows, since it has none for {listing(absent)}.",
+            "RNG takes its own, the Trainer's and accelerate's. Load any other into a PerRank.",
+            where,
+        )
+    return found
 
 
 def is_stateful(value: object) -> TypeGuard[Stateful]:

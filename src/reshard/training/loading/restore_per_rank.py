@@ -11,7 +11,7 @@ from reshard.core.team import Team
 from reshard.core.values import RankValues
 from reshard.naming.lookup import Found
 from reshard.training.live.holders import Holder
-from reshard.training.live.per_rank import RNG, PerRank
+from reshard.training.live.per_rank import RNG, PerRank, generators_in
 from reshard.training.loading.plan import Stage
 from reshard.training.loading.restore_objects import ObjectRestorer
 from reshard.training.loading.restore_values import Rebuilder
@@ -47,6 +47,8 @@ def restore(
             own = objects.build(holder, stored)
         else:
             own = Rebuilder(plan)(stored.node, stored.label, like)
+        if isinstance(marked, RNG):
+            generators_in(own, f"{plan.where}: {stored.label}")
         plan.then(stage, lambda: put(own))
         return
     change = f'"{printable(entry)}" was saved by {count(saved, "rank")}, and there are {size} now'

@@ -144,6 +144,11 @@ def attempt(team: Team, step: Callable[[], T]) -> T:
     return agree(team, step, lambda _: None, lambda _: None)[0]
 
 
+def on_first(team: Team, work: Callable[[], T]) -> T:
+    """Only the first rank does it, such as looking at a folder, so that all decide alike."""
+    return team.decide(lambda: None, lambda _: [work()] * team.size)
+
+
 class _Failure(NamedTuple):
     error: ReshardError
 
