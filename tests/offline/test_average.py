@@ -90,3 +90,13 @@ _CODES = {"a.weight": torch.ones(2, 2, dtype=torch.int8), "a.weight_scale": torc
 def test_what_has_no_mean_is_refused(sources, shares, message):
     with pytest.raises(reshard.ReshardError, match=message):
         reshard.average(sources, shares)
+
+
+def test_an_earlier_source_has_the_config_that_the_last_lacks(tmp_path):
+    models = [architectures.build(seed=seed) for seed in (1, 2)]
+    reshard.save(tmp_path / "a", {"model": models[0]})
+    torch.save(models[1].state_dict(), tmp_path / "b.pt")
+    reshard.convert(reshard.average([tmp_path / "a", tmp_path / "b.pt"]), tmp_path / "out", "hf")
+    models[0].load_state_dict(_mean(models))
+    models[0].save_pretrained(tmp_path / "hf")
+    assert_same(*(architectures.in_folder(tmp_path / one) for one in ("out", "hf")))

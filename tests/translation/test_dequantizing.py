@@ -123,3 +123,15 @@ def test_experts_are_dequantised_before_they_are_fused(tmp_path):
     reshard.load(reshard.open(source, dequantize=True), live)
     truth = transformers.AutoModelForCausalLM.from_pretrained(out)
     assert_same(live.state_dict(), truth.state_dict())
+
+
+def test_a_model_that_was_trained_dequantised_takes_the_published_config(tmp_path):
+    (model := architectures.build()).save_pretrained(plain := tmp_path / "plain")
+    config = json.loads((plain / "config.json").read_text())
+    (base := tmp_path / "base").mkdir()
+    (base / "config.json").write_text(json.dumps(config | {"quantization_config": _BLOCKS}))
+    with pytest.raises(reshard.MismatchError, match="dequantize=True"):
+        reshard.convert(model, tmp_path / "out", "hf", config_from=base)
+    reshard.convert(model, tmp_path / "out", "hf", config_from=base, dequantize=True)
+    assert_same(in_folder(tmp_path / "out"), in_folder(plain))
+    assert json.loads((tmp_path / "out/config.json").read_text()) == config

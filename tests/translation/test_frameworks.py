@@ -273,7 +273,7 @@ def test_moments_go_through_each_spelling(spelling, tied, tmp_path):
     ("name", "settings"),
     [
         ("Llama", {"attention_bias": True, "mlp_bias": True}),
-        ("Mistral", {}),
+        ("Mistral", {"attention_bias": True, "mlp_bias": True}),
         ("Qwen2", {"tie_word_embeddings": True}),
         ("Qwen3", {}),
         ("Qwen3Moe", {"mlp_only_layers": [1]}),
@@ -286,3 +286,34 @@ def test_what_a_config_needs_is_what_transformers_writes(name, settings, tmp_pat
     shapes, ties = decoders.expected(Architecture("", config))
     written = {key: tuple(one.shape) for key, one in in_folder(tmp_path).items()}
     assert {key: shape for key, shape in shapes.items() if key not in ties} == written
+
+
+def test_megatrons_switches_are_not_assumed(pair, tmp_path):
+    source, hf = pair("megatron-gpt-gqa-tp2")
+    file = shutil.copytree(source, bare := tmp_path / "source") / "iter_0000003/common.pt"
+    torch.save({"iteration": 3}, file)
+    with pytest.raises(reshard.MismatchError, match=r"(?s)rotary_interleaved.*source_spelling"):
+        reshard.load(bare, model := _fresh(hf))
+    reshard.load(bare, model, source_spelling="megatron")
+    assert_same(model.state_dict(), _published(hf).state_dict())
+
+
+@pytest.mark.parametrize(
+    ("spelling", "changes", "words"),
+    [
+        ("meta", {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}, "4 heads"),
+        ("megatron", {"vocab_size": 91}, "the run had 101"),
+        ("megatron", {"vocab_size": 111}, "the run had 101"),
+    ],
+)
+def test_the_stored_config_must_agree_with_the_models(spelling, changes, words, tmp_path):
+    reshard.convert(build("LlamaForCausalLM"), tmp_path / "out", spelling=spelling)
+    with pytest.raises(reshard.MismatchError, match=words):
+        reshard.load(tmp_path / "out", build("LlamaForCausalLM", **changes))
+
+
+def test_a_head_that_is_no_copy_is_not_dropped_as_tied(tmp_path):
+    build("LlamaForCausalLM").save_pretrained(tmp_path / "hf")
+    tied = _config(tmp_path / "hf", tmp_path / "tied", tie_word_embeddings=True)
+    with pytest.raises(reshard.MismatchError, match=r"ties lm_head\.weight"):
+        reshard.convert(tmp_path / "hf", tmp_path / "out", spelling="megatron", config_from=tied)

@@ -145,3 +145,20 @@ def test_another_base_is_refused(tmp_path):
         architectures.build("LlamaForCausalLM", **change).save_pretrained(tmp_path / "other")
         with pytest.raises(reshard.MismatchError, match="trained on"):
             reshard.open(tmp_path / "other", adapter=tmp_path / "adapter")
+
+
+def test_the_untrained_copy_in_an_adapters_file_is_not_taken(tmp_path):
+    settings = {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "lm_head"]}
+    model = _trained(tmp_path, "LlamaForCausalLM", settings)
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    merged = reshard.open(tmp_path / "base", adapter=tmp_path / "adapter").model
+    found = {name: one.torch() for name, one in merged.items()}
+    torch.testing.assert_close(found, model.merge_and_unload().state_dict())
+
+
+def test_a_pattern_is_of_the_names_within_pefts_model(tmp_path):
+    settings = {"target_modules": ["q_proj"], "alpha_pattern": {"^model.layers.0.*": 200}}
+    model = _trained(tmp_path, "LlamaForCausalLM", settings)
+    reshard.save(tmp_path / "save", {"model": nn.ModuleDict({"net": model})})
+    reshard.convert(tmp_path / "save", tmp_path / "out", "hf", adapter=tmp_path / "adapter")
+    torch.testing.assert_close(_logits(tmp_path / "out"), model(TOKENS).logits)

@@ -208,3 +208,45 @@ def test_a_trainers_checkpoint_has_its_optimizer_in_the_spelling_of_memory(tmp_p
     ).train()
     reshard.load(tmp_path / "checkpoint-1", resumed)
     assert_same(_values(resumed), _values(state))
+
+
+def test_an_optimizer_is_translated_without_its_weights(tmp_path):
+    state, resumed = _train(_state()), _state()
+    reshard.convert(state, tmp_path / "disk", spelling="hf")
+    reshard.load(tmp_path / "disk", {"optimizer": resumed["optimizer"]}, model=resumed["model"])
+    resumed["model"].load_state_dict(state["model"].state_dict())
+    assert_same(_values(resumed), _values(state))
+
+
+def test_moments_in_metas_order_are_not_taken_by_position(tmp_path):
+    """Without its weights, nothing in the optimizer shows that its rows are in another order."""
+    model = build("LlamaForCausalLM")
+    stored = reshard.open(model, spelling="meta").model
+    weights = {name: one.torch().requires_grad_() for name, one in stored.items()}
+    sum(one.square().sum() for one in weights.values()).backward()
+    (stepped := torch.optim.Adam(weights.values())).step()
+    torch.save({"model": weights, "optimizer": stepped.state_dict()}, tmp_path / "a.pt")
+    state = {"optimizer": torch.optim.Adam(model.parameters())}
+    with pytest.raises(reshard.MismatchError, match="keyed by position"):
+        reshard.load(tmp_path / "a.pt", state, model=model)
+    reshard.load(tmp_path / "a.pt", state, model=model, optimizer_names=list(weights))
+    for one in model.parameters():
+        torch.testing.assert_close(state["optimizer"].state[one]["exp_avg"], one.detach() * 0.2)
+
+
+def _join_own_copies(folder):
+    model, rank = build("LlamaForCausalLM"), dist.get_rank()
+    values = model.model.layers[0].self_attn.v_proj
+    del values.weight
+    values.register_buffer("weight", torch.full((16, 32), float(rank)))
+    reshard.save(folder, {"model": model})
+    view = reshard.open(model, spelling="megatron").model
+    target = {name: torch.zeros(one.shape) for name, one in view.items()}
+    reshard.load(folder, target, spelling="megatron", share_reads=True)
+    assert target["decoder.layers.0.self_attention.linear_qkv.weight"][-1, 0] == rank
+
+
+def test_a_joined_tensor_is_a_ranks_own_if_any_part_is(ranks, tmp_path):
+    ranks(3).run(_join_own_copies, tmp_path / "saved")
+    with pytest.warns(Warning, match="different buffers.*v_proj"):
+        reshard.convert(tmp_path / "saved", tmp_path / "out", spelling="megatron")

@@ -1,6 +1,7 @@
 """Loading and exporting transformers models, against `save_pretrained` and `from_pretrained`."""
 
 import json
+from unittest import mock
 
 import peft
 import pytest
@@ -14,6 +15,7 @@ from torch.distributed.checkpoint import save as stock_save
 from transformers import conversion_mapping, core_model_loading
 
 import reshard
+from reshard.translation.transformers_rules import Rules
 
 # One of each kind of rule: none, ties, prefixes, renames, joins, cuts, names that are never saved,
 # a submodule that is called `module`, and picked rows with padding.
@@ -66,10 +68,33 @@ def test_both_ways(name, tmp_path):
     reshard.convert(tmp_path / "saved", tmp_path / "out", to="hf")
     assert_same(in_folder(tmp_path / "out"), in_folder(tmp_path / "hf"))
     for file in (tmp_path / "hf").glob("*.json"):
-        assert json.loads((tmp_path / "out" / file.name).read_text()) == json.loads(
-            file.read_text()
-        )
+        written = json.loads((tmp_path / "out" / file.name).read_text())
+        assert _has_all(written, json.loads(file.read_text()))
+    configs = (model.config_class.from_pretrained(tmp_path / one) for one in ("out", "hf"))
+    assert len({config.to_json_string() for config in configs}) == 1
     assert reshard.diff(tmp_path / "hf", tmp_path / "saved").differences == []
+
+
+def _has_all(found, expected):
+    if type(expected) is not dict:
+        return found == expected
+    return all(_has_all(found[key], value) for key, value in expected.items())
+
+
+def test_an_export_has_the_keys_that_transformers_4_reads(tmp_path):
+    scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+    model = build(rope_parameters=scaling | {"rope_theta": 77.0})
+    reshard.save(tmp_path / "saved", {"model": model})
+    reshard.convert(tmp_path / "saved", tmp_path / "out", to="hf")
+    config = json.loads((tmp_path / "out/config.json").read_text())
+    assert _has_all(config, {"rope_theta": 77.0, "rope_scaling": scaling, "num_experts": 11})
+    assert_same(tensors(type(model).from_pretrained(tmp_path / "out")), tensors(model))
+
+
+def test_a_folder_of_a_known_type_is_checked_without_transformers(moe, tmp_path):
+    with mock.patch.object(Rules, "of_config") as asked:
+        reshard.convert(tmp_path / "hf", tmp_path / "out", to="hf")
+    asked.assert_not_called()
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

@@ -336,7 +336,7 @@ def concat(tensors: Iterable[Any], dim: int = 0) -> LazyTensor:
             )
         placed.append((put((0,) * first.ndim, dim, length), part))
         length += part.shape[dim]
-    return assemble(put(first.shape, dim, length), first.dtype, placed, first._label)
+    return assemble(put(first.shape, dim, length), first.dtype, placed, joint_label(parts))
 
 
 def as_lazy(tensor: Any) -> LazyTensor:
@@ -393,6 +393,17 @@ def checked_shape(sizes: Iterable[Any], dtype: np.dtype, where: object) -> Shape
 
 def label_of(tensor: LazyTensor, default: str = "a tensor") -> str:
     return tensor._label or default
+
+
+class Mark(str):
+    """A label that also goes to whatever the tensor becomes a part of."""
+
+    __slots__ = ()
+
+
+def joint_label(tensors: Sequence[LazyTensor]) -> str:
+    """For a tensor that is made of these."""
+    return next((one for one in tensors if type(one._label) is Mark), tensors[0])._label
 
 
 def pieces_of(tensor: LazyTensor) -> Collection[Piece]:

@@ -222,7 +222,7 @@ class Chooser:
         def labelled(leaf: object) -> object:
             if not isinstance(leaf, LazyTensor):
                 return leaf
-            made = type(leaf)(leaf.shape, leaf.dtype, lazy.pieces_of(leaf), label)
+            made = type(leaf)(leaf.shape, leaf.dtype, lazy.pieces_of(leaf), lazy.Mark(label))
             return self._relabelled.setdefault(id(leaf), (leaf, made))[1]  # a tie stays one
 
         return tree.map_leaves(value, labelled)

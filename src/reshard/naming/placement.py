@@ -250,6 +250,19 @@ class _Placer:
                 homes.append(Home(dotted(path), WantedModel({"": ""}), match, names))
         return homes
 
+    def _translated_home(self, path: Path, live: WantedOptimizer, node: dict) -> list[Home]:
+        """State lies as its weights do, also where `model=` stands for them and none is loaded."""
+        if not (live.model and self._choices.translator):
+            return []
+        search = Search(self._called(path), live.model.ties, self._rename, any_rival=True)
+        own = lookup.by_dotted(self._root, evidence.of(node).model or MODEL)
+        scope, match = own or Found("", self._root), None
+        with suppress(MismatchError):
+            match = search.within(scope)
+        match = self._choices.translator(path, search, [scope], match)
+        names = {name: name for name in live.shapes}
+        return [Home("", live.model, match, names)] if match and match.translated else []
+
     def _unloaded_home(self, live: WantedOptimizer) -> list[Home]:
         """Weights show the order that they were saved in, also where they are not asked for."""
         if not live.has_names:
@@ -347,7 +360,7 @@ class _Placer:
         given, homes = self._choices.names_for(dotted(path), label, *alone), self._homes(live)
         if given is None or is_position(given):
             stored = self._prepare(stored, label, live, homes)
-        rename = self._rename
+        rename, homes = self._rename, homes or self._translated_home(path, live, node)
         for home in homes:
             how, listed = home.match.translated, None if is_position(given) else given
             if how and (respelt := how.optimizer(stored, listed, home.entry)):

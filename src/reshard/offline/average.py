@@ -88,7 +88,10 @@ def _averaged(found: list[Opened], shares: list[float]) -> dict[str, Any]:
     said = evidence.of(found[-1].names.weights)
     ties = {copy: one for copy, one in said.ties.items() if mean.get(copy) is mean.get(one)}
     implied = ties.keys() - found[-1].names.weights.keys()
-    return replace(said, ties=ties).on({k: v for k, v in mean.items() if k not in implied})
+    stated = (evidence.of(one.names.weights) for one in reversed(found))
+    told = next((one for one in stated if one.architecture), said)
+    said = replace(said, ties=ties, architecture=told.architecture, host=told.host)
+    return said.on({k: v for k, v in mean.items() if k not in implied})
 
 
 def _last_steps(root: object, last: int, options: Mapping[str, Any] | None) -> list[Any]:

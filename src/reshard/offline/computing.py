@@ -35,7 +35,7 @@ def _dequantized(source: Opened) -> Opened:
     own, given = (one.config_of(weights, where) for one in (replace(asked, config={}), asked))
     made = dequantizing.dequantized(weights, own if dequantizing.scheme_of(own) else given, where)
     if not (changed := sum(weights.get(name) is not value for name, value in made.items())):
-        return source
+        return replace(source, is_dequantized=True)  # they may have been, and the config not
     note = f"Dequantised {count(changed, 'tensor')}."
     return replace(respelt.with_model(source, made, note), is_dequantized=True)
 

@@ -73,7 +73,11 @@ class Export:
         # A config.json in a run's folder may be the program's settings.
         is_given = self.source.config_from or not self._record.rules
         if self._record.config and not (files.CONFIG in found and is_given):
-            saved = {files.CONFIG: self._record.config, _GENERATION: self._record.generation}
+            record = self._record
+            saved = {
+                files.CONFIG: record.published or record.config,
+                _GENERATION: record.generation,
+            }
             found |= {name: _json(config) for name, config in saved.items() if config}
         if self.source.adapter and not self.source.config_from:  # it may have added tokens
             found = files.overlaid(

@@ -39,8 +39,7 @@ Formula = Callable[[Box, Fetch], np.ndarray]
 def tensor(
     shape: Shape, dtype: np.dtype, inputs: Sequence[LazyTensor], formula: Formula
 ) -> LazyTensor:
-    label = lazy.label_of(inputs[0], "")
-    return lazy.over(_Computed(dtype, tuple(inputs), formula), shape, label)
+    return lazy.over(_Computed(dtype, tuple(inputs), formula), shape, lazy.joint_label(inputs))
 
 
 def wide(*types: np.dtype) -> np.dtype:

@@ -19,6 +19,7 @@ from reshard.translation.transformers_rules import Unavailable
 Weights = Mapping[str, LazyTensor]
 
 _ON_PURPOSE = 'To write these tensors as they are, pass spelling="stored" (--spelling stored).'
+_UNQUANTIZED = "The config is quantised. If the export is not, pass dequantize=True (--dequantize)."
 # A config with none of these describes no model that a library would build.
 _NAMING = ("model_type", "architectures", "_class_name")
 
@@ -56,6 +57,7 @@ def require_fit(architecture: Architecture, weights: Weights, base: Base) -> Fit
     if not names_a_model(config):
         return Fit({}, [])
     silent: list[Unavailable] = []
+    last = [*[_UNQUANTIZED] * ("quantization_config" in config), _ON_PURPOSE]
     misfit = next(_verdicts(architecture, weights, base, silent), None)
     if misfit is None and "auto_map" in config:
         return Fit({}, ["The config has code of its own, so the weights were not checked."])
@@ -65,7 +67,7 @@ def require_fit(architecture: Architecture, weights: Weights, base: Base) -> Fit
                 "nothing is at hand to check the weights against their config.",
                 *(error.cause for error in silent),
             ],
-            ["Name a folder that has the config and its weights (--config-from).", _ON_PURPOSE],
+            ["Name a folder that has the config and its weights (--config-from).", *last],
             where,
         )
     unlike = architecture.unlike_the_saved(lacking=False) if architecture.recorded else []
@@ -76,7 +78,7 @@ def require_fit(architecture: Architecture, weights: Weights, base: Base) -> Fit
             [
                 "Give this model's config with config_from= (--config-from), or mend the names "
                 "with at=, rename= or drop=.",
-                _ON_PURPOSE,
+                *last,
             ],
             where,
         )
@@ -103,6 +105,11 @@ def _verdicts(
             yield as_base
     # transformers would build a quantised model unquantised.
     if config.get("model_type") and "quantization_config" not in config:
+        as_known = None
+        if expected := decoders.expected(architecture):
+            as_known = _less_leftovers(_less_copies(Misfit.of(shapes, *expected), weights), beside)
+            if not as_known:  # importing transformers takes seconds, and some hundred megabytes
+                yield as_known
         try:
             misfit = _less_copies(_as_transformers(architecture, shapes), weights)
         except Unavailable as error:
@@ -111,9 +118,8 @@ def _verdicts(
             misfit = _less_leftovers(misfit, beside)
             if not (misfit and "auto_map" in config):
                 yield misfit
-        if expected := decoders.expected(architecture):
-            misfit = _less_copies(Misfit.of(shapes, *expected), weights)
-            yield _less_leftovers(misfit, beside)
+        if as_known is not None:
+            yield as_known
     # A config of an older release lacks settings that the saved one spells out.
     is_alike = as_saved is not None and not architecture.unlike_the_saved(lacking=False)
     if as_saved is not None and is_alike and not (as_base and as_base.misshapen):

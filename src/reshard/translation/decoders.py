@@ -35,11 +35,11 @@ class Heads:
     def of(architecture: Architecture) -> Heads:
         """Other numbers of heads give the same shapes, so the config and the files must agree."""
         with parsing(architecture.where, "configuration"):
-            sources = architecture.config, architecture.record.settings
+            sources = architecture.config, architecture.record.settings, architecture.record.config
             first, *others = [found for one in sources if (found := Heads._stated(one))]
-        if others and others[0] != first:
+        if odd := [other for other in others if other != first]:
             raise MismatchError(
-                f"the config has {first}, and the checkpoint's own settings have {others[0]}.",
+                f"the config has {first}, and the checkpoint's own settings have {odd[0]}.",
                 "Give this model's config with config_from= (--config-from).",
             )
         return first
@@ -101,7 +101,8 @@ def _layer(config: Config, layer: int) -> Iterator[tuple[str, Shape]]:
         is_dense = kind != "qwen3_moe" or layer in (config.get("mlp_only_layers") or ())
         is_sparse = not is_dense and (layer + 1) % config.get("decoder_sparse_step", 1) == 0
     if not is_sparse:
-        yield from _mlp("mlp", hidden, config["intermediate_size"], config.get("mlp_bias"))
+        bias = kind == "llama" and config.get("mlp_bias")
+        yield from _mlp("mlp", hidden, config["intermediate_size"], bias)
         return
     size = config["moe_intermediate_size"]
     yield "mlp.gate.weight", (experts, hidden)
@@ -123,8 +124,8 @@ def _mlp(name: str, hidden: int, size: int, bias: object = False) -> Iterator[tu
 
 
 def _attention(config: Config) -> Iterator[tuple[str, Shape]]:
-    kind, hidden, bias = config["model_type"], config["hidden_size"], config.get("attention_bias")
-    heads = config["num_attention_heads"]
+    kind, hidden, heads = config["model_type"], config["hidden_size"], config["num_attention_heads"]
+    bias = kind not in ("mistral", "qwen2") and config.get("attention_bias")
     size = config["head_dim"] if kind == "qwen3" else config.get("head_dim") or hidden // heads
     for name, number in ("q", heads), *((name, config["num_key_value_heads"]) for name in "kv"):
         yield from _linear(f"{name}_proj", number * size, hidden, bias or kind == "qwen2")

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
+from reshard.core.equality import all_same
 from reshard.core.errors import MismatchError, UnsupportedError, parsing
+from reshard.naming.names import join
 from reshard.storage.computed import elementwise
 from reshard.translation import tables
 from reshard.translation.architecture import Architecture
 from reshard.translation.decoders import EMBEDDING, HEAD, LLAMAS, Heads, is_tied
+from reshard.translation.edits import Translation
 from reshard.translation.records import Config
 from reshard.translation.tables import HALVES, SAME, Packing, Rule, Table
 from reshard.translation.terms import Change, Term
@@ -22,6 +27,8 @@ _ARGUMENTS = (
     "swiglu rotary_interleaved rotary_percent apply_layernorm_1p layernorm_zero_centered_gamma "
     "untie_embeddings_and_output_weights"
 )
+#: What weights have that were translated for no run in particular.
+DEFAULTS = {"rotary_interleaved": False, "apply_layernorm_1p": False}
 _IS_SPLIT = "halves_by_rank"
 # Megatron's default for make_vocab_size_divisible_by.
 _VOCABULARY_STEP = 128
@@ -41,6 +48,30 @@ def settings_of_live(config: object) -> Config:
         return {}
     is_split = getattr(config, "tensor_model_parallel_size", 1) != 1
     return {**settings_of(config), _IS_SPLIT: is_split}
+
+
+def require_switches(settings: Config) -> None:
+    if not settings:
+        raise MismatchError(
+            "these are Megatron's weights without the trainer's args, and neither names nor shapes "
+            "show rotary_interleaved and apply_layernorm_1p.",
+            'If both were off, as they are by default, pass source_spelling="megatron" '
+            "(--source-spelling megatron).",
+        )
+
+
+def require_tied(weights: Mapping[str, Any], translation: Translation, host: str) -> None:
+    """Where the config ties the head, Megatron has none. So the stored one must be a copy."""
+    if words := translation.made.get(join(host, WORDS)):
+        source = next(words.sources())
+        for name in translation.ignored:
+            pair = [weights[name], weights[source.args[0]]]
+            if getattr(pair[0], "shape", None) == source.shape and not all_same(pair):
+                raise MismatchError(
+                    f"the config ties {name} to {source.name}, and they differ.",
+                    "Give a config with tie_word_embeddings: false as config_from= "
+                    "(--config-from).",
+                )
 
 
 def table(architecture: Architecture, sizes: Heads) -> Table:
@@ -93,9 +124,11 @@ def _vocabulary(architecture: Architecture) -> Packing:
     def size() -> int:
         with parsing(architecture.where, "configuration"):
             stated = int(architecture.config["vocab_size"])
-            if stated < args.get("vocab_size", 0):
+            # A config may count rows that its tokenizer, and so the trainer, has no token for.
+            had = architecture.record.config.get("vocab_size")
+            if stated != (had := had or max(stated, args.get("vocab_size", 0))):
                 raise MismatchError(
-                    f"the config has {stated} tokens, and the run had {args['vocab_size']}.",
+                    f"the config has {stated} tokens, and the run had {had}.",
                     "Give this model's config with config_from= (--config-from).",
                 )
         return stated

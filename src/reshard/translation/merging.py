@@ -22,6 +22,8 @@ _FACTOR = re.compile(
     r"(\.(?P<adapter>(?!weight$)[^.]+))?(\.weight)?"
 )
 _COPY = re.compile(r"(?P<module>.+?)\.modules_to_save\.(?P<adapter>[^.]+)\.(?P<rest>.+)")
+# Beside a module that was trained whole, a file may have the untrained one and a second copy.
+_AGAIN = re.compile(r"\.(original_module|modules_to_save)\.")
 _HOLDERS = re.compile(r"(?<![^.])(base_model\.model|base_layer|original_module)\.")
 # Settings that merging follows, or that the tensors show. Any other must be unset.
 _SETTINGS = {
@@ -50,6 +52,8 @@ class Adapter:
     factors: dict[str, dict[str, LazyTensor]] = field(default_factory=dict)
     #: What was trained whole: heads, biases, a resized embedding.
     trained: dict[str, Any] = field(default_factory=dict)
+    #: What PEFT's model, and so a pattern of the config, calls each module that has factors.
+    inner: dict[str, str] = field(default_factory=dict)
 
 
 def holds_adapter(weights: Mapping[str, Any]) -> bool:
@@ -67,7 +71,8 @@ def of_file(tensors: Mapping[str, Any], config: Config, where: str) -> Adapter:
             where,
         )
     adapter, rest = _taken_out(tensors, config, where, None)
-    adapter.trained |= {_HOLDERS.sub("", name): value for name, value in rest.items()}
+    own = (name for name in rest if not _AGAIN.search(name))
+    adapter.trained |= {_HOLDERS.sub("", name): rest[name] for name in own}
     return adapter
 
 
@@ -112,6 +117,7 @@ def _taken_out(
             module = _HOLDERS.sub("", found["module"])
             if found.re is _FACTOR and isinstance(value, LazyTensor):
                 adapter.factors.setdefault(module, {})[found["kind"]] = value
+                adapter.inner[module] = found["module"].split("base_model.model.", 1)[-1]
             else:
                 adapter.trained[join(module, found.groupdict().get("rest", name))] = value
     if not adapter.factors:
@@ -190,8 +196,9 @@ def _merged(module: str, weights: Mapping[str, Any], adapter: Adapter) -> LazyTe
         seen = set(_ways_beside(module, weights))
         ways = list(seen) if len(seen) == 1 else [bool(config.get("fan_in_fan_out"))]
     with parsing(adapter.where, "adapter_config.json"):
-        rank = _setting(module, config.get("rank_pattern"), config.get("r", 8))
-        alpha = float(_setting(module, config.get("alpha_pattern"), config.get("lora_alpha", 8)))
+        inner = adapter.inner[module]
+        rank = _setting(inner, config.get("rank_pattern"), config.get("r", 8))
+        alpha = float(_setting(inner, config.get("alpha_pattern"), config.get("lora_alpha", 8)))
     if rank != layer.rank:
         raise MismatchError(
             f"{module} has the rank {layer.rank}, and the config says {rank}.",

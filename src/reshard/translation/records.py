@@ -30,6 +30,8 @@ class Record:
     #: What config.json and generation_config.json would hold.
     config: Config = field(default_factory=dict)
     generation: Config = field(default_factory=dict)
+    #: The config with the keys that transformers 4 reads as well, if there are any.
+    published: Config = field(default_factory=dict)
     #: A producer's own sizes and switches, such as Meta's params.json, as plain JSON data.
     settings: Config = field(default_factory=dict)
     #: From `packed`: transformers' translation of the model from memory to disk.

@@ -20,10 +20,10 @@ from reshard.naming.evidence import KEPT, SORTED
 from reshard.naming.names import inside, is_within, join, plain
 from reshard.naming.optimizers import StoredOptimizer
 from reshard.naming.resolution import FACTORY
-from reshard.translation import fitting, meta_llama, optimizer_state, records, spellings
+from reshard.translation import fitting, megatron, meta_llama, optimizer_state, records, spellings
 from reshard.translation.architecture import Architecture, Wanted
 from reshard.translation.edits import Shapes, Translation
-from reshard.translation.records import HF, Config
+from reshard.translation.records import HF, MEGATRON, Config
 from reshard.translation.spellings import Chosen
 from reshard.translation.transformers_rules import Rules
 
@@ -131,13 +131,16 @@ def respelt(
         translation = chosen.translation.under(*hosts)
         _require_scales(weights, translation)
         _require_zeros(weights, translation)
+        megatron.require_tied(weights, translation, host)
         made = applied(weights, translation)
     for name, shape in chosen.zeros(architecture.wanted.shapes).items():
         made[join(host, name)] = lazy.as_lazy(np.zeros(shape, np.float32))
     record = architecture.record
     record = replace(record, spelling=result, trained_as=record.trained_as * (result == HF))
+    if result == MEGATRON and (request.source_spelling or chosen.source != result):
+        record = replace(record, settings={**megatron.DEFAULTS, **record.settings})
     if not architecture.recorded:  # or else the config stays the one that the rules are of
-        record = replace(record, config=architecture.config, rules="")
+        record = replace(record, config=architecture.config, published={}, rules="")
     made = replace(evidence.of(made), architecture=record.text(), host=host).on(made)
     return Respelt(made, chosen, architecture, hosts, translation)
 

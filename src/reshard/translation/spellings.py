@@ -107,7 +107,10 @@ def require_known(argument: str, name: object) -> None:
 
 def choose(architecture: Architecture, shapes: Shapes, result: str, source: str | None) -> Chosen:
     """`source` is the user's word, which goes before that of the files, and that before names."""
-    source = source or _spelling_of(architecture, shapes, result)
+    if source is None:
+        source = _spelling_of(architecture, shapes, result)
+        if source == MEGATRON != result:
+            megatron.require_switches(architecture.record.settings)
     if source == result == TRANSFORMERS and architecture.live:
         return Chosen(source, result, architecture.to_live(shapes))
     if source == result:

@@ -87,6 +87,34 @@ def configs_of(model: Any, dtype: str | None) -> tuple[Config, Config]:
         return config, json.loads(generation.to_json_string()) if generation else {}
 
 
+def with_older_keys(model: Any, config: Config) -> Config:
+    """transformers 4 takes a default for each setting that 5 has moved, such as `rope_theta`."""
+    with _asking("for the model's config"), _unobtrusive():
+        return _with_older_keys(model.config, config)
+
+
+def _with_older_keys(live: Any, config: Config) -> Config:
+    """An older key is added if this release too takes it for the setting that is there."""
+    rope = config.get("rope_parameters") or {}
+    rope = dict(rope.get("full_attention") or rope)
+    older = {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    older |= {"rope_scaling": rope} if rope.get("rope_type", "default") != "default" else {}
+    aliases = live.attribute_map.items()
+    declared = type(live).__dataclass_fields__
+    older |= {old: config[new] for old, new in aliases if old in declared and new in config}
+
+    def read(more: Config) -> dict[str, Any]:
+        return type(live).from_dict(copy.deepcopy({**config, **more})).to_dict()
+
+    meant, found = read({}) if older else None, dict[str, Any]()
+    for key, value in older.items():
+        found |= {key: value} if read(found | {key: value}) == meant else {}
+    for key in live.sub_configs:
+        if type(config.get(key)) is dict:
+            found[key] = _with_older_keys(getattr(live, key), config[key])
+    return {**config, **found}
+
+
 @dataclass(frozen=True, eq=False)
 class Rules:
     model: Any

@@ -66,6 +66,8 @@ def described(weights: Weights, said: Evidence) -> Evidence:
         config, generation = transformers_rules.configs_of(module, _dtype(model, host.name))
         record = Record(config=config, generation=generation)
         record = replace(record, spelling=TRANSFORMERS, rules=_recorded(module, host, config))
+        published = transformers_rules.with_older_keys(module, config)
+        record = replace(record, published={} if published == config else published)
     return replace(said, architecture=record.text(), host=host.name)
 
 

@@ -28,7 +28,7 @@ from reshard.offline.opening import Despite
 from reshard.offline.steps import Which, meant_together
 from reshard.training.layouts.tensors import local_of
 from reshard.training.live import capture, census, entries, roles, transformers_models
-from reshard.training.live.entries import Entries
+from reshard.training.live.entries import Entries, Weights
 from reshard.training.live.models import Shards
 from reshard.training.loading import sources
 from reshard.training.loading.plan import Plan
@@ -99,8 +99,10 @@ def load(
         if config_from is not None:
             opened = replace(opened, config_from=configs.named(config_from, storage_options))
         opened = replace(opened, source_spelling=source_spelling or opened.source_spelling)
-        hosts = {path: transformers_models.hosts(one) for path, one in target.weights.items()}
-        wanted = partial(transformers_models.wanted, target.weights)
+        models = {path: Weights(one) for one in target.given[:1] for path in target.optimizers}
+        models |= target.weights
+        hosts = {path: transformers_models.hosts(one) for path, one in models.items()}
+        wanted = partial(transformers_models.wanted, models)
         return Translator(respelt.request_for(opened, spelling), hosts, wanted)
 
     def parameters(path: tree.Path) -> Sequence[Weight]:
