@@ -62,10 +62,10 @@ def test_a_pipe_is_not_waited_for(tmp_path):
 def test_a_folder_of_checkpoints_lists_them(tmp_path):
     for step in (10, 9):
         corpus.Case("dcp-fsdp2-torch2.4-w3").copy(tmp_path / ".copies" / str(step)).rename(
-            tmp_path / f"step-{step}"
+            tmp_path / f"epoch-{step}"
         )
-    for path in (tmp_path, tmp_path / "step-*"):
-        with pytest.raises(reshard.UnsupportedError, match=r"step-9/?, step-10"):
+    for path in (tmp_path, tmp_path / "epoch-*"):
+        with pytest.raises(reshard.UnsupportedError, match=r"epoch-9/?, epoch-10"):
             reshard.open(path)
 
 

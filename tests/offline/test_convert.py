@@ -311,3 +311,22 @@ def test_damage_is_reported_with_its_cause(saved, tmp_path):
     source = saved({"weight": torch.ones(2, device="meta")})
     with pytest.raises(reshard.DamageError, match=r"source\.pt.*meta device"):
         reshard.convert(source, tmp_path / "out.pt")
+
+
+def test_a_model_beside_its_average(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    ema = torch.optim.swa_utils.AveragedModel(torch.nn.Sequential(torch.nn.Linear(2, 2)))
+    table = {"rows": torch.rand(1, 3), "more": torch.rand(1)}
+    reshard.save(source := tmp_path / "c", {"model": model, "ema": ema, "replay": table})
+    for name, wanted, options in [
+        ("a.pt", model, {"only": "model"}),
+        ("b.pt", model, {"drop": ["ema", "replay"]}),
+        ("c.pt", ema.module, {"only": "ema"}),
+    ]:
+        reshard.convert(source, tmp_path / name, flat=True, **options)
+        torch.testing.assert_close(torch.load(tmp_path / name), wanted.state_dict(), rtol=0, atol=0)
+    assert reshard.diff(source, tmp_path / "a.pt", only="model").equal
+    reshard.convert(source, tmp_path / "half.pt", at="model", dtype="bf16")
+    found = torch.load(tmp_path / "half.pt")
+    assert torch.equal(found["ema"]["module.0.weight"], ema.module[0].weight.bfloat16())
+    torch.testing.assert_close(found["replay"], table, rtol=0, atol=0)

@@ -74,6 +74,12 @@ def refused(state, *fragments, kind=reshard.ReshardError):
     assert settings(state) == groups
 
 
+def warns_once(match):
+    """In a collective call, on the first rank."""
+    is_first = not dist.is_initialized() or dist.get_rank() == 0
+    return pytest.warns(UserWarning, match=match) if is_first else no_warnings()
+
+
 @contextmanager
 def no_warnings():
     with warnings.catch_warnings():

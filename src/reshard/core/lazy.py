@@ -339,6 +339,12 @@ def concat(tensors: Iterable[Any], dim: int = 0) -> LazyTensor:
     return assemble(put(first.shape, dim, length), first.dtype, placed, joint_label(parts))
 
 
+def padded(tensor: LazyTensor, dim: int, size: int) -> LazyTensor:
+    """Grown to `size` along one dimension, with zeros."""
+    gap = put(tensor.shape, dim, size - tensor.shape[dim])
+    return concat([tensor, np.broadcast_to(np.zeros((), tensor.dtype), gap)], dim)
+
+
 def as_lazy(tensor: Any) -> LazyTensor:
     """A lazy, numpy or plain torch tensor as a `LazyTensor` that shares its memory."""
     if isinstance(tensor, LazyTensor):

@@ -9,6 +9,8 @@ from enum import Enum
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+
 from reshard.core import limits, tree
 from reshard.core.arrays import Array
 from reshard.core.errors import ReshardError, UnsupportedError
@@ -30,7 +32,17 @@ def allowed_classes(allow: Iterable[Any] | None) -> Allowed:
         main = item.__module__ in ("__main__", "__mp_main__")
         for module in ("__main__", "__mp_main__") if main else (item.__module__,):
             found[f"{module}.{item.__qualname__}"] = item
+    if any(name.startswith("numpy.random.") for name in found):
+        found |= _numpy_makers()
     return found
+
+
+def _numpy_makers() -> Allowed:
+    """numpy pickles its generators through private functions, which no user could name."""
+    seed = np.random.SeedSequence(0)
+    made = seed, np.random.PCG64(seed), np.random.default_rng(seed), np.random.RandomState(0)
+    functions = type(seed), *(one.__reduce__()[0] for one in made)
+    return {f"{one.__module__}.{one.__qualname__}": one for one in functions}  # type: ignore[union-attr]
 
 
 class Reviver:

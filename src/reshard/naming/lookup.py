@@ -68,6 +68,7 @@ def contents(root: object) -> str:
 
 
 def places_of(root: object, key: object) -> list[str]:
-    """The dotted paths that end in `key`, to suggest for `at=`."""
+    """A few dotted paths that end in `key`, the shortest first, to suggest for `at=`."""
     paths = (path[: path.index(key) + 1] for path, _ in tree.leaves(root) if key in path)
-    return list(dict.fromkeys(map(tree.dotted, paths)))
+    outside = (path for path in paths if "state" not in path[-3:-2])  # no optimizer's counters
+    return list(dict.fromkeys(map(tree.dotted, sorted(outside, key=len))))[:5]

@@ -9,6 +9,8 @@ from reshard.core.errors import MismatchError, listing
 WRAPPERS = frozenset(
     {"module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_fpw_module"}
 )
+#: The count that torch's `AveragedModel` keeps beside the model.
+AVERAGED = "n_averaged"
 EXTRA_STATE = "_extra_state"
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -30,6 +30,9 @@ _MODEL_KEYS = frozenset({"model", "state_dict", "model_state_dict", "params", "w
 
 class SeveralModels(MismatchError):
     """No one entry is the model."""
+
+    #: The dotted paths of those that could be.
+    rivals: Sequence[str] = ()
 
 
 class SeveralNetworks(SeveralModels):
@@ -85,21 +88,25 @@ def find_model(root: dict, at: str | None, where: str, needs_hints: bool) -> Sto
     outside = [m for m in found if m is not best and not _is_named(best) and _is_named(m)]
     rivals = [m for m in found if m is best or _is_copy(m, best.tensors.values())] + outside
     if len(rivals) > 1 or 2 * max(sizes) <= sum(sizes):
-        raise SeveralModels(*_choice(rivals if rivals[1:] else found), where)
+        raise _several(SeveralModels, rivals if rivals[1:] else found, where)
     _require_whole(best, found, where)
     networks = [model for model in found if model is best or _is_network(model)]
     if best.path and (rivals := [m for m in networks if _is_named(m) == _is_named(best)])[1:]:
-        raise SeveralNetworks(*_choice(rivals), where)
+        raise _several(SeveralNetworks, rivals, where)
     return best
 
 
-def _choice(rivals: list[StoredModel]) -> tuple[str, str]:
-    labels = list(dict.fromkeys(f'"{model.label}"' for model in rivals))
-    return (
-        f"several entries could be the model: {listing(labels)}.",
-        f"Choose one with at={labels[0]} (--at on the command line), or take the tree as stored "
+def _several(kind: type[SeveralModels], rivals: list[StoredModel], where: str) -> SeveralModels:
+    labels = list(dict.fromkeys(model.label for model in rivals))
+    shown = [f'"{label}"' for label in labels]
+    error = kind(
+        f"several entries could be the model: {listing(shown)}.",
+        f"Choose one with at={shown[0]} (--at on the command line), or take the tree as stored "
         "(--as-is).",
+        where,
     )
+    error.rivals = labels
+    return error
 
 
 def _require_whole(best: StoredModel, found: list[StoredModel], where: str) -> None:

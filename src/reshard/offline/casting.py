@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -52,6 +54,18 @@ class Cast:
             made = self(key, child) if is_weight else self.wherever(child, model, (*path, key))
             pairs.append((key, made))
         return tree.rebuilt(node, pairs)
+
+    def copies(self, rest: dict, model: Mapping[str, Any]) -> dict:
+        """Of the other entries, those that are mostly the model over again, such as its average."""
+        own = Counter(one.shape for _, one in tree.tensors(model))
+
+        def cast(node: tree.Node, key: object) -> Any:
+            found = Counter(one.shape for _, one in tree.tensors(node) if one.ndim)
+            if optimizers.is_optimizer(node) or 2 * found.total() <= own.total() or found - own:
+                return node
+            return tree.map_leaves(node, lambda v: self(key, v) if getattr(v, "ndim", 0) else v)
+
+        return rest if self.dtype is None else {key: cast(node, key) for key, node in rest.items()}
 
     def require_scales(self, root: object, where: str) -> None:
         """Without their scales beside them, any later reader would take codes for values."""

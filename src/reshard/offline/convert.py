@@ -9,14 +9,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from reshard.core import dtypes, sizes, tree
+from reshard.core import dtypes, notices, sizes, tree
 from reshard.core.errors import MismatchError, UnsupportedError, listing
 from reshard.core.lazy import LazyTensor
 from reshard.core.progress import Progress
 from reshard.core.team import Alone, Team
 from reshard.formats.hugging_face.layouts import Part
 from reshard.formats.hugging_face.writer import Folder
-from reshard.naming import evidence, stored_models
+from reshard.naming import evidence, names, stored_models
 from reshard.naming.choices import At
 from reshard.naming.copies import Reader, Replicas, takes_first
 from reshard.naming.positions import is_imposed
@@ -38,7 +38,7 @@ from reshard.offline.casting import Cast
 from reshard.offline.export import Export
 from reshard.offline.opening import Despite, Opened
 from reshard.offline.renamed import renamed
-from reshard.offline.selection import Patterns, Selection
+from reshard.offline.selection import Patterns, Selection, with_selected_model
 from reshard.offline.steps import Which, meant_together
 from reshard.storage import stream
 from reshard.storage.locating import locate
@@ -141,6 +141,7 @@ def convert(
     prepared: list[Any] = []
     source = meant_together(source, step, storage_options, team)
 
+    @notices.on_rank(team.rank)
     def prepare() -> int:
         hints = {"at": at, "model": model, "units": units, "split_dims": split_dims}
         hints |= {"optimizer_names": optimizer_names, "despite": despite}
@@ -150,8 +151,9 @@ def convert(
         if as_lightning := kind == "torch" and not (flat or as_is):
             as_lightning = lightning_layout.is_wanted(opened, place)
         opened = lightning_layout.with_model_chosen(opened) if as_lightning else opened
-        opened = computing.applied(opened, dequantize, adapter, storage_options)
         selection = Selection(only, drop)
+        opened = opened if as_is else with_selected_model(opened, selection)
+        opened = computing.applied(opened, dequantize, adapter, storage_options)
         if kind == "hf" and (several := assembling.of(opened, place)):
             folder = several.planned(selection, rename, one_part)
             content = _Content(folder, several.left_out, folder.notes)
@@ -269,6 +271,9 @@ def _arranged(arranged: Arranged, cast: Cast, flat: bool, kind: str, keep_ties: 
         content.left_out = [f"{MODEL}.{name}" for name in others]
         omitted = {*others, *(() if keep_ties else arranged.implied)}
         weights = {name: value for name, value in weights.items() if name not in omitted}
+    if flat and len(weights) > 1 and getattr(weights.get(names.AVERAGED), "shape", None) == ():
+        del weights[names.AVERAGED]  # so that the model itself can load the result
+        content.left_out.append(f"{MODEL}.{names.AVERAGED}")
     said = evidence.of(arranged.weights)
     is_evident = flat or is_imposed(weights) == is_imposed(weights, said.keys)
     weights = replace(said, keys="" if is_evident else said.keys).on(weights)
@@ -276,7 +281,9 @@ def _arranged(arranged: Arranged, cast: Cast, flat: bool, kind: str, keep_ties: 
         content.root = weights
         content.left_out += [*optimizer, *map(str, arranged.rest)]
     else:
-        content.root = ({MODEL: weights} if weights else {}) | optimizer | arranged.rest
+        content.root = (
+            ({MODEL: weights} if weights else {}) | optimizer | cast.copies(arranged.rest, checked)
+        )
         if kind == "dcp" and (stored := arranged.stored_optimizer()) and not stored.by_name:
             content.notes.append(
                 "The optimizer is keyed by position, which stock DCP cannot load into FSDP. To key "

@@ -52,6 +52,12 @@ def format_of(place: Place, to: str | None) -> str:
 
 
 def begin_save(place: Place) -> commit.Attempt:
+    if place.name.endswith(".safetensors") and place.kind() is None:
+        raise UnsupportedError(
+            "save writes a folder, which nothing that reads safetensors could open.",
+            "For one file, call reshard.convert(state, path). Otherwise name a folder.",
+            place,
+        )
     return commit.Attempt(place, guard=require_only_dcp).begin()
 
 

@@ -27,7 +27,7 @@ from reshard.naming.stored_models import SeveralModels
 from reshard.naming.targets import MODEL, OPTIMIZER
 from reshard.offline import arrangement, checkpoint, computing, respelt, steps
 from reshard.offline.opening import Despite, Opened
-from reshard.offline.selection import Patterns, Selection
+from reshard.offline.selection import Patterns, Selection, with_selected_model
 from reshard.offline.steps import Which
 from reshard.storage import stream
 from reshard.storage.locating import is_path, locate
@@ -121,6 +121,7 @@ def diff(
         b = steps.meant(b, step, storage_options)
     pair = [checkpoint.opened(one, storage_options=storage_options, **hints) for one in (a, b)]
     pair, selection = _chosen(pair, at), Selection(only, drop)
+    pair = pair if as_is else [with_selected_model(one, selection) for one in pair]
     pair = [
         computing.applied(one, dequantize, own, storage_options)
         for one, own in zip(pair, (adapter, None))

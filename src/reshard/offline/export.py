@@ -27,7 +27,6 @@ from reshard.translation.respelling import Request, shapes_of
 
 _GENERATION = "generation_config.json"
 # The counter of torch's `AveragedModel`, which is no weight.
-_AVERAGED = "n_averaged"
 
 
 @dataclass(frozen=True)
@@ -107,7 +106,6 @@ class Export:
         if not is_hf or is_adapter:
             return writer.plan(weights, self.side, shard_bytes, cast)
         where, said = self.source.index.where, evidence.of(weights)
-        weights = renaming.applied({_AVERAGED: None}, weights, where)
         if outside := [name for name in weights if not is_within(name, said.host)]:
             raise MismatchError(
                 f"the model that the config describes is {said.host}, and other weights lie "

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from reshard.core import findings, tree
+from reshard.core import findings, notices, tree
 from reshard.core.errors import UnsupportedError, extended, listing
 from reshard.core.findings import Finding
 from reshard.core.index import Hints, Index, Outline
@@ -52,7 +51,7 @@ class Opened:
         index = masters.settled(self.index, differing, self.despite)
         for found in index.problems if warn else ():
             if found.warns and found.name not in self.despite:
-                warnings.warn(str(found), stacklevel=1)
+                notices.warn(str(found))
         return replace(self, index=index, settled=True)
 
     @cached_property
@@ -81,7 +80,7 @@ class Opened:
     def warn_of_copies(self, node: object) -> None:
         """For a verb that takes `node`, which is made of the admitted tree's leaves."""
         for text in self.copies.warnings(tensor for _, tensor in tree.tensors(node)):
-            warnings.warn(text, stacklevel=1)
+            notices.warn(text)
 
     @cached_property
     def guarded(self) -> Index:

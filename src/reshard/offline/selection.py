@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from fnmatch import translate
 from typing import Any
 
 from reshard.core import tree
-from reshard.core.errors import MismatchError, listing
+from reshard.core.errors import MismatchError, ReshardError, listing
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred
 from reshard.naming import lookup, names, optimizers
+from reshard.naming.stored_models import SeveralModels
+from reshard.naming.targets import MODEL
+from reshard.offline.opening import Opened
 
 Patterns = str | Iterable[str] | None
 
@@ -50,6 +54,11 @@ class Selection:
         self._heads |= dict.fromkeys(str(key).partition(".")[0] for key in root)
         return self._within(root, [""], not self._only, aliases) if self else root
 
+    def takes(self, label: str) -> bool:
+        """Whether an entry, or some of it, is named by `only=` and not wholly by `drop=`."""
+        is_named = any(p.matches(label) or p.text.startswith(f"{label}.") for p in self._only)
+        return (is_named or not self._only) and not any(p.matches(label) for p in self._drop)
+
     def require_used(self, where: str) -> None:
         if self._unused:
             raise MismatchError(
@@ -86,3 +95,16 @@ class Selection:
             starts = tuple(f"{label}." for label in labels)
             return any(p.text.startswith(starts) for p in (*self._only, *self._drop))
         return not isinstance(node, LazyTensor)
+
+
+def with_selected_model(source: Opened, selection: Selection) -> Opened:
+    """Of several entries that could be the model, it is the one that the selection leaves."""
+    try:
+        _ = selection and source.names.model
+    except SeveralModels as error:
+        if len(left := list(filter(selection.takes, error.rivals))) == 1:
+            at = {**source.choices.at, MODEL: left[0]}
+            return replace(source, choices=replace(source.choices, at=at))
+    except ReshardError:  # for the verb to raise, if it needs the model
+        pass
+    return source

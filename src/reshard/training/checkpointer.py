@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import time
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
@@ -13,6 +12,7 @@ from itertools import repeat
 from numbers import Real
 from typing import Any
 
+from reshard.core import notices
 from reshard.core.errors import DamageError, ReshardError, UnsupportedError
 from reshard.core.progress import Progress
 from reshard.core.team import Team
@@ -207,7 +207,7 @@ class Checkpointer:
                     raise
                 on_first(team, partial(self._pass_over, number))
                 text = f"Step {number} is damaged; trying an earlier one. {error}"
-                warnings.warn(text, stacklevel=2)
+                notices.warn(text, team.rank)
                 number = earlier
             else:
                 on_first(team, partial(self._history.resumed, number, number != latest[0]))

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import torch
 
-from reshard.core import torch_bridge, tree
+from reshard.core import notices, torch_bridge, tree
 from reshard.core.arrays import Array
 from reshard.core.lazy import LazyTensor, label_of
 from reshard.naming.copies import Reader, Replicas, takes_first
@@ -56,7 +55,7 @@ def state_dict(
     def allocate() -> Any:
         source.copies.require_all()
         for text in source.copies.warnings(one for _, one in tree.tensors(source.index.tree)):
-            warnings.warn(text, stacklevel=1)
+            notices.warn(text, team.rank)
         if rank0_only and team.rank:
             return None
         # Step counts that FSDP1 shares come apart, or a plain optimizer would add to one twice.

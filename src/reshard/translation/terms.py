@@ -6,13 +6,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from reshard.core import lazy
 from reshard.core.boxes import Shape, put
 from reshard.core.errors import MismatchError
 from reshard.core.lazy import LazyTensor
-from reshard.core.pieces import MemoryBlock
 
 Change = Callable[[LazyTensor], LazyTensor]
 # transformers' longest rule has about ten steps.
@@ -155,9 +152,7 @@ class Replay:
         if term.op == "changed":
             return args[0](tensor) if self._values else tensor
         if term.op == "padded":
-            gap = put(term.shape, args[0], args[1] - tensor.shape[args[0]])
-            zeros = np.broadcast_to(np.zeros((), tensor.dtype), gap)
-            inputs.append(lazy.over(MemoryBlock(zeros), gap))
+            return lazy.padded(tensor, *args)
         return lazy.concat(inputs, args[0])
 
 

@@ -32,7 +32,7 @@ def _quietly():
 
 
 def _lowest():
-    return pytest.warns(UserWarning, match="different buffers")
+    return live.warns_once("different buffers")
 
 
 def _sharded(module):

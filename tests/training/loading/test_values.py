@@ -187,7 +187,7 @@ def _per_rank_resize(path):
     assert load(on_resize="fresh") == "mine"
     assert load(on_resize=lambda saved: [int(one["order"].sum()) for one in saved]) == [0, 1, 3, 6]
     before = torch.get_rng_state()
-    with pytest.warns(UserWarning, match="not restored"):
+    with live.warns_once("not restored"):
         reshard.load(path, {"rng": reshard.RNG()})
     assert torch.equal(torch.get_rng_state(), before)
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import torch
 
-from reshard.core import tree
+from reshard.core import notices, tree
 from reshard.core.collector import collector_paused
 from reshard.core.errors import ReshardError, UnsupportedError
 from reshard.core.index import Hints, Weight
@@ -30,7 +30,7 @@ from reshard.training.layouts.tensors import local_of
 from reshard.training.live import capture, census, entries, roles, transformers_models
 from reshard.training.live.entries import Entries, Weights
 from reshard.training.live.models import Shards
-from reshard.training.loading import sources
+from reshard.training.loading import resizing, sources
 from reshard.training.loading.plan import Plan
 from reshard.training.loading.planning import Planner
 from reshard.training.loading.report import LoadReport, judge
@@ -47,6 +47,7 @@ def load(
     *,
     step: Which = None,
     strict: bool = True,
+    resize: Mapping[str, Literal["pad"]] | None = None,
     optional: str | Iterable[str] = (),
     at: str | Mapping[str, str] | None = None,
     rename: renaming.Rename | None = None,
@@ -114,6 +115,9 @@ def load(
         plan.copies = found.copies
         wanted = replace(own, models=everyone.models, optimizers=everyone.optimizers)
         wanted = replace(wanted, parameters=parameters)
+        resizable = resizing.chosen(resize or {}, wanted)
+        plan.resizable = resizing.keys_of(resizable, target)
+        wanted = resizing.unshaped(wanted, resizable)
         only = dotted(target.paths[0]) if len(target.paths) == 1 else MODEL
         places = {only: at} if isinstance(at, str) else at or {}
         spare = (optional,) if isinstance(optional, str) else tuple(optional)
@@ -127,12 +131,12 @@ def load(
         plan.check_source(found.index.tree)
         return plan
 
-    with phase("load: open"), collector_paused():
+    with phase("load: open"), notices.on_rank(team.rank), collector_paused():
         source = meant_together(source, step, storage_options, team)
         (target, own, given), (everyone, agreed) = agree(team, describe, _summary, _merge)
         reader = Reader(team.rank, team.size, replicas == "first", True, roles.buffers_of(target))
         found = sources.resolve(given, agreed, hints, _memory_of(target), team, reader)
-    with phase("load: check"):
+    with phase("load: check"), notices.on_rank(team.rank):
         with collector_paused():
             plan = attempt(team, match)
         exchange.run(team, plan.check_batches(), found.offered)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Generator, Hashable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
@@ -25,12 +26,14 @@ from reshard.training.layouts import overlap
 from reshard.training.layouts.local import Local, memory_key, whole
 from reshard.training.live import layout_notes
 from reshard.training.live.models import Slot
+from reshard.training.loading import resizing
 from reshard.training.loading.own_tensors import OwnTensors
 from reshard.training.loading.report import Findings
 from reshard.training.transport import transfer
 from reshard.training.transport.transfer import Want
 
 Device = torch.device | str | int
+Resize = Callable[[LazyTensor, Local], tuple[LazyTensor, Local]]
 
 _CHECK_BYTES = 8 << 20
 _UNINITIALISED = ("UninitializedParameter", "UninitializedBuffer")
@@ -70,6 +73,9 @@ class Plan:
         self.reached: set[LazyTensor] = set()
         #: The stored tensor of each live one, by its `id`.
         self.stored_as: dict[int, object] = {}
+        #: The keys of the slots that `resize=` names, and the stored shape of those that changed.
+        self.resizable: set[Hashable] = set()
+        self.resized: dict[Hashable, Shape] = {}
         self._allocated: dict[int, torch.Tensor] = {}
         self._readable = True
         self._source: object = None
@@ -93,6 +99,7 @@ class Plan:
         label: str,
         common: bool = True,
         early: bool = False,
+        resize: Resize | None = None,
     ) -> None:
         """Have live tensor `name` get the values of the stored one, which is called `label`."""
         try:
@@ -102,6 +109,9 @@ class Plan:
             self.reached.add(source)
             if (source.shape, target.shape) == ((1,), ()):  # torch 0.3 had no scalars
                 source = source[0]
+            if resize and source.shape != target.shape and source.ndim == len(target.shape):
+                self.findings.resized[name] = source.shape, target.shape
+                source, target = resize(source, target)
             if not self._fits(source, target, name):
                 return
             for part in target.parts:
@@ -124,10 +134,26 @@ class Plan:
             slot.require_values()
             self.stored_as[id(slot.tensor)] = stored
             if not is_lazy(slot.tensor):
-                self.fill(slot.carve(self.memory_for(slot.tensor)), name, stored, label)
+                resize = self._resizing(slot, name, stored, label)
+                self.fill(
+                    slot.carve(self.memory_for(slot.tensor)), name, stored, label, resize=resize
+                )
             elif class_name(lookup.read(stored)) not in _UNINITIALISED:
                 memory = self.memory_for(slot.tensor, self.tensor(stored, label).shape)
                 self.fill(slot.carve(memory), name, stored, label)
+
+    def _resizing(self, slot: Slot, name: str, stored: object, label: str) -> Resize | None:
+        if not self.resizable or slot.key not in self.resizable:
+            return None
+        shape = self.tensor(stored, label).shape
+        if slot.tensor.is_meta and any(map(operator.gt, slot.shape or (), shape)):
+            raise MismatchError(
+                f"{name} is on the meta device, so its new part would have no values.",
+                "Give the model memory and initialise it, and then load with resize=.",
+                self.where,
+            )
+        self.resized |= {slot.key: shape} if shape != slot.shape else {}
+        return resizing.overlap
 
     def fresh(
         self, source: LazyTensor, label: str, device: Device = "cpu", early: bool = False

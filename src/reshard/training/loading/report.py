@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from reshard.core import errors
+from reshard.core import errors, notices
+from reshard.core.boxes import Shape
 from reshard.core.errors import MismatchError, ReshardError, count, listing, printable
 from reshard.core.findings import Finding
 from reshard.naming import renaming
@@ -38,6 +38,8 @@ class LoadReport:
     ignored: list[str] = field(default_factory=list)
     #: Entries that were not restored: optional ones that are absent, and those of another size.
     left: list[str] = field(default_factory=list)
+    #: The stored and the live shape of each tensor that `resize=` cut or padded.
+    resized: dict[str, tuple[Shape, Shape]] = field(default_factory=dict)
 
 
 @dataclass
@@ -54,6 +56,7 @@ class Findings:
     translations: dict[str, str] = field(default_factory=dict)
     ignored: dict[str, list[str]] = field(default_factory=dict)
     left: list[str] = field(default_factory=list)
+    resized: dict[str, tuple[Shape, Shape]] = field(default_factory=dict)
     misshapen: list[str] = field(default_factory=list)
     mistyped: list[str] = field(default_factory=list)
     problems: list[ReshardError] = field(default_factory=list)
@@ -73,7 +76,7 @@ class Verdict:
 
     def warn(self) -> None:
         for text in self.warnings:
-            warnings.warn(text, stacklevel=1)
+            notices.warn(text)
 
 
 def judge(ranks: list[Findings], where: str, strict: bool, damage: Iterable[Finding]) -> Verdict:
@@ -113,6 +116,7 @@ def judge(ranks: list[Findings], where: str, strict: bool, damage: Iterable[Find
         or None,
         [join(e, n) for e in sources for n in _on_every_rank(ranks, e, lambda one: one.ignored)],
         _union(findings.left for findings in ranks),
+        {name: shapes for findings in ranks for name, shapes in findings.resized.items()},
     )
     notes = _union(findings.warnings for findings in ranks)
     if narrowed := _union(findings.narrowed for findings in ranks):
@@ -172,7 +176,7 @@ def _tensor_problems(ranks: list[Findings], where: str) -> Iterable[ReshardError
         "shape": (
             _union(findings.misshapen for findings in ranks),
             "Build the model with the sizes that it was saved with, declare tensors that you split "
-            "by hand with shards=, or reshape them lazily through reshard.open.",
+            "by hand with shards=, or cut and pad them with resize=.",
         ),
         "dtype": (
             _union(findings.mistyped for findings in ranks),

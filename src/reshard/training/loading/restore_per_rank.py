@@ -10,6 +10,7 @@ from reshard.core.index import Index
 from reshard.core.team import Team
 from reshard.core.values import RankValues
 from reshard.naming.lookup import Found
+from reshard.training.live.generators import is_generator
 from reshard.training.live.holders import Holder
 from reshard.training.live.per_rank import RNG, PerRank, generators_in
 from reshard.training.loading.plan import Stage
@@ -33,7 +34,7 @@ def restore(
     if not ranks and marked.group is not None and saved == team.size:
         saved = size  # one value for all, from a job of the same size
     stage = Stage.RANDOM if isinstance(marked, RNG) else Stage.OBJECTS
-    like = marked.value if isinstance(marked.value, torch.Tensor) else None
+    like = marked.value if torch.is_tensor(marked.value) or is_generator(marked.value) else None
 
     def put(state: object) -> None:
         if holder is None:

@@ -22,7 +22,7 @@ from reshard.training.layouts.tensors import is_distributed, local_of, memory_of
 from reshard.training.live import layout_notes
 from reshard.training.live.live_optimizers import Parameter
 from reshard.training.live.models import Slot
-from reshard.training.loading import torch_steps, underflow
+from reshard.training.loading import resizing, torch_steps, underflow
 from reshard.training.loading.allocation import Allocator, unshaped
 from reshard.training.loading.plan import Device, Plan
 from reshard.training.loading.restore_values import Rebuilder
@@ -89,9 +89,14 @@ class StateRestorer:
                 return False
             if isinstance(piece.sampled, torch.Tensor):
                 return bool(piece.sampled.ndim) and 1 not in piece.sampled.shape
-            if value.shape != shape or is_count(piece.key, shape):
+            saved = self._saved_shape(piece.parameter.slots[name]) or shape
+            if value.shape != saved or is_count(piece.key, shape):
                 return False
         return True
+
+    def _saved_shape(self, slot: Slot) -> Shape | None:
+        """Of a parameter that `resize=` has changed."""
+        return self._plan.resized.get(slot.key) if self._plan.resized else None
 
     def _elementwise(self, piece: _Piece) -> torch.Tensor:
         """State with one element for each of the parameter's, and so sharded as that is."""
@@ -99,7 +104,7 @@ class StateRestorer:
         name, slot = next(iter(parameter.slots.items()))
         stored = plan.tensor(piece.values[name], label := self._stored_name(name, piece.key))
         # torch's own steps expect their state to lie as the parameter does.
-        is_free = not (self._kind or slot.member or slot.declared)
+        is_free = not (self._kind or slot.member or slot.declared or self._saved_shape(slot))
         is_kept = parameter.is_laid_out_alike(piece.key, tensor) and not tensor.is_meta
         if not is_kept or (is_free and _is_reordered(piece, stored, label)):
             dtype = tensor.dtype if is_kept else torch_bridge.torch_dtype(stored.dtype)
@@ -114,7 +119,9 @@ class StateRestorer:
             devices.prefer_large_pages(memory_of(tensor, self._entry))
         for name, value in piece.values.items():
             target, label = parameter.slots[name].carve(tensor), self._stored_name(name, piece.key)
-            plan.fill(target, self._live_name(name, piece.key), value, label)
+            is_resized = self._saved_shape(parameter.slots[name]) == getattr(value, "shape", ())
+            resize = resizing.with_zeros if is_resized else None
+            plan.fill(target, self._live_name(name, piece.key), value, label, resize=resize)
         return tensor
 
     def _other(self, piece: _Piece) -> object:
@@ -129,6 +136,12 @@ class StateRestorer:
         ]
         if sized and not is_counter and (slot.member or slot.declared):
             raise unshaped(label, plan.where)
+        if sized and not is_counter and self._saved_shape(slot):
+            raise MismatchError(
+                f"{label} is not shaped like its parameter, and so cannot follow resize=.",
+                "Leave the optimizer out of the state.",
+                plan.where,
+            )
         if not all(same(value, other) for _, other in others):
             raise self._torn(piece.parameter, f"values of {key}")
         if is_counter:

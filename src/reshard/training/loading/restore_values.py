@@ -12,13 +12,14 @@ from reshard.core import dtypes, torch_bridge, tree
 from reshard.core.arrays import Array
 from reshard.core.errors import UnsupportedError
 from reshard.core.lazy import LazyTensor
+from reshard.core.revive import Reviver, allowed_classes
 from reshard.core.tree import Path, dotted
-from reshard.core.values import RankValues
+from reshard.core.values import Opaque, RankValues
 from reshard.naming import lookup, names, optimizers
 from reshard.naming.live_averages import FRESH
 from reshard.naming.lookup import Found
 from reshard.naming.names import join
-from reshard.training.live import objects
+from reshard.training.live import generators, objects
 from reshard.training.live.entries import Entries
 from reshard.training.live.models import Declared, Slot
 from reshard.training.loading.plan import Device, Plan, Stage
@@ -51,6 +52,8 @@ class Rebuilder:
         stored = self._plan.copies.one(lookup.read(stored), label)
         if isinstance(like, torch.Tensor) and self._fill_in_place(stored, label, like, path):
             return like
+        if generators.is_generator(like) and isinstance(stored, Opaque):
+            return self._generator(stored, like, f"{self._plan.where}: {label}")
         if isinstance(stored, LazyTensor):
             on = (
                 like.device if isinstance(like, torch.Tensor) and not like.is_meta else self._device
@@ -64,6 +67,14 @@ class Rebuilder:
             return self._container(stored, label, like, path)
         value = self._plan.revive(stored, f"{self._plan.where}: {label}")
         return copy.copy(value) if value is stored else value  # the source may be loaded again
+
+    def _generator(self, stored: Opaque, live: object, where: str) -> object:
+        """A target that holds one has shown that it trusts its classes."""
+        allowed = allowed_classes(generators.classes_of(live))
+        saved = Reviver(allowed, LazyTensor.torch)(stored, where)
+        generators.require_alike(saved, live, where)
+        self._plan.then(Stage.RANDOM, lambda: generators.restore(live, saved))
+        return live
 
     def _fill_in_place(self, stored: object, label: str, like: torch.Tensor, path: Path) -> bool:
         place = self._declared.find(dotted(path[:-1]), str(path[-1])) if path else None

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from reshard.core import notices
 from reshard.core.collector import collector_paused
 from reshard.core.errors import UnsupportedError, listing
 from reshard.core.progress import Progress, phase
@@ -21,6 +21,7 @@ from reshard.storage.locating import locate
 from reshard.storage.places import Place
 from reshard.training.live import capture, entries
 from reshard.training.live.capture import Captured
+from reshard.training.live.generators import is_part
 from reshard.training.live.models import Shards
 from reshard.training.saving import in_flight
 from reshard.training.transport import devices
@@ -103,10 +104,9 @@ def write(
     options: dict[str, Any] = {"replicas": replicas, "progress": progress, "begin": begin}
     options |= {"roles": roles.by_path, "has_changed": partial(roles.has_changed, root)}
     written = writer.write(job.place, root, team, bare=job.bare, facts=job.facts, **options)
-    if written.opaque:
-        held = listing(f"{dotted(path)} ({name})" for path, name in written.opaque)
-        warnings.warn(
+    if held := [f"{dotted(at)} ({name})" for at, name in written.opaque if not is_part(name)]:
+        notices.warn(
             f"{job.place}: these values are not plain data, so reshard.load will need their "
-            f"classes in allow=: {held}.",
-            stacklevel=3,
+            f"classes in allow=: {listing(held)}.",
+            team.rank,
         )

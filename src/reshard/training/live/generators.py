@@ -1,0 +1,49 @@
+"""Random generators that a program keeps for itself. Whoever holds one must see it restored."""
+
+from __future__ import annotations
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+
+from reshard.core.errors import MismatchError
+
+_KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+
+def is_generator(value: object) -> bool:
+    return type(value) in _KINDS
+
+
+def is_part(name: str) -> bool:
+    """Whether a pickle names this class or function for a generator."""
+    return name.startswith("numpy.random.") or name in ("torch._C.Generator", "random.Random")
+
+
+def classes_of(live: Any) -> list[type]:
+    """What it takes to rebuild one like it."""
+    if isinstance(live, torch.Generator | random.Random):
+        return [type(live)]
+    return [type(live), type(getattr(live, "bit_generator", np.random.MT19937()))]
+
+
+def require_alike(saved: Any, live: Any, where: str) -> None:
+    def kind(one: Any) -> tuple[object, ...]:
+        return *classes_of(one), getattr(getattr(one, "device", None), "type", None)
+
+    if type(saved) is not type(live) or kind(saved) != kind(live):
+        cause = f"it is stored as a {type(saved).__name__}, which is not this kind of generator."
+        raise MismatchError(
+            cause, "Use the kind that was saved, on the same kind of device.", where
+        )
+
+
+def restore(live: Any, saved: Any) -> None:
+    if isinstance(live, np.random.Generator):
+        live.bit_generator.state = saved.bit_generator.state
+    elif isinstance(live, random.Random):
+        live.setstate(saved.getstate())
+    else:
+        live.set_state(saved.get_state())
