@@ -8,7 +8,7 @@ import signal
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 from reshard.core.errors import StorageError, printable
 
@@ -50,6 +50,16 @@ def say(lines: Iterable[str]) -> None:
 
 def say_json(facts: dict[str, Any]) -> None:
     say(json.dumps({"schema": SCHEMA} | facts, indent=2, allow_nan=False).split("\n"))
+
+
+def report(
+    as_json: bool, facts: dict[str, Any], lines: Iterable[str], status: int = FINE
+) -> NoReturn:
+    if as_json:
+        say_json(facts)
+    else:
+        say(lines)
+    raise SystemExit(status)
 
 
 @contextmanager
