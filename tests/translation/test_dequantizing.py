@@ -135,3 +135,21 @@ def test_a_model_that_was_trained_dequantised_takes_the_published_config(tmp_pat
     reshard.convert(model, tmp_path / "out", "hf", config_from=base, dequantize=True)
     assert_same(in_folder(tmp_path / "out"), in_folder(plain))
     assert json.loads((tmp_path / "out/config.json").read_text()) == config
+
+
+def test_a_gpt_oss_folder_loads_as_transformers_dequantises_it(tmp_path):
+    live = architectures.build("GptOssForCausalLM", intermediate_size=32).bfloat16()
+    live.save_pretrained(tmp_path / "plain")
+    stored = in_folder(tmp_path / "plain")
+    for name in [name for name, one in stored.items() if one.ndim == 3]:
+        experts, _, rows = stored.pop(name).shape
+        stored[f"{name}_blocks"] = torch.randint(256, (experts, rows, 1, 16), dtype=torch.uint8)
+        stored[f"{name}_scales"] = torch.randint(118, 126, (experts, rows, 1), dtype=torch.uint8)
+    config = json.loads((tmp_path / "plain/config.json").read_text())
+    source = _folder(tmp_path / "source", stored, {"quant_method": "mxfp4"}, **config)
+    with pytest.raises(reshard.MismatchError, match="dequantize=True"):
+        reshard.load(source, live)
+    reshard.load(reshard.open(source, dequantize=True), live)
+    scheme = transformers.Mxfp4Config(dequantize=True)
+    truth = type(live).from_pretrained(source, quantization_config=scheme)
+    assert_same(live.state_dict(), truth.state_dict())

@@ -419,3 +419,10 @@ def test_a_damaged_record_is_damage(moe, tmp_path, rules):
     with pytest.raises(reshard.DamageError, match="record of the model's architecture"):
         reshard.convert(file, tmp_path / "out", to="hf")
     reshard.load(file, moe)
+
+
+def test_floats_of_several_types_are_joined(moe, tmp_path):
+    name = EXPERT.format(3)
+    _rewrite(tmp_path / "hf", lambda found: found | {name: found[name].bfloat16()})
+    reshard.load(tmp_path / "hf", moe)
+    assert_same(moe.state_dict(), type(moe).from_pretrained(tmp_path / "hf").state_dict())

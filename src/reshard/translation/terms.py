@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from reshard.core import lazy
+from reshard.core import dtypes, lazy
 from reshard.core.boxes import Shape, put
 from reshard.core.errors import MismatchError
 from reshard.core.lazy import LazyTensor
+from reshard.storage import computed
 
 Change = Callable[[LazyTensor], LazyTensor]
 # transformers' longest rule has about ten steps.
@@ -153,6 +154,9 @@ class Replay:
             return args[0](tensor) if self._values else tensor
         if term.op == "padded":
             return lazy.padded(tensor, *args)
+        if all(dtypes.is_float(one.dtype) and one.dtype.itemsize > 1 for one in inputs):
+            dtype = computed.common([one.dtype for one in inputs])
+            inputs = [one.astype(dtype) for one in inputs]
         return lazy.concat(inputs, args[0])
 
 

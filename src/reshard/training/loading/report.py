@@ -168,7 +168,10 @@ def _name_problems(
             lines += [f"  {listing(found)}"]
         if lines:
             remedy = "Check that this is the right model. Pass rename= if the names differ, or "
-            yield MismatchError(lines, f"{remedy}strict=False to leave these as they are.", where)
+            remedy += "strict=False to leave these as they are."
+            if missing[entry] and any(name.endswith("_scales") for name in unexpected[entry]):
+                remedy += " If it is quantised, load reshard.open(path, dequantize=True)."
+            yield MismatchError(lines, remedy, where)
 
 
 def _tensor_problems(ranks: list[Findings], where: str) -> Iterable[ReshardError]:
