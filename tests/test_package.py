@@ -56,6 +56,7 @@ def test_the_public_names():
         "steps",
         "DataPosition",
         "TrainerMixin",
+        "accelerate_state",
     ]
     expected = sorted([*ARGUMENTS, *ERRORS, *others])
     assert sorted(reshard.__all__) == [n for n in dir(reshard) if n[0] != "_"] == expected

@@ -40,6 +40,7 @@ _HOMES = {
     "StorageReader": "integrations.storage_reader",
     "LightningCheckpointIO": "integrations.lightning",
     "TrainerMixin": "integrations.trainer",
+    "accelerate_state": "integrations.accelerate",
 }
 __all__ = [
     "RNG",
@@ -57,6 +58,7 @@ __all__ = [
     "StorageReader",
     "TrainerMixin",
     "UnsupportedError",
+    "accelerate_state",
     "average",
     "concat",
     "convert",
@@ -83,6 +85,7 @@ if TYPE_CHECKING:
     )
     from reshard.core.lazy import LazyTensor, concat
     from reshard.core.values import Opaque
+    from reshard.integrations.accelerate import accelerate_state
     from reshard.integrations.lightning import LightningCheckpointIO
     from reshard.integrations.storage_reader import StorageReader
     from reshard.integrations.trainer import TrainerMixin

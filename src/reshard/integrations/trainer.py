@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
+from reshard.core import notices
 from reshard.core.errors import DamageError, MismatchError, UnsupportedError, listing
 from reshard.core.team import Team
 from reshard.formats.dcp import commit
@@ -96,13 +96,13 @@ class TrainerMixin(_Trainer):
         limit = self.args.save_total_limit or 0
 
         def describe(team: Team) -> Job:
-            if team.rank == 0:
-                trainer_folders.begin(folder)
-                _save_side_files(self, folder)
             names = self._reshard_adapter
             weights = trainer_adapters.to_save(model, set(names)) if names else model
             state: dict[str, Any] = {"model": weights, "step": step}
             state |= {} if self.args.save_only_model else _training_state(self) | {_RNG: RNG()}
+            if team.rank == 0:  # after peft, whose gathering needs every rank
+                trainer_folders.begin(folder)
+                _save_side_files(self, folder)
             return prepare(folder, state, model if names else None, None, "equal", None, team)
 
         def finish() -> None:
@@ -161,13 +161,13 @@ class TrainerMixin(_Trainer):
         # The last step of an epoch may be a short one, so the two agree only to within a step.
         drift = abs((self.state.epoch or 0) * steps_in_epoch - self.state.global_step)
         is_counted = steps_in_epoch != max_steps or hasattr(self.train_dataset, "__len__")
-        if drift >= 1 and is_counted and self.is_world_process_zero():
-            warnings.warn(
+        if drift >= 1 and is_counted:
+            notices.warn(
                 f"Step {self.state.global_step} was saved at epoch {self.state.epoch:.3g}. With "
                 f"{steps_in_epoch} steps in an epoch it is elsewhere in the data, so samples are "
                 "repeated or skipped. To go on exactly, keep the product of the world size, "
                 "per_device_train_batch_size and gradient_accumulation_steps as it was.",
-                stacklevel=2,
+                self.args.process_index,
             )
         return found
 
@@ -208,7 +208,7 @@ def _newest(run: Path) -> str | None:
     for _, path in trainer_folders.numbered(run):
         if trainer_folders.is_finished(path):
             return str(path)
-        warnings.warn(f"{path} is passed over, since its save never finished.", stacklevel=2)
+        notices.warn(f"{path} is passed over, since its save never finished.")
     return None
 
 

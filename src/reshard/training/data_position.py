@@ -36,6 +36,13 @@ class DataPosition(PerRank):
     def __init__(self, loader: DataLoader[Any], *, group: Group = None) -> None:
         if not isinstance(loader, DataLoader):
             raise UnsupportedError(f"DataPosition takes a DataLoader, not {loader!r:.80}.")
+        if type(loader) is not loader.__class__:
+            raise UnsupportedError(
+                f"DataPosition cannot count the batches of a {type(loader).__name__}, which only "
+                "stands in for a DataLoader.",
+                "Give the loader a DistributedSampler, and do not prepare it. accelerate_state "
+                "restores one that was prepared with use_stateful_dataloader=True.",
+            )
         self._loader = loader
         self._position: _Position = getattr(loader, "_reshard_position", None) or _Position(loader)
         super().__init__(self._position, group, _at_another_size)

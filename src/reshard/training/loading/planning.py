@@ -20,10 +20,12 @@ from reshard.naming.optimizer_ids import Named
 from reshard.naming.placement import Absent, Placement
 from reshard.naming.targets import Target
 from reshard.training.live import census, roles
+from reshard.training.live.companions import Companion
 from reshard.training.live.entries import Entries
 from reshard.training.live.holders import Form
 from reshard.training.live.live_optimizers import LiveOptimizer
 from reshard.training.loading import (
+    restore_companions,
     restore_objects,
     restore_per_rank,
     restore_values,
@@ -47,10 +49,12 @@ class Planner:
 
     def run(self) -> None:
         placed, left = self.placed, self._left_out()
-        self.plan.findings.left += map(dotted, left)
+        stateful = self.entries.stateful.items()
+        companions = {at: one.target for at, one in stateful if isinstance(one.target, Companion)}
+        self.plan.findings.left += [dotted(path) for path in left if path not in companions]
         for path, error in placed.faults.items():
             top, form = self.entries.nested.get(path, (path, None))
-            if top in left:
+            if top in left or (path in companions and isinstance(error, Absent)):
                 continue
             if isinstance(error, Absent) and form is Form.OMITTED and top not in placed.faults:
                 missing = self.plan.findings.missing.setdefault(dotted(top), [])
@@ -59,9 +63,14 @@ class Planner:
                 self.plan.findings.refuse(error)
         kinds = (placed.models, self._model), (placed.optimizers, self._optimizers)
         for paths, restore in (*kinds, (placed.others, self._other)):
-            for path in paths:
+            for path in (path for path in paths if path not in companions):
                 with self.plan.collecting():
                     restore(path)
+        for path, one in companions.items():
+            with self.plan.collecting():
+                restore_companions.restore(
+                    self.plan, one, path, placed, self.index, self.keep_settings
+                )
 
     def _left_out(self) -> list[Path]:
         """An optional entry that is stored, and does not fit, is a fault like any other."""

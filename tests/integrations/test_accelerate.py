@@ -1,0 +1,321 @@
+"""`accelerate_state`, against jobs that never stopped."""
+
+import itertools
+import warnings
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+from accelerate import Accelerator, DataLoaderConfiguration
+from launched import force_fsdp2, launched, llama, wrapper_of
+from torch import nn
+from torch.optim import lr_scheduler
+
+import reshard
+
+BATCH, STEPS, IN_EPOCH = 12, 12, 5
+TOKENS = torch.randint(31, (BATCH * IN_EPOCH, 6), generator=torch.Generator().manual_seed(0))
+
+
+class Root(lr_scheduler.LRScheduler):
+    """Its state dict leaves out its length."""
+
+    def __init__(self, optimizer, length):
+        self.length = length
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return [base * (1 - self.last_epoch / self.length) ** 0.5 for base in self.base_lrs]
+
+    def state_dict(self):
+        return {key: value for key, value in super().state_dict().items() if key != "length"}
+
+
+def _in_sequence(optimizer, n):
+    parts = [
+        lr_scheduler.LinearLR(optimizer, 0.1, total_iters=6 * n),
+        lr_scheduler.LambdaLR(optimizer, lambda tick: 1 - tick / (20 * n)),
+    ]
+    return lr_scheduler.SequentialLR(optimizer, parts, [6 * n])
+
+
+# Each takes the optimizer, and the number by which the program stretches its schedule.
+SCHEDULES = {
+    "linear": lambda o, n: transformers.get_linear_schedule_with_warmup(o, 2 * n, 20 * n),
+    "cosine": lambda o, n: transformers.get_cosine_schedule_with_warmup(o, 6 * n, 20 * n),
+    "constant": lambda o, n: transformers.get_constant_schedule_with_warmup(o, n),
+    "plateau first": lambda o, n: lr_scheduler.LambdaLR(o, lambda t: 0.1 ** (t >= 9 * n)),
+    "step": lambda o, n: lr_scheduler.StepLR(o, 3 * n, 0.5),
+    "annealing": lambda o, n: lr_scheduler.CosineAnnealingLR(o, 20 * n),
+    "one cycle": lambda o, n: lr_scheduler.OneCycleLR(o, 0.01, total_steps=11 * n),
+    "sequence": _in_sequence,
+    "root": lambda o, n: Root(o, 20 * n),
+    "warm-up not stretched": lambda o, n: transformers.get_linear_schedule_with_warmup(
+        o, 5, 20 * n
+    ),
+}
+
+
+def _save(accelerator, path, how):
+    if how == "reshard":
+        reshard.save(path, reshard.accelerate_state(accelerator))
+    elif how == "accelerate" or accelerator.is_main_process:
+        accelerator.save_state(str(path))
+
+
+def _rates(
+    name, stretch, source=None, path=None, how="reshard", steps=(0, 4), sgd=False, **options
+):
+    """From the first of `steps` to the end, saving at the second. Or the refusal."""
+    with launched():
+        accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2, **options)
+        model = nn.Linear(2, 2)
+        optimizer = (torch.optim.SGD if sgd else torch.optim.Adam)(model.parameters(), 0.01)
+        scheduler = SCHEDULES[name](optimizer, stretch or accelerator.num_processes)
+        model, optimizer, scheduler = accelerator.prepare(model, optimizer, scheduler)
+        if source:
+            try:
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", ".*random_states")
+                    reshard.load(source, reshard.accelerate_state(accelerator))
+            except reshard.MismatchError as error:
+                assert not error.target_modified
+                return str(error)
+        rates = []
+        for step in range(steps[0], STEPS):
+            if path and step == steps[1]:
+                _save(accelerator, path, how)
+            rates.append(optimizer.param_groups[0]["lr"])
+            for _ in range(2):
+                with accelerator.accumulate(model):
+                    accelerator.backward(model(torch.ones(2)).sum())
+                    optimizer.step()
+                    scheduler.step()
+                    optimizer.zero_grad()
+        return rates
+
+
+@pytest.mark.parametrize(
+    ("name", "stretch", "how", "goes_on"),
+    [
+        *((name, None, "reshard", True) for name in ("linear", "plateau first", "one cycle")),
+        *((name, 2, "reshard", True) for name in ("cosine", "plateau first", "sequence", "root")),
+        *((name, None, "reshard", False) for name in ("sequence", "root", "warm-up not stretched")),
+        *((name, None, "accelerate", True) for name in ("cosine", "constant", "step")),
+        ("linear", 2, "accelerate", True),
+        *((name, None, "accelerate", False) for name in ("plateau first", "sequence", "root")),
+    ],
+)
+def test_the_rate_goes_on_or_the_scheduler_is_refused(ranks, tmp_path, name, stretch, how, goes_on):
+    truth = ranks(2).run(_rates, name, stretch, None, tmp_path / "4", how)[0]
+    assert ranks(2).run(_rates, name, stretch, tmp_path / "4", steps=(4, 4))[0] == truth[4:]
+    found = ranks(3).run(_rates, name, stretch, tmp_path / "4", tmp_path / "7", steps=(4, 7))
+    if not goes_on:
+        assert all('"scheduler" took 2 ticks for each step, and takes 3' in one for one in found)
+        return
+    assert found == [pytest.approx(truth[4:], rel=1e-9)] * 3
+    assert ranks(3).run(_rates, name, stretch, tmp_path / "7", steps=(7, 7))[0] == found[0][3:]
+    assert _rates(name, stretch, tmp_path / "7", steps=(7, 7)) == pytest.approx(truth[7:], rel=1e-9)
+
+
+@pytest.mark.parametrize("name", ["linear", "annealing"])
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_save_state_that_only_the_first_process_called(ranks, tmp_path, name, size):
+    truth = ranks(2).run(_rates, name, None, None, tmp_path, "first")[0]
+    assert ranks(size).run(_rates, name, None, tmp_path, steps=(4, 4))[0] == pytest.approx(
+        truth[4:]
+    )
+
+
+def test_without_a_count_of_steps_such_a_save_is_refused(ranks, tmp_path):
+    ranks(2).run(_rates, "linear", None, None, tmp_path, "first", sgd=True)
+    found = ranks(2).run(_rates, "linear", None, tmp_path, steps=(4, 4), sgd=True)
+    assert "only the first called save_state" in found[0]
+
+
+@pytest.mark.parametrize("how", ["reshard", "accelerate"])
+def test_a_scheduler_that_takes_one_tick_at_any_size(ranks, tmp_path, how):
+    options = {"dataloader_config": DataLoaderConfiguration(split_batches=True)}
+    truth = ranks(2).run(_rates, "sequence", 1, None, tmp_path, how, **options)[0]
+    assert ranks(3).run(_rates, "sequence", 1, tmp_path, steps=(4, 4), **options)[0] == truth[4:]
+
+
+class Progress:
+    step = 0
+
+    def state_dict(self):
+        return {"step": self.step}
+
+    def load_state_dict(self, state):
+        self.step = state["step"]
+
+
+def _job(wrapper, seed, stateful=False, dropout=0.0, accumulation=1, batch=BATCH, workers=0):
+    data = DataLoaderConfiguration(
+        use_seedable_sampler=True, data_seed=3, use_stateful_dataloader=stateful
+    )
+    accelerator = Accelerator(
+        cpu=True, dataloader_config=data, gradient_accumulation_steps=accumulation
+    )
+    if wrapper == "fsdp2":
+        force_fsdp2(accelerator, state_dict_type="SHARDED_STATE_DICT")
+    model, size = llama(seed, attention_dropout=dropout), accelerator.num_processes
+    optimizer = torch.optim.AdamW(model.parameters(), 0.02)
+    loader = torch.utils.data.DataLoader(
+        TOKENS,
+        batch // size // accumulation,
+        shuffle=True,
+        num_workers=workers,
+        multiprocessing_context="fork" if workers else None,
+    )
+    parts = accelerator.prepare(model, optimizer, loader, SCHEDULES["linear"](optimizer, size))
+    assert wrapper_of(*parts[:2]) == wrapper
+    accelerator.register_for_checkpointing(progress := Progress(), parts[3])
+    names = ["model", "optimizer", "loader", "scheduler"]
+    return SimpleNamespace(accelerator=accelerator, progress=progress, **dict(zip(names, parts)))
+
+
+def _batches(job):
+    """A stateful loader finds its own place, and any other is put there by hand."""
+    epoch, taken = divmod(job.progress.step, IN_EPOCH)
+    if not job.loader.use_stateful_dataloader:
+        job.loader.set_epoch(epoch)
+        if taken:
+            taken *= job.accelerator.gradient_accumulation_steps
+            with torch.random.fork_rng():
+                rest = iter(job.accelerator.skip_first_batches(job.loader, taken))
+                first = next(rest)
+            yield from itertools.chain([first], rest)
+            job.loader.set_epoch(epoch + 1)
+    while True:
+        yield from job.loader
+
+
+def _losses(root, wrapper, source=None, how="reshard", **options):
+    with launched(), reshard.Checkpointer(root) as run, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*random_states")
+        job = _job(wrapper, 1 if source else 0, **options)
+        accelerator, losses, parts = job.accelerator, [], []
+        state = reshard.accelerate_state(accelerator)
+        if source:
+            reshard.load(source, state)
+        for batch in _batches(job):
+            with accelerator.accumulate(job.model):
+                accelerator.backward(loss := job.model(input_ids=batch, labels=batch).loss)
+                job.optimizer.step()
+                job.scheduler.step()
+                job.optimizer.zero_grad()
+            parts.append(accelerator.reduce(loss.detach(), "mean").item())
+            if accelerator.sync_gradients:
+                losses.append(sum(parts) / len(parts))
+                parts.clear()
+                job.progress.step += 1
+                if job.progress.step in (5, 7) and how == "reshard":
+                    run.save(job.progress.step, state)
+                elif job.progress.step in (5, 7):
+                    accelerator.save_state(f"{root}/step-{job.progress.step}")
+                if job.progress.step == STEPS:
+                    return losses
+
+
+@pytest.mark.parametrize("how", ["reshard", "accelerate"])
+@pytest.mark.parametrize(("before", "after"), [("ddp", "fsdp2"), ("fsdp2", "ddp")])
+def test_losses_continue_from_2_ranks_to_3(ranks, tmp_path, before, after, how):
+    truth = ranks(2).run(_losses, tmp_path / "a", before, how=how, accumulation=3)[0]
+    found = ranks(3).run(_losses, tmp_path / "b", after, tmp_path / "a/step-7", accumulation=2)[0]
+    assert found == pytest.approx(truth[7:], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "options", [{"how": "reshard"}, {"how": "accelerate"}, {"stateful": True}], ids=str
+)
+def test_at_the_same_size_it_is_exact(ranks, tmp_path, options):
+    options = options | {"dropout": 0.3}
+    truth = ranks(2).run(_losses, tmp_path / "a", "ddp", **options)[0]
+    for step in (5, 7):
+        source = tmp_path / f"a/step-{step}"
+        assert (
+            ranks(2).run(_losses, tmp_path / str(step), "ddp", source, **options)[0] == truth[step:]
+        )
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stateful_loader_goes_on_at_another_size(ranks, tmp_path, workers):
+    options = {"stateful": True, "workers": workers}
+    truth = ranks(2).run(_losses, tmp_path / "a", "ddp", **options)[0]
+    for step in (5, 7):
+        source = tmp_path / f"a/step-{step}"
+        found = ranks(3).run(_losses, tmp_path / f"3-{step}", "ddp", source, **options)[0]
+        assert found == pytest.approx(truth[step:], rel=1e-4)
+    assert _losses(tmp_path / "1", "plain", source, **options) == pytest.approx(truth[7:], rel=1e-4)
+    with pytest.raises(reshard.MismatchError, match="same global batch"):
+        _losses(tmp_path / "other", "plain", source, batch=6, **options)
+
+
+def test_a_checkpoint_converts_and_loads_without_accelerate(tmp_path):
+    with launched():
+        job = _job("plain", 0)
+        job.scheduler.scheduler.last_epoch = 3
+        reshard.save(tmp_path / "saved", reshard.accelerate_state(job.accelerator))
+    reshard.convert(tmp_path / "saved", tmp_path / "hf", to="hf")
+    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf")
+    torch.testing.assert_close(exported.state_dict(), job.model.state_dict(), rtol=0, atol=0)
+    optimizer = torch.optim.AdamW(exported.parameters())
+    scheduler = SCHEDULES["linear"](optimizer, 1)
+    state = {"model": exported, "optimizer": optimizer, "scheduler": scheduler}
+    reshard.load(tmp_path / "saved", state)
+    assert scheduler.last_epoch == 3
+
+
+@pytest.mark.parametrize("how", ["reshard", "accelerate"])
+def test_several_models_and_the_count_of_batches_under_a_key(tmp_path, how):
+    def build():
+        accelerator = Accelerator(cpu=True, gradient_accumulation_steps=4)
+        models = [nn.Linear(2, 2), nn.Linear(2, 2)]
+        optimizers = [torch.optim.Adam(one.parameters()) for one in models]
+        return accelerator, accelerator.prepare(*models, *optimizers)
+
+    with launched():
+        accelerator, old = build()
+        for model, optimizer in zip(old[:2], old[2:]):
+            model(torch.rand(2)).square().sum().backward()
+            optimizer.step()
+        accelerator.step = 3
+        _save(accelerator, tmp_path, how)
+        accelerator, new = build()
+        report = reshard.load(
+            tmp_path, {"all": reshard.accelerate_state(accelerator)}, at={"all": ""}
+        )
+    assert accelerator.step == 3 and not report.left
+    for a, b in zip(old, new):
+        found, wanted = (one.state_dict().get("state", one.state_dict()) for one in (b, a))
+        torch.testing.assert_close(found, wanted, rtol=0, atol=0)
+
+
+def test_an_order_that_cannot_be_repeated_is_pointed_out(tmp_path):
+    with launched():
+        accelerator = Accelerator(cpu=True)
+        loader = torch.utils.data.DataLoader(TOKENS, 2, shuffle=True)
+        _, loader = accelerator.prepare(nn.Linear(2, 2), loader)
+        next(batches := iter(loader))
+        reshard.save(tmp_path, state := reshard.accelerate_state(accelerator))
+        with pytest.warns(UserWarning, match="use_seedable_sampler"):
+            reshard.load(tmp_path, state)
+        batches.close()
+
+
+def test_it_is_called_after_prepare_and_calls_no_hooks():
+    with launched():
+        accelerator = Accelerator(cpu=True)
+        with pytest.raises(reshard.UnsupportedError, match="Call accelerate_state after"):
+            reshard.accelerate_state(accelerator)
+        accelerator.prepare(nn.Linear(2, 2))
+        accelerator.register_save_state_pre_hook(lambda *_: None)
+        with pytest.warns(UserWarning, match="does not call the hooks"):
+            reshard.accelerate_state(accelerator)
+
+
+def test_a_prepared_loader_is_no_data_position():
+    with launched(), pytest.raises(reshard.UnsupportedError, match="do not prepare it"):
+        reshard.DataPosition(Accelerator(cpu=True).prepare(torch.utils.data.DataLoader(TOKENS)))
