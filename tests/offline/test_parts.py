@@ -267,6 +267,21 @@ def test_a_trained_sentence_transformer_exports(here, kind, save):
     assert torch.equal(embeddings("out"), embeddings(model))
 
 
+@pytest.mark.parametrize("dense", [0, 1])
+def test_an_embedder_is_not_exported_without_its_other_modules(here, dense):
+    (model := in_parts.embedder("bert", dense=dense)).save("base")
+    reshard.save("step", {"model": model})
+    reshard.convert("base", "copy")
+    for source in ("step", "copy"):
+        with pytest.raises(MismatchError, match=r"(?s)pooling.*config_from"):
+            export(source)
+        export(source, config_from="base", force=True)
+        assert torch.equal(embeddings("out"), embeddings(model))
+        shutil.rmtree("out")
+    export("copy", at="model")
+    assert not Path("out/modules.json").exists()
+
+
 def test_a_trained_encoder_gets_the_other_modules(here):
     (model := in_parts.embedder("bert", dense=1)).save("base")
     scramble(model[0])

@@ -152,6 +152,13 @@ def _host(names: Collection[str], part: WantedPart) -> str:
     return next((host for host in hosts if all(is_within(name, host) for name in names)), "")
 
 
+def is_of_an_embedder(weights: object) -> bool:
+    """Whether these are one of a sentence-transformers model's numbered modules."""
+    said = evidence.of(weights)
+    holder, _, key = said.host.rpartition(".")
+    return (holder.rpartition(".")[2] if key in _HOSTS else said.part).isdecimal()
+
+
 def as_one(root: object, wanted: Collection[str]) -> Weights | None:
     """The parts in a tree under their names in the whole model, if `wanted` are those of that."""
     names = [plain(name) for name in wanted]

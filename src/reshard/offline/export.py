@@ -17,6 +17,8 @@ from reshard.formats.hugging_face.layouts import Part
 from reshard.formats.hugging_face.writer import Folder
 from reshard.naming import evidence, renaming
 from reshard.naming.names import inside, is_within
+from reshard.naming.parts import is_of_an_embedder
+from reshard.naming.targets import MODEL
 from reshard.offline import configs
 from reshard.offline.opening import Opened
 from reshard.storage.places import Place
@@ -106,6 +108,15 @@ class Export:
         if not is_hf or is_adapter:
             return writer.plan(weights, self.side, shard_bytes, cast)
         where, said = self.source.index.where, evidence.of(weights)
+        is_chosen = self.part or self.source.config_from or MODEL in self.source.choices.at
+        if is_of_an_embedder(self.weights) and not is_chosen:
+            raise MismatchError(
+                "these weights are a module of a sentence-transformers model, whose embeddings "
+                "also depend on its other modules, such as the pooling.",
+                "Name that model's folder with config_from= (--config-from). For the encoder "
+                "alone, name its entry with at= (--at).",
+                where,
+            )
         if outside := [name for name in weights if not is_within(name, said.host)]:
             raise MismatchError(
                 f"the model that the config describes is {said.host}, and other weights lie "

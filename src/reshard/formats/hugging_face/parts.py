@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 
 from reshard.core.errors import DamageError, UnsupportedError
@@ -27,8 +28,12 @@ def read(folder: Place) -> Index | None:
     if found:
         whole = Index({}, hugging_face.FORMAT, str(folder), problems=problems, has_parts=True)
         return common.combined(whole, found)
-    index = hugging_face.read(folder)
-    return index and replace(index, problems=(*index.problems, *problems))
+    if (index := hugging_face.read(folder)) is None:
+        return None
+    with suppress(DamageError):  # it is among the problems
+        if (layout := layouts.of(folder)) and layout.weighted:
+            index = _as_part(index, layout.weighted[0])
+    return replace(index, problems=(*index.problems, *problems))
 
 
 def entries(folder: Place) -> tuple[dict[str, Index], tuple[Finding, ...]]:
@@ -81,6 +86,10 @@ def _entry(part: Part, folder: Place) -> Index:
             raise missing(part, folder)
     except (DamageError, UnsupportedError) as error:
         return common.lost(error)
+    return _as_part(index, part)
+
+
+def _as_part(index: Index, part: Part) -> Index:
     if part.module == part.key:
         return index
     return replace(index, tree=replace(evidence.of(index.tree), part=part.module).on(index.tree))
