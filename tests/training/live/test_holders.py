@@ -1,7 +1,9 @@
 """Modules, optimizers and schedulers are filled in place, wherever the program holds them."""
 
+import argparse
 import dataclasses
 import itertools
+import types
 from typing import NamedTuple
 
 import pytest
@@ -313,6 +315,102 @@ def _held_in(folder, kind, sharded):
 def test_parts_of_another_object(ranks, tmp_path, kind):
     _held_in(tmp_path / "whole", kind, False)
     ranks(2).run(_held_in, tmp_path / "sharded", kind, True)
+
+
+class Resetting:
+    def __init__(self, seed):
+        self.model = mlp(seed)
+        self.optimizer = Adam(self.model.parameters(), 0.1)
+
+    def reset(self):
+        self.optimizer.state.clear()
+        self.optimizer.param_groups[0]["lr"] = 1.0
+
+    def state_dict(self):
+        return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
+
+    def load_state_dict(self, saved):
+        self.reset()
+        self.model.load_state_dict(saved["model"])
+        self.optimizer.load_state_dict(saved["optimizer"])
+
+
+def test_an_owner_may_reset_its_optimizer_before_it_loads_it(tmp_path):
+    saved, target = Resetting(0), Resetting(1)
+    train(saved.model, saved.optimizer, range(3))
+    reshard.save(tmp_path, {"run": saved})
+    reshard.load(tmp_path, {"run": target})
+    torch.testing.assert_close(target.state_dict(), saved.state_dict(), rtol=0, atol=0)
+    target.reset = target.model[2].reset_parameters
+    with pytest.raises(reshard.UnsupportedError, match="resets a Sequential"):
+        reshard.load(tmp_path, {"run": target})
+
+
+class Anchored(Trainer):
+    def load_state_dict(self, saved):
+        super().load_state_dict(saved)
+        self.anchor = saved["parts"]["net"]
+
+
+def _anchored(sharded):
+    model, optimizer = _with(Adam, 1, sharded).values()
+    saved = _with(Adam, 0, sharded)
+    source = {"run": Trainer(saved["model"], [saved["optimizer"]], None)}
+    reshard.load(source, {"run": (run := Anchored(model, [optimizer], None))})
+    train(model, optimizer, range(1))
+    assert all(torch.equal(v, run.anchor[k]) for k, v in saved["model"].state_dict().items())
+
+
+def test_weights_that_an_owner_keeps_do_not_follow_the_model(ranks):
+    _anchored(False)
+    ranks(2).run(_anchored, True)
+
+
+@pytest.mark.parametrize("kind", [argparse.Namespace, types.SimpleNamespace])
+def test_a_pickled_namespace_fills_a_live_one(tmp_path, kind):
+    torch.save({"run": kind(model=mlp(0), step=3)}, tmp_path / "a.pt")
+    reshard.load(tmp_path / "a.pt", {"run": (run := kind(model=mlp(1), step=0))})
+    assert_same_weights(run.model, mlp(0))
+    assert run.step == 3
+
+
+class Patience:
+    def __init__(self):
+        self.waited = 0
+
+    def __call__(self):
+        self.waited += 1
+
+
+class SavedPatience(Patience):
+    def state_dict(self):
+        return {"epochs": self.waited}
+
+    def load_state_dict(self, saved):
+        self.waited = saved["epochs"]
+
+
+@pytest.mark.filterwarnings("ignore:.*not plain data")
+@pytest.mark.parametrize("save", [reshard.save, lambda path, state: torch.save(state, path)])
+@pytest.mark.parametrize("kind", [Patience, SavedPatience])
+def test_a_dataclass_is_filled_whole_also_from_its_pickle(tmp_path, kind, save):
+    def build(seed):
+        model, optimizer = _with(Adam, seed).values()
+        run = Run(model, [optimizer], lr_scheduler.ExponentialLR(optimizer, 0.5))
+        run.patience, run.activation = kind(), nn.Tanh()
+        return run
+
+    def advance(run, steps):
+        train(run.model, run.optimizers[0], steps, lambda _: (run.scheduler.step(), run.patience()))
+        run.step += len(steps)
+
+    advance(saved := build(0), range(3))
+    save(tmp_path / "a", {"run": saved})
+    reshard.load(tmp_path / "a", {"run": (target := build(1))}, allow=[kind])
+    for run in (saved, target):
+        advance(run, range(3, 6))
+    assert (target.step, target.patience.waited) == (6, 6)
+    assert_same_weights(target.model, saved.model)
 
 
 class Pair(NamedTuple):

@@ -29,6 +29,8 @@ class Stepper:
         if self.is_first:
             self.is_first = False
         self.inner.step()
+        self.inner.constant = self.constant
+        self.inner.total += 1
 
 
 def test_what_a_step_carries_over():
@@ -36,3 +38,4 @@ def test_what_a_step_carries_over():
     advanced = {"count", "late", "seen", "table", "buffers", "moments", "is_first"}
     assert (found.advanced, found.carried) == (advanced, advanced | {"cache"})
     assert (found.stepped, found.keys) == ({"inner"}, {"added", "set"})
+    assert found.counted == {"total"} and found.used.isdisjoint({"count", "seen"})

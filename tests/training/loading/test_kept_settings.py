@@ -58,6 +58,24 @@ def test_a_scheduler_that_cannot_be_stepped_there_keeps_its_settings(kind, done)
     assert _rates(target, range(3))[1:] == [1 / 5, 1 / 6]
 
 
+class Halved(torch.optim.lr_scheduler.LRScheduler):
+    """The program calls `halve` on a plateau, which no replay of its steps would repeat."""
+
+    factor = 1.0
+
+    def halve(self):
+        self.factor /= 2
+
+    def get_lr(self):
+        return [rate * self.factor for rate in self.base_lrs]
+
+
+def test_progress_that_steps_do_not_make_is_loaded():
+    (saved := _job(Halved, 0.1, 3))["scheduler"].halve()
+    reshard.load(saved, target := _job(Halved, 1.0, 0), hyperparameters="keep")
+    assert _rates(target, range(2))[1] == 0.5
+
+
 class CountsInGroups(torch.optim.SGD):
     def step(self):
         for group in self.param_groups:

@@ -28,6 +28,7 @@ def groups(views: Sequence[torch.Tensor]) -> list[list[int]]:
             runs.append([])
         runs[-1].append(at)
         reached = max(reached, (device, stop))
+    runs = [run for run in runs if len(run) > 1 or not views[run[0]].is_contiguous()]
     return [sorted(run) for run in runs if _share_bytes([views[at] for at in run])]
 
 
@@ -59,6 +60,8 @@ def _in_memory(view: torch.Tensor, values: np.ndarray) -> np.ndarray:
 
 def span(view: torch.Tensor) -> tuple[int, int]:
     """The address of a view's first byte, and the one after its last."""
+    if view.is_contiguous():
+        return (start := view.data_ptr()), start + view.nbytes
     last = sum((size - 1) * step for size, step in zip(view.shape, view.stride()))
     return view.data_ptr(), view.data_ptr() + (last + 1) * view.element_size()
 

@@ -6,16 +6,23 @@ classes are.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from reshard.core import tree
+from reshard.core import torch_bridge, tree
+from reshard.core.equality import same
+from reshard.core.errors import UnsupportedError
+from reshard.naming.names import EXTRA_STATE
 from reshard.training.layouts import fsdp1, wrappers, zero
+from reshard.training.layouts.dtensor import is_dtensor
 from reshard.training.live import objects
 from reshard.training.live.per_rank import is_stateful
 
@@ -76,17 +83,66 @@ def record(target: Any, watched: Iterable[object]) -> tuple[Any, list[Answer]]:
 
 
 @contextmanager
-def filled(part: Any) -> Iterator[Any]:
-    """Yields the state of a part, which loads only another state than that in the meantime."""
+def lending() -> Iterator[Callable[[Any], Any]]:
+    """Yields a function from a part that is filled already to its state, for its owner to load.
+
+    A module's state dict shares the module's memory. What the owner keeps of it becomes a copy.
+    """
+    lent: list[weakref.ref[torch.Tensor]] = []
+
+    def lend(part: Any) -> Any:
+        state = undo.enter_context(_filled(part))
+        if isinstance(part, nn.Module) and isinstance(state, dict):
+            own = {id(_local(one)) for one in chain(part.parameters(), part.buffers())}
+            found = (_local(v) for k, v in state.items() if not str(k).endswith(EXTRA_STATE))
+            lent.extend(weakref.ref(one) for one in found if _is_plain(one) and id(one) not in own)
+        return state
+
+    with ExitStack() as undo:
+        yield lend
+    for kept in (one for ref in lent if (one := ref()) is not None):
+        kept.data = kept.data.clone()
+
+
+def _local(value: Any) -> Any:
+    return value.to_local() if is_dtensor(value) else value
+
+
+def _is_plain(value: Any) -> bool:
+    return torch.is_tensor(value) and not is_lazy(value) and torch_bridge.is_plain(value)
+
+
+@contextmanager
+def _filled(part: Any) -> Iterator[Any]:
+    """Yields the state of a part, whose load of it does nothing while the part still has it."""
     answer, load = Answer(part, _ask(part)), part.load_state_dict
+    before = _sketch(answer.result)
 
     def load_if_changed(state_dict: object, *args: object, **kwargs: object) -> object:
         if answer.is_just(state_dict):
-            return nn.modules.module._IncompatibleKeys([], [])
+            is_intact = same(before, _sketch(state_dict))
+            if is_intact and (isinstance(part, nn.Module) or same(before, _sketch(_ask(part)))):
+                return nn.modules.module._IncompatibleKeys([], [])
+            if not is_intact or is_zero(part):
+                raise UnsupportedError(
+                    f"A load_state_dict resets a {type(part).__name__} that is filled already.",
+                    "Take the reset out, or put that object in the state by itself.",
+                )
         return load(state_dict, *args, **kwargs)
 
     with objects.replacing(part, "load_state_dict", load_if_changed):
         yield answer.result
+
+
+def _sketch(state: object) -> list[object]:
+    """Its numbers, and the first of each tensor's, which show a reset at no cost in memory."""
+    found: list[object] = []
+    for _, leaf in tree.leaves(state):
+        if _is_plain(leaf := _local(leaf)):
+            has_first = leaf.is_floating_point() and leaf.element_size() > 1 and leaf.numel()
+            leaf = leaf[(0,) * leaf.ndim].item() if has_first and not leaf.is_meta else None
+        found.append(leaf if isinstance(leaf, int | float) else None)
+    return found
 
 
 def has_groups(value: object) -> bool:

@@ -7,8 +7,7 @@ its attributes for one.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
@@ -25,10 +24,10 @@ from reshard.training.live import objects, usage
 from reshard.training.live.answers import (
     Answer,
     Watch,
-    filled,
     has_groups,
     is_inherited,
     is_zero,
+    lending,
     record,
     sharing,
 )
@@ -83,7 +82,7 @@ class Holder:
         if is_stateful(self.target):
             return record(self.target, self.within if self.holds_trained else [])
         found = objects.attributes(self.target).items()
-        return {k: v for k, v in found if not callable(v) or objects.holds_trained(v)}, []
+        return {k: v for k, v in found if not _is_code(v)}, []
 
     @cached_property
     def layers(self) -> list[Any]:
@@ -270,17 +269,19 @@ class Holder:
     def load(self, own: Any) -> None:
         """Hand the object its own state, once its parts have theirs."""
         own = self.references.resolved(own) if self.is_stepper else own
-        with ExitStack() as undo:
-            for path, part in self.parts.items():
-                if part.form is Form.ITSELF:
-                    own = tree.replaced(own, path, part.value)
-                elif part.form is Form.STATE:
-                    own = tree.replaced(own, path, undo.enter_context(filled(part.value)))
+        with lending() as lend:
             if is_stateful(self.target):
-                self.target.load_state_dict(own)
+                self.target.load_state_dict(self._with_parts(own, lend))
             else:
-                for name, value in own.items():
+                for name, value in self._with_parts(own, lend).items():
                     Attribute(self.target, name).put(value)
+
+    def _with_parts(self, own: Any, lend: Callable[[Any], Any]) -> Any:
+        for path, part in self.parts.items():
+            if part.form is not Form.OMITTED:
+                value = part.value if part.form is Form.ITSELF else lend(part.value)
+                own = tree.replaced(own, path, value)
+        return own
 
     def announce(self) -> None:
         """Run a wrapper's `load_state_dict` for what else it does, once its core is filled."""
@@ -288,8 +289,16 @@ class Holder:
         asked = [one.value for one in answers if one.result is result]
         core = self.module or next(filter(is_zero, asked), asked[0])
         if core is not self.target:
-            with filled(core) as state:
-                self.target.load_state_dict(state)
+            with lending() as lend:
+                self.target.load_state_dict(lend(core))
+
+
+def _is_code(value: object) -> bool:
+    """A function, a loss or a transform. An early stopper is called too, and has state."""
+    if not callable(value) or objects.holds_trained(value):
+        return False
+    has_state = is_stateful(value) or usage.of_method(type(value), "__call__").advanced
+    return not (objects.attributes(value) and has_state)
 
 
 def is_live(value: object) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import io
 import random
 import weakref
@@ -12,6 +13,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 from reshard.core import tree
 from reshard.core.errors import UnsupportedError
@@ -44,6 +48,7 @@ class References:
         known = [(at, p) for at, p in enumerate(stepped) if id(p) in in_models or not in_models]
         self._meant: dict[str, Any] = {f"<parameter {at}>": one for at, one in known}
         self._meant |= {f"<id of parameter {at}>": id(one) for at, one in known}
+        self.stepped = stepped
         self._places, self._in_models = {id(one): at for at, one in known}, in_models
 
     def is_address(self, value: object) -> bool:
@@ -122,28 +127,43 @@ class Search:
                 is_rebuilt = path[0] in code.assigned or is_edited or id(one) in self.known
                 if not is_rebuilt and _is_helper(one, owner):
                     self.known.add(id(one))
-                    called = usage.at_work(type(one), frozenset(code.named))
+                    called = usage.of_helper(type(one), code)
                     found.append(((*above, *self.references.written(path)), one, called))
 
     def attributes(self, owner: object, code: Usage, is_helper: bool) -> Iterator[Attribute]:
         covered = {*self.covered, "param_groups", "defaults"}
         reset = usage.of_method(type(owner), "load_state_dict").named
+        carried = code.carried - usage.set_by_caller(type(owner))
         for name, value in objects.attributes(owner).items():
             leaves = [] if name in covered else [leaf for _, leaf in tree.leaves(value)]
             if name in covered or id(value) in self.known or any(map(_is_no_data, leaves)):
                 continue
-            has_tensors = any(map(self.references.is_value, leaves))
+            tensors, is_used = list(filter(self.references.is_value, leaves)), name in code.used
             if type(value) in _GENERATORS or isinstance(value, Iterator):
-                is_state = is_needed = name in code.named
-            elif name in code.carried:
-                is_state = name in code.assigned or isinstance(value, _EDITABLE)
-                is_needed = has_tensors or name in code.advanced
-            else:  # what is done to the tensors in a container is not always plain to see
-                is_state = has_tensors and name not in code.assigned and not is_helper
+                is_state = is_needed = is_used and not _has_ended(value)
+            elif name in carried:
+                is_log = not is_used and (tree.is_container(value) or isinstance(value, float))
+                is_state = not is_log and (name in code.assigned or isinstance(value, _EDITABLE))
+                is_needed = bool(tensors) or (name in code.advanced and is_used)
+            else:
+                is_state = not (is_helper or name in code.assigned) and self._move(tensors, owner)
                 is_needed = tree.is_container(value)
             if is_state:
                 is_flag = isinstance(value, bool)
                 yield Attribute(owner, name, is_needed and not is_flag and name not in reset)
+
+    def _move(self, tensors: list[Any], owner: object) -> bool:
+        """Whether tensors that no method plainly changes are state, and no table of rates or data.
+
+        Code may reach them through `zip`, or hand them to a function.
+        """
+        stepped = [one for one in self.references.stepped if not is_lazy(one)]
+        if not {one.shape for one in stepped if one.ndim}.isdisjoint(t.shape for t in tensors):
+            return True
+        is_written = any(
+            torch.is_tensor(one) and not one.is_inference() and one._version for one in tensors
+        )
+        return isinstance(owner, Optimizer) and (is_written or len(tensors) == len(stepped) > 1)
 
 
 @dataclass
@@ -189,7 +209,14 @@ def _is_no_data(value: object) -> bool:
     return callable(value) or isinstance(value, io.IOBase) or objects.holds_trained(value)
 
 
+def _has_ended(value: object) -> bool:
+    """As `model.parameters()` has, once an optimizer is built from it."""
+    return inspect.isgenerator(value) and value.gi_frame is None
+
+
 def _is_helper(value: object, owner: object) -> bool:
-    """An object of another library, such as a logger, is not the optimizer's to save."""
+    """Neither an object of another library, such as a logger, nor the trainer is its to save."""
     packages = {type(one).__module__.partition(".")[0] for one in (value, owner)}
-    return len(packages) == 1 and not objects.is_trained(value)
+    near = (one for _, one in objects.held(value))
+    is_above = any(one is owner or isinstance(one, nn.Module) for one in near)
+    return len(packages) == 1 and not is_above and not objects.is_trained(value)

@@ -17,7 +17,7 @@ from reshard.core.tree import Node, Path, dotted
 from reshard.naming import copies, optimizers
 from reshard.naming.copies import BROADCAST, BUFFER, STATE, UNDECLARED, Role
 from reshard.training.layouts.local import Local
-from reshard.training.live import fingerprints
+from reshard.training.live import fingerprints, omitted
 from reshard.training.live.entries import Entries, Weights
 from reshard.training.live.live_optimizers import LiveOptimizer
 from reshard.training.live.models import Slot
@@ -65,6 +65,9 @@ def of(entries: Entries, root: Node) -> Roles:
             for at in _tensors(node, path):
                 if copies.is_buffer(dotted(at), says):
                     by_path[at] = given.get(at[-1]) or BUFFER
+    for path, top in entries.stateful.items():
+        leaving = (at for at, one in top.family(path) if one.omitted.attributes)
+        by_path |= {(*at, omitted.KEY): STATE for at in leaving}
     for path, found in entries.optimizers.items():
         for live in found:
             loaded = _loaded.get(live.stepper, {})

@@ -1,7 +1,7 @@
 """What the methods of a class do with its attributes, read from their bytecode.
 
 Nothing else tells a counter from a setting: both are numbers in `vars()`. A counter is one that a
-method changes after construction. Attributes are known by name alone, whichever object has them.
+method changes after construction. What is read or edited is known by name alone, whoever has it.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from types import CodeType
 
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _SWAPS = ("SWAP", "ROT_THREE")
+_COPIES = ("COPY", "DUP_TOP")
 # The methods of Python's containers that change them. torch's end in an underscore.
 _CHANGING = (
     *("add", "append", "appendleft", "clear", "discard", "extend", "insert", "pop", "popleft"),
@@ -26,7 +27,11 @@ _SAVING = ("state_dict", "load_state_dict")
 @dataclass
 class Usage:
     named: set[str] = field(default_factory=set)  # every name and string in the code
-    assigned: set[str] = field(default_factory=set)
+    assigned: set[str] = field(default_factory=set)  # on `self`
+    given: set[str] = field(default_factory=set)  # assigned an argument, as it is
+    cleared: set[str] = field(default_factory=set)  # assigned a constant
+    counted: set[str] = field(default_factory=set)  # on another object, as in `self.stats.n += 1`
+    used: set[str] = field(default_factory=set)  # read, and not just to add to a log or a total
     inherited: set[str] = field(default_factory=set)  # read by a method before it assigns them
     edited: set[str] = field(default_factory=set)  # changed in place
     advanced: set[str] = field(default_factory=set)  # whose new value plainly follows from the old
@@ -54,6 +59,23 @@ def at_work(cls: type, called: frozenset[str] | None = None, torchs: bool = Fals
         called = frozenset(name for name in names - building if not name.startswith("_"))
     first = frozenset({*called, "__call__"}.difference(_SAVING))
     return _reached(cls, first, ("__init__", *_SAVING), torchs)
+
+
+def of_helper(cls: type, owner: Usage) -> Usage:
+    """Of the methods that the owner calls, and of the owner's own dealings with the helper."""
+    counted = owner.counted
+    found = Usage(
+        assigned={*counted}, inherited={*counted}, advanced={*counted}, used={*owner.used}
+    )
+    found.add(at_work(cls, frozenset(owner.named)))
+    return found
+
+
+def set_by_caller(cls: type) -> set[str]:
+    """What the constructor is told and a setter may replace, while no step changes it."""
+    code = at_work(cls)
+    moving = code.advanced | code.edited | of_method(cls, "step").assigned
+    return code.given - moving - of_method(cls, "__init__").cleared
 
 
 def counted_in_groups(optimizer: object) -> set[str]:
@@ -95,27 +117,38 @@ def _definitions(cls: type, name: str) -> Iterator[tuple[type, Usage]]:
 
 
 @lru_cache(maxsize=2048)
-def _of_code(code: CodeType) -> Usage:
-    usage = Usage(set(code.co_names))
+def _of_code(code: CodeType, me: str | None = None) -> Usage:
+    """`me` is what the method around this code calls `self`."""
+    usage, arguments = Usage(set(code.co_names)), inspect.getargs(code).args
+    me = me or next(iter(arguments), None)
     operations = [one for one in dis.get_instructions(code) if one.opname != "EXTENDED_ARG"]
     aliases: dict[str, str] = {}  # a local variable, to the attribute that it is a part of
     for at, one in enumerate(operations):
         name = _names(one)[-1]
         if one.opname == "STORE_ATTR":
-            usage.assigned.add(name)
+            value, owner = _operands(operations[max(at - 2, 0) : at])
+            if owner == me:
+                usage.assigned.add(name)
+                usage.given |= {name} if value in arguments else set()
+                usage.cleared |= {name} if value in ("LOAD_CONST", "LOAD_SMALL_INT") else set()
         elif one.opname == "LOAD_CONST" and isinstance(one.argval, str):
             usage.named.add(name)
             usage.inherited |= {name} - usage.assigned  # as in `getattr(self, "count", 0)`
             usage.keys |= {name} if _is_key(operations[at + 1 : at + 3]) else set()
         elif one.opname in _LOADS:
             usage.inherited |= {name} - usage.assigned
-            _follow(name, operations[at + 1 :], usage, aliases)
+            is_log = _follow(name, operations[at + 1 :], usage, aliases) in ("append", "extend")
+            if operations[at - 1].opname in _COPIES:  # `owner.name += ...`
+                is_own = _operands(operations[max(at - 3, 0) : at - 1])[1] == me
+                (usage.assigned if is_own else usage.counted).add(name)
+            elif not is_log:
+                usage.used.add(name)
         elif "LOAD_FAST" in one.opname and name in aliases:
             _follow(aliases[name], operations[at + 1 :], usage, aliases)
     usage.advanced |= usage.assigned & usage.inherited
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            usage.add(_of_code(inner))
+            usage.add(_of_code(inner, me))
     return usage
 
 
@@ -123,6 +156,15 @@ def _names(operation: dis.Instruction) -> list[str]:
     """From Python 3.13 on, one instruction may store or load two variables."""
     is_pair = operation.opname.count("_FAST") == 2
     return list(operation.argval) if is_pair else [str(operation.argval)]
+
+
+def _operands(before: Sequence[dis.Instruction]) -> list[str]:
+    """Where the two values on top of the stack are from: a variable, or else an instruction."""
+    found = ["", ""]
+    for one in before:
+        is_variable = "LOAD_FAST" in one.opname or one.opname == "LOAD_DEREF"
+        found += _names(one) if is_variable else [one.opname]
+    return found[-2:]
 
 
 def _is_key(after: Sequence[dis.Instruction]) -> bool:
@@ -133,14 +175,16 @@ def _is_key(after: Sequence[dis.Instruction]) -> bool:
 
 def _follow(
     name: str, operations: Sequence[dis.Instruction], usage: Usage, aliases: dict[str, str]
-) -> None:
+) -> str | None:
     """Note what becomes of a value that was just loaded, and of the items that are taken from it.
 
+    Returns the first method or attribute that is asked of it.
     `depth` is how far down the stack it lies: 1 on top, and 0 once it is used up.
     """
-    depth, is_augmented = 1, False
+    depth, is_augmented, asked = 1, False, None
     for at, one in enumerate(operations):
         if depth == 1 and one.opname in _LOADS:
+            asked = asked or one.argval
             if one.argval == "step":
                 usage.stepped.add(name)
             elif one.argval in _CHANGING or (one.argval[-1] == "_" and one.argval[-2:] != "__"):
@@ -151,7 +195,7 @@ def _follow(
         elif depth == 1 and one.opname == "GET_ITER":
             stores = (o for o in operations[at + 2 : at + 5] if "STORE_FAST" in o.opname)
             aliases |= {_names(store)[0]: name for store in stores}
-            return
+            break
         elif one.opname == "STORE_SUBSCR" and depth == (3 if is_augmented else 2):
             usage.edited.add(name)
             usage.advanced |= {name} if is_augmented else set()
@@ -159,4 +203,5 @@ def _follow(
         depth += dis.stack_effect(one.opcode, one.arg, jump=False)
         is_arithmetic = one.opname.startswith("BINARY_") and "SUBSCR" not in one.opname
         if depth < 1 or (depth == 1 and is_arithmetic and one.argrepr != "[]"):
-            return
+            break
+    return asked

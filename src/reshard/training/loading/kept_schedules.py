@@ -44,20 +44,26 @@ def replay(holder: Holder, stored: object) -> Replay | None:
     scheduler = holder.layers[-1]
     if not (holder.steered and isinstance(scheduler, LRScheduler)):
         return None
-    if any(
-        one.default is one.empty and one.kind is one.POSITIONAL_OR_KEYWORD
-        for one in inspect.signature(scheduler.step).parameters.values()
-    ):
-        return None
     family = [one for _, member in holder.family() for one in member.layers]
     held = (one for layer in family for _, one in objects.held(layer))
     if any(isinstance(one, LRScheduler) and one not in family for one in held):
         return None  # its steps would not reach that one
+    if any(isinstance(one, LRScheduler) and _needs_the_program(one) for one in family):
+        return None
     counting = [one for one in family if "last_epoch" in objects.attributes(one)]
     positions = _positions(stored, set())
     found = Replay(scheduler, counting, sum(positions))
     is_ahead = found.now < found.position < _MOST_STEPS
     return found if is_ahead and len(positions) == len(counting) else None
+
+
+def _needs_the_program(scheduler: LRScheduler) -> bool:
+    """Whether its steps take a metric or an amount, or another of its methods advances it."""
+    arguments = inspect.signature(scheduler.step).parameters.values()
+    if any(one.default is not None and one.kind is one.POSITIONAL_OR_KEYWORD for one in arguments):
+        return True
+    stepping = usage.of_method(type(scheduler), "step")
+    return bool(usage.at_work(type(scheduler)).advanced - stepping.assigned - stepping.edited)
 
 
 def _positions(node: object, seen: set[int]) -> list[Any]:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import reduce
+from argparse import Namespace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,12 +14,15 @@ import torch
 from reshard.core import tree
 from reshard.core.equality import all_same, same
 from reshard.core.errors import MismatchError, UnsupportedError
+from reshard.core.index import Index
 from reshard.core.tree import Path, dotted
 from reshard.core.values import Opaque, RankValues, fields
+from reshard.formats.torch_save.state_dicts import simplified
 from reshard.naming import lookup
 from reshard.naming.lookup import Found
 from reshard.naming.names import inside, join
 from reshard.training.live import layout_notes, omitted
+from reshard.training.live.entries import Entries
 from reshard.training.live.holders import Form, Holder
 from reshard.training.live.models import Declared
 from reshard.training.live.per_rank import is_stateful, resume_without_drawing
@@ -24,6 +30,8 @@ from reshard.training.loading import kept_schedules
 from reshard.training.loading.allocation import Allocator
 from reshard.training.loading.plan import Plan
 from reshard.training.loading.restore_values import Rebuilder
+
+_PICKLED = (Opaque, Namespace, SimpleNamespace)
 
 
 @dataclass(frozen=True)
@@ -39,7 +47,12 @@ class ObjectRestorer:
         self, holder: Holder, found: Found, path: Path = (), allocate: Allocator | None = None
     ) -> Any:
         if not holder.holds_trained:
-            return Rebuilder(self.plan, self.declared)(found.node, found.label, _like(holder), path)
+            rebuild = Rebuilder(self.plan, self.declared)
+            built = rebuild(found.node, found.label, _like(holder), path)
+            is_pickled = isinstance(lookup.read(found.node), Opaque)
+            return (
+                built.state_dict() if is_pickled and type(built) is type(holder.target) else built
+            )
         stored, like = _as_state(lookup.read(found.node), holder), _like(holder)
         has_names = isinstance(stored, dict) and all(isinstance(key, str) for key in stored)
         if not (has_names or is_stateful(holder.target)):
@@ -139,26 +152,47 @@ def _as_state(stored: object, holder: Holder) -> Any:
             return stored
         by_key = {key: [one[key] for one in each] for key in each[0]}
         return {key: v[0] if all_same(v) else RankValues(v) for key, v in by_key.items()}
-    if not (isinstance(stored, Opaque) and isinstance(own := holder.current(), dict)):
+    if not (isinstance(stored, _PICKLED) and isinstance(own := holder.current(), dict)):
         return stored
-    saved = fields(stored)
+    saved = fields(stored) if isinstance(stored, Opaque) else vars(stored)
     values = {name: saved[name] for name in holder.omitted.attributes if name in saved}
     state = {name: value for name, value in saved.items() if name in own or (name,) in holder.parts}
     return state | {omitted.KEY: values} if values else state
 
 
+def unpickled(index: Index, entries: Entries) -> Index:
+    """With the state of each pickled object that has a module or an optimizer of the target's."""
+
+    def opened(holder: Holder, stored: object) -> Any:
+        if holder.is_entry:
+            return simplified(stored, index.where) if isinstance(stored, Opaque) else stored
+        if isinstance(stored, _PICKLED) and holder.holds_trained:
+            stored = _as_state(stored, holder)
+        for at, _, inner in holder.nested():
+            stored = _edited(stored, at, partial(opened, inner))
+        return stored
+
+    root = index.tree
+    for path in {top for top, _ in entries.nested.values()} & entries.stateful.keys():
+        root = _edited(root, path, partial(opened, entries.stateful[path]))
+    return index if root is index.tree else replace(index, tree=root)
+
+
 def without_parts(stored: object, holder: Holder) -> Any:
-    return reduce(_without, holder.parts, lookup.read(stored))
+    for at in holder.parts:
+        stored = _edited(stored, at, lambda _: None)
+    return lookup.read(stored)
 
 
-def _without(node: object, path: Path) -> Any:
-    """A stored tree with None at a path, whose keys stock DCP may have turned into strings."""
-    if not (path and tree.is_container(node := lookup.read(node))):
-        return node if path else None
-    pairs = tree.children(node)
-    return tree.rebuilt(
-        node, [(k, _without(v, path[1:]) if str(k) == str(path[0]) else v) for k, v in pairs]
-    )
+def _edited(stored: object, path: Path, edit: Callable[[Any], Any]) -> Any:
+    """A stored tree with one node edited. Stock DCP may have turned its keys into strings."""
+    node = lookup.read(stored)
+    if not path:
+        return stored if (new := edit(node)) is node else new
+    for key, child in tree.children(node):
+        if str(key) == str(path[0]) and (new := _edited(child, path[1:], edit)) is not child:
+            return tree.replaced(node, (key,), new)
+    return stored
 
 
 def _of_named_tuple(built: dict, like: dict, entry: str) -> dict:
