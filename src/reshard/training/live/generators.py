@@ -40,10 +40,16 @@ def require_alike(saved: Any, live: Any, where: str) -> None:
         )
 
 
-def restore(live: Any, saved: Any) -> None:
+def state_of(one: Any) -> object:
+    if isinstance(one, np.random.Generator):
+        return one.bit_generator.state
+    return one.getstate() if isinstance(one, random.Random) else one.get_state()
+
+
+def restore(live: Any, state: Any) -> None:
     if isinstance(live, np.random.Generator):
-        live.bit_generator.state = saved.bit_generator.state
+        live.bit_generator.state = state
     elif isinstance(live, random.Random):
-        live.setstate(saved.getstate())
+        live.setstate(state)
     else:
-        live.set_state(saved.get_state())
+        live.set_state(state)

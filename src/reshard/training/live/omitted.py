@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import io
-import random
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -20,22 +19,13 @@ from torch.optim import Optimizer
 from reshard.core import tree
 from reshard.core.errors import UnsupportedError
 from reshard.core.tree import Path
-from reshard.training.live import objects, usage
+from reshard.training.live import generators, objects, usage
 from reshard.training.live.usage import Usage
 
 #: The key under which such attributes are stored, beside the keys of the state dict.
 KEY = "__attributes__"
 
 _EDITABLE = (dict, list, set, deque, torch.Tensor, np.ndarray)
-_GENERATORS: dict[type, tuple[Callable[[Any], object], Callable[[Any, Any], object]]] = {
-    random.Random: (random.Random.getstate, random.Random.setstate),
-    torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
-    np.random.RandomState: (np.random.RandomState.get_state, np.random.RandomState.set_state),
-    np.random.Generator: (
-        lambda one: one.bit_generator.state,
-        lambda one, state: setattr(one.bit_generator, "state", state),
-    ),
-}
 
 
 class References:
@@ -91,7 +81,7 @@ class Attribute:
         value = objects.attributes(self.owner).get(self.name)
         if isinstance(value, defaultdict) and not isinstance(value.default_factory, type):
             return dict(value)
-        return _GENERATORS[type(value)][0](value) if type(value) in _GENERATORS else value
+        return generators.state_of(value) if generators.is_generator(value) else value
 
     def require_data(self) -> None:
         if isinstance(self.value, Iterator):
@@ -104,8 +94,8 @@ class Attribute:
     def put(self, value: object) -> None:
         """A generator or a container stays the object that others may hold too."""
         old = objects.attributes(self.owner).get(self.name)
-        if type(old) in _GENERATORS and not isinstance(value, type(old)):
-            _GENERATORS[type(old)][1](old, value)
+        if generators.is_generator(old) and not isinstance(value, type(old)):
+            generators.restore(old, value)
         elif (new := objects.filled(old, value)) is not old or not hasattr(self.owner, self.name):
             object.__setattr__(self.owner, self.name, new)
 
@@ -139,7 +129,7 @@ class Search:
             if name in covered or id(value) in self.known or any(map(_is_no_data, leaves)):
                 continue
             tensors, is_used = list(filter(self.references.is_value, leaves)), name in code.used
-            if type(value) in _GENERATORS or isinstance(value, Iterator):
+            if generators.is_generator(value) or isinstance(value, Iterator):
                 is_state = is_needed = is_used and not _has_ended(value)
             elif name in carried:
                 is_log = not is_used and (tree.is_container(value) or isinstance(value, float))

@@ -73,7 +73,7 @@ class Rebuilder:
         allowed = allowed_classes(generators.classes_of(live))
         saved = Reviver(allowed, LazyTensor.torch)(stored, where)
         generators.require_alike(saved, live, where)
-        self._plan.then(Stage.RANDOM, lambda: generators.restore(live, saved))
+        self._plan.then(Stage.RANDOM, lambda: generators.restore(live, generators.state_of(saved)))
         return live
 
     def _fill_in_place(self, stored: object, label: str, like: torch.Tensor, path: Path) -> bool:
