@@ -13,7 +13,7 @@ from corpus import REPOSITORY, Case
 import reshard
 
 FSDP2 = Case("dcp-fsdp2-torch2.13-w3")
-VERBS = ["inspect", "convert", "diff", "verify", "drop"]
+VERBS = ["ls", "inspect", "convert", "diff", "verify", "drop"]
 FACTORY = """
 import tinylm
 def build():
@@ -125,6 +125,11 @@ def test_the_json_of_inspect(here):
     assert facts == {
         "schema": 1,
         "path": "a.pt",
+        "step": 7,
+        "epoch": None,
+        "time": (here / "a.pt").stat().st_mtime,
+        "learning_rates": [],
+        "metrics": {},
         "format": "torch.save",
         "producer": None,
         "world_size": None,
@@ -146,6 +151,8 @@ def test_the_json_of_inspect(here):
             {"name": "step", "type": "int", "value": 7},
             {"name": "best", "type": "float", "value": None},
         ],
+        "settings": [],
+        "stats": None,
         "problems": [],
         "notes": [],
     }
@@ -172,9 +179,10 @@ def test_the_other_verbs_report_in_json_and_by_status(here):
         "kind": "values",
         "detail": "9 of 9 elements differ",
         "largest": "inf",
+        "relative": None,
     }
     found = command("diff", "a.safetensors", "nan.pt", "--json", status=1).json
-    assert found == {"schema": 1, "equal": False, "differences": [row], "compared": 1}
+    assert found == {"schema": 1, "equal": False, "differences": [row], "compared": 1, "omitted": 0}
     assert command("verify", "a.pt", "--json").json["ok"]
     flip(here / "a.pt", (here / "a.pt").read_bytes().index(np.full(9, 3, "f4").tobytes()))
     assert "CRC-32" in command("verify", "a.pt", status=1).out

@@ -65,6 +65,13 @@ def optimizer_names(text: str | None) -> str | list[str] | None:
         raise _bad("--optimizer-names", text, remedy) from None
 
 
+def is_source(text: str) -> bool:
+    """Whether it exists here, or is spelt like a URL, a path or a checkpoint's file."""
+    from reshard.offline.series import is_data
+
+    return os.path.lexists(text) or "/" in text or is_data(text)
+
+
 def step(text: str | None) -> Any:
     if text is None or text == "best":
         return text

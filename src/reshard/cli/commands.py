@@ -42,6 +42,7 @@ def _version(asked: bool) -> None:
 
 @app.callback(
     epilog=options.examples(
+        "reshard ls run --stats",
         "reshard inspect run/step-900",
         "reshard convert run/step-900 model.safetensors --dtype bf16",
         "reshard diff run/step-900 model.safetensors --only model --atol 0.01",
@@ -59,6 +60,7 @@ def _root(
 
 
 for verb in (
+    reading.ls,
     reading.inspect,
     writing.convert,
     writing.average,

@@ -43,7 +43,7 @@ def run(arguments: list[str]) -> int:
         print("reshard: stopped.", file=sys.stderr)
         return 128 + stopped.number
     except ReshardError as error:
-        print(f"reshard: {error}", file=sys.stderr)
+        terminal.complain(error)
     except Exception:
         print(secrecy.redacted(traceback.format_exc()), end="", file=sys.stderr)
         print("reshard: this is a fault in reshard. Please report it.", file=sys.stderr)

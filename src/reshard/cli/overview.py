@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from reshard.cli.reports import remarks, table
+from reshard.cli.reports import figure, figures, moment, remarks, table
 from reshard.core import sizes
 from reshard.core.errors import count
 
@@ -23,6 +23,8 @@ def lines(facts: Row, patterns: Sequence[str]) -> Iterator[str]:
         blocks = []
     elif patterns:
         blocks = [_listed(facts, patterns)]
+    elif facts["stats"]:
+        blocks = [_heading(facts), _norms(facts["stats"]), _extremes(facts)]
     else:
         blocks = [_heading(facts), _entries(facts), _folded(facts), _values(facts["values"])]
     found = [
@@ -38,7 +40,8 @@ def _heading(facts: Row) -> Iterator[str]:
     about += [f"written by {facts['producer']}"] if facts["producer"] else []
     about += [f"world size {facts['world_size']}"] if facts["world_size"] else []
     yield f"{facts['path']}: {', '.join(about)}"
-    rows = [("size", f"{sizes.shown(facts['bytes'])} in {count(len(facts['tensors']), 'tensor')}")]
+    rows = [(name, text) for name, text in _headline(facts) if text]
+    rows += [("size", f"{sizes.shown(facts['bytes'])} in {count(len(facts['tensors']), 'tensor')}")]
     if model := facts["model"]:
         held = f"{count(model['elements'], 'element')} in {count(model['tensors'], 'tensor')}"
         rows.append(("model", f"{_place(model)}: {held}"))
@@ -49,6 +52,51 @@ def _heading(facts: Row) -> Iterator[str]:
             held = f"{count(one['groups'], 'group')}, keyed by {one['keys']}, with {state}"
         rows.append(("optimizer", f"{_place(one)}: {held}"))
     yield from table(rows)
+
+
+def _headline(facts: Row) -> Iterator[tuple[str, str]]:
+    yield "step", "" if facts["step"] is None else str(facts["step"])
+    yield "epoch", figure(facts["epoch"])
+    yield "time", moment(facts["time"])
+    yield "lr", figures(facts["learning_rates"])
+    names = sorted(facts["metrics"], key=lambda name: "loss" not in name)[:_VALUES]
+    yield from ((name, figure(facts["metrics"][name])) for name in names)
+
+
+def _norms(stats: Row) -> Iterator[str]:
+    rows = [(name, figure(norm)) for name, norm in stats["norms"].items()][:_ENTRY_ROWS]
+    yield from table([("", "norm"), *rows] if rows else [], right={1})
+
+
+def _extremes(facts: Row) -> Iterator[str]:
+    """The tensors that are not finite or, if all are, the weights with the largest elements."""
+    measured = {row["name"]: row for row in facts["tensors"] if row["stats"]}
+    if rows := [measured[name] for name in facts["stats"]["non_finite"]]:
+        rows.sort(key=lambda row: not row["stats"]["nan"])  # a mask is infinite on purpose
+        yield f"NaN or infinity is in {len(rows):,} of {count(len(measured), 'tensor')}:"
+    elif measured:
+        yield "No NaN or infinity. The largest elements are in:"
+        rows = _outside_optimizers(facts, list(measured.values()))
+        rows.sort(key=lambda row: -row["stats"]["largest"])
+    yield from _measured_table(rows[:_TENSOR_ROWS])
+    if len(rows) > _TENSOR_ROWS:
+        yield f"... and {len(rows) - _TENSOR_ROWS:,} more. A pattern such as '*' lists all."
+
+
+def _measured_table(rows: list[Row]) -> Iterator[str]:
+    keys = ("norm", "largest", "nan", "infinite")
+    cells = [
+        (r["name"], r["dtype"], str(r["shape"]), *(figure((r["stats"] or {}).get(k)) for k in keys))
+        for r in rows
+    ]
+    if cells:
+        yield from table([("tensor", "dtype", "shape", *keys), *cells], right={3, 4, 5, 6})
+
+
+def _outside_optimizers(facts: Row, rows: list[Row]) -> list[Row]:
+    """All of them, if there is nothing else."""
+    skipped = tuple(f"{one['path']}." for one in facts["optimizers"])
+    return [row for row in rows if not row["name"].startswith(skipped)] or rows
 
 
 def _place(found: Row) -> str:
@@ -81,10 +129,8 @@ def _entries(facts: Row) -> Iterator[str]:
 
 def _folded(facts: Row) -> Iterator[str]:
     """One line for all layers' copies of a tensor. An optimizer's state mirrors the model."""
-    skipped = tuple(f"{one['path']}." for one in facts["optimizers"])
-    tensors = [row for row in facts["tensors"] if not row["name"].startswith(skipped)]
     groups: dict[tuple, list[Row]] = {}
-    for row in tensors or facts["tensors"]:
+    for row in _outside_optimizers(facts, facts["tensors"]):
         texts = tuple(_NUMBER.split(row["name"])[::2])
         groups.setdefault((texts, row["dtype"], *row["shape"], row["tied_to"]), []).append(row)
     rows = [_merged(key[0], group) for key, group in groups.items()]
@@ -149,7 +195,8 @@ def _values(values: list[Row]) -> Iterator[str]:
 
 
 def _listed(facts: Row, patterns: Sequence[str]) -> Iterator[str]:
-    yield from _tensor_table(facts["tensors"])
-    yield from table((row["name"], _value(row)) for row in facts["values"])
-    if not facts["tensors"] and not facts["values"]:
+    values = [*facts["values"], *facts["settings"]]
+    yield from (_measured_table if facts["stats"] else _tensor_table)(facts["tensors"])
+    yield from table((row["name"], _value(row)) for row in values)
+    if not facts["tensors"] and not values:
         yield f"Nothing matches {', '.join(patterns)}. A pattern is a dotted name or a glob."

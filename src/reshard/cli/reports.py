@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Container, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from reshard.core import sizes
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 
 # One long name does not push every other row's columns out to this side of it.
 _WIDEST_COLUMN = 64
+_FIGURES = 3
 
 
 def table(rows: Iterable[Sequence[str]], right: Container[int] = ()) -> Iterator[str]:
@@ -37,6 +40,21 @@ def remarks(label: str, texts: Sequence[str], most: int | None = None) -> Iterat
         yield f"... and {len(texts) - most:,} more, which --json lists."
 
 
+def figure(number: float | str | None) -> str:
+    return f"{number:.4g}" if isinstance(number, float) else "" if number is None else str(number)
+
+
+def figures(numbers: Sequence[float | str]) -> str:
+    return ", ".join(map(figure, numbers[:_FIGURES])) + ", ..." * (len(numbers) > _FIGURES)
+
+
+def moment(seconds: float | None) -> str:
+    """In local time. A file may claim any number."""
+    with suppress(OverflowError, ValueError, OSError):
+        return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds)) if seconds else ""
+    return ""
+
+
 def conversion(done: Conversion, dest: str) -> Iterator[str]:
     yield f"{dest}: wrote {sizes.shown(done.nbytes)} as {done.format}."
     if done.left_out:
@@ -57,14 +75,20 @@ def comparison(found: Comparison) -> Iterator[str]:
     if found.equal:
         yield f"No differences in {both}."
         return
-    rows = [
-        (one.name, "" if one.largest is None else f"{one.largest:.3g}", one.detail)
-        for one in found.differences
-    ]
-    yield from table([("name", "largest", ""), *rows], right={1})
-    yield f"{count(len(rows), 'difference')}; both have {both}."
+    rows = [("name", "relative", "largest", "")]
+    for one in found.differences:
+        gaps = ["" if gap is None else f"{gap:.3g}" for gap in (one.relative, one.largest)]
+        rows.append((one.name, gaps[0], gaps[1], one.detail))
+    if any(one.relative is not None for one in found.differences):
+        yield from table(rows, right={1, 2})
+    else:
+        yield from table([(name, *rest) for name, _, *rest in rows], right={1})
+    total = count(len(found.differences) + found.omitted, "difference")
+    shown = f"The top {len(found.differences):,} of " if found.omitted else ""
+    yield f"{shown}{total}; both have {both}."
     if not any(f"{one.name}.".startswith("model.") for one in found.differences):
-        yield "None is under model; --only model compares the weights alone."
+        which = "None of these" if found.omitted else "None"
+        yield f"{which} is under model; --only model compares the weights alone."
 
 
 def verification(found: Verification, source: str) -> Iterator[str]:

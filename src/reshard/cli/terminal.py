@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from reshard.core.errors import StorageError, printable
+from reshard.core.errors import ReshardError, StorageError, printable
 
 FINE, FOUND, FAILED = range(3)
 #: Raised whenever a key of the `--json` output changes its meaning or goes away.
@@ -50,6 +50,10 @@ def say(lines: Iterable[str]) -> None:
 
 def say_json(facts: dict[str, Any]) -> None:
     say(json.dumps({"schema": SCHEMA} | facts, indent=2, allow_nan=False).split("\n"))
+
+
+def complain(error: ReshardError) -> None:
+    print(f"reshard: {error}", file=sys.stderr)
 
 
 def report(

@@ -50,7 +50,7 @@ def is_clock(key: object) -> bool:
 
 def mixed_saves(trees: Sequence[Any], where: str, entry: tree.Path = ()) -> tuple[Finding, ...]:
     """A finding about the whole checkpoint, if a clock differs between the ranks' `trees`."""
-    paths = list(_clocks(trees[0], (), _is_of_the_job(entry))) if len(trees) > 1 else []
+    paths = list(_clocks(trees[0], (), is_of_the_job(entry))) if len(trees) > 1 else []
     even = [path for path in paths if not _is_uneven(path, _at(trees[0], path))]
     # A count from the run's start settles the matter, whatever the ranks' epochs say.
     for path in even if any(_is_global(path, _at(trees[0], path)) for path in even) else paths:
@@ -81,11 +81,11 @@ def _clocks(node: object, path: tree.Path, trusted: bool) -> Iterator[tree.Path]
         return
     keys = [key for key, child in tree.children(node) if not tree.is_container(child)]
     trusted = trusted or {"last_epoch", "_step_count"} <= set(keys)  # one of torch's schedulers
-    if (found := list(filter(is_clock, keys))) and (trusted or _holds_a_network(node)):
+    if (found := list(filter(is_clock, keys))) and (trusted or holds_a_network(node)):
         yield from ((*path, key) for key in found)
     for key, child in tree.children(node):
         if tree.is_container(child):
-            yield from _clocks(child, (*path, key), trusted and _is_of_the_job([key]))
+            yield from _clocks(child, (*path, key), trusted and is_of_the_job([key]))
 
 
 def _is_global(path: tree.Path, held: object) -> bool:
@@ -98,12 +98,12 @@ def _is_uneven(path: tree.Path, held: object) -> bool:
     return is_counter and not _UNEVEN.isdisjoint(words(path[-1]))
 
 
-def _is_of_the_job(keys: Sequence[Any]) -> bool:
+def is_of_the_job(keys: Sequence[Any]) -> bool:
     """What lies under a number may well be a rank's, or a worker's."""
     return all(words(key) and _OF_THE_JOB.issuperset(words(key)) for key in keys)
 
 
-def _holds_a_network(node: object) -> bool:
+def holds_a_network(node: object) -> bool:
     """A vector that is just called `weight` may be a sampler's."""
     tensors = ((str(path[-1]), leaf.ndim) for path, leaf in tree.tensors(node))
     has_weights = any(

@@ -28,14 +28,13 @@ from reshard.naming.targets import MODEL, OPTIMIZER
 from reshard.offline import arrangement, checkpoint, computing, respelt, steps
 from reshard.offline.opening import Despite, Opened
 from reshard.offline.selection import Patterns, Selection, with_selected_model
+from reshard.offline.statistics import STEP, Measure, is_inexact
 from reshard.offline.steps import Which
 from reshard.storage import stream
 from reshard.storage.locating import is_path, locate
 from reshard.translation.records import STORED
 from reshard.translation.respelling import Request
 
-# Elements that are subtracted at a time, so that their float64 copies stay in the CPU's cache.
-_STEP = 1 << 15
 _SETTINGS = (OPTIMIZER, "param_groups")
 _UNPAIRED = "an optimizer"
 
@@ -48,6 +47,8 @@ class Difference:
     detail: str
     #: The largest absolute difference, where there is such a thing. NaN against a number is inf.
     largest: float | None = None
+    #: With `top`, for a tensor: the norm of the difference over the norm in `a`.
+    relative: float | None = None
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,8 @@ class Comparison:
     differences: list[Difference]
     #: How many tensors and values both checkpoints have.
     compared: int
+    #: How many more differences there are than `top`.
+    omitted: int = 0
 
     @property
     def equal(self) -> bool:
@@ -74,6 +77,7 @@ def diff(
     only: Patterns = None,
     drop: Patterns = None,
     atol: float | None = None,
+    top: int | None = None,
     at: At = None,
     as_is: bool = False,
     model: Any = None,
@@ -96,6 +100,7 @@ def diff(
         step: As for `reshard.open`, for the first of the two that is a run's folder.
         only, drop: Entries, weights or globs to compare, and to leave out.
         atol: Accept numbers that are this close, whatever their dtypes. By default, bits count.
+        top: Keep only this many differences: the tensors that have moved most for their size.
         at: As for `reshard.open`, in each checkpoint that has this path.
         as_is: Compare the trees as they are stored.
         model, optimizer_names, units, split_dims, despite: As for `reshard.open`, for both.
@@ -109,6 +114,7 @@ def diff(
     """
     if atol is not None and not (isinstance(atol, Real) and atol >= 0):
         raise UnsupportedError(f"atol (--atol) cannot be {atol!r}.", "Give a number of at least 0.")
+    top = None if top is None else steps.whole_number("top (--top)", top, 1)
     hints = {"model": model, "units": units, "split_dims": split_dims, "despite": despite}
     hints |= {"optimizer_names": optimizer_names, "config_from": config_from}
     asked = Request(spelling, source_spelling)
@@ -144,9 +150,16 @@ def diff(
     compared = _walk(left, right, (), found, atol)
     pairs = [item for item in found if isinstance(item, _Pair)]
     with phase(f"compare {' and '.join(where)}", progress) as meter:
-        results = iter(list(_compare(pairs, atol, meter)))
+        results = iter(list(_compare(pairs, atol, meter, ranks=bool(top))))
     every = [next(results) if isinstance(item, _Pair) else item for item in found]
-    return Comparison([one for one in every if one], compared)
+    differences = [one for one in every if one]
+    kept = sorted(differences, key=_rank)[:top] if top else differences
+    return Comparison(kept, compared, len(differences) - len(kept))
+
+
+def _rank(one: Difference) -> tuple[float, float]:
+    """NaN comes before a tensor that has left zero, though both have moved infinitely far."""
+    return (1, 0) if one.relative is None else (-one.relative, -(one.largest or 0))
 
 
 def _chosen(pair: list[Opened], at: At) -> list[Opened]:
@@ -311,7 +324,9 @@ def _as_value(value: Any) -> Any:
     return value.numpy().item() if is_scalar else value
 
 
-def _compare(pairs: list[_Pair], atol: float | None, meter: Meter) -> Iterator[Difference | None]:
+def _compare(
+    pairs: list[_Pair], atol: float | None, meter: Meter, ranks: bool
+) -> Iterator[Difference | None]:
     meter.expect(sum(pair.a.nbytes + pair.b.nbytes for pair in pairs))
     itemsize = max((t.dtype.itemsize for p in pairs for t in (p.a, p.b)), default=1)
     with (
@@ -319,12 +334,28 @@ def _compare(pairs: list[_Pair], atol: float | None, meter: Meter) -> Iterator[D
         stream.reading([pair.b for pair in pairs], itemsize=itemsize) as second,
     ):
         for pair in pairs:
-            unlike, largest = 0, 0.0
+            unlike, largest, size, moved = 0, 0.0, Measure(), Measure()
+            is_ranked = ranks and _has_a_size(pair)
             for x, y in zip(stream.of(pair.a, first), stream.of(pair.b, second)):
-                more, gap = _gap(x.reshape(-1), y.reshape(-1))
+                more, gap = _gap(x.reshape(-1), y.reshape(-1), moved if is_ranked else None)
                 unlike, largest = unlike + more, max(largest, gap)
+                if is_ranked:
+                    size.add(x)
                 meter.tick(x.nbytes + y.nbytes)
-            yield _verdict(pair, unlike, largest, atol)
+            found = _verdict(pair, unlike, largest, atol)
+            yield replace(found, relative=_ratio(moved, size)) if found and is_ranked else found
+
+
+def _has_a_size(pair: _Pair) -> bool:
+    """Counters and random state always move, and would crowd out the weights."""
+    is_count = optimizers.is_count(pair.name.rpartition(".")[2], pair.a.shape)
+    return is_inexact(pair.a.dtype) and is_inexact(pair.b.dtype) and not is_count
+
+
+def _ratio(moved: Measure, size: Measure) -> float:
+    if moved.is_finite and not moved.norm:
+        return 0.0
+    return moved.norm / size.norm if moved.is_finite and size.norm else math.inf
 
 
 def _verdict(pair: _Pair, unlike: int, largest: float, atol: float | None) -> Difference | None:
@@ -340,8 +371,8 @@ def _verdict(pair: _Pair, unlike: int, largest: float, atol: float | None) -> Di
     )
 
 
-def _gap(x: np.ndarray, y: np.ndarray) -> tuple[int, float]:
-    """How many elements differ, and by how much at most."""
+def _gap(x: np.ndarray, y: np.ndarray, moved: Measure | None) -> tuple[int, float]:
+    """How many elements differ, and by how much at most. `moved` takes the distances."""
     unlike, largest = 0, 0.0
     if x.dtype == y.dtype:
         unlike = int(np.count_nonzero(dtypes.as_bits(x) != dtypes.as_bits(y)))
@@ -349,9 +380,11 @@ def _gap(x: np.ndarray, y: np.ndarray) -> tuple[int, float]:
             return unlike, largest
     elif x.dtype.names or y.dtype.names:
         return x.size, largest
-    for at in range(0, x.size, _STEP):
-        gaps = _distances(x[at : at + _STEP], y[at : at + _STEP])
+    for at in range(0, x.size, STEP):
+        gaps = _distances(x[at : at + STEP], y[at : at + STEP])
         largest = max(largest, float(gaps.max()))
+        if moved:
+            moved.add(gaps)
         unlike += 0 if x.dtype == y.dtype else int(np.count_nonzero(gaps))
     return unlike, largest
 

@@ -15,7 +15,7 @@ from reshard.formats.dcp.commit import RECEIPT, Listing
 from reshard.formats.dcp.contents import METADATA
 from reshard.offline import opening
 from reshard.offline.marks import Mark
-from reshard.storage import folders
+from reshard.storage import drafts, folders
 from reshard.storage.places import Place
 
 ROLLED_BACK = "rolled-back"
@@ -46,6 +46,12 @@ class Step:
     @property
     def counts(self) -> bool:
         return self.status in (Status.COMMITTED, Status.UNREACHABLE)
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether a save or a copy is writing it, or was when it died."""
+        is_copy = not self.counts and drafts.is_unfinished(self.found)
+        return is_copy or self.status is Status.CLAIMED
 
     def require(self) -> None:
         """Raise for the faults of a committed step that opening it would not call by their name."""

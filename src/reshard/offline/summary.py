@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from reshard.core import dtypes, lazy, tree
 from reshard.core.errors import DamageError, ReshardError
 from reshard.core.findings import Finding
 from reshard.core.lazy import LazyTensor
+from reshard.core.progress import Meter
 from reshard.core.values import Deferred, Opaque, RankValues
 from reshard.naming import names, optimizers, stored_models
+from reshard.offline import headline, statistics
+from reshard.offline.headline import for_json
 from reshard.offline.opening import Opened
 from reshard.offline.remarks import Remarks
 from reshard.offline.selection import Pattern
@@ -20,14 +23,19 @@ from reshard.offline.selection import Pattern
 _LONGEST_TEXT = 200
 
 
-def summarize(checkpoint: Opened, patterns: Sequence[str] = ()) -> dict[str, Any]:
-    """`patterns` choose which tensors and values are listed. No tensor data is read."""
+def summarize(
+    checkpoint: Opened, patterns: Sequence[str] = (), meter: Meter | None = None
+) -> dict[str, Any]:
+    """`patterns` choose what is listed. Only with a `meter` are tensors read, and measured."""
     index = checkpoint.index
-    facts = _Facts(replace(checkpoint, gated=False))
+    facts = _Facts(shown := replace(checkpoint, gated=False))
     model, found = facts.model(), facts.optimizers()
     tensors, values = facts.leaves()
+    chosen = matching(tensors, patterns, model)
+    stats = _measured(checkpoint, chosen, facts.remarks, meter) if meter else None
     return {
         "path": index.where,
+        **headline.of(shown),
         "format": index.format,
         "producer": index.producer,
         "world_size": index.world_size,
@@ -35,8 +43,10 @@ def summarize(checkpoint: Opened, patterns: Sequence[str] = ()) -> dict[str, Any
         "model": model,
         "optimizers": found,
         "entries": facts.entries(tensors),
-        "tensors": _matching(tensors, patterns, model),
-        "values": _matching(values, patterns, model),
+        "tensors": chosen,
+        "values": matching(values, patterns, model),
+        "settings": matching(facts.settings, patterns, model),
+        "stats": stats,
         "problems": list(facts.remarks.problems.values()),
         "notes": list(facts.remarks.notes),
     }
@@ -44,12 +54,25 @@ def summarize(checkpoint: Opened, patterns: Sequence[str] = ()) -> dict[str, Any
 
 def of_unreadable(path: str, error: DamageError) -> dict[str, Any]:
     """The same keys, for a checkpoint that is too damaged to open."""
-    unknown = dict.fromkeys(("format", "producer", "world_size", "bytes", "model"))
-    empty: dict[str, list] = {key: [] for key in ("optimizers", "entries", "tensors", "values")}
-    return {"path": path, **unknown, **empty, "problems": [str(Finding(error))], "notes": []}
+    facts = {"path": path, **headline.of_name("")}
+    facts |= dict.fromkeys(("format", "producer", "world_size", "bytes", "model"))
+    facts |= {key: [] for key in ("optimizers", "entries", "tensors", "values", "settings")}
+    return facts | {"stats": None, "problems": [str(Finding(error))], "notes": []}
 
 
-def _matching(rows: list[dict], patterns: Sequence[str], model: dict | None) -> list[dict]:
+def _measured(opened: Opened, rows: list[dict], remarks: Remarks, meter: Meter) -> dict[str, Any]:
+    """Each of `rows` gains its own figures."""
+    found = statistics.measure(opened, remarks, meter, {row["name"] for row in rows})
+    for row in rows:
+        one = found.tensors.get(row["name"])
+        row["stats"] = one and {key: for_json(value) for key, value in asdict(one).items()}
+    return {
+        "norms": {name: for_json(norm) for name, norm in found.norms.items()},
+        "non_finite": [name for name, one in found.tensors.items() if not one.is_finite],
+    }
+
+
+def matching(rows: list[dict], patterns: Sequence[str], model: dict | None) -> list[dict]:
     compiled, start = list(map(Pattern, patterns)), f"{model['path']}." if model else ""
 
     def spellings(name: str) -> set[str]:
@@ -66,6 +89,7 @@ class _Facts:
     def __init__(self, checkpoint: Opened) -> None:
         self._checkpoint = checkpoint
         self.remarks = Remarks(checkpoint)
+        self.settings: list[dict[str, Any]] = []  # of the optimizers' groups
         self._tops: list[Any] = []  # the top-level key of each tensor
 
     def model(self) -> dict[str, Any] | None:
@@ -100,6 +124,11 @@ class _Facts:
                 kinds = dict.fromkeys(str(key) for held in stored.state.values() for key in held)
                 row["keys"] = "names" if stored.by_name else "ids"
                 row |= {"groups": len(stored.groups), "state": list(kinds)}
+                self.settings += [
+                    _setting(tree.dotted((*path, "param_groups", number, key)), value)
+                    for number, group in enumerate(stored.groups)
+                    for key, value in optimizers.settings(group).items()
+                ]
             found.append(row)
         return found
 
@@ -184,3 +213,13 @@ def _value(name: str, value: object) -> dict[str, Any]:
     is_short = type(value) is str and len(value) <= _LONGEST_TEXT
     is_number = type(value) in (bool, int) or (type(value) is float and value - value == 0)
     return {"name": name, "type": kind, "value": value if is_short or is_number else None}
+
+
+def _setting(name: str, value: Any) -> dict[str, Any]:
+    """A rate may be a tensor, and `betas` is several numbers."""
+    row, several = _value(name, value), isinstance(value, tuple | list)
+    numbers = [headline.number(one) for one in (value if several else [value])]
+    if row["value"] is None and numbers and None not in numbers:
+        shown = [for_json(number) for number in numbers if number is not None]
+        row["value"] = shown if several else shown[0]
+    return row

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from reshard.core import dtypes, lazy, pieces, sizes, tree
+from reshard.core import lazy, pieces, sizes, tree
 from reshard.core.boxes import Box
 from reshard.core.errors import DamageError, ReshardError, StorageError, count
 from reshard.core.findings import Finding
@@ -19,6 +19,7 @@ from reshard.naming import stored_models
 from reshard.offline import checkpoint, checksums, masters
 from reshard.offline.opening import Despite, Opened
 from reshard.offline.remarks import Remarks
+from reshard.offline.statistics import is_inexact
 from reshard.offline.steps import Which
 from reshard.storage.engine import FileBlock
 from reshard.storage.globs import expand
@@ -219,20 +220,16 @@ def _read_span(record: Record, label: str, start: int, stop: int, meter: Meter) 
     meter.tick(stop - start)
 
 
-def _is_inexact(dtype: np.dtype) -> bool:
-    return dtypes.is_float(dtype) or dtype.kind == "c"
-
-
 def _needs_values(tensor: LazyTensor, finite: bool) -> bool:
     """Replicas without checksums are compared by reading them."""
     replicated = any(hasattr(piece.block, "blocks") for piece in lazy.pieces_of(tensor))
-    return replicated or (finite and _is_inexact(tensor.dtype))
+    return replicated or (finite and is_inexact(tensor.dtype))
 
 
 def _count_not_finite(tensor: LazyTensor, label: str, meter: Meter, finite: bool) -> int:
     bad = 0
     for slab in slabs(tensor, label=label):
-        if finite and _is_inexact(tensor.dtype):
+        if finite and is_inexact(tensor.dtype):
             with np.errstate(all="ignore"):
                 bad += slab.size - int(np.count_nonzero(np.isfinite(slab)))
         meter.tick(slab.nbytes)

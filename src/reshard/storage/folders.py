@@ -1,11 +1,11 @@
-"""Moving a folder, also where the storage cannot rename one."""
+"""Listing a folder in depth, and moving it, also where the storage cannot rename one."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
 
-from reshard.core.errors import UnsupportedError
-from reshard.storage.places import Place
+from reshard.core.errors import DamageError, StorageError, UnsupportedError
+from reshard.storage.places import Place, tidy
 from reshard.storage.threads import run_all, thread_count
 
 
@@ -67,6 +67,24 @@ def sizes(folder: Place, names: Collection[str]) -> dict[str, int]:
         listed = (folder / inner if inner else folder).entries()
         found |= {f"{inner}/{name}".lstrip("/"): size for name, size in listed.items()}
     return {name: size for name in names if (size := found.get(name)) is not None}
+
+
+def files(folder: Place, around: tuple[str, ...] = ()) -> dict[str, int]:
+    """The size of each file below a folder, as a reader finds them: through its links."""
+    real, entries = folder.behind_links().path, folder.entries()
+    if real in around:
+        raise StorageError("this link leads to a folder around it.", "Remove the link.", folder)
+    if broken := [name for name in folder.links() if name not in entries and tidy({name: 0})]:
+        remedy = "Restore what it names, as by downloading it again, or remove the link."
+        raise DamageError("this link leads nowhere.", remedy, folder / broken[0])
+    found: dict[str, int] = {}
+    for name, size in entries.items():
+        if size is None:
+            inner = files(folder / name, (*around, real))
+            found |= {f"{name}/{path}": nbytes for path, nbytes in inner.items()}
+        else:
+            found[name] = size
+    return found
 
 
 def _walk(folder: Place, links: list[str], above: str = "") -> Iterator[tuple[str, int | None]]:

@@ -71,6 +71,10 @@ class LocalPlace(Place):
             raise damaged(self, "this should be a file, and is not")
         return status.st_size, (status.st_mtime_ns, status.st_ino)
 
+    def modified(self) -> float:
+        with self._reading():
+            return os.stat(self.path).st_mtime
+
     def kind(self) -> Literal["file", "folder"] | None:
         with self._errors("look at"), suppress(FileNotFoundError, NotADirectoryError):
             return "folder" if stat.S_ISDIR(os.stat(self.path).st_mode) else "file"

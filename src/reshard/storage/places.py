@@ -175,6 +175,10 @@ class Place(Source):
         self.size()
         return self._seen and self._seen[1]
 
+    def modified(self) -> float | None:
+        """When it was last changed, in seconds since 1970, where the storage says."""
+        return None
+
     def pinned(self, survey: object = None) -> Place:
         """The same path at one revision for good, where the storage keeps revisions.
 

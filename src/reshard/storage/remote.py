@@ -20,7 +20,8 @@ from reshard.storage.places import Buffer, Place, Write, cannot_replace, tidy
 PART_BYTES = 16 << 20
 # What clients call a file's version, and failing that, the signs of its last change.
 _VERSION = re.compile(r"etag|generation|blob_id|xet_hash", re.IGNORECASE)
-_CHANGE = re.compile(r".*(mtime|modif|updated).*|ino", re.IGNORECASE)
+_TIME = re.compile(r".*(mtime|modif|updated).*", re.IGNORECASE)
+_CHANGE = re.compile(rf"{_TIME.pattern}|ino", re.IGNORECASE)
 # With a little to spare, since a kernel stamps files by a clock that lags by up to a tick.
 _SECOND = 1.02
 # A time further ahead than this comes from a wrong clock, and waiting for it would prove nothing.
@@ -64,6 +65,10 @@ class RemotePlace(Place):
             info = self._info()
         signs = _fields(info, _VERSION) or _fields(info, _CHANGE) or [info.get("created")]
         return info["size"], " ".join(str(sign) for sign in signs if sign) or None
+
+    def modified(self) -> float | None:
+        with self._reading():
+            return next(filter(None, map(_timestamp, _fields(self._info(), _TIME))), None)
 
     def kind(self) -> Literal["file", "folder"] | None:
         with self._errors("look at"), suppress(FileNotFoundError, NotADirectoryError):
