@@ -319,3 +319,24 @@ def test_it_is_called_after_prepare_and_calls_no_hooks():
 def test_a_prepared_loader_is_no_data_position():
     with launched(), pytest.raises(reshard.UnsupportedError, match="do not prepare it"):
         reshard.DataPosition(Accelerator(cpu=True).prepare(torch.utils.data.DataLoader(TOKENS)))
+
+
+@pytest.mark.parametrize("how", ["reshard", "accelerate", "converted", "in memory"])
+def test_a_new_run_starts_from_any_copy_with_scaler_and_loader(tmp_path, how):
+    def build(seed):
+        job = _job("plain", seed, stateful=True)
+        job.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=2.0 ** (3 + seed))
+        return job, reshard.accelerate_state(job.accelerator)
+
+    with launched():
+        old, state = build(0)
+        next(batches := iter(old.loader))
+        _save(old.accelerator, source := tmp_path / "saved", how.replace("converted", "reshard"))
+        if how == "converted":
+            reshard.convert(source, source := tmp_path / "saved.pt", as_is=True)
+        elif how == "in memory":
+            source = reshard.state_dict(state)
+        new, state = build(1)
+        assert reshard.Checkpointer(tmp_path / "run").resume(state, initial=source) is None
+        assert new.accelerator.scaler.get_scale() == 8
+        assert torch.equal(next(iter(new.loader)), next(batches))

@@ -320,6 +320,27 @@ def test_weights_alone_resume_only_on_request(tmp_path):
     assert len(_train(tmp_path, True, save_only_model=True).losses) == STEPS
 
 
+@pytest.mark.parametrize("cls", [Trainer, transformers.Trainer], ids=["reshard", "the Trainer's"])
+def test_the_gradient_scaler_resumes(tmp_path, cls):
+    def scale(cls, resume=None):
+        with launched():
+            trainer = _trainer(tmp_path, _model(), cls)
+            trainer.accelerator.scaler = torch.amp.GradScaler("cpu", 4.0, growth_interval=2)
+            trainer.accelerator.native_amp = True
+            trainer.train(resume)
+            return trainer.accelerator.scaler.get_scale()
+
+    assert scale(cls) == scale(Trainer, str(tmp_path / "checkpoint-3")) == 4 * 2 ** (STEPS // 2)
+
+
+def test_the_trainers_sharded_adapter_resumes_at_another_size(ranks, tmp_path, stock):
+    options = {"stock": True, "wrapper": "fsdp2", "fsdp": "SHARDED_STATE_DICT", "adapter": "lora"}
+    ranks(2).run(_train, tmp_path / "a", **options)
+    with pytest.warns(UserWarning, match="rng_state"):
+        run = _train(tmp_path / "b", tmp_path / "a/checkpoint-3", adapter="lora")
+    _assert_same(run, stock(adapter="lora"))
+
+
 def test_callbacks_and_the_tokenizer_are_saved(tmp_path):
     from tokenizers import Tokenizer, models
 

@@ -112,7 +112,8 @@ def _floats(values: Any) -> Rates:
 
 def _agree(curve: Sequence[Rates], known: Sequence[Rates]) -> bool:
     """As far as `known` goes, and to rounding."""
-    near = 1e-7 * max((abs(rate) for rates in known for rate in rates or ()), default=0)
+    peak = max((abs(rate) for rates in known for rate in rates or ()), default=0)
+    near = 1e-7 * min(peak, 1)  # a function may grow without bound after the end of its run
 
     def are_close(a: Rates, b: Rates) -> bool:
         if a is None or b is None or len(a) != len(b):
