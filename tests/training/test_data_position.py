@@ -133,3 +133,83 @@ def test_from_two_real_ranks_to_one(ranks, tmp_path):
     assert sorted(torch.cat([first, *data.until(1)]).tolist()) == list(range(SAMPLES))
     with pytest.raises(reshard.MismatchError, match="another number"):
         reshard.load(tmp_path, {"own": reshard.DataPosition(_own_state())})
+
+
+_LOADERS = [
+    lambda: _loader(1, 0, 11),
+    lambda: _loader(1, 0, 11, DataLoader, num_workers=1, persistent_workers=True),
+    _own_state,
+]
+
+
+def _listed(batches):
+    return [batch.tolist() for batch in batches]
+
+
+@pytest.mark.parametrize("make", _LOADERS)
+def test_a_resume_within_the_loop_goes_back(tmp_path, make):
+    truth, seen = _listed(reshard.DataPosition(make()).until(2)), []
+    state = {"data": reshard.DataPosition(make())}
+    for batch in state["data"].until(2):
+        seen.append(batch.tolist())
+        if len(seen) == 2:
+            reshard.save(tmp_path, state)
+        if len(seen) == 7:
+            reshard.load(tmp_path, state)
+    assert seen[:10] == truth[:7] + truth[2:5] and len(seen) == 15
+
+
+def test_an_iterator_from_before_the_resume_follows_it(tmp_path):
+    truth = _listed(_by_hand(_loader(1, 0, 11), 0, 2))
+    list(islice((data := reshard.DataPosition(_loader(1, 0, 11))).until(2), 7))
+    reshard.save(tmp_path, {"data": data})
+    data = reshard.DataPosition(loader := _loader(1, 0, 11))
+    fresh, used = iter(loader), iter(loader)
+    next(used)
+    reshard.load(tmp_path, {"data": data})
+    with pytest.raises(reshard.MismatchError, match="in a loop over epoch 0"):
+        next(used)
+    assert len(fresh) == 5 and _listed(fresh) == truth[7:] and data.epoch == 2
+
+
+@pytest.mark.parametrize(
+    ("make", "way", "look"),
+    [*((make, "until", None) for make in _LOADERS), (_LOADERS[0], "by hand", 1)],
+)
+def test_a_look_from_within_the_loop_is_not_counted(tmp_path, make, way, look):
+    truth = _listed(reshard.DataPosition(make()).until(1))
+    data = reshard.DataPosition(loader := make())
+    seen = _listed(islice(batches := _batches(data, loader, way, 1), 3))
+    assert len(list(islice(loader, look))) == (look or 5)
+    reshard.save(tmp_path, {"data": data})
+    assert seen + _listed(batches) == truth and data.epoch == 1
+    reshard.load(tmp_path, {"data": (data := reshard.DataPosition(make()))})
+    assert _listed(data.until(1)) == truth[3:]
+
+
+def test_a_program_may_pass_over_a_batch_that_raises(tmp_path):
+    def collate(samples):
+        if samples == truth[1]:
+            raise OSError("unreadable")
+        return torch.tensor(samples)
+
+    truth = _listed(_loader(1, 0, 11))
+    data = reshard.DataPosition(loader := _loader(1, 0, 11, DataLoader, collate_fn=collate))
+    next(batches := iter(loader))
+    with pytest.raises(OSError, match="unreadable"):
+        next(batches)
+    assert next(batches).tolist() == truth[2]
+    reshard.save(tmp_path, {"data": data})
+    reshard.load(tmp_path, {"data": (data := reshard.DataPosition(_loader(1, 0, 11)))})
+    assert _listed(data.until(1)) == truth[3:]
+
+
+def test_a_loader_that_is_in_the_state_too_skips_once(tmp_path):
+    def state():
+        loader = _loader(1, 0, 11)
+        return {"data": reshard.DataPosition(loader), "loader": reshard.PerRank(loader)}
+
+    list(islice((saved := state())["data"].until(1), 2))
+    reshard.save(tmp_path, saved)
+    reshard.load(tmp_path, resumed := state())
+    assert _listed(resumed["data"].until(1)) == _listed(_loader(1, 0, 11))[2:]

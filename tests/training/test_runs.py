@@ -59,6 +59,15 @@ def test_a_damaged_step_takes_no_place_among_the_best(tmp_path):
     assert _numbers(tmp_path) == [1, 2, 3, 4]
 
 
+def test_a_step_that_is_saved_again_stays_the_best(tmp_path):
+    with reshard.Checkpointer(tmp_path, keep_best=("loss", "min", 1)) as run:
+        run.save(1, _state(), metrics={"loss": 2})
+        run.save(2, _state(), metrics={"loss": 1, "lr": 1})
+        run.save(2, _state(), metrics={"lr": 2})
+    _run(tmp_path, {2: None, 3: 3.0}, keep_last=1)
+    assert [one.metrics for one in reshard.steps(tmp_path)] == [{"loss": 1, "lr": 2}, {"loss": 3}]
+
+
 def test_on_commit_sees_a_step_before_the_prune(tmp_path):
     seen, start = [], time.time()
 

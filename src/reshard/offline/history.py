@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +14,7 @@ from reshard.formats.dcp import commit
 from reshard.formats.dcp.commit import RECEIPT
 from reshard.formats.dcp.contents import METADATA
 from reshard.offline import destination
-from reshard.offline.marks import Criterion
+from reshard.offline.marks import Criterion, Mark
 from reshard.offline.runs import Overview, Run, Status, Step
 
 # How many of the kept steps a prune looks into again, locally and in a store. It takes the others
@@ -50,6 +51,14 @@ class History:
                 if METADATA in step.found:
                     return self.run.facts(step)[0].best
         return None
+
+    def mark(self, number: int, metrics: Mapping[str, float]) -> Mark:
+        """A step that is saved again keeps its other metrics, by which it may be the best."""
+        if number == self._own:
+            with suppress(DamageError):
+                earlier = self.run.facts(self.run.step(number, self.run.overview()))[0]
+                metrics = {**earlier.metrics, **metrics}
+        return Mark(time.time(), metrics, self.criterion)
 
     def resumed(self, number: int, went_back: bool) -> None:
         seen = self.run.overview()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
@@ -129,9 +128,8 @@ class Checkpointer:
             on_first(team, lambda: bool(history.admit(step)))
 
         def describe(team: Team) -> Job:
-            mark = Mark(
-                time.time(), marks.as_floats(metrics), None if team.rank else history.criterion
-            )
+            given = marks.as_floats(metrics)
+            mark = Mark() if team.rank else history.mark(step, given)
             job = prepare(self._run.folder(step), state, model, shards, replicas, None, team)
             return replace(job, begin=partial(history.begin, step), facts={"mark": mark.to_json()})
 
@@ -155,7 +153,7 @@ class Checkpointer:
                 "Nothing says when maybe_save is to save.",
                 "Give the Checkpointer every_steps=, every_seconds= or on_signals=.",
             )
-        is_due, is_signalled = self._schedule.due(whole_number("A step", step, 0))
+        is_due, is_signalled = self._schedule.due(whole_number("A step", step, 0), state)
         future = None
         if is_due or (is_signalled and not self._preempted):
             future = self.save(step, state, **options)
@@ -178,6 +176,7 @@ class Checkpointer:
         `initial` is loaded or, if it is a function, called. `options` go to `load`.
         """
         team, run = self._enter(), self._run
+        self._schedule.watch(state)
         options |= {"group": self._group, "collective": self._collective}
         if step == "best":
             step = on_first(team, partial(steps.best, run, self._best))

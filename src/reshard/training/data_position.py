@@ -6,6 +6,7 @@ import copy
 import weakref
 from collections.abc import Iterator
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import cache
 from itertools import cycle, islice
 from typing import Any
@@ -14,8 +15,13 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from reshard.core.errors import MismatchError, UnsupportedError, count
-from reshard.training.live.per_rank import PerRank, is_stateful, resume_without_drawing
-from reshard.training.signals import Shield
+from reshard.training.live.per_rank import (
+    PerRank,
+    is_stateful,
+    own_iterator,
+    resume_without_drawing,
+)
+from reshard.training.signals import Shield, held_back
 from reshard.training.transport.teams import Group
 
 # A subclass from elsewhere that has its own `__iter__` may deal out the samples in any way.
@@ -55,7 +61,7 @@ class DataPosition(PerRank):
     def until(self, epoch: int) -> Iterator[Any]:
         """The batches from here to the start of `epoch`. It calls the sampler's `set_epoch`."""
         while self.epoch < epoch:
-            yield from self._position.rest_of_epoch()
+            yield from islice(self._position.open_pass(), 1)  # a load may come after any batch
 
 
 def _at_another_size(saved: list[dict[str, Any]]) -> dict[str, Any]:
@@ -68,11 +74,45 @@ def _at_another_size(saved: list[dict[str, Any]]) -> dict[str, Any]:
     return first | {"loader": None}
 
 
-class _Position:
-    """A pass is one iteration over the loader. It covers an epoch, or the rest of one.
+@dataclass(eq=False)
+class _Pass:
+    """One iteration over the loader. It covers an epoch, or the rest of one."""
 
-    The loader owns this. In a cycle of references, its workers would take seconds to end.
-    """
+    batches: Iterator[Any]
+    epoch: int
+    samples: int
+    #: `samples`, as of the last batch that did not raise.
+    delivered: int = 0
+    is_used: bool = False
+
+
+class _Counted:
+    """What `iter(loader)` returns."""
+
+    def __init__(self, loader: Any, one: _Pass) -> None:
+        self._loader = loader
+        self._pass: _Pass | None = one
+
+    def __iter__(self) -> _Counted:
+        return self
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Any:
+        if self._pass is None:
+            raise StopIteration
+        position = self._loader._reshard_position
+        self._pass = position.since_load(self._pass)
+        try:
+            return position.take(self._pass)
+        except StopIteration:
+            self._pass = None
+            raise
+
+
+class _Position:
+    """The loader owns this. In a cycle of references, its workers would take seconds to end."""
 
     def __init__(self, loader: Any) -> None:
         batches, self._iterate = loader.batch_sampler, type(loader).__iter__
@@ -97,37 +137,50 @@ class _Position:
         self._start = 0  # where a pass over this epoch begins
         self._shuffle: int | None = None  # the sampler's epoch in the last pass
         self._is_restored = False  # until a pass has begun
-        self._open: Iterator[Any] | None = None  # the pass of `until`
+        self._passes: weakref.WeakSet[_Pass] = weakref.WeakSet()  # begun since the last load
+        self._open: _Pass | None = None  # that of `until`
 
     @property
     def _loader(self) -> Any:
         return self._owner()
 
-    def rest_of_epoch(self) -> Iterator[Any]:
-        """The pass stays open if the program leaves its loop."""
+    def open_pass(self) -> Iterator[Any]:
+        """The pass of `until`, which stays open if the program leaves its loop."""
         if self._open is None:
             for one in (self._sampler, self._loader.dataset):
                 if hasattr(one, "set_epoch") and not (self._is_restored and self._start):
                     one.set_epoch(self.epoch)
             self._shuffle = getattr(self._sampler, "epoch", 0)
             self._open = self._begin()
-        return self._counting(self._loader, self._open)
+        return _Counted(self._loader, self._open)
 
     def new_pass(self) -> Iterator[Any]:
-        return self._counting(self._loader, self._begin())
+        if self._open is not None and self._shuffle == getattr(self._sampler, "epoch", 0):
+            return self._look()
+        return _Counted(self._loader, self._begin())
 
-    def _begin(self) -> Iterator[Any]:
+    def _look(self) -> Iterator[Any]:
+        """A pass beside that of `until`, as for an evaluation. It takes nothing from that one."""
+        if self._rest is not None:
+            self._rest.start = 0
+        with own_iterator(self._loader), held_back(self._loader):
+            return self._iterate(self._loader)
+
+    def _begin(self) -> _Pass:
+        loader, restored = self._loader, self.epoch
         self._follow_sampler()
         if self._rest is not None:
             self._rest.start = self._start
+        if self._is_restored and (self._rest is not None or self.epoch != restored):
+            loader.next_iter_state = None  # it would skip samples too
         # The saved run had drawn its workers' seed already, and another draw would shift dropout.
-        had_workers = self._is_restored and self.epoch and self._loader.persistent_workers
-        with torch.random.fork_rng(devices=[]) if self._start or had_workers else nullcontext():
-            batches = self._iterate(self._loader)
+        had_drawn = self._start or (self._is_restored and self.epoch and loader.persistent_workers)
+        with torch.random.fork_rng(devices=[]) if had_drawn else nullcontext(), held_back(loader):
+            self._passes.add(begun := _Pass(self._iterate(loader), self.epoch, self._start))
         self._samples, self._is_restored, self._open = self._start, False, None
         if self._rest is None:  # such a loader goes on only once from its restored state
             self._start = 0
-        return batches
+        return begun
 
     def _follow_sampler(self) -> None:
         """A program that leaves an epoch early shows it by its next `set_epoch`."""
@@ -141,16 +194,34 @@ class _Position:
             self.epoch, self._start = self.epoch + bool(self._samples), 0
         self._shuffle = now
 
-    def _counting(self, loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
+    def since_load(self, one: _Pass) -> _Pass:
+        """A pass that was begun before a load gives way to one from the loaded position."""
+        if one in self._passes:
+            return one
+        if one.is_used and one.epoch != self.epoch:
+            raise MismatchError(
+                f"The data was resumed in epoch {self.epoch}, in a loop over epoch {one.epoch}.",
+                "Begin the loop again at the DataPosition's epoch, or iterate its until().",
+            )
+        return self._begin()
+
+    def take(self, one: _Pass) -> Any:
         """A loader that keeps its own state is counted in batches."""
-        for batch in batches:
-            if self._rest is None:
-                self._samples += 1
-            else:
-                taken = loader.batch_sampler.batch_size * self._sampler.num_replicas
-                self._samples = min(self._samples + taken, len(self._sampler.dataset))
-            yield batch
-        self.epoch, self._samples, self._start, self._open = self.epoch + 1, 0, 0, None
+        one.is_used = True
+        if self._rest is None:
+            one.samples += 1
+        else:  # beforehand, since a program may go on after a batch that raised
+            taken = self._loader.batch_sampler.batch_size * self._sampler.num_replicas
+            one.samples = min(one.samples + taken, len(self._sampler.dataset))
+        try:
+            batch = next(one.batches)
+        except StopIteration:
+            self._passes.remove(one)
+            self.epoch, self._samples, self._start, self._open = one.epoch + 1, 0, 0, None
+            raise
+        self.epoch, self._samples = one.epoch, one.samples
+        one.delivered = one.samples
+        return batch
 
     def _layout(self) -> dict[str, Any]:
         """What a position within an epoch means nothing without."""
@@ -159,7 +230,10 @@ class _Position:
         return {"batch size": getattr(self._loader.batch_sampler, "batch_size", None)}
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"epoch": self.epoch, "samples": self._samples, "shuffle": self._shuffle}
+        # A look at a first batch, from within a loop over the loader, does not set that loop back.
+        under_way = [one.delivered for one in self._passes if one.epoch == self.epoch]
+        samples = max([self._samples, *under_way])
+        state = {"epoch": self.epoch, "samples": samples, "shuffle": self._shuffle}
         if self._rest is not None:
             return state | {"layout": self._layout(), "seed": self._sampler.seed, "loader": None}
         # Asking a loader that has not begun would start it.
@@ -178,6 +252,7 @@ class _Position:
         self.epoch, self._shuffle = state["epoch"], state["shuffle"]
         self._samples = self._start = state["samples"]
         self._is_restored, self._open = True, None
+        self._passes.clear()
         if self._shuffle is not None and hasattr(self._sampler, "set_epoch"):
             self._sampler.set_epoch(self._shuffle)
         if self._samples and hasattr(self._loader.dataset, "set_epoch"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from typing import Any, Literal, Protocol, TypeGuard
@@ -125,6 +126,16 @@ def _first_iterator(loader: Any) -> Any:
     del loader._get_iterator
     with torch.random.fork_rng(devices=[]):
         return loader._get_iterator()
+
+
+@contextmanager
+def own_iterator(loader: Any) -> Iterator[None]:
+    """`iter(loader)` makes a new iterator here, and leaves alone the one that the loader keeps."""
+    kept, loader._iterator = loader._iterator, None
+    try:
+        yield
+    finally:
+        loader._iterator = kept
 
 
 def _loaders_in(value: object, depth: int) -> Iterator[Any]:
