@@ -18,6 +18,7 @@ import reshard
 from reshard.cli.commands import app
 from reshard.offline.checkpoint import Checkpoint
 from reshard.offline.convert import Conversion
+from reshard.offline.cp import Copied
 from reshard.offline.diff import Comparison, Difference
 from reshard.offline.steps import SavedStep
 from reshard.offline.verify import Verification
@@ -30,6 +31,7 @@ RESULTS = {
     "open": Checkpoint,
     "steps": SavedStep,
     "convert": Conversion,
+    "cp": Copied,
     "diff": Comparison,
     "differences": Difference,
     "verify": Verification,

@@ -23,6 +23,7 @@ _HOMES = {
     "average": "offline.average",
     "open": "verbs",
     "convert": "verbs",
+    "cp": "offline.cp",
     "diff": "verbs",
     "drop": "offline.drop",
     "verify": "verbs",
@@ -62,6 +63,7 @@ __all__ = [
     "average",
     "concat",
     "convert",
+    "cp",
     "diff",
     "drop",
     "elementwise",
@@ -90,6 +92,7 @@ if TYPE_CHECKING:
     from reshard.integrations.storage_reader import StorageReader
     from reshard.integrations.trainer import TrainerMixin
     from reshard.offline.average import average
+    from reshard.offline.cp import cp
     from reshard.offline.drop import drop
     from reshard.offline.steps import steps
     from reshard.storage.computed import elementwise

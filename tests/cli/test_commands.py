@@ -13,7 +13,7 @@ from corpus import REPOSITORY, Case
 import reshard
 
 FSDP2 = Case("dcp-fsdp2-torch2.13-w3")
-VERBS = ["ls", "inspect", "convert", "diff", "verify", "drop"]
+VERBS = ["ls", "inspect", "convert", "diff", "verify", "cp", "drop"]
 FACTORY = """
 import tinylm
 def build():

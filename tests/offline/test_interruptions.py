@@ -19,6 +19,7 @@ from s3 import refusal
 from writers import NAME, seen
 
 import reshard
+from reshard.storage import copying
 from reshard.storage.local import LocalPlace
 
 OLD, NEW = 1, 2
@@ -32,6 +33,8 @@ class Scenario(NamedTuple):
     arguments: dict
 
     def prepare(self, root):
+        if self.writer == "cp":
+            writers.source(self.arguments["of"], NEW)
         if self.before:
             writers.write(self.before[0], root / NAME, OLD, **self.before[1])
 
@@ -50,7 +53,7 @@ class Scenario(NamedTuple):
 
     def finish(self, root, options=None):
         """The same command again. Without force it may refuse, if its work is done."""
-        with suppress(*[reshard.StorageError] * (not self.before)):
+        with suppress(*[reshard.StorageError] * (not self.before and self.writer != "cp")):
             self.act(root, options)
 
 
@@ -61,6 +64,8 @@ def _readers(path):
 
 
 def _version_in(draft):
+    if (draft / ".metadata").exists():
+        return writers.version_of(writers.ours(draft))
     shards = map(safetensors.torch.load_file, draft.glob("*.safetensors"))
     return writers.version_of({k: v for shard in shards for k, v in shard.items()})
 
@@ -79,11 +84,17 @@ SCENARIOS = {
     "dcp over shards": Scenario(("hf", _TWO_SHARDS), "dcp", _FORCE),
     "lightning over a file": Scenario(("torch", {}), "lightning", {}),
     "new lightning": Scenario(None, "lightning", {}),
+    "copy of a file": Scenario(("torch", {}), "cp", _FORCE | {"of": "torch"}),
+    "new copy of shards": Scenario(None, "cp", {"of": "hf"}),
+    "new copy of dcp": Scenario(None, "cp", {"of": "dcp"}),
+    "copy of shards over shards": Scenario(("hf", _TWO_SHARDS), "cp", _FORCE | {"of": "hf"}),
+    "copy of dcp over dcp": Scenario(("dcp", {}), "cp", _FORCE | {"of": "dcp"}),
 }
 
 
 @pytest.fixture(params=SCENARIOS)
-def scenario(request, tmp_path):
+def scenario(request, tmp_path, monkeypatch):
+    monkeypatch.setattr(copying, "_RECEIPT_BYTES", 1000)  # which some of the files exceed
     (made := SCENARIOS[request.param]).prepare(tmp_path)
     return made
 
@@ -167,7 +178,17 @@ def test_an_exception_at_every_operation(scenario, tmp_path, monkeypatch, fault)
 
 
 @pytest.mark.parametrize(
-    "scenario", ["torch", "new shards", "shards over one file", "dcp over shards"], indirect=True
+    "scenario",
+    [
+        "torch",
+        "new shards",
+        "shards over one file",
+        "dcp over shards",
+        "copy of a file",
+        "new copy of dcp",
+        "copy of dcp over dcp",
+    ],
+    indirect=True,
 )
 def test_a_crash_at_every_request_to_s3(scenario, tmp_path, tmp_path_factory, s3):
     def fetched():

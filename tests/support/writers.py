@@ -50,9 +50,19 @@ def write(writer, path, version, options=None, **arguments):
     if writer in SAVERS:
         SAVERS[writer](path, {"state_dict": weights}, storage_options=options)
         return
+    if writer == "cp":
+        reshard.cp(source(arguments.pop("of"), version), path, storage_options=options, **arguments)
+        return
     if writer == "hf":
         arguments = {"max_shard_size": 1200, "config_from": _config(), **arguments}
     reshard.convert(weights, path, writer, storage_options=options, **arguments)
+
+
+@cache
+def source(writer, version):
+    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp())
+    write(writer, Path(folder, NAME), version, **{"max_shard_size": 1400} if writer == "hf" else {})
+    return Path(folder, NAME)
 
 
 @cache

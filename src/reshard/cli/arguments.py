@@ -67,7 +67,7 @@ def optimizer_names(text: str | None) -> str | list[str] | None:
 
 def is_source(text: str) -> bool:
     """Whether it exists here, or is spelt like a URL, a path or a checkpoint's file."""
-    from reshard.offline.series import is_data
+    from reshard.formats.commit_order import is_data
 
     return os.path.lexists(text) or "/" in text or is_data(text)
 

@@ -53,7 +53,7 @@ def _root(
         bool, Option("--version", callback=_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Look into, convert, compare, check and slim PyTorch checkpoints, without torch.
+    """Look into, convert, compare, check, copy and slim PyTorch checkpoints, without torch.
 
     Exit status: 0 fine, 1 differences or damage found, 2 could not do it.
     """
@@ -66,6 +66,7 @@ for verb in (
     writing.average,
     reading.diff,
     reading.verify,
+    writing.cp,
     writing.drop,
 ):
     app.command(epilog=options.EPILOGS[verb])(verb)

@@ -12,6 +12,7 @@ from reshard.core.errors import count, listing, printable
 
 if TYPE_CHECKING:
     from reshard.offline.convert import Conversion
+    from reshard.offline.cp import Copied
     from reshard.offline.diff import Comparison
     from reshard.offline.verify import Verification
 
@@ -68,6 +69,14 @@ def conversion(done: Conversion, dest: str) -> Iterator[str]:
         objects = listing(f"{path} ({name})" for path, name in outermost)
         yield f"Written as plain data, so that weights_only=True accepts them: {objects}."
     yield from remarks("Note", done.notes)
+
+
+def copy(done: Copied, dest: str) -> Iterator[str]:
+    kept = f", and {sizes.shown(done.kept_bytes)} were there already" if done.kept_bytes else ""
+    copied = f"{sizes.shown(done.copied_bytes)} copied and checked"
+    yield f"{dest}: {count(done.files, 'file')}, {copied}{kept}."
+    if done.left_out:
+        yield f"Left out, as unfinished or rolled back: {listing(done.left_out)}."
 
 
 def comparison(found: Comparison) -> Iterator[str]:

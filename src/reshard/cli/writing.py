@@ -132,6 +132,26 @@ def average(
     _write(mean, dest, as_json, to=to, dtype=dtype, config_from=config_from, force=force, **limits)
 
 
+@used_as(
+    "reshard cp run/step-900 s3://bucket/run/step-900",
+    "reshard cp s3://bucket/run run",
+    "reshard cp run best --step best",
+)
+def cp(
+    source: Source,
+    dest: Annotated[str, Argument(metavar="DST", help="The copy's own path or URL.")],
+    step: Annotated[str | None, option("--step", "N|best", "Only this step of a run.")] = None,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Copy a checkpoint or a run byte for byte, checked. Run it again to go on."""
+    from reshard.cli import reports
+
+    with terminal.progress("copying") as progress:
+        done = reshard.cp(source, dest, step=arguments.step(step), force=force, progress=progress)
+    terminal.report(as_json, asdict(done), reports.copy(done, secrecy.shown(dest)))
+
+
 @used_as("reshard drop run/step-900 optimizer")
 def drop(
     source: Annotated[str, Argument(metavar="SRC", help="A path or a URL.")],

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from reshard.core.errors import DamageError, ReshardError, StorageError, UnsupportedError, listing
 from reshard.formats import safetensors, torch_save
+from reshard.formats.dcp.contents import METADATA
+from reshard.storage import drafts
 from reshard.storage.globs import natural
 from reshard.storage.places import Place
 
@@ -34,6 +36,20 @@ def missing(place: Place) -> ReshardError:
     return StorageError(
         "there is no such file or folder.", "Check the path, and that every rank can see it.", place
     )
+
+
+def is_half_copied(entries: Collection[str]) -> bool:
+    """DCP's metadata is the first file to go and the last to come, also in a later save."""
+    return drafts.is_partial(entries) and METADATA not in entries
+
+
+def require_copied(folder: Place, entries: Collection[str]) -> None:
+    if is_half_copied(entries):
+        raise DamageError(
+            "a copy into this folder is under way, or was interrupted.",
+            "Wait for it, or run `reshard cp` again.",
+            folder,
+        )
 
 
 def several(place: object, names: Iterable[str]) -> ReshardError:

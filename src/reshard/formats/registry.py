@@ -40,10 +40,12 @@ def _read(place: Place) -> Index:
         return _read_glob(place)
     if kind == "file" and (folder := dcp.folder_of(place)):
         place, kind = folder, "folder"
+    entries = place.entries() if kind == "folder" else {}
+    diagnosis.require_copied(place, entries)
     index = plugins.read(place)
     if index is None and kind == "folder" and (found := dcp.uncommitted(place)):
         return frameworks.annotate(_read_beside_data(place, found), place)
-    index = index or frameworks.read(place)
+    index = index or (frameworks.read(place, entries) if kind == "folder" else None)
     index = index or (_read_folder(place) if kind == "folder" else _read_file(place))
     return frameworks.annotate(index, place)
 

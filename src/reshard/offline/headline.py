@@ -12,6 +12,7 @@ from reshard.core import tree
 from reshard.core.errors import DamageError, ReshardError, parsing
 from reshard.core.lazy import LazyTensor
 from reshard.formats import clocks
+from reshard.formats.commit_order import is_data
 from reshard.formats.dcp import own
 from reshard.naming import stored_models
 from reshard.offline import series
@@ -133,6 +134,6 @@ def _written(place: Place) -> float | None:
     if (kind := place.kind()) != "folder":
         return place.modified() if kind else None
     entries = {name: size for name, size in place.entries().items() if size != 0}
-    likeliest = sorted(entries, key=lambda n: (n not in series.INDEXES, not series.is_data(n)))
+    likeliest = sorted(entries, key=lambda n: (n not in series.INDEXES, not is_data(n)))
     files = [name for name in likeliest if entries[name]]
     return (place / (files or likeliest)[0]).modified() if entries else None

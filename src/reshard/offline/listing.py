@@ -13,6 +13,7 @@ from reshard.core.errors import DamageError, ReshardError
 from reshard.core.findings import Finding
 from reshard.core.progress import Meter, Progress, phase
 from reshard.formats import diagnosis
+from reshard.formats.commit_order import is_data
 from reshard.formats.hugging_face import files
 from reshard.offline import headline, opening, series, statistics, steps
 from reshard.offline.opening import Despite
@@ -87,7 +88,7 @@ class _Survey:
 
     def _others(self, entries: Mapping[str, int | None]) -> list[_Item]:
         """Such as `last.ckpt` or `final/`. What has no weights is a log, or the run's arguments."""
-        names = [n for n, size in entries.items() if size is None or series.is_data(n)]
+        names = [n for n, size in entries.items() if size is None or is_data(n)]
         names = [name for name in names if name[0] != "." and name != ROLLED_BACK]
         own = [name for name in names if files.WEIGHT_FILE.fullmatch(name)]
         names = [series.of_all_ranks(name) for name in names if name not in own]

@@ -6,12 +6,11 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from reshard.formats.commit_order import is_data
 from reshard.formats.dcp.contents import METADATA
 from reshard.formats.rank_files import numbering
-from reshard.offline.checksums import TORCH_SUFFIXES
 from reshard.storage.globs import natural
 
-SUFFIXES = (*TORCH_SUFFIXES, ".safetensors")
 #: A folder with one of these is one checkpoint, whatever its entries are called.
 INDEXES = (METADATA, ".snapshot_metadata")
 
@@ -52,10 +51,6 @@ def steps_among(entries: Mapping[str, int | None]) -> list[str]:
         names = [name for name in names if name not in bare]
     names = [name for name in names if position(name) != Position()]
     return sorted(names, key=lambda name: (position(name).order, natural(name)))
-
-
-def is_data(name: str) -> bool:
-    return name.endswith(SUFFIXES)
 
 
 def of_all_ranks(name: str) -> str:

@@ -23,40 +23,61 @@ from reshard.storage.places import Place, Write, appeared, cannot_replace
 # Leaves room for the rest of a draft's name within the 255 bytes that file systems allow.
 _STEM_LENGTH = 48
 # Inside a folder: a draft of some of its files, the claim of its writer, and what that claim
-# becomes once the draft is whole.
-_INSIDE = re.compile(r"\.(?P<token>[0-9a-f]{16})\.(?P<kind>draft|claim|whole)")
+# becomes once the draft is whole. A copy adds a mark for as long as the folder has only some of its
+# files, and a receipt for each large file that it has checked.
+_INSIDE = re.compile(r"\.(?P<token>[0-9a-f]{16})\.(?P<kind>draft|claim|whole|partial|checked)")
+_BESIDE = re.compile(r"\..+\.[0-9a-f]{16}\.draft", re.DOTALL)
 
 #: "beside" a new folder, which it becomes. "inside" the folder, from where the files are moved up.
 #: "nowhere" if the files get their own names at once, which spares an object store a copy.
 Where = Literal["beside", "inside", "nowhere"]
 
 
+#: Raises unless the file that has just been written holds what it should.
+Check = Callable[[Place], object]
+
+
 @contextmanager
 def whole_file(
-    place: Place, replace: bool = True, allowed: Callable[[], object] = lambda: None
+    place: Place,
+    replace: bool = True,
+    allowed: Callable[[], object] = lambda: None,
+    check: Check | None = None,
 ) -> Iterator[Write]:
     """Write a file that gets its name when the block ends, if `allowed` does not raise then.
 
-    A link is replaced, and not followed.
+    A link is replaced, and not followed. An old file goes only once the new has passed `check`.
     """
-    if place.in_object_store:  # where an upload shows only once it is complete
+    # In an object store an upload shows only once it is complete.
+    if place.in_object_store and not (check and replace and place.kind()):
         with place.create() as write:
             yield write
             allowed()
             if not replace and place.kind():
                 raise appeared(place)
+        _keep_if(check, place)
         return
     old = place.access()
     draft = _beside(place.granting(old.for_a_file() if old and place.kind() == "folder" else old))
     try:
         with draft.create() as write:
             yield write
+        _keep_if(check, draft)
         allowed()
         draft.move(place) if replace else draft.move_unless_taken(place)
     except BaseException:
         discard(draft)
         raise
     place.parent.sync_folder()
+
+
+def _keep_if(check: Check | None, file: Place) -> None:
+    try:
+        if check:
+            check(file)
+    except ReshardError:
+        discard(file)
+        raise
 
 
 @contextmanager
@@ -102,26 +123,55 @@ def _fresh(place: Place) -> Place:
 def _beside(place: Place) -> Place:
     """A fresh name for a draft of `place`. Its other drafts are removed."""
     place.parent.make_folder()
-    _clear_beside(place)
+    clear_beside(place)
     return _fresh(place)
 
 
-def _clear_beside(place: Place) -> None:
+def _drafts_beside(place: Place) -> dict[str, int | None]:
+    found = place.parent.entries().items()
+    return {n: size for n, size in found if n.startswith(_start(place)) and n.endswith(".draft")}
+
+
+def clear_beside(place: Place, spare: str = "") -> None:
     with suppress(ReshardError):
-        for name, size in place.parent.entries().items():
-            if name.startswith(_start(place)) and name.endswith(".draft"):
+        for name, size in _drafts_beside(place).items():
+            if name != spare:
                 # Renamed first, or its writer could give a half-emptied folder the real name.
                 draft, doomed = place.parent / name, _fresh(place)
                 discard(doomed if size is None and draft.rename_folder(doomed) else draft)
+
+
+def _take_over_beside(place: Place) -> Place | None:
+    """An earlier writer's draft of the folder, under a name that that writer does not know."""
+    mine = _fresh(place)
+    for name, size in _drafts_beside(place).items():
+        if size is None and (place.parent / name).rename_folder(mine):
+            clear_beside(place, spare=mine.name)
+            return mine
+    return None
 
 
 def is_leftover(name: str) -> bool:
     return bool(_INSIDE.fullmatch(name))
 
 
+def is_draft(name: str) -> bool:
+    """Whether it is left over from a write into its folder, or to a name in that folder."""
+    return is_leftover(name) or bool(_BESIDE.fullmatch(name))
+
+
+def receipt(token: str) -> str:
+    return f".{token}.checked"
+
+
 def is_unfinished(names: Iterable[str]) -> bool:
     """Whether a folder with these entries may have only some of a `FileSet`'s files."""
-    return bool(_tokens(names, "claim", "whole"))
+    return bool(_tokens(names, "claim", "whole", "partial"))
+
+
+def is_partial(names: Iterable[str]) -> bool:
+    """Whether a copy has begun to change a folder with these entries, and has not finished."""
+    return bool(_tokens(names, "partial"))
 
 
 def whole_drafts(folder: Place, names: Iterable[str]) -> list[Place]:
@@ -132,13 +182,20 @@ def _tokens(names: Iterable[str], *kinds: str) -> list[str]:
     return sorted({m["token"] for m in map(_INSIDE.fullmatch, names) if m and m["kind"] in kinds})
 
 
-def clear(folder: Place, spare: Collection[str] = (), whole_too: bool = True) -> None:
+def clear(
+    folder: Place, spare: Collection[str] = (), whole_too: bool = True, heir: Place | None = None
+) -> None:
     """Revoke the claims on a folder and remove their drafts, apart from the tokens in `spare`.
 
     A whole draft may be the only copy of its weights, so it goes only once a newer one is whole.
+    One of the others becomes `heir`, if that is given.
     """
     kinds = ("claim", "whole") if whole_too else ("claim",)
     found = folder.entries()
+    for kind in ("checked", "partial") if whole_too else ():
+        for token in _tokens(found, kind):
+            (folder / f".{token}.{kind}").remove()
+            folder.sync_folder()
     if not (others := set(_tokens(found, "draft", "claim", "whole")) - set(spare)):
         return
     for name in (f".{token}.{kind}" for token in others for kind in kinds):
@@ -147,7 +204,11 @@ def clear(folder: Place, spare: Collection[str] = (), whole_too: bool = True) ->
     folder.sync_folder()
     # A claim that was moved just now has become whole. One that was removed never can.
     for token in others - set(_tokens(folder.entries(), "whole")):
-        discard(folder / f".{token}.draft")
+        draft = folder / f".{token}.draft"
+        if heir and draft.name in found:
+            folders.move(draft, heir, last="")
+            heir = None
+        discard(draft)
 
 
 @dataclass
@@ -165,6 +226,9 @@ class FileSet:
     access: Access | None
     is_new: bool
     is_first: bool = False
+    #: For a copy: it takes over an earlier draft, leaves its own after a failure, and marks the
+    #: folder while that is partial, since its files may be of a format that cannot show it.
+    resumes: bool = False
     created: list[str] = field(default_factory=list)
     #: The claims of unfinished writes that this one has taken over.
     revoked: list[str] = field(default_factory=list)
@@ -172,29 +236,40 @@ class FileSet:
     _has_begun: bool = False
 
     @classmethod
-    def begin(cls, place: Place, replaces: bool, access: Access | None) -> FileSet:
+    def begin(
+        cls, place: Place, replaces: bool, access: Access | None, resumes: bool = False
+    ) -> FileSet:
         is_new = place.kind() is None
         if is_new and not place.in_object_store:
+            if resumes and (draft := _take_over_beside(place)):
+                return cls(place, "beside", draft.name, None, is_new, True, resumes)
             trial, draft = _beside(place), _fresh(place)
             trial.make_folder()
             if trial.rename_folder(draft):
-                return cls(place, "beside", draft.name, None, is_new, is_first=True)
+                return cls(place, "beside", draft.name, None, is_new, True, resumes)
             trial.remove_folder()
         elif not place.in_object_store:
-            _clear_beside(place)
+            clear_beside(place)
         where: Where = "nowhere" if place.in_object_store and not replaces else "inside"
-        made = cls(place, where, _name_inside(), access, is_new, is_first=True)
+        made = cls(place, where, _name_inside(), access, is_new, True, resumes)
         with made.giving_up():
-            made._claim()
+            made._claim(takes_over=resumes and where == "inside")
+            if where == "nowhere":
+                made._mark_partial()
         return made
 
-    def _claim(self) -> None:
+    def _claim(self, takes_over: bool = False) -> None:
         self.place.make_folder()
         self._mark("claim").touch()
         earlier = set(_tokens(self.place.entries(), "claim")) - {self._token}
         self.revoked = [f".{token}.claim" for token in earlier]
-        clear(self.place, [self._token], whole_too=False)
+        clear(self.place, [self._token], whole_too=False, heir=self.folder if takes_over else None)
         self.folder.granting(self.access).make_folder()
+
+    def _mark_partial(self) -> None:
+        if self.resumes:
+            self._mark("partial").touch()
+            self.place.sync_folder()
 
     @property
     def _token(self) -> str:
@@ -223,10 +298,10 @@ class FileSet:
             )
 
     @contextmanager
-    def create(self, name: str) -> Iterator[Write]:
+    def create(self, name: str, check: Check | None = None) -> Iterator[Write]:
         file = self.folder.granting((self.place / name).access() or self.access) / name
         if self.where == "nowhere":
-            with whole_file(file, False, self._require_claim) as write:
+            with whole_file(file, False, self._require_claim, check) as write:
                 yield write
         else:
             self._require_claim()
@@ -234,6 +309,7 @@ class FileSet:
                 file.parent.make_folder()
             with file.create() as write:
                 yield write
+            _keep_if(check, file)
         self.created.append(name)
 
     @contextmanager
@@ -242,10 +318,10 @@ class FileSet:
         try:
             yield
         except BaseException as error:
-            if not self._has_begun:
+            if not (self._has_begun or self.resumes):
                 with suppress(ReshardError):
                     self._give_up(is_alone)
-            elif isinstance(error, ReshardError):
+            elif self._has_begun and isinstance(error, ReshardError):
                 more = f"The new files are whole in {self.folder}. Run the command again."
                 raise extended(error, more) from error
             raise
@@ -273,18 +349,21 @@ class FileSet:
         self._require_claim()
         if self.where == "nowhere":
             self._remove(remove)
-            self._mark("claim").remove()
+            clear(self.place) if self.resumes else self._mark("claim").remove()
             return
         for inner in {name.rpartition("/")[0] for name in names} - {""}:
             (self.folder / inner).sync_folder()
         self.folder.sync_folder()
         if self.where == "beside" and self._renamed():
+            if self.resumes:
+                clear(self.place)  # of its receipts
             return
         if not self.place.in_object_store and (remove or folders.sizes(self.place, names)):
             self._require_renaming()
         self._mark("claim").move(self._mark("whole"))
         self.place.sync_folder()
         self._has_begun = len(names) + len(remove) > 1
+        self._mark_partial()
         self._remove(remove)
         for name in names:
             self._move_up(name, replace)

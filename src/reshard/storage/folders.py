@@ -69,22 +69,39 @@ def sizes(folder: Place, names: Collection[str]) -> dict[str, int]:
     return {name: size for name in names if (size := found.get(name)) is not None}
 
 
-def files(folder: Place, around: tuple[str, ...] = ()) -> dict[str, int]:
-    """The size of each file below a folder, as a reader finds them: through its links."""
-    real, entries = folder.behind_links().path, folder.entries()
-    if real in around:
-        raise StorageError("this link leads to a folder around it.", "Remove the link.", folder)
-    if broken := [name for name in folder.links() if name not in entries and tidy({name: 0})]:
-        remedy = "Restore what it names, as by downloading it again, or remove the link."
-        raise DamageError("this link leads nowhere.", remedy, folder / broken[0])
-    found: dict[str, int] = {}
-    for name, size in entries.items():
-        if size is None:
-            inner = files(folder / name, (*around, real))
-            found |= {f"{name}/{path}": nbytes for path, nbytes in inner.items()}
-        else:
-            found[name] = size
-    return found
+def files(folder: Place, wanted: Callable[[str], bool] = lambda _: True) -> dict[str, int]:
+    """The size of each file below a folder, as a reader finds them: through its links.
+
+    `wanted` is asked about the path of each file and folder.
+    """
+
+    def below(inner: Place, above: str, around: tuple[str, ...]) -> Iterator[tuple[str, int]]:
+        real, entries = inner.behind_links().path, inner.entries()
+        if real in around:
+            raise StorageError("this link leads to a folder around it.", "Remove the link.", inner)
+        for name in tidy(dict.fromkeys(inner.links())):
+            if name not in entries and wanted(above + name):
+                remedy = "Restore what it names, as by downloading it again, or remove the link."
+                raise DamageError("this link leads nowhere.", remedy, inner / name)
+        for name, size in entries.items():
+            if wanted(path := above + name):
+                if size is None:
+                    yield from below(inner / name, f"{path}/", (*around, real))
+                else:
+                    yield path, size
+
+    return dict(below(folder, "", ()))
+
+
+def remove_empty(folder: Place, names: Collection[str]) -> None:
+    """Remove the folders inside that the removal of these files has left empty."""
+    for inner in sorted(leading_to(names), reverse=True):
+        (folder / inner).remove_folder()
+
+
+def leading_to(names: Collection[str]) -> set[str]:
+    """The folders that these paths lead through."""
+    return {name[:at] for name in names for at, letter in enumerate(name) if letter == "/"}
 
 
 def _walk(folder: Place, links: list[str], above: str = "") -> Iterator[tuple[str, int | None]]:

@@ -247,6 +247,12 @@ def own(found: Listing) -> list[str]:
     return [METADATA] * (METADATA in found) + data if has_metadata(found) else []
 
 
+def removable(place: Place, found: Listing) -> list[str]:
+    """The files of a checkpoint or of a save, committed or not. Those that commit come first."""
+    marks = [name for name in (RECEIPT, METADATA) if found.get(name) is not None]
+    return marks + sorted(_disposable(place, found), key=lambda name: "metadata" not in name)
+
+
 def others(found: Listing) -> list[str]:
     """The folder's entries that are no part of a checkpoint in DCP, or of a save."""
     mine = {name for name in found if _is_disposable(name) or name in (METADATA, RECEIPT)}

@@ -28,11 +28,8 @@ _READERS = {
 _PREFERRED = re.compile(r"consolidated(-\d+-of-\d+)?\.safetensors")
 
 
-def read(place: Place) -> Index | None:
+def read(place: Place, entries: dict[str, int | None]) -> Index | None:
     """The index of a folder that a framework wrote, or None if it is not one."""
-    if place.kind() != "folder":
-        return None
-    entries = place.entries()
     if (index := _by_names(place, entries)) is None and other_folders(entries):
         from reshard.formats.frameworks import deepspeed
 
