@@ -122,10 +122,10 @@ def block_of(tensor: torch.Tensor) -> Block:
             f"This tensor ({kind}) is not a plain dense tensor with data.",
             "Pass it to reshard.save or reshard.load as it is, or make it a plain tensor first.",
         )
-    return MemoryBlock(to_numpy(tensor)) if is_addressable(tensor) else _DeviceBlock(tensor)
+    return MemoryBlock(to_numpy(tensor)) if is_addressable(tensor) else DeviceBlock(tensor)
 
 
-class _DeviceBlock:
+class DeviceBlock:
     """A tensor on an accelerator. Only the piece that is asked for comes to the host."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
@@ -142,12 +142,12 @@ class _DeviceBlock:
         offset += sum(stride * (size - 1) for stride, size in zip(strides, sizes) if stride < 0)
         start = self.tensor.storage_offset() + offset
         part = self.tensor.as_strided(sizes, [abs(stride) for stride in strides], start)
-        # While one of a save's threads waits here for the device, the others write.
-        memory = device_copies.host_memory(
-            part.nbytes, part.is_cuda and part.nbytes <= _PINNED_BYTES
-        )
-        array = memory.view(self.dtype).reshape(sizes)
-        ready = device_copies.mark([part])
-        device_copies.wait(device_copies.start([(part, from_numpy(array))], ready))
+        with device_copies.on_device(part.device):
+            memory = device_copies.host_memory(
+                part.nbytes, part.is_cuda and part.nbytes <= _PINNED_BYTES
+            )
+            array = memory.view(self.dtype).reshape(sizes)
+            ready = device_copies.mark([part])
+            device_copies.wait(device_copies.start([(part, from_numpy(array))], ready))
         backwards = tuple(dim for dim, stride in enumerate(strides) if stride < 0)
         return np.flip(array, backwards) if backwards else array

@@ -10,7 +10,7 @@ from __future__ import annotations
 import threading
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -102,7 +102,11 @@ _FILES = _Files()
 
 
 def is_remote(tensor: LazyTensor) -> bool:
-    block = next(lazy.stored_blocks(lazy.pieces_of(tensor)), None)
+    return are_remote(lazy.pieces_of(tensor))
+
+
+def are_remote(found: Iterable[Piece]) -> bool:
+    block = next(lazy.stored_blocks(found), None)
     return isinstance(block, FileBlock) and block.source.remote
 
 

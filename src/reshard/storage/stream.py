@@ -16,6 +16,7 @@ from reshard.core import dtypes, lazy, packing, pieces
 from reshard.core.boxes import Box, split
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import MemoryBlock, Piece, Tick
+from reshard.core.torch_bridge import DeviceBlock
 from reshard.storage import engine
 from reshard.storage.tally import Tally
 
@@ -48,17 +49,20 @@ def reading(
     memory: int = MEMORY_BYTES,
     itemsize: int | None = None,
     tally: Tally | None = None,
-    ahead: bool = True,
+    ahead: bool | None = True,
 ) -> Iterator[Iterator[np.ndarray]]:
     """The elements of each in turn, in row-major order, as contiguous arrays.
 
     An array is valid until the next is asked for, and must not be written to. An empty tensor gives
     none. Given the same `itemsize`, which must be at least their own, tensors of one shape are cut
     at the same places. Whoever passes a `tally` settles it; otherwise the end of the block does.
-    With `ahead`, a thread reads the next batch while this one is used.
+    With `ahead`, a thread reads the next batch while this one is used. None asks for that
+    only if a tensor lies on an accelerator, where reading is mostly waiting.
     """
     regions = [one if isinstance(one, Region) else Region.whole(one) for one in wanted]
     counted = tally or Tally()
+    if ahead is None:
+        ahead = any(_is_on_device(region.tensor) for region in regions)
     buffers = [_Buffer(counted) for _ in range(2 if ahead else 1)]
     limit = memory // (2 * len(buffers))  # the engine may hold a copy of what it reads
     cut = min(limit, _LOCAL_BATCH_BYTES)
@@ -101,6 +105,11 @@ def slabs(tensor: LazyTensor, limit: int = SLAB_BYTES, label: str = "") -> Itera
         yield from arrays
 
 
+def _is_on_device(tensor: LazyTensor) -> bool:
+    first = next(iter(lazy.pieces_of(tensor)), None)
+    return first is not None and isinstance(first.block, DeviceBlock)
+
+
 def _room_for(region: Region) -> int:
     return packing.room_for(region.box.sizes, region.tensor.dtype.itemsize)
 
@@ -141,7 +150,10 @@ def _ahead(fills: Iterable[Callable[[], list[np.ndarray]]]) -> Generator[np.ndar
     with ThreadPoolExecutor(1, "reshard-ahead") as reader:
         ready = None
         for fill in fills:
-            coming = reader.submit(fill)
-            yield from ready.result() if ready else ()
+            try:
+                coming: Callable[[], list[np.ndarray]] = reader.submit(fill).result
+            except RuntimeError:  # the interpreter is exiting; this thread does the work alone
+                coming = fill
+            yield from ready() if ready else ()
             ready = coming
-        yield from ready.result() if ready else ()
+        yield from ready() if ready else ()

@@ -225,7 +225,7 @@ def test_memory_that_numpy_cannot_address_goes_through_the_ring_of_buffers(tmp_p
     saved, target = live.trained(), live.build(seed=1)
     with (
         mock.patch.object(torch_bridge, "is_addressable", lambda tensor: False),
-        mock.patch.object(devices, "_BUFFER_BYTES", 1024),
+        mock.patch.multiple(devices, _THREAD_BYTES=1024, _ROUND_BYTES=1024),
     ):
         reshard.save(tmp_path / "now", saved)
         reshard.load(tmp_path / "now", target)

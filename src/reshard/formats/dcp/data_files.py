@@ -109,7 +109,7 @@ def write(
     def run(batch: Batch) -> list[_Item]:
         items = [held.items[at] for at in batch.items]
         wanted = (t for one in items for t in (one.tensors if isinstance(one, Pickled) else [one]))
-        with stream.reading(wanted, share, tally=tally, ahead=False) as arrays:
+        with stream.reading(wanted, share, tally=tally, ahead=None) as arrays:
             if batch.file is None:
                 crcs[batch.items] = [_content(it, arrays, None, lambda _: None).crc for it in items]
                 return []

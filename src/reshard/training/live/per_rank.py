@@ -83,13 +83,23 @@ class _Generators:
         np.random.set_state(state["numpy"])
         torch.set_rng_state(state["torch"])
         if "cuda" in state and torch.cuda.is_available():
-            own = state["cuda"]
-            if isinstance(own, list):  # one for each device of the machine
-                own = own[torch.cuda.current_device() % len(own)]
-            torch.cuda.set_rng_state(own)
+            _set_cuda_state(state["cuda"])
 
     def __repr__(self) -> str:
         return "the global generators"
+
+
+def _set_cuda_state(stored: torch.Tensor | list[torch.Tensor]) -> None:
+    """A list has a state for each device of the machine."""
+    states = stored if isinstance(stored, list) else [stored]
+    if torch.cuda.is_initialized():
+        devices = [torch.cuda.current_device()]
+    else:
+        # torch would put the call off until CUDA starts, and then apply earlier seeds after it.
+        torch.cuda.init()
+        devices = list(range(torch.cuda.device_count()))  # the rank has yet to choose its own
+    for device in devices:
+        torch.cuda.set_rng_state(states[device % len(states)], device)
 
 
 def generators_in(state: object, where: str = "") -> dict[str, Any]:

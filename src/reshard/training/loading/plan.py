@@ -30,6 +30,7 @@ from reshard.training.loading import resizing
 from reshard.training.loading.own_tensors import OwnTensors
 from reshard.training.loading.report import Findings
 from reshard.training.transport import transfer
+from reshard.training.transport.exchange import Batch
 from reshard.training.transport.transfer import Want
 
 Device = torch.device | str | int
@@ -214,7 +215,7 @@ class Plan:
             self.findings.refuse(error)
             self._readable = False
 
-    def check_batches(self) -> Iterator[list[Read]]:
+    def check_batches(self) -> Iterator[Batch]:
         """The reads that the checks need, and then the checks."""
         if not self._readable:
             return

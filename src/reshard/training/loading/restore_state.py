@@ -149,7 +149,7 @@ class StateRestorer:
         if isinstance(value, LazyTensor) and is_count(key, value.shape):
             if type(like := piece.sampled if before is None else before) in (int, float):
                 return type(like)(value.numpy().item())  # type: ignore[call-arg]
-            device = "cpu"
+            device = torch_steps.count_device(self._stepper, self._group, device)
         elif isinstance(value, LazyTensor):
             self._require_factor(piece, name, value)
             if _can_hold(piece, value, slot, label):
@@ -176,8 +176,7 @@ class StateRestorer:
             source = source.astype(before.dtype)
         elif not isinstance(value, LazyTensor) or source.dtype.name not in ("float32", "float64"):
             source = source.astype("float32")
-        is_near = self._group.get("fused") or self._group.get("capturable")
-        device = device if is_near or self._kind is torch.optim.ASGD else "cpu"
+        device = torch_steps.count_device(self._stepper, self._group, device)
         return self._plan.fresh(source[0] if source.shape == (1,) else source, label, device)
 
     def _torn(self, parameter: Parameter, what: str) -> MismatchError:

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from reshard.core.boxes import Shape
 from reshard.naming.group_settings import TARGET_SETTINGS
 from reshard.naming.optimizers import MEMBER_KEYS
+from reshard.training.loading.plan import Device
 
 
 def kind_of(optimizer: Optimizer) -> type[Optimizer] | None:
@@ -20,6 +21,12 @@ def kind_of(optimizer: Optimizer) -> type[Optimizer] | None:
     kind = next(cls for cls in type(optimizer).__mro__ if "step" in vars(cls))
     is_torchs = kind.__module__.startswith("torch.optim.") and kind is not Optimizer
     return kind if is_torchs else None
+
+
+def count_device(optimizer: Optimizer, group: Mapping, of_parameter: Device) -> Device:
+    """Where a step count has to lie, also for a subclass whose own `step` calls torch's."""
+    is_near = group.get("fused") or group.get("capturable")
+    return of_parameter if is_near or isinstance(optimizer, torch.optim.ASGD) else "cpu"
 
 
 def lacking_settings(kind: type[Optimizer], stored: Mapping, live: Mapping) -> list[str]:

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple
 
+from reshard.core import device_copies
 from reshard.core.errors import ReshardError, UnsupportedError, extended
 from reshard.core.progress import log
 from reshard.core.team import LostContact, Team
@@ -151,10 +152,11 @@ def start(prepare: Callable[[], Work], settle: Work, group: Group) -> Future[Non
 def _launch(work: Work, future: _Outcome, group: Group) -> Future[None]:
     global _last
     future.set_running_or_notify_cancel()  # the other ranks count on this one
-    ended = threading.Event()
+    ended, take_device = threading.Event(), device_copies.device_handover()
 
     def run() -> None:
         try:
+            take_device()
             work()
         except BaseException as error:
             log.error("A background save failed: %s", error)

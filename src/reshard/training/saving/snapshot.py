@@ -21,6 +21,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from reshard.core import device_copies, dtypes, torch_bridge
 from reshard.core.boxes import Box, split
+from reshard.core.device_copies import Page
 from reshard.core.errors import ReshardError, listing
 from reshard.core.lazy import LazyTensor
 from reshard.core.packing import Arena
@@ -31,8 +32,8 @@ from reshard.training.live import fingerprints
 from reshard.training.live.capture import Stepped
 from reshard.training.saving import copy_on_write, in_flight
 
-# Memory is taken in pages, so that small tensors share one pinned allocation. The part of an
-# ordinary page that is never written costs nothing.
+# Memory is taken in pages, so that small tensors share one pinned allocation. The part of a
+# page that is not handed out is neither written nor pinned, and costs nothing.
 _PAGE_BYTES = 256 << 20
 # One thread's copy: small enough to share out a single large tensor.
 _COPY_BYTES = 64 << 20
@@ -48,7 +49,7 @@ class _Copy(NamedTuple):
     source: np.ndarray | None = None
 
 
-_spare: dict[bool, list[np.ndarray]] = {}  # the last snapshot's pages, pinned and not
+_spare: dict[bool, list[Page]] = {}  # the last snapshot's pages, pinned and not
 _cloned: Counter[torch.device] = Counter()  # the bytes that its clones left in torch's cache
 _copied = threading.Event()  # clear while an overlapped snapshot still reads live memory
 _taker: threading.Thread | None = None  # of the last snapshot
@@ -68,19 +69,26 @@ os.register_at_fork(after_in_child=_forget)
 class _Pages:
     """Hands out memory in order, so that the same layout finds the same pages again."""
 
-    def __init__(self, pinned: bool) -> None:
-        self._pinned, self._old = pinned, _spare.pop(pinned, [])
+    def __init__(self, near: torch.device) -> None:
+        self._near, self._pinned = near, near.type == "cuda"
+        self._old = _spare.pop(self._pinned, [])
+        self._used: dict[Page, Arena] = {}
         self._arena = Arena(np.empty(0, np.uint8))
-        self.used: list[np.ndarray] = []
 
     def take(self, like: torch.Tensor) -> np.ndarray:
         if like.nbytes > len(self._arena.free):
             size = max(like.nbytes, _PAGE_BYTES)
-            if not self._old or len(self._old[0]) != size:
-                self._old = [device_copies.host_memory(size, self._pinned)]
-            self.used.append(self._old.pop(0))
-            self._arena = Arena(self.used[-1])
+            if not self._old or len(self._old[0].memory) != size:
+                self._old = [Page(size, self._pinned)]
+            page = self._old.pop(0)
+            self._arena = self._used[page] = Arena(page.memory)
         return self._arena.take(like.shape, torch_bridge.numpy_dtype(like.dtype))
+
+    def close(self) -> None:
+        """Pin what was handed out for a GPU's tensors, and leave the pages to the next snapshot."""
+        _spare[self._pinned], self._old = list(self._used), []
+        for page, arena in self._used.items() if self._pinned else ():
+            page.pin(len(page.memory) - len(arena.free), self._near)
 
 
 class Snapshot:
@@ -132,7 +140,8 @@ class Snapshot:
         for copy in on_host:
             self._keep(copy)
         self._secure(on_devices)
-        _spare.update({pinned: pages.used for pinned, pages in self._pages.items()})
+        for pages in self._pages.values():
+            pages.close()
         self._ready = device_copies.mark(c.view for c in self._now + [c for _, c in on_devices])
         copied = _copy(self._now, self._ready)
         self._stepped, self._now, self._wanted = {}, [], []
@@ -162,7 +171,7 @@ class Snapshot:
 
     def _memory_for(self, view: torch.Tensor) -> np.ndarray:
         if view.is_cuda not in self._pages:
-            self._pages[view.is_cuda] = _Pages(pinned=view.is_cuda)
+            self._pages[view.is_cuda] = _Pages(view.device)
         return self._pages[view.is_cuda].take(view)
 
     def _keep(self, copy: _Copy) -> None:

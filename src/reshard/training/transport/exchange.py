@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
@@ -22,6 +22,11 @@ from reshard.training.transport.teams import Ranks, attempt
 
 # What one rank receives in a round. It also holds one outgoing message, which is no larger.
 _ROUND_BYTES = 32 << 20
+
+#: Carries out reads that need no other rank. Any thread may call it.
+Copy = Callable[[list[Read]], None]
+#: Reads, or work that makes its own as it goes and hands them to a `Copy`.
+Batch = list[Read] | Callable[[Copy], None]
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,7 @@ _Order = list[tuple[int, Box]]
 
 def run(
     team: Team,
-    batches: Iterable[list[Read]],
+    batches: Iterable[Batch],
     offered: Sequence[LazyTensor],
     tick: Tick | None = None,
 ) -> None:
@@ -84,11 +89,14 @@ def run(
 
 
 def _rounds(
-    batches: Iterable[list[Read]], inbox: dict[int, np.ndarray], tick: Tick | None, tally: Tally
+    batches: Iterable[Batch], inbox: dict[int, np.ndarray], tick: Tick | None, tally: Tally
 ) -> Iterator[dict[int, _Order]]:
     """The orders of each round. When it is resumed, `inbox` holds what they asked for."""
     memory = np.empty(2 * _ROUND_BYTES, np.uint8)  # pages that no round reaches cost nothing
     for batch in batches:
+        if callable(batch):
+            batch(lambda reads: engine.copy(reads, tick, tally))
+            continue
         engine.copy([r for r in batch if r.piece.block.medium is not _ELSEWHERE], tick, tally)
         asks = (a for read in batch if read.piece.block.medium is _ELSEWHERE for a in _asks(read))
         for this_round in packing.batches(asks, lambda ask: ask.nbytes, _ROUND_BYTES):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from reshard.core.boxes import Box, intersect, split
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import Piece, Read, Tick
 from reshard.core.team import Team
+from reshard.storage import engine
+from reshard.storage.threads import thread_count
 from reshard.training.layouts.local import Local, Part
 from reshard.training.transport import devices, exchange
 from reshard.training.transport.exchange import RemoteBlock
@@ -49,19 +52,25 @@ class Want(NamedTuple):
         return lazy.reads(self.clip(box).found, box, out, self.label)
 
 
-def batches(wants: Sequence[Want]) -> Iterator[list[Read]]:
+def batches(wants: Sequence[Want]) -> Iterator[exchange.Batch]:
     """The reads of `wants`, for `exchange.run`."""
     direct: list[Read] = []
-    staged: list[tuple[Part, devices.Reader]] = []
+    staged: list[Want] = []
+    from_peers: list[Want] = []
     for want in wants:
         box, view = want.part
         if torch_bridge.is_addressable(view):
             direct += lazy.reads(want.found, box, torch_bridge.to_numpy(view), want.label)
+        elif any(isinstance(piece.block, RemoteBlock) for piece in want.found):
+            from_peers.append(want)
         else:
-            staged.append((want.part, want.reads))
+            staged.append(want)
     yield direct
     if staged:
-        yield from devices.through_ring(staged)
+        threads = thread_count(any(engine.are_remote(want.found) for want in staged))
+        yield partial(devices.on_threads, [(want.part, want.reads) for want in staged], threads)
+    if from_peers:
+        yield from devices.in_rounds([(want.part, want.reads) for want in from_peers])
     torch.autograd.graph.increment_version([want.part.view for want in wants])
 
 
