@@ -54,6 +54,7 @@ def test_the_public_names():
         "average",
         "elementwise",
         "steps",
+        "cp",
         "DataPosition",
         "TrainerMixin",
         "accelerate_state",
