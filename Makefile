@@ -2,13 +2,15 @@
 PYTHON ?= python3
 TORCH ?= 2.13.0
 VENV ?= .venv
+# DEVICE=cpu rehearses the targets for a GPU.
+DEVICE ?= cuda
 BIN := $(VENV)/bin
 # Without bytecode, each of the hundreds of processes that the tests start would compile reshard.
 PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q
 # A file stays in one worker, whose ranks keep what torch has worked out about the file's layouts.
 PARALLEL := --numprocesses=logical --maxprocesses=4 --dist=loadfile
 
-.PHONY: demo test quick lint fuzz kills compat sweep benchmark
+.PHONY: demo test quick lint fuzz kills compat sweep benchmark test-gpu benchmark-gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -40,12 +42,18 @@ sweep: $(VENV)/.sweep
 benchmark: $(VENV)/.benchmark
 	$(BIN)/python benchmarks/run.py
 
+test-gpu: $(VENV)/.dev
+	$(PYTEST) tests/gpu --device=$(DEVICE)
+
+benchmark-gpu: $(VENV)/.benchmark $(if $(filter cuda,$(DEVICE)),$(VENV)/.gpu-peers)
+	$(BIN)/python benchmarks/gpu.py --device=$(DEVICE)
+
 # torch goes in first and alone, so that no other package chooses its release.
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet torch==$(TORCH)
 	touch $@
 
-$(VENV)/.demo $(VENV)/.dev $(VENV)/.sweep $(VENV)/.benchmark: $(VENV)/.%: $(VENV)/.torch pyproject.toml
+$(addprefix $(VENV)/.,demo dev sweep benchmark gpu-peers): $(VENV)/.%: $(VENV)/.torch pyproject.toml
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@

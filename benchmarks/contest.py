@@ -17,6 +17,8 @@ import torch.multiprocessing
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
+from reshard.training.transport import devices
+
 # A transformer of 117 million parameters: 1.40 GB with Adam's moments.
 VOCABULARY, WIDTH, LAYERS = 32_000, 768, 13
 
@@ -46,11 +48,11 @@ def transformer(times=1, placement=None, sharded=True):
     return with_adam(model, model if sharded else (), placement)
 
 
-def with_adam(model, units, placement=None):
+def with_adam(model, units, placement=None, device="cpu"):
     mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
     for module in [*units, model] if units else ():
         fully_shard(module, mesh=mesh, shard_placement_fn=placement)
-    model.to_empty(device="cpu")
+    model.to_empty(device=device)
     optimizer = torch.optim.Adam(model.parameters())
     for parameter in model.parameters():
         moments = {key: torch.empty_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
@@ -101,6 +103,15 @@ def _referee():
     return dist.new_group()
 
 
+def timed(action):
+    """The seconds that it takes, with what it leaves queued on a GPU, and its result."""
+    devices.synchronize()
+    start = time.perf_counter()
+    result = action()
+    devices.synchronize()
+    return time.perf_counter() - start, result
+
+
 def measure(action):
     """The slowest rank's seconds, the most megabytes that any took on top, and the result."""
     os.sync()  # none pays for what another left unwritten
@@ -108,9 +119,8 @@ def measure(action):
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = resident()
     dist.barrier(_referee())
-    start = time.perf_counter()
-    result = action()
-    figures = torch.tensor([time.perf_counter() - start, _status("VmHWM") - before])
+    seconds, result = timed(action)
+    figures = torch.tensor([seconds, _status("VmHWM") - before])
     dist.all_reduce(figures, dist.ReduceOp.MAX, _referee())
     return *figures.tolist(), result
 

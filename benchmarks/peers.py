@@ -35,15 +35,16 @@ def stock_load(folder, state):
     )
 
 
-def stock_async(folder, state):
-    return dcp.async_save(_stock_tree(state), checkpoint_id=folder).result
+def stock_future(folder, state, stager=None):
+    return dcp.async_save(_stock_tree(state), checkpoint_id=folder, async_stager=stager)
+
+
+def stock_async(folder, state, stager=None):
+    return stock_future(folder, state, stager).result
 
 
 def stock_async_with_kept_buffers():
-    stager = DefaultStager(StagingOptions(False, False, False, False))
-    return lambda folder, state: (
-        dcp.async_save(_stock_tree(state), checkpoint_id=folder, async_stager=stager).result
-    )
+    return partial(stock_async, stager=DefaultStager(StagingOptions(False, False, False, False)))
 
 
 def snapshot_save(folder, state, sync=True):
@@ -112,7 +113,7 @@ def torch_save(folder, state):
         os.fsync(file.fileno())
 
 
-def _by_name(state):
+def by_name(state):
     tensors = dict(state["model"].state_dict())
     for name, parameter in state["model"].named_parameters():
         tensors |= {f"{name}.{k}": v for k, v in state["optimizer"].state[parameter].items()}
@@ -131,13 +132,13 @@ def torch_load(folder, state):
 
 
 def safetensors_save(folder, state):
-    safetensors.torch.save_file(_by_name(state), _own_file(folder))
+    safetensors.torch.save_file(by_name(state), _own_file(folder))
     os.sync()
 
 
 def safetensors_load(folder, state):
     stored = safetensors.torch.load_file(_own_file(folder))
-    for name, tensor in _by_name(state).items():
+    for name, tensor in by_name(state).items():
         tensor.copy_(stored[name])
 
 

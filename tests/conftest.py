@@ -7,6 +7,8 @@ import pytest
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+collect_ignore = ["gpu"]  # unless it is named, as by `make test-gpu`
+
 _QUICK_CASES = 3
 # Few files use a larger world, and each idle rank holds about 100 MB.
 _KEPT_RANKS = 4

@@ -43,13 +43,25 @@ def _function(file, name):
     return getattr(sys.modules[module], name)
 
 
-def _serve(rank, size, rendezvous, pipe):
+def _take_card(rank, size):
+    """NCCL refuses two ranks of one host on a card, so ranks that share one pose as hosts."""
+    import torch
+
+    os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", GLOO_SOCKET_IFNAME="lo")
+    if size > torch.cuda.device_count():
+        os.environ["NCCL_HOSTID"] = f"host{rank}"
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+
+
+def _serve(rank, size, backend, rendezvous, pipe):
     import torch
     import torch.distributed as dist
 
     torch.set_num_threads(1)
     timeout = timedelta(seconds=_PATIENCE)
-    dist.init_process_group("gloo", f"file://{rendezvous}", timeout, size, rank)
+    if backend == "nccl":
+        _take_card(rank, size)
+    dist.init_process_group(backend, f"file://{rendezvous}", timeout, size, rank)
     while True:
         try:
             file, name, args, kwargs = pickle.loads(pipe.recv_bytes())
@@ -63,14 +75,15 @@ def _serve(rank, size, rendezvous, pipe):
 
 
 class World:
-    def __init__(self, size):
-        self.size, self._pipes, self._processes = size, [], []
+    def __init__(self, size, backend="gloo"):
+        self.size, self._backend, self._pipes, self._processes = size, backend, [], []
 
     def _start(self):
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(self.size):
             mine, theirs = _CONTEXT.Pipe()
-            args = rank, self.size, os.path.join(self._folder.name, "rendezvous"), theirs
+            rendezvous = os.path.join(self._folder.name, "rendezvous")
+            args = rank, self.size, self._backend, rendezvous, theirs
             self._processes.append(started(_serve, *args))
             self._pipes.append(mine)
             theirs.close()
