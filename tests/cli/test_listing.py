@@ -175,6 +175,25 @@ def test_ls_reads_the_frameworks_folders(name):
     assert row["norms"]["model"] == pytest.approx(_norm(weights)) and row["learning_rates"]
 
 
+def test_ls_says_what_it_could_not_measure_and_takes_the_remedy():
+    case = Case("fairscale-consolidated-tp2")
+    text = command("ls", case.path, "--stats").out
+    assert "--split-dim" in text and "NaN" not in text
+    flags = [f"--split-dim={name}={dim}" for name, dim in case.facts["split_dims"].items()]
+    (row,) = command("ls", case.path, "--stats", "--json", *flags).json["checkpoints"]
+    weights = [torch.tensor(array) for array in case.weights().values() if array.dtype.kind == "f"]
+    assert row["norms"]["model"] == pytest.approx(_norm(weights))
+    assert "despite" in command("ls", case.path, "--despite", "nothing", status=2).err
+
+
+def test_ls_groups_the_ranks_files_of_each_step(tmp_path):
+    for step in (5, 10):
+        for rank in (0, 1):
+            torch.save({"a.weight": torch.ones(2, 2)}, tmp_path / f"ep0-ba{step}-rank{rank}.pt")
+    rows = command("ls", tmp_path, "--json").json["checkpoints"]
+    assert [(row["step"], row["world_size"]) for row in rows] == [(5, 2), (10, 2)]
+
+
 def test_inspect_leads_with_step_time_rate_and_loss(tmp_path):
     model = nn.Linear(2, 2)
     state = {"model": model.state_dict(), "total_steps": 900, "iter_num": 70, "loss_scale": 8.0}

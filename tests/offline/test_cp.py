@@ -209,6 +209,18 @@ def test_a_run_is_brought_up_to_date_and_never_mixed_with_another(tmp_path):
     assert files(copy) == before
 
 
+def test_a_step_that_is_pruned_during_the_copy_is_left_out(tmp_path):
+    run = _run(tmp_path / "run", 1, 2)
+
+    def progress(done, total):
+        if done:
+            shutil.rmtree(run / "step-1", ignore_errors=True)
+
+    done = reshard.cp(run, tmp_path / "copy", progress=progress)
+    assert done.left_out == ["step-1"] and files(tmp_path / "copy") == files(run)
+    assert done.copied_bytes == sum(map(len, _content(run).values()))
+
+
 def test_per_rank_files_on_s3_are_refused_until_all_have_arrived(s3, tmp_path, receipts):
     """Such files do not say how many they are."""
     for rank in range(3):

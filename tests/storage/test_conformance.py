@@ -4,6 +4,7 @@ import pickle
 import shutil
 from contextlib import ExitStack
 
+import command
 import numpy as np
 import pytest
 import stored
@@ -161,3 +162,22 @@ def test_what_cannot_be_written_says_so(store, tmp_path):
     _publish(store, tmp_path, 1)
     with pytest.raises(reshard.UnsupportedError, match="can only be read"):
         stored.save(store.url("new"), stored.state(1), store.options)
+
+
+@every
+def test_a_copy_leaves_the_store_byte_for_byte(store, tmp_path):
+    _publish(store, tmp_path, 1)
+    reshard.cp(store.url("dcp"), tmp_path / "copy", storage_options=store.options)
+    assert command.files(tmp_path / "copy") == command.files(tmp_path / "published/dcp")
+
+
+@writable
+def test_a_copy_enters_the_store_and_replaces_the_last_or_leaves_it_whole(store, tmp_path):
+    for version in (1, 2):
+        stored.save(source := tmp_path / f"source{version}", stored.state(version))
+        try:
+            reshard.cp(source, store.url("copy"), force=True, storage_options=store.options)
+        except reshard.UnsupportedError:
+            assert version == 2 and _read(store, "copy") == stored.flat(stored.state(1))
+        else:
+            assert _read(store, "copy") == stored.flat(stored.state(version))

@@ -26,7 +26,7 @@ def lines(facts: Row, stats: bool) -> Iterator[str]:
         yield from table([list(columns), *zip(*columns.values())], right)
     problems = [row["problems"][0] for row in rows if row["problems"]]
     found = [*remarks("Problem", problems, _PROBLEMS), *remarks("Note", facts["notes"], _PROBLEMS)]
-    found += _advice(facts) if any(row["norms"] is not None for row in rows) else ()
+    found += _advice(facts) if facts["first_bad"] or any(row["norms"] for row in rows) else ()
     yield from [""] * bool(found) + found
 
 

@@ -46,6 +46,9 @@ Stats = Annotated[bool, option("--stats", None, "Read the tensors: norms, NaN an
 def ls(
     root: Annotated[str, Argument(metavar="RUN", help="A folder of checkpoints: a path or a URL.")],
     stats: Stats = False,
+    model: Model = None,
+    units: Units = None,
+    split_dims: SplitDims = None,
     despite: Despite = None,
     as_json: Json = False,
 ) -> None:
@@ -53,8 +56,9 @@ def ls(
     from reshard.cli import history
     from reshard.offline import listing
 
+    hints = arguments.hints(model, units, split_dims, despite)
     with terminal.progress("measuring", stats) as progress:
-        facts = listing.listed(root, stats, despite, progress)
+        facts = listing.listed(root, stats, progress, **hints)
     is_bad = facts["first_bad"] or any(row["status"] == "damaged" for row in facts["checkpoints"])
     terminal.report(as_json, facts, history.lines(facts, stats), FOUND if is_bad else FINE)
 

@@ -76,7 +76,7 @@ def copy(done: Copied, dest: str) -> Iterator[str]:
     copied = f"{sizes.shown(done.copied_bytes)} copied and checked"
     yield f"{dest}: {count(done.files, 'file')}, {copied}{kept}."
     if done.left_out:
-        yield f"Left out, as unfinished or rolled back: {listing(done.left_out)}."
+        yield f"Left out, as unfinished, rolled back or pruned: {listing(done.left_out)}."
 
 
 def comparison(found: Comparison) -> Iterator[str]:

@@ -9,11 +9,11 @@ from __future__ import annotations
 import posixpath
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from reshard.core.errors import StorageError
+from reshard.core.errors import ReshardError, StorageError
 from reshard.core.progress import Meter, Progress, phase
 from reshard.formats import commit_order, diagnosis, hugging_face
 from reshard.formats.dcp.commit import RECEIPT
@@ -38,7 +38,7 @@ class Copied:
     #: Written by this call, and found in place from an earlier one.
     copied_bytes: int = 0
     kept_bytes: int = 0
-    #: The steps that are unfinished, or are being rolled back.
+    #: The steps that are unfinished, are being rolled back, or were pruned meanwhile.
     left_out: list[str] = field(default_factory=list)
 
 
@@ -96,17 +96,35 @@ class _Job:
         # The files of several ranks, or a model's and its optimizer's, must arrive together.
         shared = Counter(map(series.position, named))
         apart = [name for name in named if shared[series.position(name)] == 1]
-        parts = [
-            self._plan_folder(origin / name, partial(_files, origin / name), place / name)
-            if entries[name] is None
-            else self._plan_file(origin / name, place / name)
-            for name in reversed(apart)
-        ]
+        parts = [self._plan_step(origin / name, place / name) for name in reversed(apart)]
         if not apart and len(shared) == 1 and not self.result.left_out:
             return [self._plan_folder(origin, partial(_files, origin), place)]
         # Listed once, since a running job goes on adding steps.
         rest = _files(origin, {*apart, *self.result.left_out, *records}, entries)
         return [*parts, self._plan_folder(origin, lambda: rest, place, beside_steps=True)]
+
+    def _plan_step(self, origin: Place, place: Place) -> Callable[[], None]:
+        """A running job may prune the step before its turn has ended."""
+        job = replace(self, result=Copied())
+        if origin.kind() == "folder":
+            copy = job._plan_folder(origin, partial(_files, origin), place)
+        else:
+            copy = job._plan_file(origin, place)
+
+        def carry_out() -> None:
+            try:
+                copy()
+            except ReshardError:
+                if origin.kind():
+                    raise
+                drafts.clear_beside(place)
+                self.result.left_out.append(origin.name)
+            else:
+                self.result.files += job.result.files
+                self.result.copied_bytes += job.result.copied_bytes
+                self.result.kept_bytes += job.result.kept_bytes
+
+        return carry_out
 
     def _copy_of(self, file: Place, among: int = 1) -> FileCopy:
         return FileCopy(file, self.meter.tick, max(self.threads // among, 1))

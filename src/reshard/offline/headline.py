@@ -19,6 +19,7 @@ from reshard.offline import series
 from reshard.offline.marks import Mark
 from reshard.offline.opening import Opened
 from reshard.offline.runs import STEP
+from reshard.storage.globs import expand
 from reshard.storage.places import Place
 
 Numbers = dict[tree.Path, Any]
@@ -92,14 +93,15 @@ def _mark(opened: Opened) -> Mark:
 
 
 def _counter(numbers: Numbers, of_epochs: bool) -> float | None:
-    """`total_steps` and `num_epochs` may be where the run is to end, and `last_epoch` is a step."""
+    """`total_steps` may be where the run is to end, and a scheduler counts its own calls."""
 
     def fits(path: tree.Path) -> bool:
         words = set(clocks.words(path[-1]))
         is_plural = bool(words & {"steps", "iters", "iterations", "epochs"}) or "total" in words
         is_limit = is_plural and not words & {"global", "completed", "done", "taken"}
-        is_kind = bool(words & {"epoch", "epochs"}) == of_epochs and path[-1] != "last_epoch"
-        return is_kind and not is_limit and clocks.is_of_the_job(path[:-1])
+        is_kind = bool(words & {"epoch", "epochs"}) == of_epochs
+        is_own = path[-1] not in ("last_epoch", "_step_count")
+        return is_kind and is_own and not is_limit and clocks.is_of_the_job(path[:-1])
 
     paths = [path for path in numbers if clocks.is_clock(path[-1]) and fits(path)]
     paths.sort(key=lambda path: ("global" not in clocks.words(path[-1]), len(path)))
@@ -132,7 +134,7 @@ def _rates(opened: Opened, numbers: Numbers) -> list[float]:
 def _written(place: Place) -> float | None:
     """When one of its files was last changed."""
     if (kind := place.kind()) != "folder":
-        return place.modified() if kind else None
+        return next((one.modified() for one in ([place] if kind else expand(place))), None)
     entries = {name: size for name, size in place.entries().items() if size != 0}
     likeliest = sorted(entries, key=lambda n: (n not in series.INDEXES, not is_data(n)))
     files = [name for name in likeliest if entries[name]]

@@ -15,8 +15,7 @@ from reshard.core.progress import Meter, Progress, phase
 from reshard.formats import diagnosis
 from reshard.formats.commit_order import is_data
 from reshard.formats.hugging_face import files
-from reshard.offline import headline, opening, series, statistics, steps
-from reshard.offline.opening import Despite
+from reshard.offline import checkpoint, headline, series, statistics, steps
 from reshard.offline.remarks import Remarks
 from reshard.offline.runs import ROLLED_BACK, STEP, Run
 from reshard.offline.statistics import Measure
@@ -39,12 +38,13 @@ class _Item:
 
 
 def listed(
-    root: object, stats: bool = False, despite: Despite = None, progress: Progress | None = None
+    root: object, stats: bool = False, progress: Progress | None = None, **hints: Any
 ) -> dict[str, Any]:
-    """One checkpoint at a time is open, and only its row is kept."""
+    """One checkpoint at a time is open, and only its row is kept. `hints` are as for `open`."""
     place = locate(root).pinned()
+    checkpoint.opened({}, despite=hints.get("despite"))  # a wrong name is no fault of any step
     with phase(f"list {place}", progress) as meter:
-        survey = _Survey(place, despite, meter if stats else None)
+        survey = _Survey(place, hints, meter if stats else None)
         items = survey.items()
     facts: dict[str, Any] = {"path": str(place), "checkpoints": [item.row for item in items]}
     facts |= {"best": survey.best(), "first_bad": None, "jump": None, "notes": survey.notes}
@@ -52,8 +52,8 @@ def listed(
 
 
 class _Survey:
-    def __init__(self, root: Place, despite: Despite, meter: Meter | None) -> None:
-        self._root, self._despite, self._meter = root, despite, meter
+    def __init__(self, root: Place, hints: dict[str, Any], meter: Meter | None) -> None:
+        self._root, self._hints, self._meter = root, hints, meter
         self.notes: list[str] = []
         self._uncommitted: set[str] = set()
 
@@ -70,7 +70,8 @@ class _Survey:
         names = dict.fromkeys(map(series.of_all_ranks, self._of_the_run(named)))
         items = [self._item(root / name) for name in names]
         others = self._others({n: size for n, size in entries.items() if n not in named})
-        if not (items or others) and entries and not named and itself.row["status"] == "damaged":
+        is_part = not (named or any(item.row["status"] == "whole" for item in others))
+        if is_part and itself.row["status"] == "damaged":
             return [itself]
         return _in_order(items, others)
 
@@ -98,7 +99,7 @@ class _Survey:
         return [item for item in items if item.has_weights or item.row["status"] == "damaged"]
 
     def _item(self, place: Place, or_nothing: bool = False) -> _Item:
-        """With `or_nothing`, the place may well be no checkpoint, and then is not measured."""
+        """With `or_nothing`, the place may well be no checkpoint, and then is not read."""
         row = {"name": place.name, "path": str(place), **headline.of_name(place.name)}
         row |= dict.fromkeys(("format", "world_size", "bytes", "norms", "first_non_finite"))
         item = _Item(row | {"non_finite_tensors": None, "status": "whole", "problems": []})
@@ -116,13 +117,13 @@ class _Survey:
         return item
 
     def _fill(self, item: _Item, place: Place, or_nothing: bool) -> None:
-        opened = opening.read(place, None).passing(self._despite)
+        opened = checkpoint.opened(place, **self._hints)
         shown = replace(opened, gated=False)
         remarks = Remarks(shown)
         item.row |= {"format": opened.index.format, "world_size": opened.index.world_size}
         item.row |= headline.of(shown)
         item.has_weights = headline.has_network(shown)
-        if self._meter and (item.has_weights or not or_nothing):
+        if self._meter and (item.has_weights or not or_nothing or place is self._root):
             found = statistics.measure(opened, remarks, self._meter)
             item.norms = found.norms
             item.not_finite = {n: one for n, one in found.tensors.items() if not one.is_finite}

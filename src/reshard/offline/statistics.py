@@ -74,7 +74,10 @@ def measure(
     opened: Opened, remarks: Remarks, meter: Meter, only: set[str] | None = None
 ) -> Statistics:
     """Of the floating-point tensors. One that cannot be read is left out, with a remark."""
-    leaves = stored_models.contents(opened.names.root, read=True)
+    leaves = list(stored_models.contents(opened.names.root, read=True))
+    for _, leaf in leaves if only is None else ():
+        if isinstance(leaf, ReshardError):
+            remarks.meet(leaf, UNMEASURED)
     found = {tree.dotted(path): (path, t) for path, t in leaves if isinstance(t, LazyTensor)}
     found = {name: one for name, one in found.items() if only is None or name in only}
     found = {name: (p, t) for name, (p, t) in found.items() if t.nbytes and is_inexact(t.dtype)}
