@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from command import command
 from gates import held_up
 from launched import force_fsdp2, launched, llama, wrapper_of
 from torch.distributed.tensor import DTensor
@@ -204,7 +205,7 @@ def test_weights_are_stored_once(ranks, tmp_path, adapter, wrapper):
     ranks(2).run(_train, tmp_path, adapter=adapter, wrapper=wrapper, max_steps=1)
     trained = [one for one in _model(adapter).parameters() if one.requires_grad]
     opened = reshard.open(folder := tmp_path / "checkpoint-1")
-    assert set(opened) == {"model", "optimizer", "scheduler", "rng_state", "step"}
+    assert set(opened) == {"model", "optimizer", "scheduler", "rng_state", "step", "batches"}
     assert len(opened["model"]) == len(trained) + (not adapter)  # and the tied head's name
     assert not [*folder.glob("*.safetensors"), *folder.glob("*model*.bin")]
 
@@ -308,9 +309,30 @@ def test_the_last_saves_failure_is_raised_by_train(tmp_path):
         _train(tmp_path, max_steps=1)
 
 
-def test_another_global_batch_is_pointed_out(tmp_path, stock):
-    with pytest.warns(UserWarning, match="samples are repeated or skipped"):
-        _train(tmp_path, stock().out / "checkpoint-3", per_device_train_batch_size=6)
+def test_another_global_batch_resumes_only_on_request(tmp_path, stock):
+    source, smaller = stock().out / "checkpoint-3", {"per_device_train_batch_size": 6}
+    with pytest.raises(reshard.MismatchError, match="repeated or skipped"):
+        _train(tmp_path, source, **smaller)
+    assert len(_train(tmp_path, source, ignore_data_skip=True, **smaller).losses) == STEPS
+
+
+def test_another_order_is_refused_where_the_epoch_does_not_show_it(ranks, tmp_path):
+    grouped = {"train_sampling_strategy": "group_by_length", "save_steps": 1}
+    ranks(2).run(_train, tmp_path / "a", wrapper="ddp", **grouped)
+    with pytest.raises(reshard.MismatchError, match="group_by_length"):
+        _train(tmp_path, tmp_path / "a/checkpoint-3", **grouped)
+    with pytest.raises(reshard.MismatchError, match="was 12, and is 13 now"):
+        _train(tmp_path, tmp_path / "a/checkpoint-3", per_device_train_batch_size=13, **grouped)
+    with pytest.warns(UserWarning, match="rng_state"):  # at an epoch's end
+        assert len(_train(tmp_path, tmp_path / "a/checkpoint-5", **grouped).losses) == STEPS
+
+
+def test_a_finished_run_takes_no_further_step_and_lists_its_losses(tmp_path, stock):
+    _train(tmp_path)
+    _assert_same(_train(tmp_path, True), stock(), exact=True)
+    rows = json.loads(command("ls", tmp_path, "--json").out)["checkpoints"]
+    losses = {step: {"loss": stock().losses[step - 1]} for step in (3, 6, 8)}
+    assert {row["step"]: row["metrics"] for row in rows} == losses
 
 
 def test_weights_alone_resume_only_on_request(tmp_path):

@@ -99,6 +99,19 @@ def test_a_runs_folder_stands_for_a_step(tmp_path):
     assert "step-11" in command("drop", run, "step", status=2).err
 
 
+def test_a_run_gives_its_models_config(tmp_path):
+    import transformers
+    from launched import llama
+
+    with reshard.Checkpointer(tmp_path / "run") as run:
+        run.save(1, {"model": llama(0)})
+    torch.save(weights := llama(1).state_dict(), bare := tmp_path / "bare.pt")
+    assert "norm.weight" in reshard.open(bare, spelling="meta", config_from=tmp_path / "run").model
+    reshard.convert(bare, tmp_path / "hf", to="hf", config_from=tmp_path / "run")
+    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf")
+    torch.testing.assert_close(exported.state_dict(), weights, rtol=0, atol=0)
+
+
 def test_a_run_in_a_store(s3):
     options = {"storage_options": s3.options}
     _run(s3.url("run"), {1: 2.0, 2: 1.0, 3: 3.0}, keep_best=("loss", "min", 1), **options)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
@@ -17,7 +18,8 @@ from reshard.core.errors import DamageError, MismatchError, UnsupportedError, li
 from reshard.core.team import Team
 from reshard.formats.dcp import commit
 from reshard.integrations import trainer_adapters, trainer_folders
-from reshard.offline import opening
+from reshard.offline import checkpoint, opening
+from reshard.offline.marks import Mark
 from reshard.storage.locating import locate
 from reshard.training.layouts import wrappers
 from reshard.training.live.per_rank import RNG
@@ -37,6 +39,7 @@ T = TypeVar("T")
 
 # The key under which the Trainer's own folders have the random state.
 _RNG = "rng_state"
+_BATCHES = "batches"
 _PLAIN = "Use the Trainer without TrainerMixin. reshard.load and convert read what that saves."
 
 
@@ -98,12 +101,13 @@ class TrainerMixin(_Trainer):
         def describe(team: Team) -> Job:
             names = self._reshard_adapter
             weights = trainer_adapters.to_save(model, set(names)) if names else model
-            state: dict[str, Any] = {"model": weights, "step": step}
+            state: dict[str, Any] = {"model": weights, "step": step, _BATCHES: _batches(self)}
             state |= {} if self.args.save_only_model else _training_state(self) | {_RNG: RNG()}
             if team.rank == 0:  # after peft, whose gathering needs every rank
                 trainer_folders.begin(folder)
                 _save_side_files(self, folder)
-            return prepare(folder, state, model if names else None, None, "equal", None, team)
+            job = prepare(folder, state, model if names else None, None, "equal", None, team)
+            return dataclasses.replace(job, facts={"mark": _mark(self.state).to_json()})
 
         def finish() -> None:
             trainer_folders.finish(folder, text)
@@ -156,20 +160,51 @@ class TrainerMixin(_Trainer):
         _wait(self)
         _load(self.state.best_model_checkpoint, self.model_wrapped, {})
 
-    def _init_training_state(self, max_steps: int, steps_in_epoch: int, *args: Any) -> Any:
-        found = super()._init_training_state(max_steps, steps_in_epoch, *args)
-        # The last step of an epoch may be a short one, so the two agree only to within a step.
-        drift = abs((self.state.epoch or 0) * steps_in_epoch - self.state.global_step)
-        is_counted = steps_in_epoch != max_steps or hasattr(self.train_dataset, "__len__")
-        if drift >= 1 and is_counted:
-            notices.warn(
-                f"Step {self.state.global_step} was saved at epoch {self.state.epoch:.3g}. With "
-                f"{steps_in_epoch} steps in an epoch it is elsewhere in the data, so samples are "
-                "repeated or skipped. To go on exactly, keep the product of the world size, "
-                "per_device_train_batch_size and gradient_accumulation_steps as it was.",
-                self.args.process_index,
-            )
+    def _init_training_state(
+        self, max_steps: int, steps_in_epoch: int, epochs: int, source: str | None, trial: object
+    ) -> Any:
+        found = super()._init_training_state(max_steps, steps_in_epoch, epochs, source, trial)
+        if source is not None and self.state.global_step >= max_steps:
+            return epochs, 0  # within an epoch, the Trainer would take one more step
+        if source is not None and not self.args.ignore_data_skip:
+            is_counted = steps_in_epoch != max_steps or hasattr(self.train_dataset, "__len__")
+            _require_same_place(self, source, steps_in_epoch if is_counted else None)
         return found
+
+
+def _batches(trainer: Any) -> dict[str, int]:
+    """The sizes that decide which samples a step has."""
+    args = trainer.args
+    is_grouped = args.train_sampling_strategy == "group_by_length"
+    of_one = {"device": args.train_batch_size * args.gradient_accumulation_steps}
+    return {"global": trainer.get_total_train_batch_size(args)} | (of_one if is_grouped else {})
+
+
+def _require_same_place(trainer: Any, source: str, steps_in_epoch: int | None) -> None:
+    """The Trainer finds its place in the data by the step's number alone."""
+    step, epoch, now = trainer.state.global_step, trainer.state.epoch or 0, _batches(trainer)
+    saved = _decided(partial(_saved_batches, source)) or now
+    is_within_epoch = not steps_in_epoch or step % steps_in_epoch
+    # The last step of an epoch may be a short one, so the two agree only to within a step.
+    if steps_in_epoch and abs(epoch * steps_in_epoch - step) >= 1:
+        cause = f"it was saved at epoch {epoch:.3g}, and an epoch now has {steps_in_epoch} steps"
+    elif is_within_epoch and saved["global"] != now["global"]:
+        cause = f"its global batch was {saved['global']}, and is {now['global']} now"
+    elif is_within_epoch and saved != now:
+        cause = "group_by_length orders the samples by the batch of one device, which has changed"
+    else:
+        return
+    raise MismatchError(
+        f"{cause}, so samples would be repeated or skipped after step {step}.",
+        "Keep the data, and the product of the world size, per_device_train_batch_size and "
+        "gradient_accumulation_steps. Or set ignore_data_skip=True, to begin an epoch anew.",
+        source,
+    )
+
+
+def _saved_batches(folder: str) -> dict[str, int] | None:
+    """The Trainer's own folders do not say."""
+    return dict(checkpoint.open(folder)[_BATCHES]) if _BATCHES in _keys(folder) else None
 
 
 def _require_supported(trainer: Any, base: object) -> None:
@@ -229,6 +264,13 @@ def _best(run: Path, state: TrainerState) -> str | None:
         if step == state.global_step or trainer_folders.is_finished(path):
             return str(path)
     return state.best_model_checkpoint
+
+
+def _mark(state: TrainerState) -> Mark:
+    """The last losses that were logged, for `ls` and `inspect`."""
+    logged = {name: value for entry in state.log_history for name, value in entry.items()}
+    losses = {name: logged[name] for name in ("loss", "eval_loss") if name in logged}
+    return Mark(time.time(), {name: v for name, v in losses.items() if isinstance(v, float)})
 
 
 def _state_as_json(trainer: Any) -> str:

@@ -2,29 +2,62 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from reshard.core.errors import StorageError, parsing
 from reshard.formats.codecs import json_reader
+from reshard.formats.dcp.contents import METADATA
 from reshard.formats.hugging_face import files, layouts
+from reshard.offline import opening, steps
 from reshard.storage.locating import locate
 from reshard.storage.places import Place
-from reshard.translation.records import Config
+from reshard.translation import records
+from reshard.translation.records import Config, Record
+
+GENERATION = "generation_config.json"
 
 
 def named(config_from: object, storage_options: Mapping[str, Any] | None) -> Place:
     """The folder that `config_from=` stands for."""
     place = locate(config_from, storage_options)
     folder = place.parent if place.kind() == "file" else place
-    if not (folder.kind() and (files.side_names(folder) or layouts.of(folder))):
+    if folder.kind() and (files.side_names(folder) or layouts.of(folder)):
+        return folder
+    if not (folder.kind() and side_files(folder := steps.meant(folder, None, None))):
         raise StorageError(
             "there is no config.json or tokenizer here.",
             "Name the folder of the model that the training started from.",
             place,
         )
     return folder
+
+
+def side_files(folder: Place) -> dict[str, bytes]:
+    """Those of `config_from`. A checkpoint of a transformers model has the config in its index."""
+    found = files.side_files(folder)
+    if files.CONFIG in found or (folder / METADATA).kind() != "file":
+        return found
+    opened = opening.read(folder, None)
+    return found | recorded(records.of(opened.names.weights, opened.index.where))
+
+
+def recorded(record: Record) -> dict[str, bytes]:
+    saved = {files.CONFIG: record.published or record.config, GENERATION: record.generation}
+    return {name: as_json(config) for name, config in saved.items() if config}
+
+
+def as_json(config: Config) -> bytes:
+    return json.dumps(config, indent=2, sort_keys=True).encode() + b"\n"
+
+
+def given(folder: Place | None) -> Config:
+    """The config of `config_from`."""
+    if folder is None or holder([folder]):
+        return read([folder] if folder else [])
+    return parsed(side_files(folder).get(files.CONFIG, b"{}"), folder)
 
 
 def around(source: Place | None) -> list[Place]:

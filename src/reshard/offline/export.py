@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -26,9 +25,6 @@ from reshard.translation import checking, dequantizing, meta_llama, records, spe
 from reshard.translation.architecture import Architecture
 from reshard.translation.records import HF, META, Config, Record
 from reshard.translation.respelling import Request, shapes_of
-
-_GENERATION = "generation_config.json"
-# The counter of torch's `AveragedModel`, which is no weight.
 
 
 @dataclass(frozen=True)
@@ -69,17 +65,13 @@ class Export:
     def side(self) -> dict[str, bytes]:
         """The small files. Those at `place` stay, unless the source has their like."""
         found: dict[str, bytes] = {}
+        read = configs.side_files if self.source.config_from else files.side_files
         for folder in self._folders:
-            found |= files.side_files(folder)
+            found |= read(folder)
         # A config.json in a run's folder may be the program's settings.
         is_given = self.source.config_from or not self._record.rules
         if self._record.config and not (files.CONFIG in found and is_given):
-            record = self._record
-            saved = {
-                files.CONFIG: record.published or record.config,
-                _GENERATION: record.generation,
-            }
-            found |= {name: _json(config) for name, config in saved.items() if config}
+            found |= configs.recorded(self._record)
         if self.source.adapter and not self.source.config_from:  # it may have added tokens
             found = files.overlaid(
                 found, files.without_configs(files.side_files(self.source.adapter))
@@ -131,7 +123,7 @@ class Export:
         side, config, settings = self.side, self.config, self._record.settings
         if not config and self._record.spelling == META:
             config = meta_llama.config_of(settings, shapes_of(weights), where)
-            side = side | {files.CONFIG: _json(config)}
+            side = side | {files.CONFIG: configs.as_json(config)}
         architecture = Architecture(where, config, records.of(weights, where))
         fit = checking.require_fit(architecture, weights, self._base())
         # The config says the rest. A way back to the producer's spelling needs its settings.
@@ -161,7 +153,9 @@ def _without_averaging(side: dict[str, bytes]) -> dict[str, bytes]:
     data = side.get(files.CONFIG, b"")
     config = configs.parsed(data, files.CONFIG) if b"use_ema_warmup" in data else {}
     if config.keys() >= parts.AVERAGING:
-        return side | {files.CONFIG: _json({k: config[k] for k in config.keys() - parts.AVERAGING})}
+        return side | {
+            files.CONFIG: configs.as_json({k: config[k] for k in config.keys() - parts.AVERAGING})
+        }
     return side
 
 
@@ -169,9 +163,5 @@ def _unquantized(side: dict[str, bytes]) -> dict[str, bytes]:
     side = {name: data for name, data in side.items() if not files.QUANTIZATION.fullmatch(name)}
     if files.CONFIG in side:
         config = configs.parsed(side[files.CONFIG], files.CONFIG)
-        side[files.CONFIG] = _json(dequantizing.unquantized(config))
+        side[files.CONFIG] = configs.as_json(dequantizing.unquantized(config))
     return side
-
-
-def _json(config: Config) -> bytes:
-    return json.dumps(config, indent=2, sort_keys=True).encode() + b"\n"

@@ -24,7 +24,7 @@ from reshard.translation.respelling import Request, Respelt
 
 def request_for(source: Opened, spelling: str | None) -> Request:
     asked = Request(spelling, source.source_spelling)
-    given = configs.read([source.config_from]) if source.config_from else {}
+    given = configs.given(source.config_from)
     return replace(asked, config=given, nearby=lambda: configs.read(configs.around(source.place)))
 
 
