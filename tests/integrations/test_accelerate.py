@@ -211,7 +211,7 @@ def _losses(root, wrapper, source=None, how="reshard", **options):
                 losses.append(sum(parts) / len(parts))
                 parts.clear()
                 job.progress.step += 1
-                if job.progress.step in (5, 7) and how == "reshard":
+                if job.progress.step in (3, 5, 7) and how == "reshard":
                     run.save(job.progress.step, state)
                 elif job.progress.step in (5, 7):
                     accelerator.save_state(f"{root}/step-{job.progress.step}")
@@ -244,13 +244,41 @@ def test_at_the_same_size_it_is_exact(ranks, tmp_path, options):
 def test_a_stateful_loader_goes_on_at_another_size(ranks, tmp_path, workers):
     options = {"stateful": True, "workers": workers}
     truth = ranks(2).run(_losses, tmp_path / "a", "ddp", **options)[0]
-    for step in (5, 7):
+    for step in (3, 5, 7):
         source = tmp_path / f"a/step-{step}"
         found = ranks(3).run(_losses, tmp_path / f"3-{step}", "ddp", source, **options)[0]
         assert found == pytest.approx(truth[step:], rel=1e-4)
     assert _losses(tmp_path / "1", "plain", source, **options) == pytest.approx(truth[7:], rel=1e-4)
     with pytest.raises(reshard.MismatchError, match="same global batch"):
         _losses(tmp_path / "other", "plain", source, batch=6, **options)
+
+
+def _with_validation(root, stop, **workers):
+    """Each batch and a random number. It saves after batch `stop`, and validates after the 4th."""
+    with launched(), reshard.Checkpointer(root) as run:
+        torch.manual_seed(0)
+        data = DataLoaderConfiguration(use_seedable_sampler=True, use_stateful_dataloader=True)
+        accelerator, seen = Accelerator(cpu=True, dataloader_config=data), []
+        loader = torch.utils.data.DataLoader(range(10), 2, shuffle=True, **workers)
+        held_out = torch.utils.data.DataLoader(range(4), 2)
+        _, loader, held_out = accelerator.prepare(nn.Linear(2, 2), loader, held_out)
+        step = run.resume(state := reshard.accelerate_state(accelerator)) or 0
+        while step < 10:
+            for batch in loader:
+                step += 1
+                seen.append((batch.tolist(), torch.rand(1).item(), step == 4 and len([*held_out])))
+                if step == stop:
+                    run.save(step, state)
+        return seen
+
+
+@pytest.mark.parametrize("stop", [2, 5])
+@pytest.mark.parametrize(
+    "workers", [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}], ids=str
+)
+def test_a_stateful_loader_resumes_exactly_in_its_first_epoch(tmp_path, workers, stop):
+    truth = _with_validation(tmp_path, stop, **workers)
+    assert _with_validation(tmp_path, None, **workers) == truth[stop:]
 
 
 def test_a_checkpoint_converts_and_loads_without_accelerate(tmp_path):

@@ -13,7 +13,7 @@ from reshard.core.errors import MismatchError, UnsupportedError, count
 from reshard.integrations import paces
 from reshard.integrations.paces import Going
 from reshard.training.live.companions import Companion, Stored
-from reshard.training.live.per_rank import RNG, PerRank, resume_without_drawing
+from reshard.training.live.per_rank import RNG, PerRank, resume_with_drawing, resume_without_drawing
 
 _RANDOM = "random_states"
 # What `_Loader` adds to a loader's own state.
@@ -48,6 +48,7 @@ def accelerate_state(accelerator: Any) -> dict[str, Any]:
     state |= {f"custom_checkpoint_{n}": one for n, one in enumerate(accelerator._custom_objects)}
     for key, loader in _numbered("dl_state_dict", accelerator._dataloaders).items():
         if getattr(loader, "use_stateful_dataloader", False):
+            _seed_first_epoch(loader)
             state[key] = PerRank(own := _Loader(loader), on_resize=own.at_another_size)
     return state | {_RANDOM: RNG(), "accelerator": _Counters(accelerator)}
 
@@ -88,7 +89,8 @@ class _Counters(Companion):
         if stored.own and stored.own["loses_order"]:
             stored.warn(
                 "a prepared loader shuffled in an order that cannot be repeated. Give the "
-                "Accelerator a DataLoaderConfiguration with use_seedable_sampler=True."
+                "Accelerator a DataLoaderConfiguration with use_seedable_sampler=True, and call "
+                "accelerate_state before the first batch."
             )
 
         def apply() -> None:
@@ -194,12 +196,32 @@ def _loses_order(accelerator: Any) -> bool:
     return any(_is_order_lost(one) for one in loaders if hasattr(one, "iteration"))
 
 
-def _is_order_lost(loader: Any) -> bool:
+def _sampler_of(loader: Any) -> Any:
     sampler = loader.batch_sampler
     while hasattr(sampler, "batch_sampler"):
         sampler = sampler.batch_sampler
-    if type(sampler := getattr(sampler, "sampler", None)) is not RandomSampler:
-        return False
+    return getattr(sampler, "sampler", None)
+
+
+def _starts_unseeded(loader: Any) -> bool:
+    """`prepare` starts a stateful loader's workers before it gives it the seedable sampler."""
+    is_started = loader.use_stateful_dataloader and loader.num_workers
+    is_seedable = hasattr(_sampler_of(loader), "initial_seed")
+    return bool(is_started and is_seedable) and not hasattr(loader, "_reshard_is_seeded")
+
+
+def _seed_first_epoch(loader: Any) -> None:
+    """Have it start again, in the order that a resumed job will find."""
+    state = loader.state_dict()
+    if _starts_unseeded(loader) and not (_is_under_way(state) or state.get("_iterator_finished")):
+        loader.load_state_dict({})
+        resume_without_drawing(loader.base_dataloader)
+        loader._reshard_is_seeded = True
+
+
+def _is_order_lost(loader: Any) -> bool:
+    if type(sampler := _sampler_of(loader)) is not RandomSampler:
+        return _starts_unseeded(loader) and loader.iteration == 0 and _is_iterated(loader)
     return _is_iterated(loader) if sampler.generator is None else loader.iteration > 0
 
 
@@ -240,8 +262,11 @@ class _Loader:
         # Running through a finished epoch again would move the sampler on by another.
         goes_on = _is_under_way(own) or isinstance(loader.dataset, IterableDataset)
         loader.load_state_dict(own if goes_on else {})
-        if _is_under_way(own):
+        # The saved job had made its next iterator already, unless it was between two epochs.
+        if loader.persistent_workers or own.get("_iterator_finished") is False:
             resume_without_drawing(loader.base_dataloader)
+        else:
+            resume_with_drawing(loader.base_dataloader)
 
 
 def _is_under_way(state: dict[str, Any]) -> bool:

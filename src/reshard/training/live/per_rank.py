@@ -132,6 +132,11 @@ def resume_without_drawing(value: object) -> None:
             loader._get_iterator = partial(_first_iterator, loader)
 
 
+def resume_with_drawing(loader: object) -> None:
+    """Undo `resume_without_drawing`, if the loader has made no iterator since."""
+    vars(loader).pop("_get_iterator", None)
+
+
 def _first_iterator(loader: Any) -> Any:
     del loader._get_iterator
     with torch.random.fork_rng(devices=[]):
