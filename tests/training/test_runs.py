@@ -49,6 +49,15 @@ def test_the_best_and_the_newest_outlive_restarts(tmp_path):
     assert _numbers(tmp_path) == [2, 3]
 
 
+def test_the_best_is_never_on_an_abandoned_branch(tmp_path):
+    _run(tmp_path, {1: 3.0, 2: 1.0}, keep_best=("loss", "min", 2))
+    with reshard.Checkpointer(tmp_path) as run:
+        run.resume(_state(), step=1)
+        run.save(9, _state(9), metrics={"loss": 2})
+    assert reshard.open(tmp_path, step="best")["step"] == 9
+    assert reshard.open(tmp_path / "rolled-back/step-2")["step"] == 2
+
+
 def test_a_damaged_step_takes_no_place_among_the_best(tmp_path):
     best = {"keep_best": ("loss", "max", 1), "keep_last": 2}
     _run(tmp_path, {1: 1.0, 2: 2.0}, **best)

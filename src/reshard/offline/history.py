@@ -90,13 +90,16 @@ class History:
         run, own = self.run, self._own
         seen = run.finish_rollback()
         self._require_own_branch(number, seen)
+        if own is not None and self._went_back and own <= number:
+            # A whole step that it passed over could later be taken as the best, or as a fallback.
+            passed = (run.step(later, seen) for later in seen.numbers if later > own)
+            if any(s.counts and (s.number >= number or self._is_whole(s)) for s in passed):
+                self.rollback(own)
+                seen = run.overview()
         above = []
         for step in run.steps(seen):
             is_again = step.number == number and self._is_own(step, begun)
             if step.counts and step.number >= number and not is_again:
-                if own is not None and self._went_back and own <= number:
-                    self.rollback(own)
-                    return self.admit(number)
                 if step.status is Status.UNREACHABLE:
                     step.require()
                 if step.number == number or run.is_whole(step):
