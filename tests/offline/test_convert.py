@@ -330,3 +330,14 @@ def test_a_model_beside_its_average(tmp_path):
     found = torch.load(tmp_path / "half.pt")
     assert torch.equal(found["ema"]["module.0.weight"], ema.module[0].weight.bfloat16())
     torch.testing.assert_close(found["replay"], table, rtol=0, atol=0)
+
+
+def test_a_cast_leaves_a_vector_of_counts_beside_a_matrix(tmp_path):
+    model = {"a.weight": torch.rand(9, 9), "a.positions": torch.arange(1001.0)}
+    stats = {"rates": torch.rand(2, 2), "tokens": torch.tensor([1001.0, 0.0, 1003.0])}
+    state = {"model": model, "stats": stats}
+    done = reshard.convert(state, tmp_path / "a.pt", dtype="bf16", as_is=True)
+    found = torch.load(tmp_path / "a.pt")
+    assert torch.equal(found["model"]["a.positions"], model["a.positions"].bfloat16())
+    torch.testing.assert_close(found["stats"]["tokens"], stats["tokens"], rtol=0, atol=0)
+    assert done.notes == ["Counters were not cast: tokens."]

@@ -14,6 +14,9 @@ from reshard.core.lazy import LazyTensor
 from reshard.naming import names, optimizers, scales
 from reshard.offline import arrangement
 
+_OF_LAYERS = ("weight", "bias")
+_COUNTS_BYTES = 1 << 20
+
 
 class Cast:
     """Quantisation codes mean nothing without their scales, so both stay as they are."""
@@ -28,7 +31,7 @@ class Cast:
         self._kept = {id(found[n]) for codes, own in pairs.items() for n in (codes, *own)}
         self._moments = set() if dtype is None else set(optimizers.state_in(root))
 
-    def __call__(self, key: Any, value: Any) -> Any:
+    def __call__(self, key: Any, value: Any, in_model: bool = True) -> Any:
         is_weight = isinstance(value, LazyTensor) and not str(key).endswith(names.EXTRA_STATE)
         if self.dtype is None or not is_weight or not dtypes.is_float(value.dtype):
             return value
@@ -36,7 +39,7 @@ class Cast:
             return value
         if id(value) in self._kept:
             self._spared.append(str(key))
-        elif _is_counter(str(key), value, self.dtype):
+        elif _is_counter(str(key), value, self.dtype, in_model):
             self._counters.append(str(key))
         else:
             return value.astype(self.dtype)
@@ -50,9 +53,11 @@ class Cast:
             return node
         weights, pairs = _weights_in(node), []
         for key, child in tree.children(node):
-            is_weight = isinstance(child, LazyTensor) and (key in weights or (*path, key) in model)
-            made = self(key, child) if is_weight else self.wherever(child, model, (*path, key))
-            pairs.append((key, made))
+            at = (*path, key)
+            if isinstance(child, LazyTensor) and (key in weights or at in model):
+                pairs.append((key, self(key, child, at in model)))
+            else:
+                pairs.append((key, self.wherever(child, model, at)))
         return tree.rebuilt(node, pairs)
 
     def copies(self, rest: dict, model: Mapping[str, Any]) -> dict:
@@ -83,15 +88,17 @@ class Cast:
         return [f"{kind} were not cast: {listing(keys)}." for kind, keys in kinds.items() if keys]
 
 
-def _is_counter(name: str, tensor: LazyTensor, dtype: np.dtype) -> bool:
-    """One natural number: a step, or one that `dtype` cannot hold, where no trained weight ends."""
-    if tensor.nbytes != tensor.dtype.itemsize or tensor.ndim > 1:
+def _is_counter(name: str, tensor: LazyTensor, dtype: np.dtype, in_model: bool) -> bool:
+    """Natural numbers: a step, or what `dtype` cannot hold, where no trained weight ends."""
+    key, is_one = name.rpartition(".")[2], tensor.nbytes == tensor.dtype.itemsize
+    may_be_counts = not (in_model or key in _OF_LAYERS) and tensor.nbytes <= _COUNTS_BYTES
+    if tensor.ndim > 1 or not (is_one or may_be_counts):
         return False
-    value = tensor.numpy().astype(np.float64)
+    values = tensor.numpy().astype(np.float64)
     with np.errstate(all="ignore"):
-        number, cast = value.item(), float(value.astype(dtype).item())
-    is_step = name.rpartition(".")[2] == "step"
-    return number >= 0 and number.is_integer() and (is_step or cast != number)
+        is_changed = (values.astype(dtype).astype(np.float64) != values).any()
+        are_natural = ((values >= 0) & (values % 1 == 0)).all()
+    return bool(are_natural and (is_changed or (is_one and key == "step")))
 
 
 def _weights_in(node: object) -> set[Any]:
@@ -100,7 +107,7 @@ def _weights_in(node: object) -> set[Any]:
     Beside nested entries, a lone number is none.
     """
     found = {key: one for key, one in tree.children(node) if isinstance(one, LazyTensor)}
-    layers = (key for key in found if str(key).rpartition(".")[2] in ("weight", "bias"))
+    layers = (key for key in found if str(key).rpartition(".")[2] in _OF_LAYERS)
     if not (any(layers) or any(one.ndim > 1 for one in found.values())):
         return set()
     is_nested = any(tree.is_container(child) for _, child in tree.children(node))
