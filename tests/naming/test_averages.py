@@ -7,6 +7,7 @@ import architectures
 import pytest
 import safetensors.torch
 import torch
+from routes import converted, directly
 from torch import nn
 from torch.testing import assert_close
 
@@ -65,18 +66,6 @@ def torch_save(path, state, weights=lambda found: found):
 
 def sorted_save(path, state):
     torch_save(path, state, lambda found: dict(sorted(found.items())))
-
-
-def directly(path, state, strict=True, **options):
-    reshard.load(path, state, strict=strict, **options)
-
-
-def converted(to):
-    def load(path, state, strict=True, **options):
-        reshard.convert(path, path.with_name("converted"), to=to, **options)
-        reshard.load(path.with_name("converted"), state, strict=strict)
-
-    return load
 
 
 writers = pytest.mark.parametrize("write", [reshard.save, torch_save])

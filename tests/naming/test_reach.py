@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from routes import converted, directly
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 from torch.testing import assert_close
@@ -38,18 +39,6 @@ def same(found, expected):
 
 def torch_save(path, state):
     torch.save({key: part.state_dict() for key, part in state.items()}, path)
-
-
-def directly(path, state, strict=True, **options):
-    reshard.load(path, state, strict=strict, **options)
-
-
-def converted(to):
-    def load(path, state, strict=True, **options):
-        reshard.convert(path, path.with_name("converted"), to=to, **options)
-        reshard.load(path.with_name("converted"), state, strict=strict)
-
-    return load
 
 
 writers = pytest.mark.parametrize("write", [reshard.save, torch_save])

@@ -15,7 +15,6 @@ import pytest
 import safetensors.torch
 import writers
 from command import files
-from s3 import refusal
 from writers import NAME, seen
 
 import reshard
@@ -201,13 +200,8 @@ def test_a_crash_at_every_request_to_s3(scenario, tmp_path, tmp_path_factory, s3
     outcomes = set()
     for allowed in itertools.count():
         s3.empty()
-        root, numbers = s3.upload(tmp_path, "run"), itertools.count()
-
-        def hook(call, carry_out, allowed=allowed, numbers=numbers):
-            """A dead process changes nothing more, and so cannot clean up either."""
-            return refusal() if call.changes and next(numbers) >= allowed else carry_out()
-
-        with s3.hooked(hook), suppress(reshard.StorageError):
+        root = s3.upload(tmp_path, "run")
+        with s3.dying_after(allowed) as numbers, suppress(reshard.StorageError):
             scenario.act(root, s3.options)
         outcomes.add(scenario.check(fetched()))
         scenario.finish(root, s3.options)

@@ -171,6 +171,17 @@ class Bucket:
         with self.hooked(record):
             yield traffic
 
+    @contextmanager
+    def dying_after(self, changes):
+        """A dead process changes nothing more, and cannot clean up. Gives a count of its tries."""
+        numbers = itertools.count()
+
+        def hook(call, carry_out):
+            return refusal() if call.changes and next(numbers) >= changes else carry_out()
+
+        with self.hooked(hook):
+            yield numbers
+
     def failing(self, method, key="", status=403, times=None, applied=False):
         """Fail the requests whose key contains `key`. With `applied`, they take effect even so."""
 

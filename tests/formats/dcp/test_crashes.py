@@ -16,7 +16,6 @@ import stored
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from s3 import refusal
 
 import reshard
 from reshard.core import tree
@@ -246,13 +245,8 @@ def test_a_crash_at_every_request_to_s3(scenario, tmp_path, s3):
     outcomes = []
     for allowed in itertools.count():
         s3.empty()
-        root, numbers = s3.upload(tmp_path, "run"), itertools.count()
-
-        def hook(call, carry_out, allowed=allowed, numbers=numbers):
-            """A dead process changes nothing more, and so cannot clean up either."""
-            return refusal() if call.changes and next(numbers) >= allowed else carry_out()
-
-        with s3.hooked(hook), suppress(reshard.StorageError):
+        root = s3.upload(tmp_path, "run")
+        with s3.dying_after(allowed) as numbers, suppress(reshard.StorageError):
             scenario.act(root, s3.options)
         outcomes.append(_check(scenario, root, s3.options))
         if next(numbers) <= allowed:
