@@ -478,3 +478,9 @@ def reads(found: Iterable[Piece], box: Box, out: np.ndarray, label: str) -> Iter
             yield from piece.block.reads(piece, part, label)
         else:
             yield Read(piece, part, label)
+
+
+def into(tensor: LazyTensor, out: np.ndarray, box: Box | None = None) -> Iterator[Read]:
+    """The reads that fill `out` with a box of the tensor, by default all of it."""
+    box = box or Box.whole(tensor.shape)
+    return reads(cover(tensor, box), box, out, label_of(tensor))

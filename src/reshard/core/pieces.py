@@ -126,9 +126,13 @@ def copy(reads: Iterable[Read], tick: Tick | None = None) -> None:
 
 def deliver(values: np.ndarray, out: np.ndarray, casts: Sequence[np.dtype], label: str) -> None:
     """The last step of any read that is not straight into memory: cast, then store."""
-    for dtype in (*casts, out.dtype):
+    np.copyto(dtypes.as_bits(out), dtypes.as_bits(converted(values, (*casts, out.dtype), label)))
+
+
+def converted(values: np.ndarray, casts: Sequence[np.dtype], label: str) -> np.ndarray:
+    for dtype in casts:
         values = dtypes.cast(values, dtype, label)
-    np.copyto(dtypes.as_bits(out), dtypes.as_bits(values))
+    return values
 
 
 class MemoryBlock:

@@ -63,7 +63,7 @@ def reading(
     counted = tally or Tally()
     if ahead is None:
         ahead = any(_is_on_device(region.tensor) for region in regions)
-    buffers = [_Buffer(counted) for _ in range(2 if ahead else 1)]
+    buffers = [Buffer(counted) for _ in range(2 if ahead else 1)]
     limit = memory // (2 * len(buffers))  # the engine may hold a copy of what it reads
     cut = min(limit, _LOCAL_BATCH_BYTES)
     limit = limit if any(engine.is_remote(region.tensor) for region in regions) else cut
@@ -114,7 +114,7 @@ def _room_for(region: Region) -> int:
     return packing.room_for(region.box.sizes, region.tensor.dtype.itemsize)
 
 
-class _Buffer:
+class Buffer:
     """The memory of one batch at a time."""
 
     def __init__(self, tally: Tally) -> None:

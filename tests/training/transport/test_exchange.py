@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from reshard.core import lazy
 from reshard.core.boxes import Box
+from reshard.storage.computed import elementwise
 from reshard.training.transport import exchange, pooling
 from reshard.training.transport.teams import team_for
 
@@ -29,6 +30,8 @@ def _edited_after_pooling(round_bytes):
     root, offered = pooling.pool(team, lambda: None if dist.get_rank() else held)
     pairs = [(edit(root["square"]), edit(_SQUARE)) for edit in _EDITS]
     pairs.append((lazy.unflatten(root["flat"], (3, 4, 5))[:, 1:3], _FLAT.reshape(3, 4, 5)[:, 1:3]))
+    doubled = elementwise(lambda a, b: 2 * a + b, root["square"], root["square"][0])
+    pairs.append((doubled[1:5].transpose(), (2 * _SQUARE + _SQUARE[0])[1:5].T))
     outs, reads = [np.zeros(want.shape, want.dtype) for _, want in pairs], []
     for (tensor, _), out in zip(pairs, outs):
         box = Box.whole(tensor.shape)
@@ -39,6 +42,6 @@ def _edited_after_pooling(round_bytes):
         assert np.array_equal(out, want)
 
 
-def test_transposed_strided_and_reshaped_pieces_of_another_rank(ranks):
+def test_transposed_strided_reshaped_and_computed_pieces_of_another_rank(ranks):
     for round_bytes in (128, 1 << 20):
         ranks(2).run(_edited_after_pooling, round_bytes)

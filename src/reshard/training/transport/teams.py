@@ -29,6 +29,8 @@ S = TypeVar("S")
 R = TypeVar("R")
 
 Group = Any  # a `ProcessGroup`, or None for the default one
+#: Bytes, each with the rank at the other end.
+Messages = Iterable[tuple[int, np.ndarray]]
 
 # torch's own default for gloo. The timeout of the program's group is used where it can be found,
 # but that is set for a training step: a background save that all ranks have joined gets this too.
@@ -256,12 +258,11 @@ class Ranks:
         with self._talking():
             self._line.connect(peers)
 
-    def swap(self, inbox: dict[int, np.ndarray], outbox: Iterable[tuple[int, np.ndarray]]) -> None:
-        """Receive bytes from some ranks while sending to others, one message at a time."""
+    def swap(self, inbox: Messages, outbox: Messages) -> None:
+        """Receive bytes from some ranks while sending to others. Each pair's keep their order."""
         with self._talking():
             arriving = [
-                self._gloo.recv([torch.from_numpy(memory)], rank, _DATA)
-                for rank, memory in inbox.items()
+                self._gloo.recv([torch.from_numpy(memory)], rank, _DATA) for rank, memory in inbox
             ]
             for rank, memory in outbox:
                 self._gloo.send([torch.from_numpy(memory)], rank, _DATA).wait(self._timeout)

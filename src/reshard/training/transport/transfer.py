@@ -61,7 +61,7 @@ def batches(wants: Sequence[Want]) -> Iterator[exchange.Batch]:
         box, view = want.part
         if torch_bridge.is_addressable(view):
             direct += lazy.reads(want.found, box, torch_bridge.to_numpy(view), want.label)
-        elif any(isinstance(piece.block, RemoteBlock) for piece in want.found):
+        elif exchange.is_elsewhere(want.found):
             from_peers.append(want)
         else:
             staged.append(want)
