@@ -131,8 +131,8 @@ class _Receiver:
         parts = (part for read in asked for part in _cut(read))
         for reads in packing.batches(parts, lambda read: _ask(read).cost(), _ROUND_BYTES):
             yield from self._round(reads)
-        for block, reads in computed.items():
-            yield from self._computing(block, reads)
+        for pair in computed.items():
+            yield from self._computing(*pair)
 
     def _copy(self, reads: list[Read]) -> None:
         engine.copy(reads, self._tick, self._tally)
