@@ -1,5 +1,6 @@
 import threading
 
+import fsspec
 import live
 import numpy as np
 import pytest
@@ -9,7 +10,9 @@ import torch.distributed as dist
 from s3 import refusal
 
 import reshard
+from reshard.storage import s3_objects
 from reshard.storage.locating import locate
+from reshard.storage.places import announce, at_a_glance
 
 _MB = 1 << 20
 
@@ -44,14 +47,14 @@ def test_large_files_go_up_in_parts_and_come_down_in_parallel_ranges(s3):
     with hook, s3.watching() as traffic:
         stored.save(s3.url("c"), values, s3.options)
     parts = [call for call in traffic.of("PUT") if "partNumber" in call.query]
-    assert met == [True] and len(parts) == 4 and not s3.unfinished_uploads()
+    assert met == [True] and len(parts) == 6 and not s3.unfinished_uploads()
 
     tensor = reshard.open(s3.url("c"), storage_options=s3.options)["a"]
     hook, met = _overlap(s3, "GET", ".distcp")
     with hook, s3.watching() as traffic:
         assert np.array_equal(tensor.numpy(), values["a"])
     assert met == [True] and traffic.received == 20 * _MB
-    assert len(traffic.of("GET")) == 3 and all(call.range for call in traffic.of("GET"))
+    assert len(traffic.of("GET")) == 12 and all(call.range for call in traffic.of("GET"))
 
     with s3.watching() as traffic:
         assert np.array_equal(tensor[_MB + 5 : _MB + 9].numpy(), values["a"][_MB + 5 : _MB + 9])
@@ -59,9 +62,9 @@ def test_large_files_go_up_in_parts_and_come_down_in_parallel_ranges(s3):
 
 
 def test_the_parts_of_one_file_go_up_side_by_side_and_few_at_a_time(s3, monkeypatch):
-    two = threading.Semaphore(2)
-    monkeypatch.setattr("reshard.storage.s3._slots", lambda _: two)
-    data = np.random.default_rng(0).bytes(49 * _MB)
+    two = s3_objects._Slots(2)
+    monkeypatch.setattr(s3_objects, "_slots", lambda _: two)
+    data = np.random.default_rng(0).bytes(25 * _MB)
     flying, most = [], []
 
     def count(call, carry_out):
@@ -77,6 +80,95 @@ def test_the_parts_of_one_file_go_up_side_by_side_and_few_at_a_time(s3, monkeypa
         write(data[:5])
         write(data[5:])
     assert met == [True] and max(most) == 2 and s3.fs.cat_file(f"{s3.name}/one") == data
+
+
+def _parts(announced):
+    return [s3_objects.part_bytes(number, announced) for number in range(1, 10_001)]
+
+
+def test_a_file_of_unknown_size_may_have_five_tebibytes():
+    parts = _parts(0)
+    assert sum(parts) > 5 << 40 and 5 * _MB <= parts[0] <= 8 * _MB and max(parts) <= 5 << 30
+
+
+@pytest.mark.parametrize("nbytes", [1, 42 * 10**9, 5 << 40, 15 << 40, 30 << 40, 50_000 << 30])
+def test_a_file_of_known_size_fits_into_parts_of_one_size(nbytes):
+    parts = _parts(nbytes)
+    needed = -(-nbytes // parts[0])
+    assert parts[:needed] == parts[:1] * needed and 5 * _MB <= parts[0] <= max(parts) <= 5 << 30
+
+
+def _sizes_sent(traffic):
+    parts = [call for call in traffic.of("PUT") if "partNumber" in call.query]
+    return [call.sent for call in sorted(parts, key=lambda call: call.query.split("partNumber")[1])]
+
+
+def test_parts_grow_and_a_file_with_too_many_is_refused(s3, monkeypatch):
+    for name, value in {"MOST_PARTS": 2, "_EQUAL_PARTS": 1, "_PARTS_TO_DOUBLE": 1}.items():
+        monkeypatch.setattr(s3_objects, name, value)
+    data, place = np.random.default_rng(0).bytes(24 * _MB), locate(s3.url("one"), s3.options)
+    with s3.watching() as traffic, place.create() as write:
+        write(data)
+    assert _sizes_sent(traffic) == [8 * _MB, 16 * _MB]
+    with pytest.raises(reshard.UnsupportedError, match="several files"), place.create() as write:
+        write(data + b"!")
+    with pytest.raises(reshard.UnsupportedError, match="several files"), place.create() as write:
+        announce(write, 11 << 30)
+    assert s3.fs.cat_file(f"{s3.name}/one") == data and not s3.unfinished_uploads()
+
+
+@pytest.mark.parametrize("verb", ["cp", "convert"])
+def test_a_writer_says_how_large_its_file_will_be(s3, tmp_path, monkeypatch, verb):
+    monkeypatch.setattr(s3_objects, "_EQUAL_PARTS", 2)
+    torch.save({"w": torch.zeros(19 * _MB, dtype=torch.uint8)}, tmp_path / "a.pt")
+    with s3.watching() as traffic:
+        getattr(reshard, verb)(tmp_path / "a.pt", s3.url("a.pt"), storage_options=s3.options)
+    assert _sizes_sent(traffic)[0] == 10 * _MB
+
+
+def test_the_store_copies_a_large_file_in_parts_unless_it_is_removed_meanwhile(s3, monkeypatch):
+    monkeypatch.setattr(s3_objects, "_COPIED_PART_BYTES", 5 * _MB)
+    s3.fs.pipe(f"{s3.name}/one", data := np.random.default_rng(0).bytes(21 * _MB))
+    root, copied = locate(s3.url(), s3.options), []
+    overlap, met = _overlap(s3, "PUT", "two")
+    with overlap, s3.watching() as traffic:
+        (root / "one").move(root / "two")
+    assert met == [True] and _sizes_sent(traffic) == [0] * 5
+    assert s3.fs.cat_file(f"{s3.name}/two") == data
+
+    def removing(call, carry_out):
+        response = carry_out()
+        if "partNumber" in call.query and copied.append(call) is None and len(copied) == 5:
+            s3.fs.rm_file(f"{s3.name}/two")
+        return response
+
+    with s3.hooked(removing), pytest.raises(reshard.StorageError):
+        (root / "two").move(root / "three")
+    assert not s3.keys() and not s3.unfinished_uploads()
+
+
+@pytest.mark.parametrize("page", [2, 1000])
+def test_a_listing_is_whole_however_many_answers_it_takes(s3, monkeypatch, page):
+    monkeypatch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", str(page))
+    for key in ("c/", "c/a", "c/b/", "c/b/x", "c/b/y/z", "c/d e+f", "c/g/", "c/h", "c2/a"):
+        s3.fs.call_s3("put_object", Bucket=s3.name, Key=key, Body=b"" if key[-1] == "/" else b"1")
+    place, top = locate(s3.url("c"), s3.options), {"a": 1, "b": None, "d e+f": 1, "g": None, "h": 1}
+    inner = {"b": {"x": 1, "y": None}, "g": {}} if page > 2 else {}
+    assert place.listings() == {"": top, **inner}
+    with at_a_glance():
+        assert place.entries() == top and (place / "h").size() == 1
+        assert [(place / name).kind() for name in "aghi"] == ["file", "folder", "file", None]
+    (place / "h").confirm()
+    (place / "h").remove()
+    assert (place / "h").kind() is None and "h" not in place.entries()
+
+
+def test_the_users_own_client_sees_a_save(s3):
+    fs = fsspec.filesystem("s3", **s3.options)
+    fs.pipe(f"{s3.name}/a", b"1")
+    assert len(fs.ls(s3.name)) == 1
+    stored.save(s3.url("c"), stored.state(1), s3.options)
+    assert len(fs.ls(s3.name)) == 2 and "max_pool_connections" not in fs.config_kwargs
 
 
 def test_a_failed_part_leaves_no_upload_open_and_the_old_checkpoint(s3, url):
@@ -115,8 +207,9 @@ def test_the_client_gets_over_a_passing_error(s3, url, status):
     assert len(hit) == len(also) == 2
 
 
-@pytest.mark.parametrize("key", [".metadata", "model/"])
-@pytest.mark.parametrize("method", ["GET", "HEAD"])
+@pytest.mark.parametrize(
+    ("method", "key"), [("GET", ".metadata"), ("GET", "model/"), ("HEAD", "model/"), ("HEAD", "c")]
+)
 def test_a_refused_read_is_not_mistaken_for_damage(s3, url, method, key):
     with s3.failing(method, key), pytest.raises(reshard.StorageError, match=key):
         stored.read(url, s3.options)

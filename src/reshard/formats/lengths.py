@@ -6,14 +6,16 @@ from collections.abc import Iterable
 
 from reshard.core.errors import count, damaged
 from reshard.core.findings import Finding
-from reshard.storage.places import Place
+from reshard.storage.places import Entries, Place, at_a_glance
+from reshard.storage.threads import run_requests
 
 
 def findings(ends: Iterable[tuple[Place, int]], exact: bool = False) -> tuple[Finding, ...]:
     """`ends` says how far files must reach, or with `exact`, how long they were when written."""
     needed = {file.path: (file, end) for file, end in sorted(ends, key=lambda pair: pair[1])}
     folders = {file.parent.path: file.parent for file, _ in needed.values()}
-    listed = {path: f.entries() if f.kind() == "folder" else {} for path, f in folders.items()}
+    remote = any(folder.remote for folder in folders.values())
+    listed = dict(zip(folders, run_requests(_entries, list(folders.values()), remote)))
     found = []
     for _, (file, end) in sorted(needed.items()):
         size = listed[file.parent.path].get(file.name)
@@ -27,6 +29,11 @@ def findings(ends: Iterable[tuple[Place, int]], exact: bool = False) -> tuple[Fi
         elif exact and size > end:
             found.append(of_file(file, f"the file has grown by {count(size - end, 'byte')}"))
     return tuple(found)
+
+
+@at_a_glance()
+def _entries(folder: Place) -> Entries:
+    return folder.entries() if folder.kind() == "folder" else {}
 
 
 def of_file(file: Place, cause: str) -> Finding:

@@ -22,7 +22,7 @@ from reshard.formats.dcp import commit
 from reshard.formats.hugging_face import parts
 from reshard.storage.globs import expand
 from reshard.storage.locating import locate
-from reshard.storage.places import Place
+from reshard.storage.places import Place, at_a_glance
 
 _PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
@@ -30,7 +30,7 @@ _PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 def read(path: object, storage_options: Mapping[str, Any] | None = None) -> Index:
     """The index of the checkpoint at a path, a URL, a glob or a `Place`."""
     place = locate(path, storage_options).pinned()
-    with parsing(place, "checkpoint"), collector_paused():
+    with parsing(place, "checkpoint"), collector_paused(), at_a_glance():
         return _read(place)
 
 

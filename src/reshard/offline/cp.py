@@ -26,7 +26,7 @@ from reshard.storage.copying import FileCopy
 from reshard.storage.drafts import FileSet
 from reshard.storage.globs import expand
 from reshard.storage.locating import locate
-from reshard.storage.places import Place
+from reshard.storage.places import Place, at_a_glance
 from reshard.storage.threads import run_all, thread_count
 
 
@@ -147,6 +147,7 @@ class _Job:
 
         return partial(drafts.clear_beside, place) if is_there else carry_out
 
+    @at_a_glance()
     def _plan_folder(
         self,
         origin: Place,
@@ -237,6 +238,7 @@ def _is_state(name: str) -> bool:
     return is_commit or commit_order.is_data(name) or name.endswith(".distcp")
 
 
+@at_a_glance()
 def _require_finished(folder: Place) -> None:
     diagnosis.require_copied(folder, folder.entries())
     hugging_face.require_finished(folder)

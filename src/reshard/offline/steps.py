@@ -14,7 +14,7 @@ from reshard.formats.dcp.contents import METADATA
 from reshard.offline.marks import Criterion, Mark
 from reshard.offline.runs import STEP, Run, Step
 from reshard.storage.locating import is_path, locate, pinned_together
-from reshard.storage.places import Place
+from reshard.storage.places import Place, at_a_glance
 
 Which = int | Literal["best"] | None
 
@@ -72,6 +72,7 @@ def best(run: Run, given: Criterion | None = None) -> int:
     return ranked[0]
 
 
+@at_a_glance()
 def is_run(place: Place) -> bool:
     entries = place.entries() if place.kind() == "folder" else {}
     return METADATA not in entries and any(map(STEP.fullmatch, entries))

@@ -18,6 +18,7 @@ from reshard.naming import lookup
 from reshard.offline.destination import Destination
 from reshard.storage import folders
 from reshard.storage.drafts import FileSet
+from reshard.storage.places import announce
 from reshard.storage.tally import Tally
 
 
@@ -50,6 +51,7 @@ def _file(
     to: Destination, root: tree.Node, meter: Meter, memory: int, world_size: int | None
 ) -> Replaced:
     with to.file() as write:
+        announce(write, sum(tensor.nbytes for _, tensor in tree.tensors(root)))
         if to.format == "safetensors":
             meter.expect(sum(tensor.nbytes for tensor in root.values()))
             safetensors_writer.write(write, root, meter.tick, memory, safetensors_writer.text(root))

@@ -17,7 +17,7 @@ from reshard.storage.caches import CachedPlace, cache_folder
 from reshard.storage.clients import Client, packages_of
 from reshard.storage.places import Place
 from reshard.storage.remote import RemotePlace
-from reshard.storage.s3 import S3Place
+from reshard.storage.s3 import S3Place, with_connections
 from reshard.storage.web import WebPlace
 
 Options = Mapping[str, Any]
@@ -69,4 +69,6 @@ def _through_a_client(url: str, options: Options) -> Place:
         return HubPlace(HubClient(fs, secrets), path)
     if hasattr(fs, "encode_url"):  # the HTTP client, whose module needs aiohttp
         return WebPlace(Client(fs, secrets), path)
-    return (S3Place if "s3fs" in packages else RemotePlace)(Client(fs, secrets), path)
+    if "s3fs" in packages:
+        return S3Place(Client(with_connections(fs), secrets), path)
+    return RemotePlace(Client(fs, secrets), path)

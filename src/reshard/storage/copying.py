@@ -11,7 +11,7 @@ from zlib_ng.zlib_ng import crc32
 from reshard.core.errors import StorageError
 from reshard.core.pieces import Tick
 from reshard.storage import drafts
-from reshard.storage.places import Place, Write
+from reshard.storage.places import Place, Write, announce
 from reshard.storage.threads import run_requests
 
 _SPAN_BYTES = 8 << 20
@@ -27,17 +27,21 @@ class FileCopy:
     width: int = 1
     _crc: int = 0
 
-    def _spans(self, file: Place) -> Iterator[bytes]:
+    def _spans(self, file: Place) -> Iterator[bytearray]:
         size, stride = file.size(), _SPAN_BYTES * (self.width if file.remote else 1)
 
-        def read(start: int) -> bytes:
-            return file.read(start, min(start + _SPAN_BYTES, size))
+        def read(start: int) -> bytearray:
+            data = bytearray(min(_SPAN_BYTES, size - start))
+            with file.reader(start, start + len(data), False) as read_into:
+                read_into(start, memoryview(data))
+            return data
 
         for first in range(0, size, stride):
             starts = range(first, min(first + stride, size), _SPAN_BYTES)
             yield from run_requests(read, starts, file.remote)
 
     def send(self, write: Write) -> None:
+        announce(write, self.source.size())
         for data in self._spans(self.source):
             write(data)
             self._crc = crc32(data, self._crc)

@@ -91,7 +91,9 @@ class _Files(Relay):
             record = _block(want[0]).locate(want[1]).record
             record.source.require(record.start, record.start + record.length, want[1])
 
-        remote = any(_block(piece).source.remote for piece, _ in wanted)
+        if remote := any(_block(piece).source.remote for piece, _ in wanted):
+            one_of_each = {_block(want[0]).source: want for want in reversed(wanted)}
+            run_requests(check_one, list(one_of_each.values()), remote)  # or all wait for one file
         run_requests(check_one, wanted, remote)
 
     def carry_out(self, reads: Sequence[Read], tick: Tick | None, tally: Tally) -> None:

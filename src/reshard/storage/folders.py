@@ -75,8 +75,11 @@ def files(folder: Place, wanted: Callable[[str], bool] = lambda _: True) -> dict
     `wanted` is asked about the path of each file and folder.
     """
 
+    listings = folder.listings()
+
     def below(inner: Place, above: str, around: tuple[str, ...]) -> Iterator[tuple[str, int]]:
-        real, entries = inner.behind_links().path, inner.entries()
+        real, key = inner.behind_links().path, above.removesuffix("/")
+        entries = listings[key] if key in listings else inner.entries()
         if real in around:
             raise StorageError("this link leads to a folder around it.", "Remove the link.", inner)
         for name in tidy(dict.fromkeys(inner.links())):

@@ -8,6 +8,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any, Literal, NoReturn
 
 from reshard.core import secrecy
@@ -18,6 +19,8 @@ Buffer = bytes | bytearray | memoryview
 #: Fills a buffer from an offset, completely, or raises.
 ReadInto = Callable[[int, memoryview], None]
 Write = Callable[[Buffer], None]
+#: What is in a folder, by name: a file's size, or None for a folder.
+Entries = dict[str, int | None]
 
 #: How a mounted bucket says that it lacks an operation.
 LACKING = (errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
@@ -32,6 +35,41 @@ _REMEDIES = {
     errno.EACCES: "Check its permissions.",
     errno.EROFS: "Write somewhere else.",
 }
+
+_glimpses: ContextVar[dict[str, Any] | None] = ContextVar("glimpses", default=None)
+
+
+@contextmanager
+def at_a_glance() -> Iterator[None]:
+    """For a reader that asks a folder many questions. In this block and on this thread, a store
+    may answer `kind` and `entries` from a listing that it has fetched in the block."""
+    token = _glimpses.set({})
+    try:
+        yield
+    finally:
+        _glimpses.reset(token)
+
+
+def glimpses() -> dict[str, Any]:
+    """Where a store keeps those listings, by URL. Outside such a block, nothing is kept."""
+    kept = _glimpses.get()
+    return {} if kept is None else kept
+
+
+class SizedWrite(ABC):
+    """A `Write` that lays the file out by its size."""
+
+    @abstractmethod
+    def __call__(self, data: Buffer) -> None: ...
+
+    @abstractmethod
+    def expect(self, nbytes: int) -> None: ...
+
+
+def announce(write: Write, nbytes: int) -> None:
+    """Before the first byte: say about how many will follow."""
+    if isinstance(write, SizedWrite):
+        write.expect(nbytes)
 
 
 class Source(ABC):
@@ -232,6 +270,10 @@ class Place(Source):
     def entries(self) -> dict[str, int | None]:
         """The folder's content now, by name: a file's size, or None for a folder. See `tidy`."""
 
+    def listings(self) -> dict[str, Entries]:
+        """`entries` under "", and those of the folders in it that the same request shows."""
+        return {"": self.entries()}
+
     @abstractmethod
     def create(self) -> AbstractContextManager[Write]:
         """Write a new file. It is durable once the block ends, and gone if the block raises."""
@@ -277,6 +319,7 @@ class Place(Source):
     def copy(self, target: Place) -> None:
         """Write the file again in the same storage. Only in an object store may `target` exist."""
         with target.create() as write:
+            announce(write, self.size())
             for start in range(0, self.size(), _COPY_BYTES):
                 write(self.read(start, min(start + _COPY_BYTES, self.size())))
 

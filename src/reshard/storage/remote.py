@@ -16,8 +16,8 @@ from reshard.core.errors import ReshardError, printable
 from reshard.storage.clients import Client
 from reshard.storage.places import Buffer, Place, Write, cannot_replace, tidy
 
-#: One part of a multipart upload. S3 allows 10,000 parts, so one file can reach 160 GB.
-PART_BYTES = 16 << 20
+# One part of an upload through a client's own file object.
+_PART_BYTES = 16 << 20
 # What clients call a file's version, and failing that, the signs of its last change.
 _VERSION = re.compile(r"etag|generation|blob_id|xet_hash", re.IGNORECASE)
 _TIME = re.compile(r".*(mtime|modif|updated).*", re.IGNORECASE)
@@ -113,7 +113,7 @@ class RemotePlace(Place):
                 file.write(data)
 
         turn = self.client.turn
-        options = {"block_size": PART_BYTES, **dict(self.client.traits.writing)}
+        options = {"block_size": _PART_BYTES, **dict(self.client.traits.writing)}
         with self._errors("write"):
             # Not a `with` block: leaving one commits what was written, even on an exception.
             file = self.client.call(self.fs.open, self.path, "wb", **options)
@@ -158,7 +158,7 @@ class RemotePlace(Place):
         trial = self._at(f"{self.path}.{os.urandom(8).hex()}.tmp")
         try:
             with trial.create() as write:
-                write(bytes(min(size, PART_BYTES + 1)))
+                write(bytes(min(size, _PART_BYTES + 1)))
                 return trial.kind() is None
         finally:
             trial.remove()

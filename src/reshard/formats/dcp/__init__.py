@@ -7,7 +7,7 @@ from reshard.core.findings import Finding
 from reshard.core.index import Index
 from reshard.formats import lengths
 from reshard.formats.dcp import commit, foreign, own
-from reshard.storage.places import Place
+from reshard.storage.places import Place, at_a_glance
 from reshard.storage.threads import run_requests
 
 _DATA_SUFFIX = ".distcp"
@@ -19,6 +19,7 @@ def read(folder: Place) -> Index | None:
     return own.read(folder) or foreign.read(folder)
 
 
+@at_a_glance()
 def wrong_lengths(place: Place) -> tuple[Finding, ...]:
     """For a checkpoint of reshard's, which is opened without listing its data files."""
     items = own.open_items(folder_of(place) or place)

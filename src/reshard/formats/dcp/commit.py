@@ -24,7 +24,7 @@ from reshard.core.errors import ReshardError, StorageError, UnsupportedError, co
 from reshard.core.progress import log
 from reshard.formats.dcp.contents import METADATA
 from reshard.storage import access
-from reshard.storage.places import Buffer, Place
+from reshard.storage.places import Buffer, Place, at_a_glance
 from reshard.storage.threads import run_all, run_requests, thread_count
 
 #: The empty file by which a run tells a step that has lost `.metadata` from a killed save.
@@ -71,14 +71,16 @@ class Attempt:
 
     def begin(self) -> Attempt:
         """Claim the folder. Any earlier save to it fails from now on, and its room is freed."""
-        if (kind := self.place.kind()) == "file":
+        with at_a_glance():
+            kind = self.place.kind()
+            earlier = _claims(self.place.entries()) if kind == "folder" else []
+        if kind == "file":
             raise StorageError(
                 "this is a file, and a checkpoint is a folder.",
                 "Remove the file, or save somewhere else.",
                 self.place,
             )
         self.place.make_folder()
-        earlier = _claims(self.place.entries()) if kind else []
         turn = int(earlier[-1]["turn"]) + 1 if earlier else 0
         self._claim = self.place / f"{METADATA}.{turn}.{self.token}.{self._by}"
         self._claim.touch()
@@ -156,7 +158,7 @@ class Attempt:
             raise
         place.sync_folder()
         try:
-            old = _disposable(place, found, obsolete) - {*files, self._claim.name}
+            old = _disposable(place, found, obsolete) - {*files, self._claim.name, self._draft.name}
             _remove(place, [name for name in old if _token(name) not in self._spared])
             self._claim.remove()
         except ReshardError as error:
@@ -286,14 +288,14 @@ def is_claimed_by_a_run(found: Listing) -> bool:
 
 def scan(place: Place, needed: Collection[str] = ()) -> Listing:
     """What is in the folder, and then in each folder of it that could be an entry's."""
-    found = place.entries()
+    listings = place.listings()
+    found = listings[""]
     required = {name.partition("/")[0] for name in needed}
 
     def inside(folder: str) -> Listing:
         try:
-            return {
-                _joined(folder, name): size for name, size in (place / folder).entries().items()
-            }
+            listed = listings[folder] if folder in listings else (place / folder).entries()
+            return {_joined(folder, name): size for name, size in listed.items()}
         except StorageError:
             if folder in required:
                 raise
