@@ -44,9 +44,9 @@ def name_of(dtype: np.dtype) -> str:
 
 def parse(spec: object) -> np.dtype:
     """The dtype that a name ("bf16", "torch.float32") or a torch or numpy dtype stands for."""
-    name = str(np.dtype(spec) if isinstance(spec, type) else spec).removeprefix("torch.")
     if isinstance(spec, np.dtype) and spec in _NAMES:
         return spec
+    name = str(np.dtype(spec) if isinstance(spec, type) else spec).removeprefix("torch.")
     try:
         return BY_NAME[_ALIASES.get(name, name)]
     except KeyError:
@@ -85,7 +85,7 @@ def as_bits(array: np.ndarray) -> np.ndarray:
 
 def as_bytes(array: np.ndarray) -> memoryview:
     """The memory of a C-contiguous array."""
-    return array.reshape(-1).view(UINT8).data
+    return array.ravel().view(UINT8).data
 
 
 def _is_in_range(array: np.ndarray, dtype: np.dtype) -> bool:

@@ -442,7 +442,7 @@ class Spread(LazyTensor):
 
 def identity(tensor: LazyTensor) -> Hashable:
     """Equal for two tensors that are the same view of the same stored bytes: a tie."""
-    if isinstance(tensor._pieces, PieceTable | _Untied) or not tensor._pieces:
+    if isinstance(tensor._pieces, (PieceTable, _Untied)) or not tensor._pieces:
         return id(tensor)
     key: tuple = tensor.shape, tuple(tensor._pieces)
     return key
@@ -461,7 +461,9 @@ def cover(tensor: LazyTensor, box: Box, label: str = "") -> list[Piece]:
     """The pieces that make up `box`, clipped to it. Raises unless they cover it exactly once."""
     parts, found = tensor._pieces, []
     for piece in parts.overlapping(box) if isinstance(parts, PieceTable) else parts:
-        if common := (box if piece.box == box else intersect(piece.box, box)):
+        if piece.box == box:
+            found.append(piece)
+        elif common := intersect(piece.box, box):
             found.append(piece.clip(common))
     if len(found) == 1 and found[0].box == box:
         return found

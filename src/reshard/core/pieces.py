@@ -74,6 +74,8 @@ class Piece(NamedTuple):
 
     def strided(self, strides: Sequence[int]) -> tuple[int, Shape]:
         """The offset and strides of this piece, given those of its block, in the same unit."""
+        if (self.origin, self.axes) == _identity(len(strides)):
+            return 0, tuple(strides)
         offset = 0
         for index, stride in zip(self.origin, strides):
             offset += index * stride

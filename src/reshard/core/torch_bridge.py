@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
 import weakref
 from functools import cache
@@ -60,41 +61,37 @@ def _carrier(dtype: np.dtype) -> np.dtype:
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     """The memory of a plain CPU tensor, as an array."""
-    dtype = numpy_dtype(tensor.dtype)
-    if tensor.numel() == 0:
-        return np.empty(tensor.shape, dtype)
-    if tensor.data_ptr() == 0 or tensor.untyped_storage().nbytes() == 0:
+    dtype, shape = numpy_dtype(tensor.dtype), tensor.shape
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    address, storage = tensor.data_ptr(), tensor.untyped_storage()
+    if address == 0 or storage.nbytes() == 0:
         raise UnsupportedError(
-            f"A tensor of shape {tuple(tensor.shape)} has had its storage freed.",
+            f"A tensor of shape {tuple(shape)} has had its storage freed.",
             "Pass the module that owns it, so that reshard can find its shards.",
         )
     # Not `.numpy()`, which forbids resizing the storage ever after; FSDP resizes storages.
-    carrier = _carrier(dtype)
-    array = np.asarray(_Exposed(tensor, carrier))
-    return array if carrier is dtype else array.view(dtype)
+    memory: Any = _Exposed.from_address(address)
+    memory.storage = storage
+    _exposed.add(weakref.ref(memory, _exposed.discard))
+    if tensor.is_contiguous():
+        return np.ndarray(shape, dtype, memory)
+    return np.ndarray(shape, dtype, memory, 0, [step * dtype.itemsize for step in tensor.stride()])
 
 
-class _Exposed:
-    """Offers a tensor's memory to numpy, and keeps the tensor alive while the array is."""
+class _Exposed(ctypes.Array[ctypes.c_ubyte]):
+    """Offers numpy the memory from an address on, and keeps its storage alive for the array."""
 
-    __slots__ = ("__array_interface__", "__weakref__", "tensor")
-
-    def __init__(self, tensor: torch.Tensor, dtype: np.dtype) -> None:
-        self.tensor = tensor.detach()
-        strides = None if tensor.is_contiguous() else tensor.stride()
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (tensor.data_ptr(), False),
-            "typestr": dtype.str,
-            "shape": tuple(tensor.shape),
-            "strides": strides and tuple(stride * dtype.itemsize for stride in strides),
-        }
-        _exposed.add(weakref.ref(self, _exposed.discard))
+    __slots__ = ("__weakref__", "storage")
+    # One length for all, since ctypes makes a class for each. The array's own shape bounds it.
+    _type_, _length_ = ctypes.c_ubyte, sys.maxsize
+    __hash__ = object.__hash__
+    storage: torch.UntypedStorage
 
 
 def exposed_storages() -> set[int]:
     """The ids of the storages whose address an array from `to_numpy` still has."""
-    return {id(one.tensor.untyped_storage()) for ref in _exposed.copy() if (one := ref())}
+    return {id(one.storage) for ref in _exposed.copy() if (one := ref()) is not None}
 
 
 def from_numpy(array: np.ndarray) -> torch.Tensor:
@@ -104,8 +101,8 @@ def from_numpy(array: np.ndarray) -> torch.Tensor:
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether the tensor's values are simply the elements of its storage."""
-    torch = require_torch()
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    torch, cls = sys.modules["torch"], type(tensor)
+    if cls is not torch.Tensor and cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return False
     return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
 

@@ -153,6 +153,10 @@ class Chooser:
         is_several = isinstance(stored, RankValues)
         return lookup.read(self.weight(stored, name, None)) if is_several else stored
 
+    def is_own(self, stored: LazyTensor) -> bool:
+        """Whether it is this rank's copy among several."""
+        return lazy.label_of(stored) in self._own
+
     def fitted(self, stored: LazyTensor, boxes: Collection[Box]) -> LazyTensor:
         """A rank's own copy serves only a target that holds the very boxes which that rank did."""
         if (own := self._own.get(lazy.label_of(stored))) is None:
@@ -168,8 +172,7 @@ class Chooser:
 
     def told_apart(self, stored: LazyTensor, label: str) -> str:
         """A label under which no other rank asks for other values."""
-        is_own = lazy.label_of(stored) in self._own
-        return f"{label} of rank {self._reader.rank}" if is_own else label
+        return f"{label} of rank {self._reader.rank}" if self.is_own(stored) else label
 
     def warnings(self, used: Iterable[LazyTensor]) -> list[str]:
         labels = map(lazy.label_of, used if self._standing_in else ())

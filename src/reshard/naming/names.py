@@ -15,7 +15,7 @@ EXTRA_STATE = "_extra_state"
 
 
 def join(*parts: str) -> str:
-    return ".".join([part for part in parts if part])
+    return ".".join(filter(None, parts) if "" in parts else parts)
 
 
 def plain(name: str) -> str:

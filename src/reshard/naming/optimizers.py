@@ -73,11 +73,11 @@ class StoredOptimizer:
 
 def boxed(state: object) -> Any:
     """A parameter's state as a dict, which it is unless an optimizer keeps one bare value."""
-    return state if isinstance(state, Mapping) else {"": state}
+    return state if isinstance(state, (dict, Mapping)) else {"": state}
 
 
 def unboxed(state: Mapping[Any, Any]) -> Any:
-    return state[""] if state.keys() == {""} else state
+    return state[""] if "" in state and len(state) == 1 else state
 
 
 def is_count(key: object, shape: Sequence[int]) -> bool:

@@ -91,7 +91,7 @@ class _Files(Relay):
             record = _block(want[0]).locate(want[1]).record
             record.source.require(record.start, record.start + record.length, want[1])
 
-        if remote := any(_block(piece).source.remote for piece, _ in wanted):
+        if remote := _has_remote([piece for piece, _ in wanted]):
             one_of_each = {_block(want[0]).source: want for want in reversed(wanted)}
             run_requests(check_one, list(one_of_each.values()), remote)  # or all wait for one file
         run_requests(check_one, wanted, remote)
@@ -122,7 +122,7 @@ def copy(reads: Sequence[Read], tick: Tick | None, tally: Tally) -> None:
 
 
 def _from_files(reads: Sequence[Read], tick: Tick | None, tally: Tally) -> None:
-    remote = any(_block(read.piece).source.remote for read in reads)
+    remote = _has_remote([read.piece for read in reads])
     if remote:
         _FILES.check([(read.piece, read.label) for read in reads])
     by_source: dict[Source, list[_Task]] = {}
@@ -146,30 +146,41 @@ def _from_files(reads: Sequence[Read], tick: Tick | None, tally: Tally) -> None:
             source.confirm()
 
 
+def _has_remote(found: list[Piece]) -> bool:
+    return any(source.remote for source in {_block(piece).source for piece in found})
+
+
 def _block(piece: Piece) -> FileBlock:
     return piece.block  # type: ignore[return-value]
 
 
-def _tasks(read: Read) -> Iterator[_Task]:
+def _tasks(read: Read) -> list[_Task]:
     piece, out, label = read
-    record, base, block_strides = _block(piece).locate(label)
+    block = _block(piece)
+    record, base, block_strides = block.locate(label)
     offset, strides = piece.strided(block_strides)
-    start = base + offset
+    if not piece.casts and out.dtype == block.dtype and _same_run(out, strides):
+        return _straight_tasks(read, record, base + offset)
+    return list(_window_tasks(read, record, base + offset, strides))
 
-    def task(start: int, stop: int, out: np.ndarray | memoryview, strides: Shape = ()) -> _Task:
-        low, high = record.widen(start, stop)
-        return _Task(
-            record.start + low, record.start + high, record, start, stop, out, strides, read
-        )
 
-    if not piece.casts and out.dtype == piece.block.dtype and _same_run(out, strides):
-        memory, stop = dtypes.as_bytes(out), start + out.nbytes
-        at = start
-        while at < stop:
-            end = min(at - at % _JOB_BYTES + _JOB_BYTES, stop)
-            yield task(at, end, memory[at - start : end - start])
-            at = end
-        return
+def _task(
+    read: Read, record: Record, start: int, stop: int, out: np.ndarray | memoryview, strides: Shape
+) -> _Task:
+    low, high = record.widen(start, stop)
+    return _Task(record.start + low, record.start + high, record, start, stop, out, strides, read)
+
+
+def _straight_tasks(read: Read, record: Record, start: int) -> list[_Task]:
+    memory, tasks = dtypes.as_bytes(read.out), []
+    while len(memory) > (room := _JOB_BYTES - start % _JOB_BYTES):
+        tasks.append(_task(read, record, start, start + room, memory[:room], ()))
+        memory, start = memory[room:], start + room
+    return [*tasks, _task(read, record, start, start + len(memory), memory, ())] if memory else []
+
+
+def _window_tasks(read: Read, record: Record, start: int, strides: Shape) -> Iterator[_Task]:
+    piece, out, _ = read
     for dim, stride in enumerate(strides):
         if stride < 0:
             start += stride * (out.shape[dim] - 1)
@@ -178,7 +189,7 @@ def _tasks(read: Read) -> Iterator[_Task]:
     for (at, length, part), following in zip(slabs, [*(slab[0] for slab in slabs[1:]), 0]):
         # Reading on to the next slab leaves no gap for the tally to come back for.
         near = 0 < following - (at + length) <= _GAP_BYTES
-        yield task(at, following if near else at + length, part, strides)
+        yield _task(read, record, at, following if near else at + length, part, strides)
 
 
 def _same_run(out: np.ndarray, strides: Shape) -> bool:

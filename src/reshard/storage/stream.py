@@ -61,18 +61,15 @@ def reading(
     """
     regions = [one if isinstance(one, Region) else Region.whole(one) for one in wanted]
     counted = tally or Tally()
+    firsts = [next(iter(lazy.pieces_of(region.tensor)), None) for region in regions]
+    elsewhere = [piece for piece in firsts if piece and type(piece.block) is not MemoryBlock]
     if ahead is None:
-        ahead = any(_is_on_device(region.tensor) for region in regions)
+        ahead = any(isinstance(piece.block, DeviceBlock) for piece in elsewhere)
     buffers = [Buffer(counted) for _ in range(2 if ahead else 1)]
     limit = memory // (2 * len(buffers))  # the engine may hold a copy of what it reads
     cut = min(limit, _LOCAL_BATCH_BYTES)
-    limit = limit if any(engine.is_remote(region.tensor) for region in regions) else cut
-    parts = (
-        Region(tensor, part, label)
-        for tensor, box, label in regions
-        if all(box.sizes)
-        for part in split(box, cut // (itemsize or tensor.dtype.itemsize))
-    )
+    limit = limit if any(engine.are_remote([piece]) for piece in elsewhere) else cut
+    parts = _cut(regions, cut, itemsize)
     batches = packing.batches(parts, _room_for, limit)
     fills = (partial(buffer.fill, batch) for batch, buffer in zip(batches, cycle(buffers)))
     with closing(_ahead(fills) if ahead else (a for fill in fills for a in fill())) as arrays:
@@ -105,9 +102,14 @@ def slabs(tensor: LazyTensor, limit: int = SLAB_BYTES, label: str = "") -> Itera
         yield from arrays
 
 
-def _is_on_device(tensor: LazyTensor) -> bool:
-    first = next(iter(lazy.pieces_of(tensor)), None)
-    return first is not None and isinstance(first.block, DeviceBlock)
+def _cut(regions: Iterable[Region], nbytes: int, itemsize: int | None) -> Iterator[Region]:
+    for region in regions:
+        tensor, box, label = region
+        volume, most = prod(box.sizes), nbytes // (itemsize or tensor.dtype.itemsize)
+        if volume > most:
+            yield from (Region(tensor, part, label) for part in split(box, most))
+        elif volume:
+            yield region
 
 
 def _room_for(region: Region) -> int:

@@ -12,6 +12,7 @@ from reshard.storage.places import Buffer, Write
 
 _LOCAL = struct.Struct("<4s5H3L2H")
 _CENTRAL = struct.Struct("<4s6H3L5H2L")
+_CRC_IN_ENTRY = struct.calcsize("<4s6H")
 _END = struct.Struct("<4s4H2LH")
 _END64 = struct.Struct("<4sQ2H2L4Q4sLQL")  # with its locator
 _FLAGS = 0x0808  # UTF-8 names, and a data descriptor
@@ -56,6 +57,18 @@ def directory(members: Sequence[Entry], offset: int) -> bytes:
         listed += _END64.pack(b"PK\6\6", *record, b"PK\6\7", 0, offset + size, 1)
         count, size, offset = min(count, _FULL_16), min(size, _FULL_32), min(offset, _FULL_32)
     return listed + _END.pack(b"PK\5\6", 0, 0, count, count, size, offset, 0)
+
+
+def ending(members: Sequence[Entry], offset: int) -> list[bytes]:
+    """All that follows the last member's bytes, which end at `offset`, without its CRC.
+
+    Joining the parts with a CRC completes them, so archives of one form can share them.
+    """
+    after = descriptor(members[-1].size, 0)
+    whole = after + directory(members, offset + len(after))
+    first = len(b"PK\7\x08")
+    second = len(after) + sum(len(_entry(member)) for member in members[:-1]) + _CRC_IN_ENTRY
+    return [whole[:first], whole[first + 4 : second], whole[second + 4 :]]
 
 
 def _entry(member: Entry) -> bytes:

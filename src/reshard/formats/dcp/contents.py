@@ -7,6 +7,7 @@ import pickle
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -106,6 +107,7 @@ def path_of(nodes: Sequence[Node], number: int) -> tuple:
     return tuple(found[::-1])
 
 
+@lru_cache(maxsize=4096)  # a model repeats a few shapes
 def corners(box: Box, shape: Shape) -> tuple[int, int]:
     """The `first` and `last` of a box."""
     first = last = 0

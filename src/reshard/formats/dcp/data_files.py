@@ -156,15 +156,13 @@ def _write_item(
         content = _content(item, arrays, write, tick)
         tick(len(item.data) + len(item.original))
         return _Item(0, content.length, 0, 0, content.running)
-    head, members, offset = _head(item.tensor.dtype, item.box.sizes)
-    write(head)
+    frame = _frame(item.tensor.dtype, item.box.sizes)
+    write(frame.head)
     content = _content(item, arrays, write, tick)
-    size, crc = content.length, content.crc
-    tail = zip_writer.descriptor(size, crc)
-    members = (*members, Entry(_DATA, offset, size, crc))
-    tail += zip_writer.directory(members, len(head) + size + len(tail))
-    write(tail)
-    return _Item(len(head), size, len(tail), crc32(tail, crc32(head)), content.running)
+    write(tail := frame.tail(content.crc))
+    return _Item(
+        len(frame.head), content.length, len(tail), crc32(tail, frame.crc), content.running
+    )
 
 
 def _content(
@@ -179,12 +177,25 @@ def _content(
     return summer
 
 
+class _Frame(NamedTuple):
+    """The torch.save archive around the elements of a chunk."""
+
+    head: bytes
+    crc: int  # of the head
+    #: What follows the elements, cut where their CRC stands.
+    around_crc: list[bytes]
+
+    def tail(self, crc: int) -> bytes:
+        return crc.to_bytes(4, "little").join(self.around_crc)
+
+
 @lru_cache(maxsize=4096)
-def _head(dtype: np.dtype, shape: Shape) -> tuple[bytes, tuple[Entry, ...], int]:
-    """A chunk's torch.save archive up to its elements, its members, and the next's offset."""
+def _frame(dtype: np.dtype, shape: Shape) -> _Frame:
     pickled = pickle_writer.PROTOCOL_2 + pickle_writer.tensor(dtype, shape, 0) + pickle.STOP
-    head, members = b"", []
+    head, members, size = b"", [], prod(shape) * dtype.itemsize
     for name, data in ((b"a/data.pkl", pickled), (b"a/version", b"3\n")):
         members.append(member := Entry(name, len(head), len(data), crc32(data)))
         head += zip_writer.header(name, len(data)) + data + zip_writer.descriptor(*member[2:])
-    return head + zip_writer.header(_DATA, prod(shape) * dtype.itemsize), tuple(members), len(head)
+    members.append(Entry(_DATA, len(head), size, 0))
+    head += zip_writer.header(_DATA, size)
+    return _Frame(head, crc32(head), zip_writer.ending(members, len(head) + size))

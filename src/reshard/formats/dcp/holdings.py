@@ -5,9 +5,10 @@ from __future__ import annotations
 import hashlib
 import marshal
 from collections import deque
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -87,12 +88,12 @@ class _Walk:
 
     def visit(self, value: object, parent: int, key: object, path: Path, role: Role) -> None:
         nodes = self.schema.nodes
-        number, value = len(nodes), _resolved(value)
+        number, value = len(nodes), value if isinstance(value, LazyTensor) else _resolved(value)
         if role := role or self._roles.get(path, UNDECLARED):
             self.schema.roles[number] = role
         if isinstance(value, LazyTensor):
             form, shape = dtypes.name_of(value.dtype), _readable_shape(value, path)
-            nodes.append(Node(parent, key, "tensor", form, shape, array=type(value) is Array))
+            nodes.append(Node(parent, key, "tensor", form, shape, 0, 0, type(value) is Array))
             self._tensor(value, number, path)
         elif type(value) is RankValues:
             nodes.append(Node(parent, key, "ranks", "", (len(value),)))
@@ -119,15 +120,11 @@ class _Walk:
     def _tensor(self, tensor: LazyTensor, number: int, path: Path) -> None:
         if (earlier := self._seen.setdefault(lazy.identity(tensor), number)) != number:
             self.schema.ties[number] = earlier
-        shape, itemsize = tensor.shape, tensor.dtype.itemsize
-        held: Iterable[Box] = [Box.whole(shape)]
-        if not (self._whole or _is_all_here(tensor)):
-            held = [piece.box for piece in lazy.pieces_of(tensor)]
+        held = None if self._whole else tuple([piece.box for piece in lazy.pieces_of(tensor)])
         label = lazy.label_of(tensor, "") or tree.dotted(path)
-        for box in held:
-            for part in split(box, CHUNK_BYTES // itemsize) if box.volume else ():
-                self.rows.append((number, *corners(part, shape), part.volume * itemsize))
-                self.items.append(Region(tensor, part, label))
+        for box, row in _chunks(tensor.shape, tensor.dtype.itemsize, held):
+            self.rows.append((number, *row))
+            self.items.append(Region(tensor, box, label))
 
     def _value(self, value: object, number: int, position: int, path: Path) -> None:
         self.rows.append((number, position, position, 0))
@@ -168,6 +165,17 @@ class _Walk:
                 self.opaque += [(path, name) for name in classes]
                 return empty.data.hex()
         return ""
+
+
+@lru_cache(maxsize=4096)  # a model repeats a few shapes
+def _chunks(
+    shape: Shape, itemsize: int, held: tuple[Box, ...] | None
+) -> list[tuple[Box, tuple[int, int, int]]]:
+    """What is stored of the boxes that a rank holds: each box, its corners and its bytes."""
+    if held is None or sum(box.volume for box in held) == prod(shape):
+        held = (Box.whole(shape),)
+    parts = (part for box in held if box.volume for part in split(box, CHUNK_BYTES // itemsize))
+    return [(part, (*corners(part, shape), part.volume * itemsize)) for part in parts]
 
 
 def _resolved(value: object) -> Any:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache, partial
 from math import prod
 from typing import Any
 
@@ -66,14 +66,22 @@ class IndexedItems:
     def __init__(self, folder: Place, header: Header, found: Contents) -> None:
         self.folder, self.metadata = folder, folder / METADATA
         self.header, self.contents = header, found
+        self.first, self.last = found.table["first"], found.table["last"]
         self._runs: dict[int, tuple[int, bytes]] = {}
+        self._shapes: dict[tuple[str, Shape], Shape] = {}
+
+    def checked_shape(self, node: Node) -> Shape:
+        if (shape := self._shapes.get(key := (node.form, node.shape))) is None:
+            dtype = dtypes.BY_NAME[node.form]
+            shape = self._shapes[key] = lazy.checked_shape(node.shape, dtype, self.metadata)
+        return shape
 
     def record(self, row: tuple) -> Record:
         _, _, start, size, at, file, head, _, _ = row
         found = self.contents
         blocks = -(-size // found.block)
         running = found.sums[at : at + blocks]
-        if min(start, at) < 0 or size <= 0 or len(running) != blocks or file >= len(found.files):
+        if start < 0 or at < 0 or size <= 0 or len(running) != blocks or file >= len(found.files):
             raise damaged(self.metadata, "an item in its index lies outside the checkpoint")
         source = self.folder / found.files[file][0]
         return Record(source, start + head, size, None, running, found.block)  # type: ignore[arg-type]
@@ -134,9 +142,7 @@ class _Chunks(PieceTable):
 
     __slots__ = ("_dtype", "_items", "_made", "_rows", "_shape")
 
-    def __init__(
-        self, items: IndexedItems, rows: np.ndarray, shape: Shape, dtype: np.dtype
-    ) -> None:
+    def __init__(self, items: IndexedItems, rows: range, shape: Shape, dtype: np.dtype) -> None:
         self._items, self._rows, self._shape, self._dtype = items, rows, shape, dtype
         self._made: dict[int, Piece] = {}
 
@@ -144,17 +150,20 @@ class _Chunks(PieceTable):
         return len(self._rows)
 
     def __iter__(self) -> Iterator[Piece]:
-        return map(self._piece, range(len(self._rows)))
+        return map(self._piece, self._rows)
 
-    def overlapping(self, box: Box) -> Iterator[Piece]:
-        if len(self._rows) == 1:
-            return iter(self)
+    def overlapping(self, box: Box) -> Iterable[Piece]:
+        rows = self._rows
+        if len(rows) <= 1:
+            return map(self._piece, rows)
         low, high = corners(box, self._shape)
-        if len(self._rows) <= _FEW_CHUNKS:
-            rows = enumerate(self._rows.tolist())
-            return (self._piece(at) for at, row in rows if row[0] <= high and row[1] >= low)
-        first, last = self._rows["first"], self._rows["last"]
-        near = np.flatnonzero((first <= high) & (last >= low))
+        first, last = self._items.first, self._items.last
+        if len(rows) <= _FEW_CHUNKS:
+            return [
+                self._piece(at) for at in rows if first.item(at) <= high and last.item(at) >= low
+            ]
+        span = slice(rows.start, rows.stop)
+        near = np.flatnonzero((first[span] <= high) & (last[span] >= low)) + rows.start
         if len(near) > _FEW_CHUNKS:
             meets = np.ones(len(near), bool)
             theirs = box_between(first[near], last[near], self._shape)
@@ -165,14 +174,21 @@ class _Chunks(PieceTable):
 
     def _piece(self, at: int) -> Piece:
         if (piece := self._made.get(at)) is None:
-            row, itemsize = self._rows.item(at), self._dtype.itemsize
-            box, record = box_between(row[0], row[1], self._shape), self._items.record(row)
-            if min(box.sizes, default=1) < 1 or prod(box.sizes) * itemsize != record.length:
+            row, dtype = self._items.contents.table.item(at), self._dtype
+            box, strides, nbytes = _chunk_between(row[0], row[1], self._shape, dtype.itemsize)
+            if nbytes != (record := self._items.record(row)).length:
                 raise damaged(self._items.metadata, "a chunk in its index does not fit its tensor")
-            strides = tuple([stride * itemsize for stride in row_major(box.sizes)])
-            block = FileBlock(self._dtype, record.source, Stored(record, 0, strides))
+            block = FileBlock(dtype, record.source, Stored(record, 0, strides))
             piece = self._made.setdefault(at, Piece.of(box, block))
         return piece
+
+
+@lru_cache(maxsize=4096)
+def _chunk_between(first: int, last: int, shape: Shape, itemsize: int) -> tuple[Box, Shape, int]:
+    """A chunk's box, its strides and its bytes. Corners that make no box give no bytes."""
+    box = box_between(first, last, shape)
+    strides = tuple(stride * itemsize for stride in row_major(box.sizes))
+    return box, strides, prod(max(size, 0) for size in box.sizes) * itemsize
 
 
 def _tree(items: IndexedItems) -> dict:
@@ -221,13 +237,14 @@ def _leaf(items: IndexedItems, node: Node, label: str, tensors: dict[tuple, Lazy
                     items.folder,
                 )
             )
-        if node.start == node.stop or node[3:] not in tensors:  # or else it is a tie
-            dtype = dtypes.BY_NAME[node.form]
-            shape = lazy.checked_shape(node.shape, dtype, items.metadata)
-            rows = table[node.start : node.stop if all(shape) else node.start]
+        if node.start == node.stop or (tensor := tensors.get(node[3:])) is None:  # or else a tie
+            dtype, shape = dtypes.BY_NAME[node.form], items.checked_shape(node)
+            rows = range(node.start, node.start if 0 in shape else node.stop)
             kind = Array if node.array else LazyTensor
-            tensors[node[3:]] = kind(shape, dtype, _Chunks(items, rows, shape, dtype), label)
-        return tensors[node[3:]]
+            tensor = tensors[node[3:]] = kind(
+                shape, dtype, _Chunks(items, rows, shape, dtype), label
+            )
+        return tensor
     if node.kind not in ("value", "ranks"):
         return None
     if node.stop - node.start != prod(node.shape):

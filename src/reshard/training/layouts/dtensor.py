@@ -2,45 +2,94 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import sys
+import weakref
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from reshard.core.boxes import Shape
+from reshard.core.boxes import Box, Shape
 from reshard.core.errors import UnsupportedError
 from reshard.core.placements import Cut, Split, local_cuts
-from reshard.training.layouts.local import Local, Part, dense, internals_of, is_a
+from reshard.training.layouts.local import (
+    Local,
+    Part,
+    dense,
+    internals_of,
+    is_a,
+    unknown_internals,
+)
 
 _KNOWN = ("Shard", "_StridedShard", "Replicate")
 
 
+class _Share(NamedTuple):
+    """What a rank holds of every DTensor that has the same mesh, placements and shapes."""
+
+    shape: Shape
+    #: Each box, with its index in the local tensor. None stands for all of that.
+    cuts: Sequence[tuple[Box, tuple | None]]
+    is_spread: bool
+
+
+# By the id of a mesh, while that lives. A model repeats a few layouts, and asking torch is slow.
+_shares: dict[int, dict[Hashable, _Share]] = {}
+
+
 def is_dtensor(value: object) -> bool:
-    return is_a(value, "torch.distributed.tensor", "DTensor")
+    cls: type = type(value)
+    return _is_dtensor_class(cls)
+
+
+@lru_cache(maxsize=256)
+def _is_dtensor_class(cls: type) -> bool:
+    return issubclass(cls, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
 def local_tensor(tensor: Any, name: str) -> torch.Tensor:
-    with internals_of("DTensor"):
-        local = tensor._local_tensor
-    if is_a(local, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
-        local = local.wait()
-    return dense(local, name)
+    return dense(_inside(tensor)[0], name)
+
+
+def _inside(tensor: Any) -> tuple[torch.Tensor, Any]:
+    """The local tensor, and the `DTensorSpec`."""
+    try:
+        local, spec = tensor._local_tensor, tensor._spec
+    except AttributeError as error:
+        raise unknown_internals("DTensor", error) from error
+    waits = "torch.distributed._functional_collectives", "AsyncCollectiveTensor"
+    return local.wait() if type(local) is not torch.Tensor and is_a(local, *waits) else local, spec
 
 
 def describe(tensor: Any, name: str) -> Local:
-    local = local_tensor(tensor, name)
-    with internals_of("DTensor"):
-        shape, cuts = cuts_of(tensor._spec, tuple(local.shape), name)
-    parts = [
-        Part(cut.box, local if cut.local.sizes == local.shape else local[cut.local.slices()])
-        for cut in cuts
-    ]
-    mesh = tensor.device_mesh
-    copies = prod(mesh.size(axis) for axis, p in enumerate(tensor.placements) if p.is_replicate())
-    is_spread = dist.is_initialized() and copies < dist.get_world_size()
+    local, spec = _inside(tensor)
+    local = dense(local, name)
+    shape, cuts, is_spread = _share(tensor, spec, local.shape, name)
+    parts = [Part(box, local if index is None else local[index]) for box, index in cuts]
     return Local(shape, tensor.dtype, tuple(parts), is_spread)
+
+
+def _share(tensor: Any, spec: Any, local_shape: torch.Size, name: str) -> _Share:
+    mesh, placements = tensor.device_mesh, tensor.placements
+    if (known := _shares.get(id(mesh))) is None:
+        known = _shares[id(mesh)] = {}
+        weakref.finalize(mesh, _shares.pop, id(mesh), None)
+    order = getattr(spec, "shard_order", None)
+    # With the classes, since a strided shard may be equal to a plain one.
+    key = tensor.shape, local_shape, order, *placements, *map(type, placements)
+    if (share := known.get(key)) is None:
+        with internals_of("DTensor"):
+            shape, cuts = cuts_of(spec, tuple(local_shape), name)
+        copies = prod(mesh.size(axis) for axis, one in enumerate(placements) if one.is_replicate())
+        share = known[key] = _Share(
+            shape,
+            [(box, None if own.sizes == local_shape else own.slices()) for box, own in cuts],
+            dist.is_initialized() and copies < dist.get_world_size(),
+        )
+    return share
 
 
 def cuts_of(spec: Any, local_shape: Shape, name: str) -> tuple[Shape, Sequence[Cut]]:

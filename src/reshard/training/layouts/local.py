@@ -22,7 +22,7 @@ class Part(NamedTuple):
     view: torch.Tensor  # the live memory, in the box's sizes
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)  # never changed, but a frozen one takes four times as long to make
 class Local:
     shape: Shape  # of the whole tensor
     dtype: torch.dtype
@@ -56,7 +56,7 @@ class Local:
 
 def dense(tensor: torch.Tensor, name: str) -> torch.Tensor:
     """A tensor's own memory, outside autograd, provided that its values are simply there."""
-    if torch.nn.parameter.is_lazy(tensor):
+    if type(tensor) is not torch.Tensor and torch.nn.parameter.is_lazy(tensor):
         raise UnsupportedError(
             f"{name} belongs to a lazy module and has no shape yet.", "Run one forward pass first."
         )
@@ -78,8 +78,8 @@ def whole(tensor: torch.Tensor, name: str) -> Local:
 
 def memory_key(view: torch.Tensor) -> tuple[Hashable, ...]:
     """Equal for tensors that show the same elements of the same storage in the same way."""
-    place = view.untyped_storage()._cdata, int(view.storage_offset()), view.shape, view.stride()
-    return *place, view.dtype, view.is_conj(), view.is_neg()
+    storage, offset = view.untyped_storage()._cdata, int(view.storage_offset())
+    return storage, offset, view.shape, view.stride(), view.dtype, view.is_conj(), view.is_neg()
 
 
 def is_a(value: object, module: str, name: str) -> bool:
@@ -94,8 +94,12 @@ def internals_of(layout: str) -> Iterator[None]:
     try:
         yield
     except (AttributeError, TypeError, ValueError) as error:
-        raise UnsupportedError(
-            f"The internals of {layout} in torch {torch.__version__} are not the ones that reshard "
-            f"knows ({type(error).__name__}: {error}).",
-            "Upgrade reshard, or use a release of torch that its README lists.",
-        ) from error
+        raise unknown_internals(layout, error) from error
+
+
+def unknown_internals(layout: str, error: Exception) -> UnsupportedError:
+    return UnsupportedError(
+        f"The internals of {layout} in torch {torch.__version__} are not the ones that reshard "
+        f"knows ({type(error).__name__}: {error}).",
+        "Upgrade reshard, or use a release of torch that its README lists.",
+    )

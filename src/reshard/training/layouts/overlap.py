@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
 
 import numpy as np
@@ -20,16 +20,25 @@ def groups(views: Sequence[torch.Tensor]) -> list[list[int]]:
 
     The columns of a matrix lie between each other and share no byte, so they make no group.
     """
-    spans = [(str(view.device), *span(view), at) for at, view in enumerate(views)]
     runs: list[list[int]] = []
-    reached = "", 0
-    for device, start, stop, at in sorted(one for one in spans if one[1]):
-        if (device, start) >= reached:
-            runs.append([])
-        runs[-1].append(at)
-        reached = max(reached, (device, stop))
+    reached = 0
+    for (start, stop), at in sorted(zip(map(span, views), range(len(views)))):
+        if start and start >= reached:
+            runs.append([at])
+        elif start:
+            runs[-1].append(at)
+        if start and stop > reached:
+            reached = stop
     runs = [run for run in runs if len(run) > 1 or not views[run[0]].is_contiguous()]
-    return [sorted(run) for run in runs if _share_bytes([views[at] for at in run])]
+    near = (sorted(on_one) for run in runs for on_one in _by_device(views, run))
+    return [run for run in near if _share_bytes([views[at] for at in run])]
+
+
+def _by_device(views: Sequence[torch.Tensor], run: list[int]) -> Iterable[list[int]]:
+    found: dict[torch.device, list[int]] = {}
+    for at in run:
+        found.setdefault(views[at].device, []).append(at)
+    return found.values()
 
 
 class Rehearsal:

@@ -21,10 +21,9 @@ def is_distributed(tensor: object) -> bool:
 
 
 def local_of(tensor: torch.Tensor, name: str) -> Local:
-    if not is_distributed(tensor):
-        return whole(tensor, name)
-    layout = dtensor if dtensor.is_dtensor(tensor) else sharded_tensor
-    return layout.describe(tensor, name)
+    if dtensor.is_dtensor(tensor):
+        return dtensor.describe(tensor, name)
+    return sharded_tensor.describe(tensor, name) if is_distributed(tensor) else whole(tensor, name)
 
 
 def memory_of(tensor: torch.Tensor, name: str) -> torch.Tensor:
@@ -36,7 +35,7 @@ def tie_key(tensor: torch.Tensor, name: str) -> Hashable:
     """Equal for two tensors that are one, on every rank that has both."""
     if _is_in_memory(tensor):
         return memory_key(tensor)
-    if is_lazy(tensor) or sharded_tensor.is_sharded_tensor(tensor):
+    if not dtensor.is_dtensor(tensor) and (is_lazy(tensor) or is_distributed(tensor)):
         return id(tensor)
     return memory_key(memory_of(tensor, name)), tensor.shape
 

@@ -108,25 +108,26 @@ def to_lazy(
     """
     made: dict[Local, LazyTensor] = {}
 
-    def visit(node: object, path: Path) -> Any:
+    def visit(node: object, name: str, prefix: str) -> Any:
         if isinstance(node, Local):
-            if node not in made:
-                made[node] = convert(_with_data(node, path, skip_meta), dotted(path))
-            return made[node]
+            if (found := made.get(node)) is None:
+                found = made[node] = convert(_with_data(node, name, skip_meta), name)
+            return found
         if not tree.is_container(node) or tree.is_flat(node):
             return node
-        return tree.rebuilt(node, [(k, visit(v, (*path, k))) for k, v in tree.children(node)])
+        named = ((key, child, f"{prefix}{key!s}") for key, child in tree.children(node))
+        return tree.rebuilt(node, [(k, visit(v, at, f"{at}.")) for k, v, at in named])
 
-    return visit(root, ())
+    return visit(root, "", "")
 
 
-def _with_data(local: Local, path: Path, skip_meta: bool) -> Local:
-    if not any(part.view.is_meta for part in local.parts):
+def _with_data(local: Local, name: str, skip_meta: bool) -> Local:
+    if not (local.parts and local.parts[0].view.is_meta):
         return local
     if skip_meta:
         return replace(local, parts=())
     raise UnsupportedError(
-        f"{dotted(path)} is on the meta device, so it has no values.",
+        f"{name} is on the meta device, so it has no values.",
         "Load or initialise the model first.",
     )
 
@@ -159,10 +160,9 @@ class _Capture:
         )
 
     def _slot(self, slot: Slot) -> Local:
-        key = slot.key, slot.declared
-        if key not in self._locals:
-            self._locals[key] = slot.carve(slot.tensor)
-        return self._locals[key]
+        if (local := self._locals.get(key := (slot.key, slot.declared))) is None:
+            local = self._locals[key] = slot.carve(slot.tensor)
+        return local
 
     def _value(self, node: object, path: Path) -> Any:
         """A copy of any value, so that later changes to it are not saved."""
@@ -253,7 +253,8 @@ class _Capture:
         self, parameter: Parameter, slot: Slot, state: Mapping[Any, Any], path: Path
     ) -> Iterator[tuple[Any, Any]]:
         for key, value in layout_notes.of_parameter(state, parameter.tensor).items():
-            if any(objects.holds_trained(leaf) for _, leaf in tree.leaves(value)):
+            leaves = () if isinstance(value, torch.Tensor) else tree.leaves(value)
+            if leaves and any(objects.holds_trained(leaf) for _, leaf in leaves):
                 raise UnsupportedError(
                     f"{dotted((*path, key))} holds a module or an optimizer, which a load could "
                     "only replace with a copy.",
@@ -290,6 +291,8 @@ def _renormed(entries: Entries) -> set[Slot | None]:
 
 def _is_clear(key: object, value: object, slot: Slot) -> bool:
     """Whether state of a sharded parameter means the same on every rank, or describes itself."""
+    if isinstance(value, torch.Tensor) and not value.ndim:
+        return True
     tensors = [leaf for _, leaf in tree.leaves(value) if isinstance(leaf, torch.Tensor)]
     sized = [one for one in tensors if one.ndim and not optimizers.is_count(key, one.shape)]
     if slot.member or slot.declared:

@@ -54,14 +54,21 @@ def _noted(state: Any, usual: Mapping[torch.Size, torch.Tensor | None]) -> Any:
         if not isinstance(tensor, torch.Tensor) or tensor.layout is not torch.strided:
             continue
         note: Note = {}
-        like = usual.get(tensor.shape)
-        if tensor.ndim > 1 and (like is None or like.stride() != tensor.stride()):
+        like = usual.get(shape := tensor.shape)
+        if len(shape) > 1 and (like is None or like.stride() != tensor.stride()):
             expected = list(range(tensor.ndim)) if like is None else order_of(like)
             note |= {} if order_of(tensor) == expected else {"order": order_of(tensor)}
-        if shards_of(tensor) != shards_of(like) or (like is None and tensor.shape in usual):
+        if not _is_sharded_like(tensor, like) or (like is None and shape in usual):
             note["shards"] = shards_of(tensor)
-        notes |= {tree.dotted(path): note} if note else {}
+        if note:
+            notes[tree.dotted(path)] = note
     return {**state, KEY: notes} if notes else state
+
+
+def _is_sharded_like(tensor: Any, like: Any) -> bool:
+    if not (is_dtensor(tensor) and is_dtensor(like)):
+        return is_dtensor(tensor) == is_dtensor(like)
+    return tensor.placements == like.placements or shards_of(tensor) == shards_of(like)
 
 
 def shards_of(tensor: Any) -> list[int | None] | None:

@@ -19,7 +19,7 @@ from reshard.training.live.holders import Holder
 from reshard.training.live.models import Model, Slot
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Parameter:
     """One tensor that the optimizer steps."""
 

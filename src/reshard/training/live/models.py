@@ -41,7 +41,7 @@ class Declared:
         return None
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Slot:
     """One tensor of a model. Tied names share a slot."""
 
@@ -52,6 +52,8 @@ class Slot:
     declared: tuple[Shape, Shape] | None = None
     #: Where accelerate keeps the values. In "memory", `tensor` is the one that it keeps.
     offloaded: Literal["memory", "disk"] | None = None
+    _shape: Shape | None = field(init=False, default=None)
+    _key: Hashable = field(init=False, default=None)
 
     def require_values(self) -> None:
         if self.offloaded == "disk":
@@ -73,13 +75,15 @@ class Slot:
         """Of the whole tensor. None if it belongs to a lazy module, and has none yet."""
         if self.declared:
             return self.declared[0]
-        if is_lazy(self.tensor):
-            return None
-        return self.member.shape if self.member else tuple(self.tensor.shape)
+        if self._shape is None and not is_lazy(self.tensor):
+            self._shape = self.member.shape if self.member else tuple(self.tensor.shape)
+        return self._shape
 
     @property
     def key(self) -> Hashable:
-        return self.member or tie_key(self.tensor, self.name)
+        if self._key is None:
+            self._key = self.member or tie_key(self.tensor, self.name)
+        return self._key
 
     @property
     def is_split(self) -> bool:

@@ -23,7 +23,7 @@ from reshard.training.live.layout_notes import Note, Order, shards_of
 from reshard.training.loading.plan import Device, Plan
 
 
-@dataclass(frozen=True)
+@dataclass
 class Allocator:
     """For the tensors in `stored`, which is called `label` and belongs to `parameters`."""
 

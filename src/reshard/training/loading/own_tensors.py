@@ -29,7 +29,7 @@ class OwnTensors:
         #: Those tensors by storage, each with its span.
         self._views: dict[Hashable, list[tuple[int, int, torch.Tensor]]] = {}
 
-    def refilled(self, old: object, new: object, write: bool = True) -> Any:
+    def refilled(self, old: object, new: Any, write: bool = True) -> Any:
         """`new`, with each tensor or number moved into the tensor at the same place in `old`.
 
         Without `write`, only tensors that were refilled before are taken.
@@ -42,23 +42,19 @@ class OwnTensors:
             return new
         if write and isinstance(new, int | float):
             new = torch.full_like(old, new)
-        if not _is_writable(new) or (new.shape, new.dtype) != (old.shape, old.dtype):
+        if new is not old and not (_is_writable(new) and _are_alike(old, new)):
             return new
-        if order_of(new) != order_of(old):
-            return new
-        if write and memory_key(old) not in self._settled:
-            return old if self._settle(old, new) else new
-        is_settled = memory_key(old) in self._settled
-        return old if is_settled and (new is old or torch.equal(old, new.to(old.device))) else new
+        if (key := memory_key(old)) not in self._settled:
+            return old if write and self._settle(key, old, new) else new
+        return old if new is old or torch.equal(old, new.to(old.device)) else new
 
-    def _settle(self, old: torch.Tensor, new: torch.Tensor) -> bool:
+    def _settle(self, key: tuple[Hashable, ...], old: torch.Tensor, new: torch.Tensor) -> bool:
         """Copy `new` into `old`, unless that would change a settled view of the same memory."""
-        key, (start, stop) = memory_key(old), overlap.span(old)
-        views = self._views.setdefault(key[0], [])
+        views, (start, stop) = self._views.setdefault(key[0], []), overlap.span(old)
         if new is not old:
             near = [(one, one.clone()) for low, high, one in views if low < stop and start < high]
             old.copy_(new)
-            if not all(same(one, before) for one, before in near):
+            if near and not all(same(one, before) for one, before in near):
                 for one, before in near:
                     one.copy_(before)
                 return False
@@ -105,4 +101,10 @@ def _replace_items(table: Any, items: dict) -> Any:
 def _is_writable(value: object) -> TypeGuard[torch.Tensor]:
     if not (isinstance(value, torch.Tensor) and torch_bridge.is_plain(value)):
         return False
-    return not value.is_meta and not overlap.groups([value])
+    return not value.is_meta and (value.is_contiguous() or not overlap.groups([value]))
+
+
+def _are_alike(old: torch.Tensor, new: torch.Tensor) -> bool:
+    if new.shape != old.shape or new.dtype != old.dtype:
+        return False
+    return new.stride() == old.stride() or order_of(new) == order_of(old)

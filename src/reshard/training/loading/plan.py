@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Generator, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from enum import IntEnum
 from itertools import product
 
@@ -51,6 +51,21 @@ class Stage(IntEnum):
     RANDOM = 5  # last, since restoring anything else may draw numbers
 
 
+class _Collecting:
+    """A class, since it is entered for each tensor, and a generator would cost five times more."""
+
+    def __init__(self, found: Findings) -> None:
+        self._found = found
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        if isinstance(error, ReshardError):
+            self._found.refuse(error)
+        return isinstance(error, ReshardError)
+
+
 class Plan:
     def __init__(
         self, where: str, allow: Allowed, device: Device | None = None, strict: bool = True
@@ -58,6 +73,7 @@ class Plan:
         self.where, self.device, self.strict = printable(where), device, strict
         self.revive = Reviver(allow, layout_notes.as_stored, strict=True)
         self.findings, self.own = Findings(), OwnTensors()
+        self._collecting = _Collecting(self.findings)
         self.copies = Chooser(where, Reader())
         self.wants: list[Want] = []
         #: Wants for memory of our own that the checks need, and so are read before them.
@@ -81,13 +97,9 @@ class Plan:
         self._readable = True
         self._source: object = None
 
-    @contextmanager
-    def collecting(self) -> Iterator[None]:
+    def collecting(self) -> AbstractContextManager[None]:
         """Note a failure and go on, so that one error can list them all."""
-        try:
-            yield
-        except ReshardError as error:
-            self.findings.refuse(error)
+        return self._collecting
 
     def then(self, stage: Stage, step: Callable[[], object]) -> None:
         self.steps.append((stage, step))
@@ -105,29 +117,37 @@ class Plan:
         """Have live tensor `name` get the values of the stored one, which is called `label`."""
         try:
             source = findings.admit(self.tensor(stored, label), target.shape)
-            source = self.copies.fitted(source, [part.box for part in target.parts])
-            label = self.copies.told_apart(source, label)
+            if self.copies.is_own(source):
+                source = self.copies.fitted(source, [part.box for part in target.parts])
+                label = self.copies.told_apart(source, label)
             self.reached.add(source)
-            if (source.shape, target.shape) == ((1,), ()):  # torch 0.3 had no scalars
-                source = source[0]
-            if resize and source.shape != target.shape and source.ndim == len(target.shape):
-                self.findings.resized[name] = source.shape, target.shape
-                source, target = resize(source, target)
-            if not self._fits(source, target, name):
-                return
+            dtype = torch_bridge.numpy_dtype(target.dtype)
+            if source.shape != target.shape or source.dtype != dtype:
+                source, target = self._reshaped(source, target, name, resize)
+                if not self._fits(source, target, name):
+                    return
             for part in target.parts:
-                want = Want(
-                    part, lazy.cover(source, part.box, f"{self.where}: {label}"), label, common
-                )
+                found = lazy.cover(source, part.box, f"{self.where}: {label}")
+                want = Want(part, found, label, common)
                 first = self._written.setdefault(_writable(part.view, name), want)
                 if first is want:
                     (self.early if early else self.wants).append(want)
                 elif first.found != want.found:
                     self._ties.append((first, want))
-                if _is_conversion(source.dtype, torch_bridge.numpy_dtype(target.dtype)):
+                if _is_conversion(source.dtype, dtype):
                     self._conversions.append((want, source.dtype, name))
         except ReshardError as error:
             self.findings.refuse(error)
+
+    def _reshaped(
+        self, source: LazyTensor, target: Local, name: str, resize: Resize | None
+    ) -> tuple[LazyTensor, Local]:
+        if (source.shape, target.shape) == ((1,), ()):  # torch 0.3 had no scalars
+            return source[0], target
+        if resize and source.shape != target.shape and source.ndim == len(target.shape):
+            self.findings.resized[name] = source.shape, target.shape
+            return resize(source, target)
+        return source, target
 
     def fill_slot(self, slot: Slot, name: str, stored: object, label: str) -> None:
         """As `fill`, for a tensor that may have no memory yet. A lazy one takes its shape."""
@@ -166,7 +186,8 @@ class Plan:
         return tensor
 
     def tensor(self, stored: object, label: str) -> LazyTensor:
-        stored = self.copies.one(lookup.read(stored), label)
+        if not isinstance(stored, LazyTensor):
+            stored = self.copies.one(lookup.read(stored), label)
         if isinstance(stored, LazyTensor):
             return stored
         if isinstance(stored, np.ndarray | np.generic | int | float):
@@ -243,7 +264,7 @@ class Plan:
                 step()
 
     def _check_scales(self) -> None:
-        if not any(dtypes.is_float8(tensor.dtype) for tensor in self.reached):
+        if not any(map(dtypes.is_float8, {tensor.dtype for tensor in self.reached})):
             return
         stored = {tree.dotted(path): tensor for path, tensor in tree.tensors(self._source)}
         lost = [

@@ -31,7 +31,7 @@ from reshard.training.transport import devices
 Key = Hashable  # of a parameter's state, such as "exp_avg"
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class _Piece:
     """One key of a parameter's state."""
 
@@ -57,11 +57,11 @@ class StateRestorer:
     def build(self, parameter: Parameter, before: Mapping) -> dict[Key, object]:
         stored = {name: self._stored.state.get(name, {}) for name in parameter.slots}
         keys, *others = ([k for k in one if k != layout_notes.KEY] for one in stored.values())
-        if any(set(one) != set(keys) for one in others):
+        if others and any(set(one) != set(keys) for one in others):
             raise self._torn(parameter, "kinds of state")
         sample = self._sample(parameter) if keys else {}
         if lacking := [
-            k for k, value in sample.items() if torch.is_tensor(value) and k not in keys
+            k for k, value in sample.items() if k not in keys and torch.is_tensor(value)
         ]:
             raise other_kind(self._stepper, f"it has no {listing(lacking)}", self._stored.where)
         if not parameter.has_state_here:
@@ -131,18 +131,18 @@ class StateRestorer:
         slot, label = piece.parameter.slots[name], self._stored_name(name, key)
         value, device = plan.copies.one(value, label), plan.device_of(piece.parameter.tensor)
         is_counter = isinstance(piece.sampled, torch.Tensor) and not piece.sampled.ndim
-        sized = [
-            one for _, one in tree.tensors(value) if one.shape and not is_count(key, one.shape)
-        ]
-        if sized and not is_counter and (slot.member or slot.declared):
+        is_sized = not is_counter and any(
+            one.shape and not is_count(key, one.shape) for _, one in tree.tensors(value)
+        )
+        if is_sized and (slot.member or slot.declared):
             raise unshaped(label, plan.where)
-        if sized and not is_counter and self._saved_shape(slot):
+        if is_sized and self._saved_shape(slot):
             raise MismatchError(
                 f"{label} is not shaped like its parameter, and so cannot follow resize=.",
                 "Leave the optimizer out of the state.",
                 plan.where,
             )
-        if not all(same(value, other) for _, other in others):
+        if others and not all(same(value, other) for _, other in others):
             raise self._torn(piece.parameter, f"values of {key}")
         if is_counter:
             return self._counter(value, label, before, device)
@@ -173,8 +173,8 @@ class StateRestorer:
         """torch.optim counts in float tensors. Older releases and other frameworks use integers."""
         source = self._plan.tensor(value, label)
         if isinstance(before, torch.Tensor) and before.is_floating_point():
-            source = source.astype(before.dtype)
-        elif not isinstance(value, LazyTensor) or source.dtype.name not in ("float32", "float64"):
+            source = source.astype(torch_bridge.numpy_dtype(before.dtype))
+        elif not isinstance(value, LazyTensor) or source.dtype not in (np.float32, np.float64):
             source = source.astype("float32")
         device = torch_steps.count_device(self._stepper, self._group, device)
         return self._plan.fresh(source[0] if source.shape == (1,) else source, label, device)
@@ -187,8 +187,8 @@ class StateRestorer:
             self._stored.where,
         )
 
-    def _stored_name(self, name: str, *key: Key) -> str:
-        return join(self._label, "state", str(self._named.labels.get(name, name)), *map(str, key))
+    def _stored_name(self, name: str, key: Key = "") -> str:
+        return join(self._label, "state", str(self._named.labels.get(name, name)), str(key))
 
     def _live_name(self, name: str, key: Key) -> str:
         return join(self._entry, "state", name, str(key))

@@ -18,6 +18,9 @@ _CHECK_ELEMENTS = 1 << 20
 
 def checks(wants: Sequence[Want], where: str) -> list[Iterator[list[Read]]]:
     """The readings that are needed for `wants`, which fill one parameter's state."""
+    kinds = {(piece.block.dtype, want.part.view.dtype) for want in wants for piece in want.found}
+    if not any(dtypes.can_underflow(old, torch_bridge.numpy_dtype(new)) for old, new in kinds):
+        return []
     beside: dict[tuple[str, Box], list[Want]] = {}
     for want in (one for one in wants if one.common and one.part.view.is_floating_point()):
         beside.setdefault((owner(want.label), want.part.box), []).append(want)
