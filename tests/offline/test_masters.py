@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import tarfile
 import warnings
 
 import corpus
@@ -10,7 +9,15 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from frameworks import assert_truth, assert_weights, index_of, save_megatron, variant
+from frameworks import (
+    assert_truth,
+    assert_weights,
+    blank,
+    index_of,
+    megatron_run,
+    save_megatron,
+    variant,
+)
 from safetensors.torch import load_file
 
 import reshard
@@ -28,39 +35,14 @@ def _warns(match=""):
     return pytest.warns(UserWarning, match=f"masters disagree.*{match}")
 
 
-@pytest.fixture(scope="module")
-def real(tmp_path_factory):
-    """Two saves by Megatron's distributed optimizer, with the live masters and moments."""
-    folder = tmp_path_factory.mktemp("megatron")
-    with tarfile.open(corpus.REPOSITORY / "tests/fixtures/megatron.tar.xz") as archive:
-        archive.extractall(folder, filter="data")
-    return {
-        case.name: (case / "checkpoint", load_file(case / "truth.safetensors"))
-        for case in folder.iterdir()
-    }
-
-
 @pytest.fixture
-def shifted(real):
-    path, truth = real["shifted-dp2"]
+def shifted():
+    path, truth = megatron_run("shifted-dp2")
     return path, _rounded(truth)
 
 
 def _rounded(truth, dtype=torch.bfloat16):
     return {key[6:]: v.to(dtype) for key, v in truth.items() if key.startswith("model/")}
-
-
-def _blank(weights):
-    model = torch.nn.Module()
-    for name, value in weights.items():
-        *parents, last = name.split(".")
-        owner = model
-        for part in parents:
-            if not hasattr(owner, part):
-                owner.add_module(part, torch.nn.Module())
-            owner = getattr(owner, part)
-        owner.register_parameter(last, torch.nn.Parameter(torch.zeros(value.shape)))
-    return model
 
 
 def _assert_holds(found, weights):
@@ -82,21 +64,15 @@ def master():
     return torch.randn(3, 48, 64, generator=torch.Generator().manual_seed(0)) / 50
 
 
-def test_sound_masters_are_read_with_their_moments(real):
-    path, truth = real["fully-reshardable-pp2-dp2"]
-    assert_truth(reshard.open(path), {k: v for k, v in truth.items() if not k.endswith("/step")})
-    assert reshard.verify(path).ok
-
-
 def test_shifted_masters_give_way_in_every_verb(shifted, tmp_path):
     path, weights = shifted
     with _warns("0.20.1"):
         assert_weights(reshard.open(path), weights)
     with _warns():
-        reshard.load(path, model := _blank(weights))
+        reshard.load(path, model := blank(weights))
     _assert_holds(model.state_dict(), weights)
     with _warns():
-        state = {"model": _blank(weights).state_dict()}
+        state = {"model": blank(weights).state_dict()}
         dcp.load(state, storage_reader=reshard.StorageReader(path), no_dist=True)
     _assert_holds(state["model"], weights)
     with _warns():
@@ -109,7 +85,7 @@ def test_shifted_masters_give_way_in_every_verb(shifted, tmp_path):
 def test_the_optimizer_of_shifted_masters_is_refused(shifted, tmp_path):
     path, weights = shifted
     state = {
-        "model": (model := _blank(weights)),
+        "model": (model := blank(weights)),
         "optimizer": torch.optim.AdamW(model.parameters()),
     }
     for use in (
@@ -134,7 +110,7 @@ def test_the_command_warns_in_one_line(shifted, tmp_path):
 
 
 def _load_on_ranks(path, weights, everywhere):
-    model = _blank(weights)
+    model = blank(weights)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         reshard.load(path if everywhere or dist.get_rank() == 0 else None, model)
@@ -236,6 +212,12 @@ def test_no_way_of_rounding_is_an_alarm(tmp_path, master, kind):
     _megatron(tmp_path, master, (ROUNDINGS | QUANTIZED)[kind](master))
     corpus.assert_same_bits(reshard.open(tmp_path).model[LAYERS[0]].numpy(), master[0].numpy())
     assert reshard.verify(tmp_path).problems == []
+
+
+def test_quantized_rows_may_be_longer_than_a_sample(tmp_path):
+    master = torch.randn(3, 4, 1024)
+    _megatron(tmp_path, master, _through_fp8(master, 32))
+    assert_weights(reshard.open(tmp_path), _layers(master))
 
 
 @pytest.mark.parametrize("kind", QUANTIZED)

@@ -2,10 +2,14 @@
 
 import json
 import tarfile
+import tempfile
+from functools import cache
+from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
 from corpus import REPOSITORY, assert_same_bits
+from safetensors.torch import load_file
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
 from torch.distributed.checkpoint.planner import WriteItemType
 
@@ -18,6 +22,36 @@ def variant(name, folder):
         wanted = [entry for entry in archive if entry.name.startswith(f"{name}/")]
         archive.extractall(folder, wanted, filter="data")
     return folder / name / "checkpoint", torch.load(folder / name / "truth.pt")
+
+
+@cache
+def _megatron_runs():
+    folder = tempfile.TemporaryDirectory()
+    for name in "megatron", "megatron_runs":
+        with tarfile.open(REPOSITORY / f"tests/fixtures/{name}.tar.xz") as archive:
+            archive.extractall(folder.name, filter="data")
+    return folder
+
+
+def megatron_run(name):
+    """A save by Megatron's distributed optimizer: its path, and its live tensors. Read only."""
+    case = Path(_megatron_runs().name, name)
+    (truth,) = case.glob("truth.*")
+    return case / "checkpoint", (torch.load if truth.suffix == ".pt" else load_file)(truth)
+
+
+def blank(weights):
+    """A module with parameters of these names and shapes."""
+    model = torch.nn.Module()
+    for name, value in weights.items():
+        *parents, last = name.split(".")
+        owner = model
+        for part in parents:
+            if not hasattr(owner, part):
+                owner.add_module(part, torch.nn.Module())
+            owner = getattr(owner, part)
+        owner.register_parameter(last, torch.nn.Parameter(torch.zeros(value.shape)))
+    return model
 
 
 class _ByLayer(dcp.DefaultSavePlanner):

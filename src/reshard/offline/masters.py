@@ -48,13 +48,14 @@ class _Spot(NamedTuple):
 
     master: Region
     copy: Region
+    is_matrix: bool
 
 
 def differing_at_ends(masters: Masters, rank: int = 0, ranks: int = 1) -> list[str]:
     """The weights that differ at either end of a chunk, in one rank's share of the weights."""
     ends = (
-        _Spot(master._replace(box=box), copy._replace(box=box))
-        for master, copy in _chunks(islice(masters.pairs, rank, None, ranks))
+        _Spot(master._replace(box=box), copy._replace(box=box), is_matrix)
+        for master, copy, is_matrix in _chunks(islice(masters.pairs, rank, None, ranks))
         for box in _ends(master.box)
     )
     return _differing(ends, Meter())
@@ -70,8 +71,10 @@ def _chunks(pairs: Iterable[tuple[str, LazyTensor, LazyTensor]]) -> Iterator[_Sp
     for name, master, copy in pairs:
         with suppress(*_UNREADABLE):
             copies = _by_chunk(copy)
+            is_matrix = any(sum(size > 1 for size in box.sizes) > 1 for box in copies)
             for box, part in _by_chunk(master).items():
-                yield _Spot(Region(part, box, name), Region(copies.get(box, copy), box, name))
+                own = Region(copies.get(box, copy), box, name)
+                yield _Spot(Region(part, box, name), own, is_matrix)
 
 
 def _by_chunk(tensor: LazyTensor) -> dict[Box, LazyTensor]:
@@ -129,12 +132,8 @@ def _compare(spots: list[_Spot]) -> list[_Spot]:
             spot
             for spot in spots
             for values in stream.of(spot.master, masters)
-            if not _is_rounded(values.ravel(), next(copies).ravel(), _is_matrix(spot.master.box))
+            if not _is_rounded(values.ravel(), next(copies).ravel(), spot.is_matrix)
         ]
-
-
-def _is_matrix(box: Box) -> bool:
-    return sum(size > 1 for size in box.sizes) > 1
 
 
 def _is_rounded(master: np.ndarray, copy: np.ndarray, may_be_quantized: bool) -> bool:
@@ -167,6 +166,26 @@ def _is_quantized(copy: np.ndarray, at: np.ndarray, error: np.ndarray) -> bool:
     return bool((changes <= width // 2).all() and (error <= blocks.max(axis=1)[which] / 4).all())
 
 
+def decided(index: Index) -> Index:
+    """Of several readings of the files, the one whose masters agree with the weights."""
+    if not (index.masters and index.masters.rivals):
+        return index
+    readings = [index, *index.masters.rivals]
+    passing = [one for one in readings if one.masters and not differing_at_ends(one.masters)]
+    if len(passing) == 1:
+        return passing[0]
+    refusal = UnsupportedError(
+        "the files do not name the optimizer's state. Several orders of the parameters fit it, and "
+        f"its masters agree with the weights in {len(passing) or 'none'} of them. The model's own "
+        "weights are read.",
+        "If the order of model= or of the target is not the run's, convert the checkpoint without "
+        f"it first. {_ALONE}",
+        index.where,
+    )
+    doubted = replace(index, notes=(*index.notes, refusal.summary), masters=None)
+    return _rejected(doubted, index.masters, refusal)
+
+
 def settled(index: Index, differing: list[str], despite: Collection[str]) -> Index:
     """The index with the weights to read, given those that differ from their masters."""
     masters, index = index.masters, replace(index, masters=None)
@@ -190,7 +209,7 @@ def _are_remainders(masters: Masters) -> bool:
     with suppress(*_UNREADABLE):
         narrow = (pair for pair in masters.pairs if pair[2].dtype.itemsize == 2)
         chunks = islice(_chunks(narrow), _REMAINDER_CHUNKS)
-        with stream.reading(one._replace(box=_ends(one.box)[0]) for one, _ in chunks) as arrays:
+        with stream.reading(one._replace(box=_ends(one.box)[0]) for one, *_ in chunks) as arrays:
             sizes = [abs(float(value)) for array in arrays for value in array.flat]
         return all(map(float.is_integer, sizes)) and 1 << 14 < max(sizes, default=0) <= 1 << 15
     return False

@@ -140,7 +140,8 @@ class Opened:
         return Resolution(self.admitted, self.outline, self.choices)
 
     def hinted(self, hints: Hints) -> Opened:
-        return replace(self, index=self.index.refine(hints)) if self.index.refine else self
+        refine = self.index.refine
+        return replace(self, index=masters.decided(refine(hints))) if refine else self
 
     def passing(self, despite: Despite) -> Opened:
         is_list = isinstance(despite, Iterable | None) and not isinstance(despite, str)
@@ -157,4 +158,4 @@ def read(path: object, storage_options: Mapping[str, Any] | None) -> Opened:
     from reshard.formats import registry
 
     place = locate(path, storage_options).pinned()
-    return Opened(registry.read(place, storage_options), place)
+    return Opened(masters.decided(registry.read(place, storage_options)), place)

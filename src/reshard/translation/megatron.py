@@ -1,4 +1,4 @@
-"""The spelling of Megatron Core's dense GPT model."""
+"""The spelling of Megatron Core's GPT model."""
 
 from __future__ import annotations
 
@@ -13,15 +13,17 @@ from reshard.naming.names import join
 from reshard.storage.computed import elementwise
 from reshard.translation import tables
 from reshard.translation.architecture import Architecture
-from reshard.translation.decoders import EMBEDDING, HEAD, LLAMAS, Heads, is_tied
+from reshard.translation.decoders import EMBEDDING, HEAD, LLAMAS, QWEN3S, Heads, is_tied
 from reshard.translation.edits import Translation
 from reshard.translation.records import Config
-from reshard.translation.tables import HALVES, SAME, Packing, Rule, Table
+from reshard.translation.tables import HALVES, SAME, Packing, Rule, Rules, Table
 from reshard.translation.terms import Change, Term
 
-TYPES = (*LLAMAS, "qwen2", "qwen3")
+TYPES = (*LLAMAS, "mixtral", "qwen2", *QWEN3S, "deepseek_v3")
 WORDS = "embedding.word_embeddings.weight"
-_UNUSED = re.compile(r".*\.(_extra_state|rotary_emb\.inv_freq)")
+EXPERTS = "mlp.experts.experts."
+# `mtp` has the layers for speculative decoding, which no model here has.
+_UNUSED = re.compile(r".*\.(_extra_state|rotary_emb\.inv_freq)|mtp\..*")
 _ARGUMENTS = (
     "hidden_size num_attention_heads num_query_groups kv_channels vocab_size padded_vocab_size "
     "swiglu rotary_interleaved rotary_percent apply_layernorm_1p layernorm_zero_centered_gamma "
@@ -39,6 +41,8 @@ def settings_of(args: object) -> Config:
     found = {key: getattr(args, key, None) for key in _ARGUMENTS.split()}
     if getattr(args, "group_query_attention", None) is False:  # the trainer then ignores the number
         del found["num_query_groups"]
+    if getattr(args, "multi_latent_attention", None) is True:  # whose heads have other sizes
+        del found["num_attention_heads"]
     return {key: value for key, value in found.items() if type(value) in (int, float, bool)}
 
 
@@ -93,7 +97,7 @@ def table(architecture: Architecture, sizes: Heads) -> Table:
     norm, words = _LESS_ONE if is_centred else SAME, _vocabulary(architecture)
     qkv = "self_attn.q_proj self_attn.k_proj self_attn.v_proj"
     # The names of its files and of Transformer Engine's layers come before those of its own layers.
-    inside: dict[str, tuple[str, Packing] | str] = {
+    inside: Rules = {
         "self_attention.linear_qkv": (qkv, tables.grouped(sizes).of(rotary, rotary, SAME)),
         "self_attention.linear_proj": "self_attn.o_proj",
         "self_attention.q_layernorm": ("self_attn.q_norm", norm.of(rotary)),
@@ -107,6 +111,9 @@ def table(architecture: Architecture, sizes: Heads) -> Table:
         "mlp.linear_fc1.weight_w": "mlp.gate_proj.weight",
         "mlp.linear_fc1.weight_v": "mlp.up_proj.weight",
     }
+    if architecture.config.get("model_type") == "deepseek_v3":
+        inside |= _latent_attention(architecture.config, norm)
+    inside |= _experts(architecture.config)
     rules = [
         Rule(WORDS, (EMBEDDING,), words),
         Rule("output_layer.weight", (HEAD,), words),
@@ -115,6 +122,41 @@ def table(architecture: Architecture, sizes: Heads) -> Table:
     ]
     tied = is_tied(architecture) or args.get("untie_embeddings_and_output_weights") is False
     return Table(rules, _UNUSED.fullmatch, tied, has_tied_head=not is_tied(architecture))
+
+
+def _latent_attention(config: Config, norm: Packing) -> Rules:
+    if config.get("rope_interleave") is False:
+        raise MismatchError(
+            "Megatron's latent attention rotates neighbouring rows, and the config has "
+            "rope_interleave: false.",
+            "Set it to true.",
+        )
+    rules: Rules = {
+        "self_attention.linear_q_proj": "self_attn.q_proj",
+        "self_attention.linear_q_down_proj": "self_attn.q_a_proj",
+        "self_attention.linear_kv_down_proj": "self_attn.kv_a_proj_with_mqa",
+    }
+    for part in "q", "kv":
+        up, theirs = f"self_attention.linear_{part}_up_proj", f"self_attn.{part}_a_layernorm"
+        rules[up] = f"self_attn.{part}_b_proj"
+        rules[f"self_attention.{part}_layernorm"] = theirs, norm
+        rules[f"{up}.layer_norm_weight"] = f"{theirs}.weight", norm
+    return rules
+
+
+def _experts(config: Config) -> Rules:
+    block, gate, up, down = "mlp", "gate_proj", "up_proj", "down_proj"
+    if config.get("model_type") == "mixtral":
+        block, gate, up, down = "block_sparse_moe", "w1", "w3", "w2"
+    rules: Rules = {
+        "mlp.router": f"{block}.gate",
+        "mlp.router.expert_bias": f"{block}.gate.e_score_correction_bias",
+    }
+    owners = {EXPERTS: f"{block}.experts.{{}}", "mlp.shared_experts.": f"{block}.shared_experts"}
+    for own, theirs in owners.items():
+        rules[f"{own}linear_fc1"] = f"{theirs}.{gate} {theirs}.{up}", HALVES
+        rules[f"{own}linear_fc2"] = f"{theirs}.{down}"
+    return rules
 
 
 def _vocabulary(architecture: Architecture) -> Packing:

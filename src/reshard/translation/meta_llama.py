@@ -11,7 +11,7 @@ from reshard.translation.architecture import Architecture
 from reshard.translation.decoders import DEEPSEEKS, EMBEDDING, HEAD, LLAMAS, QWEN3S, Heads, is_tied
 from reshard.translation.edits import Shapes
 from reshard.translation.records import Config
-from reshard.translation.tables import SAME, STACKED, Packing, Rule, Table
+from reshard.translation.tables import SAME, STACKED, Packing, Rule, Rules, Table
 
 TITAN_TYPES = (*LLAMAS, *QWEN3S, *DEEPSEEKS)
 _COMPUTED = re.compile(r"(.*\.)?(rope\.freqs|freqs_cis|tokens_per_expert|rotary_emb\.inv_freq)")
@@ -21,8 +21,6 @@ _LAYER = re.compile(r"model\.layers\.(\d{1,9})\.")
 _NEEDED = {"dim", "n_layers", "n_heads", "norm_eps", "rope_theta"}
 _HARMLESS = {"n_kv_heads", "vocab_size", "multiple_of", "ffn_dim_multiplier"}
 _HARMLESS |= {"max_seq_len", "max_batch_size"}
-
-Rules = dict[str, tuple[str, Packing] | str]
 _QKV = "self_attn.q_proj self_attn.k_proj self_attn.v_proj"
 _ROUTING_BIAS = "mlp.gate.e_score_correction_bias"
 

@@ -70,7 +70,10 @@ class Rule(NamedTuple):
     packing: Packing = SAME
 
 
-def layer(own: str, rules: Mapping[str, tuple[str, Packing] | str]) -> list[Rule]:
+Rules = dict[str, tuple[str, Packing] | str]
+
+
+def layer(own: str, rules: Rules) -> list[Rule]:
     """Rules within a layer. Spaces part the "hf" names, and a module stands for weight and bias."""
     found = []
     for name, rule in rules.items():

@@ -1,0 +1,173 @@
+"""Megatron's distributed optimizer, on real saves. fixtures/make_megatron.py has their settings."""
+
+import io
+import shutil
+
+import pytest
+import torch
+from frameworks import assert_truth, assert_weights, blank, edit, megatron_run
+from torch.distributed import checkpoint as dcp
+
+import reshard
+from reshard.cli import main
+
+pytestmark = pytest.mark.filterwarnings("error:.*masters disagree", "ignore:torch.distributed is")
+
+# These have some of the trainer's args, and so their groups' members.
+WITH_ARGS = [
+    "qwen2-tp2-fused",
+    "qwen3-virtual-tied",
+    "virtual",
+    "gpt2-tp2-slow",
+    "gpt2-uneven-fused",
+    "llama-dp2-slow",
+    "moe-ep2",
+    "deepseek",
+]
+RUNS = [*WITH_ARGS, "dp-reshardable-tp2-dp2", "model-space-tp2-dp2", "fully-reshardable-pp2-dp2"]
+NORMS = "input_layernorm", "pre_mlp_layernorm"
+MOMENTS = "exp_avg", "exp_avg_sq"
+
+
+def _under(truth, head):
+    return {key.removeprefix(head): value for key, value in truth.items() if key.startswith(head)}
+
+
+def _assert_read(checkpoint, truth):
+    assert_truth(checkpoint, {key: one for key, one in truth.items() if not key.endswith("/step")})
+    assert {own["step"] for own in checkpoint.optimizer["state"].values()} == {3}
+
+
+def _state(truth):
+    model = blank(_under(truth, "model/"))
+    for name, one in model.named_parameters():
+        one.requires_grad_(f"optim/{name}/exp_avg" in truth)
+    trained = [one for one in model.parameters() if one.requires_grad]
+    return {"model": model, "optimizer": torch.optim.AdamW(trained)}
+
+
+def _assert_loaded(state, truth):
+    for name, one in state["model"].named_parameters():
+        assert torch.equal(one, truth[f"model/{name}"]), name
+        if not one.requires_grad:
+            continue
+        own = state["optimizer"].state[one]
+        assert torch.equal(own["step"], torch.tensor(3.0))
+        assert all(torch.equal(own[kind], truth[f"optim/{name}/{kind}"]) for kind in MOMENTS), name
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_masters_and_moments_come_by_name_in_every_verb(name, tmp_path):
+    path, truth = megatron_run(name)
+    _assert_read(reshard.open(path), truth)
+    assert reshard.verify(path, finite=True).problems == []
+    reshard.convert(path, tmp_path / "out", to="dcp")
+    _assert_read(reshard.open(tmp_path / "out"), truth)
+    reshard.load(path, state := _state(truth), hyperparameters="keep")
+    _assert_loaded(state, truth)
+
+
+def test_the_command_needs_no_model(tmp_path):
+    path, truth = megatron_run("dp-reshardable-tp2-dp2")
+    assert main.run(["convert", str(path), str(tmp_path / "out.pt")]) == 0
+    _assert_read(reshard.open(tmp_path / "out.pt"), truth)
+
+
+def test_halves_that_are_stored_apart():
+    path, truth = megatron_run("singletons-tp2")
+    for key in [key for key in truth if "fc1.weight" in key and not key.startswith("decay")]:
+        halves = zip("wv", truth.pop(key).chunk(2))
+        truth |= {key.replace("fc1.weight", f"fc1.weight_{end}"): half for end, half in halves}
+    _assert_read(reshard.open(path), truth)
+
+
+@pytest.mark.parametrize("name", WITH_ARGS)
+def test_the_trainers_args_give_the_groups(name):
+    path, truth = megatron_run(name)
+    groups = reshard.open(path).optimizer["param_groups"]
+    found = {name: group["weight_decay"] for group in groups for name in group["params"]}
+    assert found == _under(truth, "decay/") and set(found.values()) == {0, 0.1}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda args: args.pop("decoupled_lr"),
+        lambda args: args.update(apply_wd_to_qk_layernorm=True),
+        lambda args: args.update(embedding_init_method_std=0.02),
+    ],
+)
+def test_other_args_leave_the_groups_open(change, tmp_path):
+    path, truth = megatron_run("qwen3-virtual-tied")
+    edit(shutil.copytree(path, tmp_path / "run") / "common.pt", lambda s: change(vars(s["args"])))
+    with pytest.raises(reshard.MismatchError, match=r'(?s)which group.*hyperparameters="keep"'):
+        reshard.load(tmp_path / "run", _state(truth))
+
+
+def test_groups_that_step_alike_need_no_members():
+    path, truth = megatron_run("dp-reshardable-tp2-dp2")
+    reshard.load(path, state := _state(truth))
+    (group,) = state["optimizer"].param_groups
+    assert (group["lr"], group["weight_decay"]) == (0.01, 0.1)
+
+
+def test_frozen_parameters_need_the_model():
+    path, truth = megatron_run("frozen")
+    weights = _under(truth, "model/")
+    assert_weights(opened := reshard.open(path), {n: v.bfloat16() for n, v in weights.items()})
+    with pytest.raises(reshard.UnsupportedError, match=r"(?s)no known order.*froze.*model="):
+        _ = opened.optimizer
+    _assert_read(opened := reshard.open(path, model=_state(truth)["model"]), truth)
+    reshard.load(opened, other := blank(weights))
+    assert all(torch.equal(one, weights[name].float()) for name, one in other.named_parameters())
+
+
+def _in_order(truth, norms, layers=2):
+    """A plain Llama by its own names, with its two norms in this order."""
+    inside = norms[0], "self_attention.linear_proj", "self_attention.linear_qkv", norms[1]
+    inside += "mlp.linear_fc1", "mlp.linear_fc2"
+    names = [f"decoder.layers.{layer}.{name}" for layer in range(layers) for name in inside]
+    names = ["embedding.word_embeddings", *names, "decoder.final_layernorm", "output_layer"]
+    norm = truth["model/decoder.final_layernorm.weight"]
+    return blank({f"{name}.weight": truth.get(f"model/{name}.weight", norm) for name in names})
+
+
+def test_orders_that_the_masters_cannot_tell_apart_are_refused():
+    path, truth = megatron_run("llama-dp2-slow")
+    assert (truth["model/decoder.final_layernorm.weight"].bfloat16() == 1).all()
+    _assert_read(reshard.open(path, model=_in_order(truth, NORMS)), truth)
+    opened = reshard.open(path, model=_in_order(truth, NORMS[::-1]))
+    assert_weights(opened, {n: v.bfloat16() for n, v in _under(truth, "model/").items()})
+    with pytest.raises(reshard.UnsupportedError, match="weights in 2 of them"):
+        _ = opened.optimizer
+
+
+def test_an_order_that_fits_and_disagrees_is_passed_over():
+    path, truth = megatron_run("virtual")
+    _assert_read(reshard.open(path, model=_in_order(truth, NORMS[::-1], layers=4)), truth)
+
+
+def _rewritten(path, folder, key, change):
+    """A copy in which one stored tensor has other values, in the same chunks."""
+    shutil.copytree(path, folder)
+    metadata = dcp.FileSystemReader(folder).read_metadata()
+    for index, at in metadata.storage_data.items():
+        if key in index.fqn:
+            with open(folder / at.relative_path, "r+b") as file:
+                file.seek(at.offset)
+                old = file.read(at.length)
+                torch.save(change(torch.load(io.BytesIO(old))), new := io.BytesIO())
+                assert new.tell() == at.length
+                file.seek(at.offset)
+                file.write(new.getvalue())
+    return folder
+
+
+def test_an_order_that_fits_is_not_enough(tmp_path):
+    path, truth = megatron_run("virtual")
+    changed = _rewritten(path, tmp_path / "run", "bucket_idx_0.param", torch.neg)
+    with pytest.warns(UserWarning, match="masters disagree.*model="):
+        weights = {n: v.bfloat16() for n, v in _under(truth, "model/").items()}
+        assert_weights(opened := reshard.open(changed), weights)
+    with pytest.raises(reshard.DamageError, match="masters disagree"):
+        _ = opened.optimizer
