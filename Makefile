@@ -10,7 +10,7 @@ PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q
 # A file stays in one worker, whose ranks keep what torch has worked out about the file's layouts.
 PARALLEL := --numprocesses=logical --maxprocesses=4 --dist=loadfile
 
-.PHONY: demo test quick lint fuzz kills compat sweep benchmark test-gpu benchmark-gpu
+.PHONY: demo test quick lint fuzz kills follow compat sweep benchmark test-gpu benchmark-gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -32,6 +32,9 @@ fuzz: $(VENV)/.dev
 
 kills: $(VENV)/.dev
 	RESHARD_KILLS=200 $(PYTEST) -k kill
+
+follow: $(VENV)/.dev
+	RESHARD_FOLLOW_STEPS=500 $(PYTEST) -s tests/training/test_follow.py -k harshest
 
 compat:
 	$(PYTHON) tests/compat.py

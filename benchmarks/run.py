@@ -20,6 +20,7 @@ BENCHMARKS = {
     "command_line": [],
     "zero3_export": [],
     "experts": [],
+    "live_weights": [],
 }
 
 if __name__ == "__main__":

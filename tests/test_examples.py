@@ -21,6 +21,7 @@ SAME = "carries on with the same losses"
         ("lora", "the same logits", 2),
         ("ema", "bit for bit", 1),
         ("experts", "with their moments", 3),
+        ("generator", "the same logits on both sides", 8),
     ],
 )
 @pytest.mark.slow

@@ -38,6 +38,9 @@ _HOMES = {
     "save": "training.saving.save",
     "save_async": "training.saving.background",
     "state_dict": "training.gather",
+    "stream": "training.streaming",
+    "transfer": "training.handover",
+    "follow": "training.following",
     "StorageReader": "integrations.storage_reader",
     "LightningCheckpointIO": "integrations.lightning",
     "TrainerMixin": "integrations.trainer",
@@ -67,6 +70,7 @@ __all__ = [
     "diff",
     "drop",
     "elementwise",
+    "follow",
     "load",
     "open",
     "rekey_optimizer",
@@ -74,6 +78,8 @@ __all__ = [
     "save_async",
     "state_dict",
     "steps",
+    "stream",
+    "transfer",
     "verify",
 ]
 
@@ -98,13 +104,16 @@ if TYPE_CHECKING:
     from reshard.storage.computed import elementwise
     from reshard.training.checkpointer import Checkpointer
     from reshard.training.data_position import DataPosition
+    from reshard.training.following import follow
     from reshard.training.gather import state_dict
+    from reshard.training.handover import transfer
     from reshard.training.live.per_rank import RNG, PerRank
     from reshard.training.loading.load import load
     from reshard.training.loading.report import LoadReport
     from reshard.training.rekey import rekey_optimizer
     from reshard.training.saving.background import save_async
     from reshard.training.saving.save import save
+    from reshard.training.streaming import stream
     from reshard.verbs import convert, diff, open, verify
 else:
 

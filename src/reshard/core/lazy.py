@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import product
 from math import prod
@@ -93,7 +93,8 @@ class LazyTensor:
                 "Read it with .torch() and convert it there.",
             )
         parts = [piece._replace(casts=(*piece.casts, target)) for piece in self._pieces]
-        return LazyTensor(self.shape, target, parts, self._label)
+        kind = Spread if isinstance(self, Spread) else LazyTensor
+        return kind(self.shape, target, parts, self._label)
 
     def numpy(self) -> np.ndarray:
         """Read the tensor. bfloat16 and float8 come as `ml_dtypes` types."""
@@ -423,6 +424,32 @@ def stored_blocks(found: Iterable[Piece]) -> Iterator[Block]:
             yield from stored_blocks(piece for one in block.inputs for piece in one._pieces)
         else:
             yield from getattr(block, "blocks", [block])
+
+
+class Reblocking:
+    """Makes tensors and pieces anew over other blocks. What was one object stays one."""
+
+    def __init__(self, instead: Callable[[Block], Block]) -> None:
+        self._instead = instead
+        self._made: dict[int, Any] = {}
+
+    def tensor(self, old: LazyTensor) -> LazyTensor:
+        if id(old) not in self._made and not isinstance(old._pieces, PieceTable):
+            parts = self.pieces(old._pieces)
+            self._made[id(old)] = type(old)(old.shape, old.dtype, parts, old._label)
+        return self._made.get(id(old), old)
+
+    def pieces(self, found: Iterable[Piece]) -> list[Piece]:
+        return [piece._replace(block=self._block(piece.block)) for piece in found]
+
+    def _block(self, old: Block) -> Block:
+        if id(old) not in self._made:
+            self._made[id(old)] = (
+                old.on(list(map(self.tensor, old.inputs)))
+                if isinstance(old, Derived)
+                else self._instead(old)
+            )
+        return self._made[id(old)]
 
 
 def rounded(tensor: LazyTensor) -> LazyTensor:

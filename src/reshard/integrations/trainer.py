@@ -106,7 +106,7 @@ class TrainerMixin(_Trainer):
             if team.rank == 0:  # after peft, whose gathering needs every rank
                 trainer_folders.begin(folder)
                 _save_side_files(self, folder)
-            job = prepare(folder, state, model if names else None, None, "equal", None, team)
+            job = prepare(folder, state, None, model if names else None, None, "equal", None, team)
             return dataclasses.replace(job, facts={"mark": _mark(self.state).to_json()})
 
         def finish() -> None:

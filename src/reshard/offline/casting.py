@@ -3,19 +3,32 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from reshard.core import dtypes, tree
-from reshard.core.errors import MismatchError, listing
-from reshard.core.lazy import LazyTensor
+from reshard.core.errors import MismatchError, UnsupportedError, listing
+from reshard.core.lazy import LazyTensor, Spread
 from reshard.naming import names, optimizers, scales
 from reshard.offline import arrangement
 
 _OF_LAYERS = ("weight", "bias")
 _COUNTS_BYTES = 1 << 20
+
+
+def float_type(dtype: object) -> np.dtype | None:
+    """A `dtype=` argument."""
+    if dtype is None:
+        return None
+    if not dtypes.is_float(parsed := dtypes.parse(dtype)):
+        raise UnsupportedError(
+            f"Weights are cast only to floating-point types, and {dtypes.name_of(parsed)} is not "
+            "one.",
+            "Use bf16, fp16 or fp32, for example.",
+        )
+    return parsed
 
 
 class Cast:
@@ -72,6 +85,18 @@ class Cast:
 
         return rest if self.dtype is None else {key: cast(node, key) for key, node in rest.items()}
 
+    def of_models(self, root: dict, models: Collection[tree.Path]) -> dict:
+        """Live state, with the weights at these paths cast, and their copies."""
+        if not models:
+            return self.wherever(root, set())
+        others = [key for key in root if all(path and path[0] != key for path in models)]
+        for path in models:
+            own = tree.get(root, path)
+            cast = tree.rebuilt(own, [(name, self(name, value)) for name, value in own.items()])
+            root = tree.replaced(root, path, cast)
+            root.update(self.copies({key: root[key] for key in others}, own))
+        return root
+
     def require_scales(self, root: object, where: str) -> None:
         """Without their scales beside them, any later reader would take codes for values."""
         found = _by_name(root) if self._codes else {}
@@ -92,7 +117,7 @@ def _is_counter(name: str, tensor: LazyTensor, dtype: np.dtype, in_model: bool) 
     """Natural numbers: a step, or what `dtype` cannot hold, where no trained weight ends."""
     key, is_one = name.rpartition(".")[2], tensor.nbytes == tensor.dtype.itemsize
     may_be_counts = not (in_model or key in _OF_LAYERS) and tensor.nbytes <= _COUNTS_BYTES
-    if tensor.ndim > 1 or not (is_one or may_be_counts):
+    if tensor.ndim > 1 or isinstance(tensor, Spread) or not (is_one or may_be_counts):
         return False
     values = tensor.numpy().astype(np.float64)
     with np.errstate(all="ignore"):

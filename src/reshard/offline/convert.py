@@ -7,9 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-import numpy as np
-
-from reshard.core import dtypes, notices, sizes, tree
+from reshard.core import notices, sizes, tree
 from reshard.core.errors import MismatchError, UnsupportedError, listing
 from reshard.core.lazy import LazyTensor
 from reshard.core.progress import Progress
@@ -34,7 +32,7 @@ from reshard.offline import (
     writing,
 )
 from reshard.offline.arrangement import Arranged
-from reshard.offline.casting import Cast
+from reshard.offline.casting import Cast, float_type
 from reshard.offline.export import Export
 from reshard.offline.opening import Despite, Opened
 from reshard.offline.renamed import renamed
@@ -132,7 +130,7 @@ def convert(
     target = destination.Destination(place, kind, force)
     memory = sizes.parse(max_memory, "max_memory", _LEAST_MEMORY)
     shard_bytes = sizes.parse(max_shard_size, "max_shard_size", 1)
-    cast = None if dtype is None else _float_type(dtype)
+    cast = float_type(dtype)
     reshaping = {"at": at, "flat": flat, "rename": rename, "optimizer_keys": optimizer_keys}
     spellings.require_known("spelling", spelling)
     reshaping["spelling"] = None if spelling == STORED else spelling
@@ -232,16 +230,6 @@ def convert(
     )
     records = {tree.dotted(path): name for path, name in replaced}
     return Conversion(kind, nbytes, content.left_out, records, content.notes)
-
-
-def _float_type(dtype: object) -> np.dtype:
-    if not dtypes.is_float(parsed := dtypes.parse(dtype)):
-        raise UnsupportedError(
-            f"Weights are cast only to floating-point types, and {dtypes.name_of(parsed)} is not "
-            "one.",
-            "Use bf16, fp16 or fp32, for example.",
-        )
-    return parsed
 
 
 def _check_options(kind: str, as_is: bool, reshaping: dict[str, Any], config_from: object) -> None:

@@ -99,7 +99,7 @@ class Export:
             return writer.of_module(weights, self.side)
         if not is_hf or is_adapter:
             return writer.plan(weights, self.side, shard_bytes, cast)
-        where, said = self.source.index.where, evidence.of(weights)
+        where = self.source.index.where
         is_chosen = self.part or self.source.config_from or MODEL in self.source.choices.at
         if is_of_an_embedder(self.weights) and not is_chosen:
             raise MismatchError(
@@ -109,17 +109,7 @@ class Export:
                 "alone, name its entry with at= (--at).",
                 where,
             )
-        if outside := [name for name in weights if not is_within(name, said.host)]:
-            raise MismatchError(
-                f"the model that the config describes is {said.host}, and other weights lie "
-                f"beside it: {listing(outside)}.",
-                'Leave them out with drop= (--drop), or keep them with spelling="stored". If they '
-                "are parts of a pipeline or an embedder, name its folder as config_from=.",
-                where,
-            )
-        if said.host:
-            table = {name: inside(name, said.host) for name in weights}
-            weights = renaming.applied(table, weights, where)
+        weights = of_host(weights, where)
         side, config, settings = self.side, self.config, self._record.settings
         if not config and self._record.spelling == META:
             config = meta_llama.config_of(settings, shapes_of(weights), where)
@@ -146,6 +136,21 @@ class Export:
             return None
 
         return checking.Base(weights, str(folder) in map(str, self._own_folders))
+
+
+def of_host(weights: dict[str, LazyTensor], where: str) -> dict[str, LazyTensor]:
+    """Under the names that they have in the model which the config describes."""
+    host = evidence.of(weights).host
+    if outside := [name for name in weights if not is_within(name, host)]:
+        raise MismatchError(
+            f"the model that the config describes is {host}, and other weights lie beside it: "
+            f"{listing(outside)}.",
+            'Leave them out with drop= (--drop), or keep them with spelling="stored". If they '
+            "are parts of a pipeline or an embedder, name its folder as config_from=.",
+            where,
+        )
+    table = {name: inside(name, host) for name in weights}
+    return renaming.applied(table, weights, where) if host else weights
 
 
 def _without_averaging(side: dict[str, bytes]) -> dict[str, bytes]:

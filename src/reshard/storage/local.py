@@ -65,8 +65,14 @@ class LocalPlace(Place):
     def behind_links(self) -> LocalPlace:
         return self._at(os.path.realpath(self.path))
 
+    def _status(self) -> os.stat_result:
+        return os.stat(self.path)
+
+    def _descriptor(self) -> AbstractContextManager[int]:
+        return _opened(self.path)
+
     def _stat(self) -> tuple[int, Hashable]:
-        status = os.stat(self.path)
+        status = self._status()
         if not stat.S_ISREG(status.st_mode):  # opening a pipe or a device could block for ever
             raise damaged(self, "this should be a file, and is not")
         return status.st_size, (status.st_mtime_ns, status.st_ino)
@@ -77,7 +83,7 @@ class LocalPlace(Place):
 
     def kind(self) -> Literal["file", "folder"] | None:
         with self._errors("look at"), suppress(FileNotFoundError, NotADirectoryError):
-            return "folder" if stat.S_ISDIR(os.stat(self.path).st_mode) else "file"
+            return "folder" if stat.S_ISDIR(self._status().st_mode) else "file"
         return None
 
     def entries(self) -> dict[str, int | None]:
@@ -104,12 +110,12 @@ class LocalPlace(Place):
                     raise damaged(self, f"the file is cut short at byte {offset:,}")
                 offset, buffer = offset + got, buffer[got:]
 
-        with self._reading(), _opened(self.path) as descriptor:
+        with self._reading(), self._descriptor() as descriptor:
             yield read_into
 
     def prefetch(self, start: int, stop: int) -> None:
         if hasattr(os, "posix_fadvise"):
-            with suppress(OSError), _opened(self.path) as descriptor:
+            with suppress(OSError), self._descriptor() as descriptor:
                 os.posix_fadvise(descriptor, start, stop - start, os.POSIX_FADV_WILLNEED)
 
     @contextmanager

@@ -114,6 +114,7 @@ class Checkpointer:
         state: object,
         *,
         metrics: Mapping[str, Any] | None = None,
+        dtype: Any = None,
         model: object = None,
         shards: Shards | None = None,
         replicas: Replicas = "equal",
@@ -130,7 +131,8 @@ class Checkpointer:
         def describe(team: Team) -> Job:
             given = marks.as_floats(metrics)
             mark = Mark() if team.rank else history.mark(step, given)
-            job = prepare(self._run.folder(step), state, model, shards, replicas, None, team)
+            folder = self._run.folder(step)
+            job = prepare(folder, state, dtype, model, shards, replicas, None, team)
             return replace(job, begin=partial(history.begin, step), facts={"mark": mark.to_json()})
 
         def announce(saved: Step) -> None:

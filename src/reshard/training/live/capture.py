@@ -81,8 +81,9 @@ class Captured:
     stepped: dict[Local, Stepped] = field(default_factory=dict)
 
 
-def capture(entries: Entries, team: Team) -> Captured:
-    taking = _Capture(entries, team)
+def capture(entries: Entries, team: Team, is_source: bool = False) -> Captured:
+    """The first rank records the architecture. It may lack a source, so of that all ranks do."""
+    taking = _Capture(entries, team, is_source or team.rank == 0)
     # A data loader draws a seed if asking for its state is what starts it.
     with torch.random.fork_rng(devices=[]):
         before = torch.get_rng_state()
@@ -140,8 +141,8 @@ def _placed(node: Any, path: Path, found: dict[Path, Any]) -> Any:
 
 
 class _Capture:
-    def __init__(self, entries: Entries, team: Team) -> None:
-        self._entries, self._team = entries, team
+    def __init__(self, entries: Entries, team: Team, describes: bool) -> None:
+        self._entries, self._team, self._describes = entries, team, describes
         self._locals: dict[Hashable, Local] = {}
         self.result = Captured()
 
@@ -218,8 +219,7 @@ class _Capture:
             _put(found, name, value, path)
         versions = {name: facts for one in weights.models for name, facts in one.versions.items()}
         said = evidence.of(weights.mapping).stamped(versions)
-        is_first = self._team.rank == 0
-        said = transformers_models.described(weights, said) if is_first else said
+        said = transformers_models.described(weights, said) if self._describes else said
         self.result.shared.evidence[path] = said
         order = weights.mapping or [name for model in weights.models for name in model.slots]
         return {name: found[name] for name in order if name in found} | found

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from reshard.core.errors import UnsupportedError
 from reshard.naming.names import is_within, join
 from reshard.naming.targets import Adapter, Spelling
 from reshard.training.live import hooks
@@ -24,6 +25,18 @@ def adapters(weights: Weights) -> list[Adapter]:
         for host in _hosts(model)
         for name in _configs(model.modules[host])
     ]
+
+
+def config_to_merge(weights: Weights, adapter: str) -> dict[str, Any] | None:
+    """That of the adapter of this name, if the model has one."""
+    for model in weights.models:
+        if any(getattr(module, "merged_adapters", None) for module in model.modules.values()):
+            raise UnsupportedError(
+                "The model's base weights hold an adapter already, which would be added twice.",
+                "Call unmerge_adapter() first.",
+            )
+    configs = (_configs(model.modules[host]) for model in weights.models for host in _hosts(model))
+    return next((one[adapter].to_dict() for one in configs if adapter in one), None)
 
 
 def _configs(module: object) -> dict[str, Any]:

@@ -47,6 +47,12 @@ def wanted(entries: Mapping[Path, Weights], path: Path) -> Wanted:
     return Wanted(_shapes(entries[path], ""), _megatrons_settings(entries[path]))
 
 
+def stamp(weights: Weights) -> object:
+    """What a translation of these weights depends on, beside their names and shapes."""
+    found = [one.modules[name] for one in weights.models for name in _outermost(one)]
+    return [(wrappers.own_class(m), repr(m.config)) for m in found], _megatrons_settings(weights)
+
+
 def _megatrons_settings(weights: Weights) -> records.Config:
     configs = (getattr(model.modules.get(""), "config", None) for model in weights.models)
     return next(filter(None, map(megatron.settings_of_live, configs)), {})

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -14,6 +14,7 @@ from reshard.core import notices, tree
 from reshard.core.collector import collector_paused
 from reshard.core.errors import ReshardError, UnsupportedError
 from reshard.core.index import Hints, Weight
+from reshard.core.lazy import LazyTensor
 from reshard.core.progress import Progress, phase
 from reshard.core.revive import allowed_classes
 from reshard.core.team import Team
@@ -38,6 +39,7 @@ from reshard.training.loading.sources import Given, Pooled
 from reshard.training.saving import in_flight
 from reshard.training.transport import devices, exchange, transfer
 from reshard.training.transport.teams import Group, agree, attempt
+from reshard.training.transport.transfer import Want
 from reshard.translation.loading import Translator
 
 
@@ -70,13 +72,15 @@ def load(
     share_reads: bool | None = None,
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
+    _team: Team | None = None,
+    _planned: Callable[[Plan, Pooled], object] = lambda *_: None,
 ) -> LoadReport:
     """Load any checkpoint into `state`, in place, or raise with `state` untouched.
 
     Every rank of `group` calls it. `source` is a path, a URL, an opened checkpoint or state in
     memory, which ranks other than the first may give as None. docs/api.md has each argument.
     """
-    team = in_flight.team_after(group, collective)
+    team = _team or in_flight.team_after(group, collective)
 
     def describe() -> tuple[Entries, Target, Given]:
         if hyperparameters not in ("load", "keep"):
@@ -130,6 +134,7 @@ def load(
             names = placed.stored_names()
             plan.findings.idle, plan.findings.names = renaming.idle(rename, names), names[:3]
         plan.check_source(found.index.tree)
+        _planned(plan, found)
         return plan
 
     with phase("load: open"), notices.on_rank(team.rank), collector_paused():
@@ -147,12 +152,16 @@ def load(
         )
         if verdict.warnings:  # where warnings are errors, they too leave the target untouched
             attempt(team, verdict.warn)
-    with _modifying():
-        shared = agreed.same_files and (agreed.remote if share_reads is None else share_reads)
-        _copy(plan, found, shared, team, progress)
-        with phase("load: finish"):
-            attempt(team, plan.finish)
+    shared = agreed.same_files and (agreed.remote if share_reads is None else share_reads)
+    copy(plan.wants, found.offered, team, progress, shared)
+    with _modifying(), phase("load: finish"):
+        attempt(team, plan.finish)
     return verdict.report
+
+
+def expect_casts(plan: Plan, found: Pooled) -> None:
+    """For a target that only follows its source, a narrower dtype is no loss to warn of."""
+    plan.findings.narrowed.clear()
 
 
 def _summary(described: tuple[Entries, Target, Given]) -> tuple[Target, Any]:
@@ -182,18 +191,25 @@ def _memory_of(target: Entries) -> Iterator[torch.Tensor]:
             continue
 
 
-def _copy(plan: Plan, found: Pooled, shared: bool, team: Team, progress: Progress | None) -> None:
-    with phase("load: copy", progress) as meter:
+def copy(
+    wants: Sequence[Want],
+    offered: Sequence[LazyTensor],
+    team: Team,
+    progress: Progress | None,
+    shared: bool = False,
+) -> None:
+    """Collective. With `shared`, one rank reads what several want."""
+    with _modifying(), phase("load: copy", progress) as meter:
 
         def begin() -> None:
             devices.synchronize()
-            meter.expect(sum(want.nbytes for want in plan.wants))
+            meter.expect(sum(want.nbytes for want in wants))
 
         attempt(team, begin)
         if shared and team.size > 1:
-            transfer.run_shared(team, plan.wants, meter.tick)
+            transfer.run_shared(team, wants, meter.tick)
         else:
-            exchange.run(team, transfer.batches(plan.wants), found.offered, meter.tick)
+            exchange.run(team, transfer.batches(wants), offered, meter.tick)
 
 
 @contextmanager

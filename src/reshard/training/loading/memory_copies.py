@@ -26,12 +26,16 @@ from reshard.training.transport.teams import agree
 _Key = tuple[Path, Shape]
 #: What a rank says of its copy: its role, its checksums, and whether the rank has changed it.
 _Said = tuple[Role, Hashable, bool]
+#: The leaves of which another rank holds the same piece.
+Repeated = dict[_Key, Node]
 
 
-def pool(team: Team, own: Callable[[], Node], roles: Roles) -> tuple[Node, list[LazyTensor]]:
+def pool(
+    team: Team, own: Callable[[], Node], roles: Roles
+) -> tuple[Node, list[LazyTensor], Repeated]:
     """Collective. As `pooling.pool`, with `Copies` in the place of each leaf that differs."""
     if team.size == 1:
-        return pooling.pool(team, own)
+        return *pooling.pool(team, own), {}
     leaves: dict[Path, tuple[Node, Role]] = {}
 
     def describe() -> Node:
@@ -42,7 +46,8 @@ def pool(team: Team, own: Callable[[], Node], roles: Roles) -> tuple[Node, list[
         return [(path, at) for path, (leaf, _) in leaves.items() for at in _parts(leaf)]
 
     root, shared = agree(team, describe, keys, _repeated)
-    sums, differing = agree(team, partial(_sums, leaves, shared), lambda found: found, _unequal)
+    repeated = {key: leaves[key[0]][0] for key in keys(root) if key in shared}
+    sums, differing = compare(team, repeated)
 
     def say() -> dict[Path, _Said]:
         return {
@@ -65,7 +70,16 @@ def pool(team: Team, own: Callable[[], Node], roles: Roles) -> tuple[Node, list[
         return _copies(values, holders) if is_pooled else values[team.rank]  # in unequal lists
 
     pooled, offered = pooling.pool(team, lambda: _with(root, differing, apart))
-    return _with(pooled, differing, joined), offered
+    return _with(pooled, differing, joined), offered, repeated
+
+
+def compare(team: Team, repeated: Repeated) -> tuple[dict[_Key, Hashable], set[Path]]:
+    """Collective. This rank's checksums, and the leaves whose copies differ between ranks."""
+
+    def sums() -> dict[_Key, Hashable]:
+        return {key: _sum(leaf, _parts(leaf)[key[1]]) for key, leaf in repeated.items()}
+
+    return agree(team, sums, lambda found: found, _unequal)
 
 
 def _comparable(
@@ -95,15 +109,6 @@ def _parts(leaf: Node) -> dict[Shape, Piece | None]:
 
 def _repeated(ranks: list[list[_Key]]) -> set[_Key]:
     return {key for key, n in Counter(key for keys in ranks for key in keys).items() if n > 1}
-
-
-def _sums(leaves: dict[Path, tuple[Node, Role]], shared: set[_Key]) -> dict[_Key, Hashable]:
-    return {
-        (path, at): _sum(leaf, piece)
-        for path, (leaf, _) in leaves.items()
-        for at, piece in _parts(leaf).items()
-        if (path, at) in shared
-    }
 
 
 def _sum(leaf: Node, piece: Piece | None) -> Hashable:

@@ -258,6 +258,11 @@ class Plan:
             with self.collecting():
                 check()
 
+    def only_copies(self) -> bool:
+        """Whether carrying out `wants` is all there is to it, whatever the values are."""
+        rest = self.steps, self.early, self.readings, self._ties, self._conversions
+        return not (any(rest) or overlap.groups([want.part.view for want in self.wants]))
+
     def finish(self) -> None:
         with torch.no_grad():
             for _, step in sorted(self.steps, key=lambda pair: pair[0]):

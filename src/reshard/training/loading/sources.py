@@ -16,8 +16,9 @@ from reshard.core.errors import StorageError, UnsupportedError
 from reshard.core.findings import Finding
 from reshard.core.index import Hints, Index, Masters, Outline
 from reshard.core.lazy import LazyTensor
-from reshard.core.pieces import MemoryBlock, PieceTable
+from reshard.core.pieces import Block, MemoryBlock
 from reshard.core.team import Alone, Team
+from reshard.core.torch_bridge import DeviceBlock
 from reshard.formats.rank_files import flat, units
 from reshard.naming.copies import Chooser, Reader, buffers_of
 from reshard.offline import checkpoint, masters
@@ -27,7 +28,9 @@ from reshard.storage.locating import is_path
 from reshard.training.layouts.local import Local
 from reshard.training.live import capture, census, entries, holders
 from reshard.training.live.capture import Captured, Shared
+from reshard.training.live.models import Shards
 from reshard.training.loading import adapter_folders, memory_copies
+from reshard.training.loading.memory_copies import Repeated
 from reshard.training.transport import devices
 from reshard.training.transport.teams import attempt
 
@@ -72,12 +75,22 @@ class Pooled:
     #: What chose among the ranks' copies, and will again once the target is known.
     copies: Chooser
     offered: list[LazyTensor] = field(default_factory=list)
+    repeated: Repeated = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Split:
+    """State in memory, with the `shards=` that declares its tensors which are split by hand."""
+
+    state: object
+    shards: Shards | None
 
 
 def open_source(
     source: object, team: Team, model: object = None, adapters: Collection[str] = (), **options: Any
 ) -> Given:
     """`adapters` names those of the target. `options` are those of `reshard.open`."""
+    source, shards = (source.state, source.shards) if isinstance(source, Split) else (source, None)
     if source is None:
         return Given()
     if isinstance(source, Checkpoint) or is_path(source):
@@ -89,7 +102,7 @@ def open_source(
         raise UnsupportedError(
             f"A source is a path, a URL, an opened checkpoint or a dict, not {source!r:.80}."
         )
-    return Given(captured=capture.capture(entries.describe(state, model), team))
+    return Given(captured=capture.capture(entries.describe(state, model, shards), team, True))
 
 
 def of_this_process(state: object) -> tuple[Any, Outline | None]:
@@ -156,14 +169,14 @@ def resolve(
         opened = _sampled_together(opened, opened.index.masters, team)
     index = opened.guarded if opened else None
 
-    def settled(found: Index, offered: list[LazyTensor]) -> Pooled:
+    def settled(found: Index) -> Pooled:
         source = given.opened or Opened(found)
         model = {**buffers_of(source.outline), **reader.model}
         copies = Chooser(found.where, replace(reader, model=model), found.world_size)
-        return Pooled(replace(found, tree=copies.settled(found.tree)), source, copies, offered)
+        return Pooled(replace(found, tree=copies.settled(found.tree)), source, copies)
 
     if index and not agreed.pooled and index.format != "memory":
-        return settled(index, [])
+        return settled(index)
 
     def own() -> Any:
         if given.captured is None:
@@ -172,11 +185,11 @@ def resolve(
         root = capture.to_lazy(given.captured.tree, skip_meta=True)
         return _apart_from(agreed.shared.into(root, given.captured.shared), targets)
 
-    root, offered = memory_copies.pool(team, own, (given.captured or Captured()).roles)
+    root, offered, repeated = memory_copies.pool(team, own, (given.captured or Captured()).roles)
     base = index or Index(None, "memory", agreed.where, world_size=team.size)
     if not index and any(units.is_flat(key) for _, node in flat.dicts(root) for key in node):
         base = replace(base, problems=(Finding(UnsupportedError(_FLAT)),))
-    return settled(replace(base, tree=root), offered)
+    return replace(settled(replace(base, tree=root)), offered=offered, repeated=repeated)
 
 
 def _sampled_together(opened: Opened, stored: Masters, team: Team) -> Opened:
@@ -191,31 +204,21 @@ def _apart_from(root: object, targets: Iterable[torch.Tensor]) -> Any:
     storages = (tensor.untyped_storage() for tensor in targets if not tensor.is_meta)
     spans = sorted((s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages)
     starts, ends = [start for start, _ in spans], list(accumulate((end for _, end in spans), max))
-    copies: dict[int, Any] = {}
 
     def is_written(address: int) -> bool:
         return (at := bisect_right(starts, address)) > 0 and address < ends[at - 1]
 
-    def safe(block: object) -> Any:
-        if id(block) not in copies:
-            copies[id(block)] = block
-            if isinstance(block, MemoryBlock) and is_written(block.array.ctypes.data):
-                copies[id(block)] = MemoryBlock(block.array.copy())
-            elif isinstance(block, lazy.Derived):
-                inputs = list(map(visit, block.inputs))
-                copies[id(block)] = block.on(inputs)
-            elif hasattr(block, "tensor") and is_written(block.tensor.data_ptr()):
-                copies[id(block)] = torch_bridge.block_of(block.tensor.clone())
-        return copies[id(block)]
+    def safe(block: Block) -> Block:
+        if isinstance(block, MemoryBlock) and is_written(block.array.ctypes.data):
+            return MemoryBlock(block.array.copy())
+        if isinstance(block, DeviceBlock) and is_written(block.tensor.data_ptr()):
+            return torch_bridge.block_of(block.tensor.clone())
+        return block
 
     def visit(leaf: object) -> Any:
         if isinstance(leaf, np.ndarray):
             return leaf.copy() if is_written(leaf.ctypes.data) else leaf
-        if not isinstance(leaf, LazyTensor) or isinstance(lazy.pieces_of(leaf), PieceTable):
-            return leaf
-        if id(leaf) not in copies:
-            parts = [piece._replace(block=safe(piece.block)) for piece in lazy.pieces_of(leaf)]
-            copies[id(leaf)] = type(leaf)(leaf.shape, leaf.dtype, parts, lazy.label_of(leaf))
-        return copies[id(leaf)]
+        return moved.tensor(leaf) if isinstance(leaf, LazyTensor) else leaf
 
+    moved = lazy.Reblocking(safe)
     return tree.map_leaves(root, visit)

@@ -26,6 +26,7 @@ def save_async(
     state: object,
     *,
     overlap: bool = False,
+    dtype: Any = None,
     model: object = None,
     shards: Shards | None = None,
     replicas: Replicas = "equal",
@@ -43,7 +44,7 @@ def save_async(
     during the next forward and backward pass, and `optimizer.step()` waits for it to end. A
     save never holds later values: where they cannot be kept out, it fails.
     """
-    describe = partial(prepare, path, state, model, shards, replicas, storage_options)
+    describe = partial(prepare, path, state, dtype, model, shards, replicas, storage_options)
     return start(describe, group, collective, overlap, replicas, progress)
 
 

@@ -5,18 +5,21 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, wraps
 from typing import Any
+
+import numpy as np
 
 from reshard.core import notices
 from reshard.core.collector import collector_paused
 from reshard.core.errors import UnsupportedError, listing
 from reshard.core.progress import Progress, phase
 from reshard.core.team import Team
-from reshard.core.tree import dotted
+from reshard.core.tree import Path, dotted
 from reshard.formats.dcp import writer
 from reshard.naming.copies import Replicas, takes_first
 from reshard.offline import destination
+from reshard.offline.casting import Cast, float_type
 from reshard.storage.locating import locate
 from reshard.storage.places import Place
 from reshard.training.live import capture, entries
@@ -34,7 +37,8 @@ class Job:
 
     place: Place
     captured: Captured
-    bare: bool
+    models: list[Path]
+    dtype: np.dtype | None
     begin: writer.Begin | None = None
     facts: Mapping[str, Any] | None = None
 
@@ -43,6 +47,7 @@ def save(
     path: str | os.PathLike[str],
     state: object,
     *,
+    dtype: Any = None,
     model: object = None,
     shards: Shards | None = None,
     replicas: Replicas = "equal",
@@ -58,12 +63,13 @@ def save(
     `shards` maps the name of a tensor that is split by hand to its full shape and this rank's
     offsets. Buffers and optimizer state that differ between ranks are stored for each. Anything
     else that does is an error, unless `replicas` is "first", which keeps only the lowest rank's.
+    `dtype` casts the models' floating-point weights in the files, and never optimizer state.
     """
     team = in_flight.team_after(group, collective)
 
     @collector_paused()
     def describe() -> Job:
-        job = prepare(path, state, model, shards, replicas, storage_options, team)
+        job = prepare(path, state, dtype, model, shards, replicas, storage_options, team)
         job.captured.tree = capture.to_lazy(job.captured.tree)
         devices.synchronize()
         return job
@@ -74,6 +80,7 @@ def save(
 def prepare(
     path: object,
     state: object,
+    dtype: object,
     model: object,
     shards: Shards | None,
     replicas: str,
@@ -86,15 +93,22 @@ def prepare(
         captured = capture.capture(described, team)
     if not isinstance(captured.tree, dict):
         raise UnsupportedError('This state needs a name. Put it in a dict: {"name": value}.')
-    return Job(locate(path, storage_options), captured, () in described.weights)
+    return Job(locate(path, storage_options), captured, list(described.weights), float_type(dtype))
 
 
 def write(
     describe: Callable[[], Job], team: Team, replicas: Replicas, progress: Progress | None
 ) -> None:
+    @wraps(describe)
+    def cast() -> Job:
+        if (job := describe()).dtype is not None:
+            root = job.captured.tree
+            job.captured.tree = Cast(job.dtype, root).of_models(root, job.models)
+        return job
+
     job, shared = agree(
         team,
-        describe,
+        cast,
         lambda job: capture.summary(job.captured),
         lambda summaries: capture.merge(summaries, replicas),
     )
@@ -103,7 +117,7 @@ def write(
     begin = job.begin or partial(destination.begin_save, job.place)
     options: dict[str, Any] = {"replicas": replicas, "progress": progress, "begin": begin}
     options |= {"roles": roles.by_path, "has_changed": partial(roles.has_changed, root)}
-    written = writer.write(job.place, root, team, bare=job.bare, facts=job.facts, **options)
+    written = writer.write(job.place, root, team, bare=() in job.models, facts=job.facts, **options)
     if held := [f"{dotted(at)} ({name})" for at, name in written.opaque if not is_part(name)]:
         notices.warn(
             f"{job.place}: these values are not plain data, so reshard.load will need their "

@@ -38,6 +38,16 @@ class _Stub:
     inline: np.ndarray | None = None
 
 
+class Inlined(MemoryBlock):
+    """The values of a tiny tensor that came with its description, and where they lie."""
+
+    __slots__ = ("remote",)
+
+    def __init__(self, array: np.ndarray, remote: RemoteBlock) -> None:
+        super().__init__(array)
+        self.remote = remote
+
+
 @dataclass(frozen=True)
 class _Unreadable:
     error: ReshardError
@@ -185,8 +195,8 @@ def _tensor(stub: _Stub, rank: int, offered: list[LazyTensor]) -> LazyTensor:
     for box, holders in stub.holders.items():
         if (number := dict(holders).get(rank)) is not None:
             parts += lazy.cover(offered[number], box)
-        elif stub.inline is not None:
-            parts += lazy.pieces_of(lazy.over(MemoryBlock(stub.inline), stub.shape))
-        else:
-            parts.append(RemoteBlock(*holders[rank % len(holders)], stub.dtype).piece(box))
+            continue
+        remote = RemoteBlock(*holders[rank % len(holders)], stub.dtype)
+        block = remote if stub.inline is None else Inlined(stub.inline, remote)
+        parts.append(remote.piece(box)._replace(block=block))
     return stub.cls(stub.shape, stub.dtype, parts, stub.label)

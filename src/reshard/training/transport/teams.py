@@ -61,7 +61,7 @@ def team_for(group: Group, collective: bool, background: bool | str = False) -> 
     known, key = _lines.setdefault(group, {}), (os.getpid(), background)
     if key not in known or known[key].broken:
         with _connecting():
-            leaders: list[Any] = [(fresh_name(), _spare_descriptors())]
+            leaders: list[Any] = [(fresh_name(), spare_descriptors())]
             dist.broadcast_object_list(leaders, dist.get_global_rank(group, 0), group)
             name, spare = leaders[0]
             _require_descriptors(size, spare)
@@ -86,7 +86,7 @@ def fresh_name() -> str:
     return f"reshard/{os.urandom(8).hex()}"
 
 
-def _spare_descriptors() -> int | None:
+def spare_descriptors() -> int | None:
     """How many more files this process may open, if there is a limit and that can be told."""
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(OSError):

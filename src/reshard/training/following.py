@@ -1,0 +1,141 @@
+"""`follow`: keep live state at the newest step of a run that another job is writing."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import ExitStack, suppress
+from math import inf
+from numbers import Real
+from typing import Any, NamedTuple
+
+from reshard.core.errors import DamageError, MismatchError, ReshardError, UnsupportedError
+from reshard.core.team import LostContact, Team
+from reshard.formats.dcp.commit import Listing
+from reshard.formats.dcp.contents import METADATA
+from reshard.offline.runs import Run, Status, Step
+from reshard.storage.holding import held
+from reshard.storage.locating import locate
+from reshard.storage.places import Place
+from reshard.training.loading.load import expect_casts, load
+from reshard.training.transport.teams import Group, attempt, on_first, spare_descriptors, team_for
+
+# Between two looks at the run lies a tenth of the wait so far, within these bounds.
+_LEAST_PAUSE, _MOST_PAUSE = 0.005, 1.0
+
+
+class _Seen(NamedTuple):
+    """A step at one look, which the first rank tells the others."""
+
+    number: int
+    #: Of its index. After a rollback or a second save, the number alone means other weights.
+    version: Hashable
+    status: Status
+    found: Listing
+
+
+def follow(
+    root: str | os.PathLike[str],
+    state: object,
+    *,
+    timeout: float | None = None,
+    group: Group = None,
+    collective: bool = True,
+    storage_options: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Iterator[int]:
+    """Load the run's newest step into `state` and yield its number, each time that it changes.
+
+    Every rank of `group` iterates, and all get the same steps. It ends once the run has shown
+    nothing new for `timeout` seconds. `options` go to `load`.
+    """
+    if not (timeout is None or (isinstance(timeout, Real) and timeout >= 0)):
+        raise UnsupportedError(f"timeout is a number of seconds or None, not {timeout!r:.80}.")
+    if "step" in options:
+        raise UnsupportedError("follow takes no step=.", "To load one step, call reshard.load.")
+    run = Run(locate(root, storage_options))
+    options["storage_options"] = storage_options
+    follower = _Follower(run, team_for(group, collective), state, options)
+    return follower.steps(inf if timeout is None else timeout)
+
+
+class _Follower:
+    def __init__(self, run: Run, team: Team, state: object, options: dict[str, Any]) -> None:
+        self._run, self._team, self._state, self._options = run, team, state, options
+        self._is_mixed = False
+
+    def steps(self, timeout: float) -> Iterator[int]:
+        loaded = None
+        try:
+            while newest := self._other_than(loaded, timeout):
+                loaded = self._caught_up(newest)
+                yield loaded.number
+        except ReshardError as error:
+            error.target_modified |= self._is_mixed
+            raise
+
+    def _other_than(self, loaded: _Seen | None, timeout: float) -> _Seen | None:
+        """The first rank's clock counts. The ranks meet at each look, so none waits for long."""
+        start = time.monotonic()
+
+        def look() -> tuple[_Seen | None, bool]:
+            waited, seen = time.monotonic() - start, self._newest()
+            if seen and not (loaded and (seen.number, seen.version) == loaded[:2]):
+                return seen, True
+            pause = min(max(waited / 10, _LEAST_PAUSE), _MOST_PAUSE)
+            time.sleep(max(min(pause, timeout - waited), 0))
+            return None, waited >= timeout
+
+        while True:
+            seen, is_over = on_first(self._team, look)
+            if is_over:
+                return seen
+
+    def _caught_up(self, seen: _Seen) -> _Seen:
+        """A load that fails proves nothing about a run that has moved on meanwhile."""
+        misfit = None
+        while True:
+            try:
+                self._load(seen)
+            except LostContact:
+                raise
+            except ReshardError as error:
+                self._is_mixed |= error.target_modified
+                now = on_first(self._team, self._newest)
+                is_again = isinstance(error, MismatchError) and error.cause == misfit
+                if now is None or now == seen or is_again:
+                    raise
+                seen, misfit = now, error.cause
+            else:
+                self._is_mixed = False
+                return seen
+
+    def _load(self, seen: _Seen) -> None:
+        def hold() -> Place:
+            step = Step(seen.number, self._run.folder(seen.number), seen.status, seen.found)
+            step.require()
+            most = len(step.found) if (spare := spare_descriptors()) is None else spare // 2
+            return files.enter_context(held(step.place, step.found, most))
+
+        with ExitStack() as files:
+            folder = attempt(self._team, hold)
+            load(folder, self._state, _team=self._team, _planned=expect_casts, **self._options)
+
+    def _newest(self) -> _Seen | None:
+        if (step := self._run.newest()) is None:
+            _require_folder_of_steps(self._run.root.afresh())
+            return None
+        version = None
+        with suppress(DamageError):  # it has been pruned just now, or the load will say why not
+            version = (step.place / METADATA).version()
+        return _Seen(step.number, version, step.status, step.found)
+
+
+def _require_folder_of_steps(root: Place) -> None:
+    if root.kind() == "file" or (root / METADATA).kind():
+        raise UnsupportedError(
+            "this is one checkpoint, and follow takes a run's folder of step-N folders.",
+            "Save the steps with a reshard.Checkpointer, and name its root.",
+            root,
+        )

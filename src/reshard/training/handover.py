@@ -1,0 +1,230 @@
+"""`transfer`: a load from live state, whose plan is kept for the next one.
+
+A kept plan holds no memory. It names tensors by address and layout, and serves only a call whose
+states and arguments have the very same form on every rank. Anything else is planned anew.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import deque
+from collections.abc import Callable, Hashable
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from reshard.core import tree
+from reshard.core.collector import collector_paused
+from reshard.core.errors import ReshardError, UnsupportedError
+from reshard.core.lazy import LazyTensor, Reblocking
+from reshard.core.pieces import Block, MemoryBlock
+from reshard.core.progress import Progress
+from reshard.core.torch_bridge import DeviceBlock, block_of
+from reshard.naming import evidence
+from reshard.naming.renaming import Rename
+from reshard.offline import configs
+from reshard.storage.locating import is_path
+from reshard.training.layouts.local import Part
+from reshard.training.live import entries, transformers_models
+from reshard.training.live.models import Shards, Slot
+from reshard.training.loading import memory_copies
+from reshard.training.loading.load import copy, expect_casts, load
+from reshard.training.loading.memory_copies import Repeated
+from reshard.training.loading.plan import Plan
+from reshard.training.loading.report import LoadReport
+from reshard.training.loading.sources import Pooled, Split
+from reshard.training.transport import devices
+from reshard.training.transport.exchange import RemoteBlock
+from reshard.training.transport.pooling import Inlined
+from reshard.training.transport.teams import Group, agree, attempt, fresh_name, team_for
+from reshard.training.transport.transfer import Want
+
+# Enough for a policy, a critic and a reference model, each going two ways.
+_PLANS_KEPT = 8
+
+
+class _Copies(NamedTuple):
+    """What a rank does in a transfer."""
+
+    wants: list[Want]
+    offered: list[LazyTensor]
+    repeated: Repeated
+
+    def moved(self, view: Callable[[Any], Any], block: Callable[[Any], Any]) -> _Copies:
+        """With something else for each view of the target, and each block of the source."""
+        new = Reblocking(block)
+        return _Copies(
+            [
+                want._replace(part=Part(box, view(memory)), found=new.pieces(want.found))
+                for want in self.wants
+                for box, memory in [want.part]
+            ],
+            list(map(new.tensor, self.offered)),
+            {key: new.tensor(tensor) for key, tensor in self.repeated.items()},
+        )
+
+
+class _Address(NamedTuple):
+    """Stands for a tensor's memory, and as a block has its dtype."""
+
+    dtype: object
+    layout: Hashable
+
+    @staticmethod
+    def of(block: Block) -> _Address:
+        if isinstance(block, DeviceBlock):
+            one = block.tensor
+            layout = one.device, one.data_ptr(), one.shape, one.stride()
+            return _Address(block.dtype, (*layout, one.is_conj(), one.is_neg()))
+        if isinstance(block, MemoryBlock):
+            array = block.array
+            return _Address(block.dtype, (array.ctypes.data, array.shape, array.strides))
+        return _Address(block.dtype, None)
+
+
+class _Kept(NamedTuple):
+    name: str  # the same on all the ranks that drew it up together
+    form: object
+    renamed: dict[str, str | None]
+    copies: _Copies
+    report: LoadReport
+
+
+_kept: deque[_Kept] = deque(maxlen=_PLANS_KEPT)
+
+
+def transfer(
+    source: object,
+    target: object,
+    *,
+    rename: Rename | None = None,
+    shards: Shards | None = None,
+    source_shards: Shards | None = None,
+    group: Group = None,
+    collective: bool = True,
+    progress: Progress | None = None,
+    **options: Any,
+) -> LoadReport:
+    """Fill the live state `target` from the live state `source`, whatever their layouts.
+
+    Every rank of `group` calls it, with None for a state in which it has no part. Each gets only
+    its own boxes, in the target's dtype. `options` go to `load`.
+    """
+    team = team_for(group, collective)
+
+    @collector_paused()
+    def describe() -> _Call:
+        if is_path(source):
+            raise UnsupportedError("transfer takes live state.", "Pass a path to reshard.load.")
+        call = _Call(rename)
+        call.add_arguments(options | {"ranks": (team.rank, team.size)})
+        call.add_state(source, source_shards)
+        call.add_state(target, shards)
+        return call
+
+    def choose(ranks: list[tuple[bool, set[str]]]) -> str | None:
+        if not any(has_target for has_target, _ in ranks):
+            raise UnsupportedError("The target is None on every rank.", "Pass it on one at least.")
+        return min(set.intersection(*(names for _, names in ranks)), default=None)
+
+    call, name = agree(team, describe, lambda call: (target is not None, call.plans()), choose)
+    if kept := next((one for one in _kept if one.name == name), None):
+        wants, offered, repeated = attempt(team, lambda: call.bound(kept.copies))
+        if not memory_copies.compare(team, repeated)[1]:
+            copy(wants, offered, team, progress)
+            return deepcopy(kept.report)
+    options |= {"rename": call.renaming if callable(rename) else rename, "shards": shards}
+    state = {} if target is None else target
+    given = Split(source, source_shards)
+    report = load(given, state, progress=progress, _team=team, _planned=call.note, **options)
+    # A translation looks at the values of what it passes over.
+    can_keep = call.copies is not None and not report.ignored
+    name = team.decide(lambda: can_keep, lambda ranks: [fresh_name() * all(ranks)] * team.size)
+    if name and call.copies and not kept:
+        _kept.append(_Kept(name, call.form, call.renamed, call.copies, deepcopy(report)))
+    return report
+
+
+@dataclass
+class _Call:
+    """One rank's side of a transfer."""
+
+    rename: Any
+    #: All that a plan depends on. What cannot be compared is an `object()`, which equals nothing.
+    form: list[object] = field(default_factory=list)
+    memory: dict[_Address, tuple[torch.Tensor, Block]] = field(default_factory=dict)
+    #: What a function given as `rename=` answered. Another function may answer alike.
+    renamed: dict[str, str | None] = field(default_factory=dict)
+    copies: _Copies | None = None
+    only_weights: bool = True
+
+    def add_arguments(self, options: dict[str, Any]) -> None:
+        rules = "a function" if callable(self.rename) else self.rename
+        for path, value in tree.leaves(options | {"rename": rules}):
+            is_plain = isinstance(value, str | int | os.PathLike | re.Pattern | torch.device | None)
+            self.form.append((path, value if is_plain else object()))
+        if (folder := options.get("config_from")) is not None:
+            self.form.append(configs.given(configs.named(folder, options.get("storage_options"))))
+
+    def add_state(self, state: object, shards: Shards | None) -> None:
+        self.form.append(state is None)
+        if state is None:
+            return
+        try:
+            described = entries.describe(state, None, shards)
+            self.only_weights &= described.paths == list(described.weights)
+            for path, weights in described.weights.items():
+                self.only_weights &= not (weights.hooked or weights.holder)
+                self.form += path, evidence.of(weights.mapping), transformers_models.stamp(weights)
+                self.form += [(name, self._form_of(one)) for name, one in weights.items()]
+        except ReshardError:  # the load will say so, or needs its other arguments for it
+            self.only_weights = False
+
+    def _form_of(self, slot: object) -> object:
+        if not isinstance(slot, Slot):
+            self.only_weights = False
+            return None
+        local = slot.carve(slot.tensor)
+        held = [(view, block_of(view)) for _, view in local.parts]
+        addresses = [_Address.of(block) for _, block in held]
+        self.memory.update(zip(addresses, held))
+        return local.shape, local.dtype, [box for box, _ in local.parts], addresses
+
+    def plans(self) -> set[str]:
+        """The names of those that fit this call."""
+        fitting = (one for one in _kept if self.only_weights and one.form == self.form)
+        return {
+            one.name
+            for one in fitting
+            if all(self.rename(old) == new for old, new in one.renamed.items())
+        }
+
+    def renaming(self, name: str) -> str | None:
+        self.renamed[name] = new = self.rename(name)
+        return new
+
+    def note(self, plan: Plan, found: Pooled) -> None:
+        """Take the plan's copies, if they touch no other memory than that of the two states."""
+        expect_casts(plan, found)
+        used: set[_Address] = set()
+
+        def unbound(block: Block) -> _Address | RemoteBlock:
+            if isinstance(block, Inlined | RemoteBlock):
+                return block.remote if isinstance(block, Inlined) else block
+            used.add(address := _Address.of(block))
+            return address
+
+        if self.only_weights and plan.only_copies():
+            copies = _Copies(plan.wants, found.offered, found.repeated)
+            copies = copies.moved(lambda view: unbound(block_of(view)), unbound)
+            self.copies = copies if used <= self.memory.keys() else None
+
+    def bound(self, copies: _Copies) -> _Copies:
+        def block(kept: _Address | RemoteBlock) -> Block:
+            return kept if isinstance(kept, RemoteBlock) else self.memory[kept][1]
+
+        devices.synchronize()
+        return copies.moved(lambda address: self.memory[address][0], block)
