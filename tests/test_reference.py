@@ -11,7 +11,6 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
-import typer
 from markdown_it import MarkdownIt
 
 import reshard
@@ -25,7 +24,6 @@ from reshard.offline.verify import Verification
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 REFERENCE = "\n".join((DOCS / name).read_text() for name in ("api.md", "commands.md"))
-COMMAND = typer.main.get_command(app)
 # Classes without a public name, by the way to them.
 RESULTS = {
     "open": Checkpoint,
@@ -65,7 +63,7 @@ def _public():
             found |= _arguments(name, thing)
     for name, cls in RESULTS.items():
         found.update(_members(name, cls))
-    for verb, command in {"": COMMAND, **COMMAND.commands}.items():
+    for verb, command in {"": app, **app.commands}.items():
         line = f"reshard {verb}".strip()
         flags = [flag for given in command.params for flag in given.opts if flag[0] == "-"]
         found |= {f"{line} {flag}" for flag in flags} | ({line} if verb else set())
@@ -98,7 +96,7 @@ def _names(text):
 def _calls(cell):
     if not cell.startswith("all"):
         return _names(cell)
-    return COMMAND.commands.keys() - _names(cell)  # "all", or "all but `drop`"
+    return app.commands.keys() - _names(cell)  # "all", or "all but `drop`"
 
 
 def _of_row(heading, row):
@@ -116,7 +114,7 @@ def _of_row(heading, row):
         yield from (f"{owner}.{name}" for owner in owners)
     elif kind == "option":
         for verb in owners:
-            yield f"reshard {verb} {name}" if verb in COMMAND.commands else f"reshard {name}"
+            yield f"reshard {verb} {name}" if verb in app.commands else f"reshard {name}"
 
 
 def _described(text):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
+from collections.abc import Callable, Mapping
 from contextlib import redirect_stdout
 from pathlib import Path
 from pkgutil import resolve_name
@@ -20,12 +21,19 @@ def _bad(flag: str, text: str, remedy: str) -> UnsupportedError:
     return UnsupportedError(f"{flag} cannot be {text!r}.", remedy)
 
 
-def hints(
-    factory: str | None, units: list[str] | None, split: list[str] | None, despite: list[str] | None
-) -> dict[str, Any]:
-    split_dims = dict(map(_split_dim, split)) if split else None
-    model = _outline(factory) if factory else None
-    return {"model": model, "units": units or None, "split_dims": split_dims, "despite": despite}
+def parsed(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that were given, as the Python verbs take them."""
+    parsers: dict[str, Callable[[Any], object]] = {
+        "step": _step,
+        "at": _at,
+        "rename": _rename,
+        "split_dims": lambda texts: dict(map(_split_dim, texts)),
+        "optimizer_names": _optimizer_names,
+        "model": _outline,
+    }
+    found = {key: list(v) if isinstance(v, tuple) else v for key, v in given.items()}
+    found = {key: value for key, value in found.items() if value not in (None, [])}
+    return found | {key: parse(found[key]) for key, parse in parsers.items() if key in found}
 
 
 def _split_dim(text: str) -> tuple[str, int | None]:
@@ -55,8 +63,8 @@ def _outline(factory: str) -> Outline | None:
     return outline(built)
 
 
-def optimizer_names(text: str | None) -> str | list[str] | None:
-    if text is None or text == "position":
+def _optimizer_names(text: str) -> str | list[str]:
+    if text == "position":
         return text
     try:
         return Path(text).read_text("utf-8-sig").split()
@@ -72,28 +80,28 @@ def is_source(text: str) -> bool:
     return os.path.lexists(text) or "/" in text or is_data(text)
 
 
-def step(text: str | None) -> Any:
-    if text is None or text == "best":
+def _step(text: str) -> int | str:
+    if text == "best":
         return text
     if not text.isdecimal():
         raise _bad("--step", text, "Write a step's number, or best.")
     return int(text)
 
 
-def at(texts: list[str] | None) -> dict[str, str] | None:
+def _at(texts: list[str]) -> dict[str, str]:
     chosen: dict[str, str] = {}
-    for text in texts or ():
+    for text in texts:
         part, _, path = text.partition("=")
         if "=" not in text or part not in ("model", "optimizer"):
             part, path = "model", text
         if chosen.setdefault(part, path) != path:
             raise _bad("--at", text, f"The {part} has been chosen already. Choose one.")
-    return chosen or None
+    return chosen
 
 
-def rename(texts: list[str] | None) -> dict[Any, str] | None:
-    rules: dict[Any, str] = {}
-    for text in texts or ():
+def _rename(texts: list[str]) -> dict[str | re.Pattern[str], str]:
+    rules: dict[str | re.Pattern[str], str] = {}
+    for text in texts:
         old, equals, new = text.rpartition("=")
         if not equals:
             raise _bad("--rename", text, "Write OLD=NEW, or re:PATTERN=REPLACEMENT.")
@@ -106,4 +114,4 @@ def rename(texts: list[str] | None) -> dict[Any, str] | None:
         except (re.error, IndexError) as error:
             raise _bad("--rename", text, f"Correct the regular expression: {error}.") from None
         rules[pattern] = new
-    return rules or None
+    return rules

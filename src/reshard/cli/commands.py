@@ -2,71 +2,59 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any
-
-import typer
-from typer import Option
-from typer.core import TyperGroup
+import click
 
 import reshard
 from reshard.cli import options, reading, terminal, writing
 from reshard.core import secrecy
 
 
-class _Verbs(TyperGroup):
-    def invoke(self, ctx: Any) -> Any:
+class _Verbs(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> object:
         """A usage error quotes the argument, which may be a URL."""
         try:
             return super().invoke(ctx)
-        except Exception as error:
-            if isinstance(message := vars(error).get("message"), str):
-                vars(error)["message"] = secrecy.redacted(message)
+        except click.ClickException as error:
+            vars(error)["message"] = secrecy.redacted(error.message)
             raise
 
 
-app = typer.Typer(
-    cls=_Verbs,
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-)
-
-
-def _version(asked: bool) -> None:
+def _version(ctx: click.Context, _: click.Parameter, asked: bool) -> None:
     if asked:
         terminal.say([f"reshard {reshard.__version__}"])
-        raise typer.Exit
+        ctx.exit()
 
 
-@app.callback(
-    epilog=options.examples(
-        "reshard ls run --stats",
-        "reshard inspect run/step-900",
-        "reshard convert run/step-900 model.safetensors --dtype bf16",
-        "reshard diff run/step-900 model.safetensors --only model --atol 0.01",
-    )
+@click.group(
+    cls=_Verbs,
+    commands=[
+        reading.ls,
+        reading.inspect,
+        writing.convert,
+        writing.average,
+        reading.diff,
+        reading.verify,
+        writing.cp,
+        writing.drop,
+    ],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog=options.epilog(
+        [
+            "reshard ls run --stats",
+            "reshard inspect run/step-900",
+            "reshard convert run/step-900 model.safetensors --dtype bf16",
+            "reshard diff run/step-900 model.safetensors --only model --atol 0.01",
+        ]
+    ),
 )
-def _root(
-    version: Annotated[
-        bool, Option("--version", callback=_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
+@click.option(
+    "--version", is_flag=True, callback=_version, is_eager=True, help="Print the version."
+)
+def app(version: bool) -> None:
     """Look into, convert, compare, check, copy and slim PyTorch checkpoints, without torch.
 
     Exit status: 0 fine, 1 differences or damage found, 2 could not do it.
     """
-
-
-for verb in (
-    reading.ls,
-    reading.inspect,
-    writing.convert,
-    writing.average,
-    reading.diff,
-    reading.verify,
-    writing.cp,
-    writing.drop,
-):
-    app.command(epilog=options.EPILOGS[verb])(verb)

@@ -1,71 +1,105 @@
-"""The options that several verbs share, and the examples in their help."""
+"""The options that several verbs share, and how a function becomes a verb."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Annotated, Any, TypeVar
+from typing import Any
 
-from typer import Argument, Option
+import click
 
-Verb = TypeVar("Verb", bound=Callable[..., None])
-
-#: The end of each verb's help.
-EPILOGS: dict[Callable[..., None], str] = {}
+#: Adds an argument or an option to a verb.
+Parameter = Callable[[Any], Any]
 
 
-def option(flag: str, value: str | None, help: str) -> Any:
-    return Option(flag, metavar=value, help=help, show_default=False)
+def verb(*parameters: Parameter, examples: list[str]) -> Callable[[Callable], click.Command]:
+    """The function's docstring is the help, which lists the parameters in this order."""
+
+    def made(function: Callable) -> click.Command:
+        for parameter in reversed(parameters):
+            function = parameter(function)
+        return click.command(epilog=epilog(examples))(function)
+
+    return made
 
 
-SOURCE = "A file, a folder, a quoted glob of per-rank files, or a URL."
-_AT = "Where the model lies, as in state.ema; or optimizer=PATH."
-_MODEL = "A function that returns the model, or (model, optimizer), for files that lack names."
-_UNIT = "A module that FSDP1 wrapped: a name, a glob or a class name. Repeatable."
-_SPLIT = "How an unmarked tensor-parallel slice was cut. NAME may be a glob. Repeatable."
-_DESPITE = "Pass an inferred problem that you know to be a false alarm. Repeatable."
-_NAMES = "Whose each optimizer id is: the model's order, or a file with one name a line."
-_SPELLING = "Translate to this spelling, such as hf or megatron. stored translates nothing."
-_STORED_AS = "The source's spelling, where its files and names leave it open."
-_CONFIG = "Take the config here, and for an export the tokenizer."
-Source = Annotated[str, Argument(metavar="SRC", help=SOURCE)]
-Many = list[str] | None
-At = Annotated[Many, option("--at", "PATH", _AT)]
-Only = Annotated[Many, option("--only", "NAME", "Only this entry, weight or glob. Repeatable.")]
-Drop = Annotated[Many, option("--drop", "NAME", "Not this entry, weight or glob. Repeatable.")]
-AsIs = Annotated[bool, option("--as-is", None, "Take the tree and its names as they are stored.")]
-Model = Annotated[str | None, option("--model", "PKG.MOD:FACTORY", _MODEL)]
-OptimizerNames = Annotated[str | None, option("--optimizer-names", "position|FILE", _NAMES)]
-Units = Annotated[Many, option("--unit", "MODULE", _UNIT)]
-SplitDims = Annotated[Many, option("--split-dim", "NAME=DIM", _SPLIT)]
-Despite = Annotated[Many, option("--despite", "NAME", _DESPITE)]
-Spelling = Annotated[str | None, option("--spelling", "NAME", _SPELLING)]
-SourceSpelling = Annotated[str | None, option("--source-spelling", "NAME", _STORED_AS)]
-ConfigFrom = Annotated[str | None, option("--config-from", "FOLDER", _CONFIG)]
-Dequantize = Annotated[bool, option("--dequantize", None, "Undo FP8 or MXFP4 quantisation.")]
-Adapter = Annotated[str | None, option("--adapter", "PATH", "Merge this LoRA adapter's folder.")]
-To = Annotated[
-    str | None,
-    option("--to", "dcp|torch|safetensors|hf", "By default DST's suffix, and else dcp."),
-]
-Dtype = Annotated[
-    str | None, option("--dtype", "DTYPE", "Cast floating-point weights: bf16, fp16, ...")
-]
-MaxShardSize = Annotated[str | None, option("--max-shard-size", "SIZE", "For hf. By default 5GB.")]
-MaxMemory = Annotated[
-    str | None, option("--max-memory", "SIZE", "Tensor data held at once. By default 128MiB.")
-]
-Force = Annotated[bool, option("--force", None, "Replace what is at DST.")]
-Step = Annotated[str | None, option("--step", "N|best", "Of a run. By default the newest.")]
-Json = Annotated[bool, option("--json", None, "Print the result as JSON.")]
+def epilog(examples: list[str]) -> str:
+    return "\b\nExamples:\n" + "\n".join(f"  {line}" for line in examples)
 
 
-def examples(*lines: str) -> str:
-    return "\b\nExamples:\n" + "\n".join(f"  {line}" for line in lines)
+def argument(name: str, shown: str) -> Parameter:
+    """`shown` says how many it takes: SRC, SRC... or [SRC]..."""
+    nargs = -1 if shown.endswith("...") else 1
+    return click.argument(name, metavar=shown, nargs=nargs, required=not shown.startswith("["))
 
 
-def used_as(*lines: str) -> Callable[[Verb], Verb]:
-    def note(verb: Verb) -> Verb:
-        EPILOGS[verb] = examples(*lines)
-        return verb
+def option(flags: str, value: str, help: str, **more: Any) -> Parameter:
+    """`flags` may go on with the name of the Python argument."""
+    return click.option(*flags.split(), metavar=value, help=help, **more)
 
-    return note
+
+def repeatable(flags: str, value: str, help: str, **more: Any) -> Parameter:
+    return option(flags, value, f"{help} Repeatable.", multiple=True, **more)
+
+
+def switch(flags: str, help: str) -> Parameter:
+    return click.option(*flags.split(), is_flag=True, help=help)
+
+
+SOURCE, DEST = argument("source", "SRC"), argument("dest", "DST")
+STEP = option("--step", "N|best", "Of a run. By default the newest.")
+AT = repeatable("--at", "PATH", "Where the model lies, as in state.ema; or optimizer=PATH.")
+ONLY = repeatable("--only", "NAME", "Only this entry, weight or glob.")
+DROP = repeatable("--drop", "NAME", "Not this entry, weight or glob.")
+AS_IS = switch("--as-is", "Take the tree and its names as they are stored.")
+OPTIMIZER_NAMES = option(
+    "--optimizer-names",
+    "position|FILE",
+    "Whose each optimizer id is: the model's order, or a file with one name a line.",
+)
+DESPITE = repeatable(
+    "--despite", "NAME", "Pass an inferred problem that you know to be a false alarm."
+)
+#: For files that do not describe themselves.
+HINTS = (
+    option(
+        "--model",
+        "PKG.MOD:FACTORY",
+        "A function that returns the model, or (model, optimizer), for files that lack names.",
+    ),
+    repeatable(
+        "--unit units", "MODULE", "A module that FSDP1 wrapped: a name, a glob or a class name."
+    ),
+    repeatable(
+        "--split-dim split_dims",
+        "NAME=DIM",
+        "How an unmarked tensor-parallel slice was cut. NAME may be a glob.",
+    ),
+    DESPITE,
+)
+CONFIG_FROM = option(
+    "--config-from", "FOLDER", "Take the config here, and for an export the tokenizer."
+)
+#: For another view of the weights than the stored one.
+VIEWS = (
+    option(
+        "--spelling",
+        "NAME",
+        "Translate to this spelling, such as hf or megatron. stored translates nothing.",
+    ),
+    option(
+        "--source-spelling",
+        "NAME",
+        "The source's spelling, where its files and names leave it open.",
+    ),
+    CONFIG_FROM,
+    switch("--dequantize", "Turn quantised weights into the values that they stand for."),
+    option("--adapter", "PATH", "Merge this LoRA adapter's folder."),
+)
+TO = option("--to", "dcp|torch|safetensors|hf", "By default DST's suffix, and else dcp.")
+DTYPE = option("--dtype", "DTYPE", "Cast floating-point weights: bf16, fp16, ...")
+SIZES = (
+    option("--max-shard-size", "SIZE", "For hf. By default 5GB."),
+    option("--max-memory", "SIZE", "Tensor data held at once. By default 128MiB."),
+)
+FORCE = switch("--force", "Replace what is at DST.")
+JSON = switch("--json as_json", "Print the result as JSON.")
