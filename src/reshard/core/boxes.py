@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from math import prod
+from operator import add, sub
 from typing import NamedTuple
 
 Shape = tuple[int, ...]
@@ -23,15 +25,15 @@ class Box(NamedTuple):
 
     def slices(self, within: Box | None = None) -> tuple:
         """The index that takes this box, as a view, out of an array that holds `within`."""
-        base = within.offsets if within else (0,) * len(self.sizes)
-        return (*(slice(o - b, o - b + n) for o, n, b in zip(self.offsets, self.sizes, base)), ...)
+        starts = map(sub, self.offsets, within.offsets) if within else self.offsets
+        return (*[slice(start, start + size) for start, size in zip(starts, self.sizes)], ...)
 
     def along(self, dim: int, offset: int, size: int) -> Box:
         """This box with one dimension replaced."""
         return Box(put(self.offsets, dim, offset), put(self.sizes, dim, size))
 
     def shifted(self, by: Sequence[int]) -> Box:
-        return Box(tuple(o + d for o, d in zip(self.offsets, by)), self.sizes)
+        return Box(tuple(map(add, self.offsets, by)), self.sizes)
 
     def fits(self, shape: Shape) -> bool:
         return len(self.offsets) == len(self.sizes) == len(shape) and all(
@@ -105,6 +107,11 @@ def split(box: Box, limit: int) -> Iterator[Box]:
 
 def tiling_fault(region: Box, boxes: Iterable[Box]) -> str | None:
     """Say why `boxes` do not cover each element of `region` exactly once, if they do not."""
+    return _tiling_fault(region, tuple(boxes))
+
+
+@lru_cache(maxsize=64)  # tensors of one shape are cut alike, and follow each other
+def _tiling_fault(region: Box, boxes: tuple[Box, ...]) -> str | None:
     uncovered = [region] if region.volume else []
     for box in sorted(boxes):
         inside = intersect(box, region)

@@ -389,11 +389,12 @@ def unflatten(flat: LazyTensor, shape: Shape) -> LazyTensor:
 
 def checked_shape(sizes: Iterable[Any], dtype: np.dtype, where: object) -> Shape:
     """A shape that a file claims, once it is known to be a possible one."""
-    shape = tuple(sizes)
+    shape, nbytes = tuple(sizes), dtype.itemsize
     limits.check(where, "a tensor's number of dimensions", len(shape), limits.DIMENSIONS)
-    if not all(type(size) is int and size >= 0 for size in shape):
-        raise damaged(where, "a tensor's shape is not a list of sizes")
-    nbytes = prod(size or 1 for size in shape) * dtype.itemsize
+    for size in shape:
+        if type(size) is not int or size < 0:
+            raise damaged(where, "a tensor's shape is not a list of sizes")
+        nbytes *= size or 1
     limits.check(where, "a tensor's size in bytes", nbytes, limits.TENSOR_BYTES)
     return shape
 

@@ -45,7 +45,8 @@ class Opaque:
 
 def fields(record: Opaque) -> dict:
     """An object's saved attributes, whether from its `__dict__` or its slots, and its items."""
-    state = record.state
+    if type(state := record.state) is dict:
+        return state | record._items
     found: dict = {}
     for part in state if type(state) is tuple and len(state) == 2 else [state]:
         if isinstance(part, dict):

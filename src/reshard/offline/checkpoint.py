@@ -17,10 +17,9 @@ from reshard.core.lazy import LazyTensor
 from reshard.core.revive import Reviver, allowed_classes
 from reshard.naming import stored_models
 from reshard.naming.choices import At, places
-from reshard.offline import computing, configs, opening, respelt, steps
+from reshard.offline import configs, opening, steps
 from reshard.offline.opening import Despite, Opened
 from reshard.offline.steps import Which
-from reshard.translation import spellings
 
 
 class Checkpoint(Mapping[Any, Any]):
@@ -103,6 +102,8 @@ def open(
         adapter: The folder of a LoRA adapter, to show merged into the weights.
         storage_options: Passed to fsspec for a URL.
     """
+    from reshard.offline import computing, respelt  # slow to import, and `inspect` needs neither
+
     hints = {"at": at, "model": model, "units": units, "split_dims": split_dims}
     hints |= {"optimizer_names": optimizer_names, "allow": allow, "despite": despite}
     hints |= {"source_spelling": source_spelling, "config_from": config_from}
@@ -141,8 +142,11 @@ def opened(
     }
     choices = replace(found.choices, **{key: v for key, v in chosen.items() if v is not None})
     found = replace(found, choices=choices, outline=model or found.outline)
-    spellings.require_known("source_spelling", source_spelling)
-    found = replace(found, source_spelling=source_spelling or found.source_spelling)
+    if source_spelling is not None:
+        from reshard.translation import spellings
+
+        spellings.require_known("source_spelling", source_spelling)
+        found = replace(found, source_spelling=source_spelling)
     if config_from is not None:
         found = replace(found, config_from=configs.named(config_from, storage_options))
     if not isinstance(split_dims, Mapping | None):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -97,31 +98,25 @@ def _sharded_tensor(record: Opaque, shape: Shape, dtype: np.dtype, where: object
 def _dtensor(
     record: Opaque, shape: Shape, dtype: np.dtype, meshes: dict[int, _Mesh], where: object
 ) -> Share:
-    spec, held = fields(fields(record)["_spec"]), fields(record)["_local_tensor"]
+    saved = fields(record)
+    spec, held = fields(saved["_spec"]), saved["_local_tensor"]
     if id(spec["mesh"]) not in meshes:
         meshes[id(spec["mesh"])] = _mesh(spec["mesh"])
     mesh = meshes[id(spec["mesh"])]
-    share = Share(shape, dtype, mesh.rank, mesh.world, peers=prod(mesh.shape))
+    share = partial(Share, shape, dtype, mesh.rank, mesh.world, peers=prod(mesh.shape))
     if mesh.coordinate is None:
-        return share
+        return share()
     splits = {}
     for along, placement in enumerate(spec["placements"]):
-        if class_name(placement) in ("Shard", "_StridedShard"):
-            factor = int(fields(placement).get("split_factor", 1))
-            dim = range(len(shape))[placement.dim]
+        if (kind := class_name(placement)) in ("Shard", "_StridedShard"):
+            said = fields(placement)
+            dim, factor = range(len(shape))[said["dim"]], int(said.get("split_factor", 1))
             splits[along] = Split(dim, mesh.shape[along], mesh.coordinate[along], factor)
-        elif class_name(placement) != "Replicate":
-            return replace(
-                share,
-                fault=(
-                    f"it has the placement {class_name(placement)}, so the ranks hold terms of "
-                    "it and not parts.",
-                    "Redistribute it to Shard or Replicate before saving.",
-                ),
-            )
+        elif kind != "Replicate":
+            cause = f"it has the placement {kind}, so the ranks hold terms of it and not parts."
+            return share(fault=(cause, "Redistribute it to Shard or Replicate before saving."))
     if splits and not mesh.in_order:
-        return replace(
-            share,
+        return share(
             fault=(
                 "the ranks of its device mesh are out of order, and torch then places shards "
                 "either by the mesh or by the process group.",
@@ -129,28 +124,28 @@ def _dtensor(
             ),
         )
     real = [split for split in splits.values() if split.parts > 1]
-    share = replace(
+    share = partial(
         share,
-        slot=tuple(split.position for split in real),
-        slots=prod(split.parts for split in real),
-        by_rows=len(real) <= 1 and not any(split.dim for split in real),
+        slot=tuple([split.position for split in real]),
+        slots=prod([split.parts for split in real]),
+        by_rows=not real or (len(real) == 1 and real[0].dim == 0),
     )
     if not isinstance(held, LazyTensor):
-        return _wrapped(share, held)
+        return _wrapped(share(), held)
     if held.nbytes == 0:
-        return share
+        return share()
     strided = any(split.factor > 1 for split in splits.values())  # which states the order itself
     cuts = local_cuts(shape, splits, held.shape, () if strided else _order(spec))
     if cuts is None:
-        return replace(
-            share,
+        return share(
             fault=(
                 f"rank {mesh.rank} holds {held!r}, which its placements do not make of a tensor "
                 f"of shape {shape}.",
                 "Give DTensor.from_local the true shape, and split as torch.chunk does.",
             ),
         )
-    return replace(share, parts=tuple((c.box.offsets, held[c.local.slices()]) for c in cuts))
+    parts = [held if own.sizes == held.shape else held[own.slices()] for _, own in cuts]
+    return share(parts=tuple(zip([cut.box.offsets for cut in cuts], parts)))
 
 
 def _wrapped(share: Share, held: object) -> Share:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -63,19 +64,28 @@ class Storage:
         shape = lazy.checked_shape(sizes, dtype, self.source)
         if not all(shape):
             return LazyTensor(shape, dtype, ())
-        if len(strides) != len(shape) or any(
-            type(n) is not int or n < 0 for n in (offset, *strides)
-        ):
+        if len(strides) != len(shape) or not _are_counts((offset, *strides)):
             raise damaged(self.source, "a tensor's strides do not suit its shape")
-        steps = tuple([s * dtype.itemsize if n > 1 else 0 for n, s in zip(shape, strides)])
+        steps, span = _in_bytes(shape, tuple(strides), dtype.itemsize)
         start = offset * dtype.itemsize
-        if start + sum([(n - 1) * s for n, s in zip(shape, steps)]) + dtype.itemsize > self.nbytes:
+        if start + span > self.nbytes:
             raise damaged(
                 self.source,
                 f"a tensor of shape {shape} reaches outside its storage of {self.nbytes:,} bytes",
             )
         block = self._views.setdefault((dtype, start, steps), _View(dtype, self, start, steps))
         return lazy.over(block, shape)
+
+
+def _are_counts(values: tuple) -> bool:
+    return {int}.issuperset(map(type, values)) and min(values) >= 0
+
+
+@lru_cache(maxsize=1024)
+def _in_bytes(shape: Shape, strides: Shape, itemsize: int) -> tuple[Shape, int]:
+    """A view's strides, and the bytes from its first element to the end of its last."""
+    steps = tuple(stride * itemsize if size > 1 else 0 for size, stride in zip(shape, strides))
+    return steps, sum((size - 1) * step for size, step in zip(shape, steps)) + itemsize
 
 
 class _View(FileBlock):

@@ -19,7 +19,7 @@ def kept(module: nn.Module) -> Iterator[tuple[nn.Module, str, torch.Tensor | Non
 
     That is None for one on disk, which may be a published checkpoint's own file.
     """
-    for hook in _offloading(vars(module).get("_hf_hook")):
+    for hook in _offloading(module._hf_hook) if "_hf_hook" in vars(module) else ():
         options = {"recurse": hook.place_submodules, "remove_duplicate": False}
         buffers = module.named_buffers(**options) if hook.offload_buffers else ()
         for name, _ in chain(module.named_parameters(**options), buffers):

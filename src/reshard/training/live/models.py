@@ -23,6 +23,10 @@ Shards = Mapping[str, tuple[Sequence[int], Sequence[int]]]
 # The hooks of these only accept files that predate `num_batches_tracked`, or give lazy tensors
 # their shapes, and a load does both itself.
 _HARMLESS = tuple(f"torch.nn.modules.{name}" for name in ("batchnorm", "instancenorm", "lazy"))
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+# torch calls a child's `state_dict`, but never its `load_state_dict`.
+_OF_A_CHILD = "state_dict", "_save_to_state_dict", "_load_from_state_dict"
+_OF_THE_ROOT = *_OF_A_CHILD, "load_state_dict"
 
 
 class Declared:
@@ -172,7 +176,8 @@ class _ModuleWalk:
         flattened = self._flattened.get(module, {})
         slots = [Slot(join(prefix, key), m.tensor, True, m) for key, m in flattened.items()]
         own = {key: value for key, value in module._parameters.items() if value is not None}
-        for key, value in (vars(module) | own).items():
+        added = {key: vars(module)[key] for key in vars(module).keys() - _OF_EVERY_MODULE}
+        for key, value in (added | own).items():
             if key in flattened or (key == fsdp1.FLAT_PARAMETER and module in self._units):
                 continue
             if fsdp1.is_flattened(value) and (key in own or not self._units):
@@ -206,14 +211,15 @@ class _ModuleWalk:
 
 def _has_own_hooks(layers: list[nn.Module], is_root: bool) -> bool:
     module = layers[-1]
-    # torch calls a child's `state_dict`, but never its `load_state_dict`.
-    methods = ["state_dict", "_save_to_state_dict", "_load_from_state_dict"]
-    for name in [*methods, "load_state_dict"] if is_root else methods:
+    for name in _OF_THE_ROOT if is_root else _OF_A_CHILD:
         method = getattr(type(module), name)
         if method is not getattr(nn.Module, name) and method.__module__ not in _HARMLESS:
             return True
         if name in vars(module):
             return True
-    tables = (getattr(layer, table) for layer in layers for table in wrapper_hooks.HOOK_TABLES)
-    hooks = (hook for table in tables for hook in table.values())
-    return any(not fsdp2.is_hook(h) and fsdp2.home(h) not in _HARMLESS for h in hooks)
+    return any(
+        not fsdp2.is_hook(hook) and fsdp2.home(hook) not in _HARMLESS
+        for layer in layers
+        for table in wrapper_hooks.HOOK_TABLES
+        for hook in getattr(layer, table).values()
+    )

@@ -13,7 +13,9 @@ from reshard.core.values import Opaque
 from reshard.formats.codecs.pickle_reader.objects import Objects
 
 _UINT32 = struct.Struct("<I").unpack_from
+_INT32 = struct.Struct("<i").unpack_from
 _LONGEST_INLINE_OPERAND = 4
+_CONSTANTS = {op.NONE[0]: None, op.NEWTRUE[0]: True, op.NEWFALSE[0]: False}
 
 
 class Machine:
@@ -32,7 +34,7 @@ class Machine:
         data, stack, memo, marks = self.data, self.stack, self.memo, self.marks
         push, pop, at = stack.append, stack.pop, 0
         call, set_items = self.objects.call, self.objects.set_items
-        finishers = self.objects.finishers
+        finishers, unfinished = self.objects.finishers, self._unfinished
         try:
             while True:
                 code = data[at]
@@ -42,43 +44,56 @@ class Machine:
                 elif code == 0x68:  # BINGET
                     push(memo[data[at]])
                     at += 1
-                elif code == 0x4B:  # BININT1
-                    push(data[at])
-                    at += 1
                 elif code == 0x72:  # LONG_BINPUT
                     memo[_UINT32(data, at)[0]] = stack[-1]
                     at += 4
+                elif code == 0x4B:  # BININT1
+                    push(data[at])
+                    at += 1
+                elif code == 0x28:  # MARK
+                    marks.append(len(stack))
+                elif code == 0x85:  # TUPLE1
+                    stack[-1] = (stack[-1],)
+                elif code == 0x81 or code == 0x52:  # NEWOBJ, REDUCE
+                    args = pop()
+                    made = stack[-1] = call(stack[-1], args, code == 0x52)
+                    if type(made) is Opaque and made.name in finishers:
+                        unfinished[made] = len(memo)
+                elif code == 0x29:  # EMPTY_TUPLE
+                    push(())
+                elif code == 0x7D:  # EMPTY_DICT
+                    push({})
+                elif code == 0x86:  # TUPLE2
+                    last = pop()
+                    stack[-1] = (stack[-1], last)
+                elif code == 0x75:  # SETITEMS
+                    items = stack[marks[-1] :]
+                    del stack[marks.pop() :]
+                    set_items(stack[-1], items)
+                elif code == 0x62:  # BUILD
+                    if type(target := stack[-2]) is Opaque and target not in unfinished:
+                        target.state = pop()
+                    else:
+                        self.build()
+                elif code == 0x6A:  # LONG_BINGET
+                    push(memo[_UINT32(data, at)[0]])
+                    at += 4
+                elif code == 0x4D:  # BININT2
+                    push(data[at] | data[at + 1] << 8)
+                    at += 2
+                elif code == 0x74:  # TUPLE
+                    stack[marks.pop() :] = [tuple(stack[marks[-1] :])]
                 elif code == 0x58:  # BINUNICODE
                     start = at + 4
                     at = start + _UINT32(data, at)[0]
                     if at > len(data):
                         raise EOFError("it is cut short")
                     push(data[start:at].decode("utf-8", "surrogatepass"))
-                elif code == 0x6A:  # LONG_BINGET
-                    push(memo[_UINT32(data, at)[0]])
+                elif code in _CONSTANTS:
+                    push(_CONSTANTS[code])
+                elif code == 0x4A:  # BININT
+                    push(_INT32(data, at)[0])
                     at += 4
-                elif code == 0x28:  # MARK
-                    marks.append(len(stack))
-                elif code == 0x7D:  # EMPTY_DICT
-                    push({})
-                elif code == 0x29:  # EMPTY_TUPLE
-                    push(())
-                elif code == 0x85:  # TUPLE1
-                    stack[-1] = (stack[-1],)
-                elif code == 0x81:  # NEWOBJ
-                    args = pop()
-                    made = stack[-1] = call(stack[-1], args, False)
-                    if type(made) is Opaque and made.name in finishers:
-                        self._unfinished[made] = len(memo)
-                elif code == 0x75:  # SETITEMS
-                    items = self.marked()
-                    set_items(stack[-1], items)
-                elif code == 0x86:  # TUPLE2
-                    last = pop()
-                    stack[-1] = (stack[-1], last)
-                elif code == 0x4D:  # BININT2
-                    push(data[at] | data[at + 1] << 8)
-                    at += 2
                 elif code == 0x71:  # BINPUT
                     memo[data[at]] = stack[-1]
                     at += 1
@@ -127,12 +142,6 @@ class Machine:
         limits.check(self.objects.where, "an integer's length", len(digits), limits.INTEGER_BYTES)
         return digits
 
-    def reduce(self) -> None:
-        args = self.stack.pop()
-        made = self.stack[-1] = self.objects.call(self.stack[-1], args)
-        if type(made) is Opaque and made.name in self.objects.finishers:
-            self._unfinished[made] = len(self.memo)
-
     def build(self) -> None:
         state = self.stack.pop()
         target = self.stack[-1]
@@ -162,11 +171,6 @@ _Step = Callable[[Machine], Any]
 
 def _pushing(value: _Step) -> _Step:
     return lambda m: m.stack.append(value(m))
-
-
-def _number(layout: str) -> _Step:
-    size, unpack = struct.calcsize(layout), struct.Struct(layout).unpack
-    return lambda m: m.stack.extend(unpack(m.take(size)))
 
 
 def _text(width: int, errors: str = "surrogatepass") -> _Step:
@@ -223,16 +227,12 @@ _BY_OPCODE: dict[bytes, _Step] = {
     op.DUP: lambda m: m.stack.append(m.stack[-1]),
     op.PUT: _put,
     op.GET: _pushing(lambda m: m.memo[int(m.line()[:10])]),
-    op.NONE: lambda m: m.stack.append(None),
-    op.NEWTRUE: lambda m: m.stack.append(True),
-    op.NEWFALSE: lambda m: m.stack.append(False),
     op.INT: _pushing(_decimal),
     op.LONG: _pushing(_decimal),
-    op.BININT: _number("<i"),
     op.LONG1: _long(1),
     op.LONG4: _long(4),
     op.FLOAT: _pushing(lambda m: float(m.line())),
-    op.BINFLOAT: _number(">d"),
+    op.BINFLOAT: _pushing(lambda m: struct.unpack(">d", m.take(8))[0]),
     # Python 2's strings may be text or bytes, and this decoding can be undone.
     op.STRING: _pushing(_quoted),
     op.SHORT_BINSTRING: _text(1, "surrogateescape"),
@@ -244,7 +244,6 @@ _BY_OPCODE: dict[bytes, _Step] = {
     op.BINBYTES: _pushing(lambda m: m.counted(4)),
     op.BINBYTES8: _pushing(lambda m: m.counted(8)),
     op.BYTEARRAY8: _pushing(lambda m: bytearray(m.counted(8))),
-    op.TUPLE: lambda m: m.stack.append(tuple(m.marked())),
     op.TUPLE3: lambda m: m.stack.append(tuple(m.last(3))),
     op.EMPTY_LIST: lambda m: m.stack.append([]),
     op.LIST: _pushing(Machine.marked),
@@ -257,11 +256,9 @@ _BY_OPCODE: dict[bytes, _Step] = {
     op.FROZENSET: _pushing(lambda m: frozenset(m.objects.add(set(), m.marked()))),
     op.GLOBAL: _pushing(_named),
     op.STACK_GLOBAL: _pushing(lambda m: m.objects.named(*m.last(2))),
-    op.REDUCE: Machine.reduce,
     op.NEWOBJ_EX: _pushing(_new_with_keywords),
     op.INST: _pushing(lambda m: m.objects.call(_named(m), tuple(m.marked()))),
     op.OBJ: _pushing(_instance),
-    op.BUILD: Machine.build,
     op.PERSID: _pushing(lambda m: m.outside(m.line().decode())),
     op.BINPERSID: _pushing(lambda m: m.outside(m.stack.pop())),
 }
