@@ -3,9 +3,7 @@
 Stock DCP writes the checkpoints, from FSDP2 and AdamW on two ranks. The contenders then take turns,
 with the page cache warm. reshard checks every CRC and syncs its output; torch does neither.
 
-    python benchmarks/command_line.py [--scratch FOLDER] [--repeats N] [--layers N] [--times N]
-
-At the default sizes it needs 30 GB of free space.
+    python benchmarks/command_line.py [--scratch FOLDER] [--repeats N] [--layers N]
 """
 
 from __future__ import annotations
@@ -17,7 +15,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from processes import RESHARD, alternate, measure, rows_of, table
+from processes import RESHARD, alternate, rows_of, table
 
 RANKS, WIDTH = 2, 2048
 # 28 layers of 2048 x 2048 in fp32, with two moments each: 1.41 GB.
@@ -38,7 +36,7 @@ COPY = """
 import os, shutil, sys
 from pathlib import Path
 with open(sys.argv[2], "wb") as out:
-    for name in sorted(Path(sys.argv[1]).glob("*.distcp")):
+    for name in sorted(Path(sys.argv[1]).rglob("*.distcp")):
         with open(name, "rb") as file:
             shutil.copyfileobj(file, out, 4 << 20)
     out.flush()
@@ -51,19 +49,18 @@ def main() -> None:
     parser.add_argument("--scratch", type=Path, help="where the checkpoints go, for the run")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--layers", type=int, default=LAYERS, help="50 MB each")
-    parser.add_argument("--times", type=int, default=10, help="the large checkpoint's multiple")
     options = parser.parse_args()
     if options.scratch:
         options.scratch.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=options.scratch) as folder:
-        rows = run(Path(folder), options.repeats, options.layers, options.times)
+        rows = run(Path(folder), options.repeats, options.layers)
     print(table(rows))
 
 
-def run(scratch: Path, repeats: int, layers: int, times: int) -> list[list[str]]:
+def run(scratch: Path, repeats: int, layers: int) -> list[list[str]]:
     source, out = scratch / "checkpoint", scratch / "out.pt"
     convert = [*RESHARD, "convert", source, out]
-    size = _save(source, layers, copies=1)
+    size = _save(source, layers)
     converters = {
         "dcp_to_torch_save": [sys.executable, "-c", STOCK_CONVERT, source, out],
         "copy and fsync": [sys.executable, "-S", "-c", COPY, source, out],
@@ -76,26 +73,24 @@ def run(scratch: Path, repeats: int, layers: int, times: int) -> list[list[str]]
         "reshard": [*RESHARD, "inspect", source],
     }
     rows += rows_of(f"inspect {size}", alternate(inspectors, out, repeats))
-    for what, copies in (("", times), (" in one tensor", 0)):
-        out.unlink(missing_ok=True)
-        size = _save(source, layers, copies)
-        rows += rows_of(f"convert {size}{what}", {"reshard": [measure(convert)]})
+    size = _save(source, layers, in_one=True)
+    rows += rows_of(f"convert {size} in one tensor", alternate({"reshard": convert}, out, 1))
     return rows
 
 
-def _save(folder: Path, layers: int, copies: int) -> str:
-    """Have stock DCP save `copies` of the training state or, for 0, its size as one tensor."""
+def _save(folder: Path, layers: int, in_one: bool = False) -> str:
+    """Have stock DCP save the training state, or as many bytes in one tensor."""
     import torch.multiprocessing
 
     shutil.rmtree(folder, ignore_errors=True)
     with tempfile.TemporaryDirectory() as meeting:
         torch.multiprocessing.spawn(
-            _rank, (f"file://{meeting}/store", folder, layers, copies), RANKS
+            _rank, (f"file://{meeting}/store", folder, layers, in_one), RANKS
         )
     return f"{sum(file.stat().st_size for file in folder.iterdir()) / 1e9:.2f} GB"
 
 
-def _rank(rank: int, store: str, folder: Path, layers: int, copies: int) -> None:
+def _rank(rank: int, store: str, folder: Path, layers: int, in_one: bool) -> None:
     import torch
     import torch.distributed as dist
     import torch.distributed.checkpoint as dcp
@@ -104,7 +99,7 @@ def _rank(rank: int, store: str, folder: Path, layers: int, copies: int) -> None
 
     dist.init_process_group("gloo", store, world_size=RANKS, rank=rank)
     torch.manual_seed(0)
-    if copies:
+    if not in_one:
         model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(layers)))
         mesh = dist.init_device_mesh("cpu", (RANKS,))
         for module in (*model, model):
@@ -112,20 +107,11 @@ def _rank(rank: int, store: str, folder: Path, layers: int, copies: int) -> None
         optimizer = torch.optim.AdamW(model.parameters())
         model(torch.randn(1, WIDTH)).square().mean().backward()
         optimizer.step()
-        weights, moments = get_state_dict(model, optimizer)
-        state = {"model": _repeated(weights, copies), "optimizer": moments}
-        moments["state"] = _repeated(moments["state"], copies)
-        for group in moments["param_groups"]:
-            group["params"] = list(_repeated(dict.fromkeys(group["params"]), copies))
+        state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer)))
     else:
         state = {"model": {"table": torch.randn(3 * layers * WIDTH, WIDTH)}} if rank == 0 else {}
     dcp.save(state, checkpoint_id=folder)
     dist.destroy_process_group()
-
-
-def _repeated(by_name: dict, copies: int) -> dict:
-    """The same memory under many names, which makes a checkpoint larger than the machine."""
-    return {f"part.{n}.{name}": value for n in range(copies) for name, value in by_name.items()}
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
+import numpy
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
@@ -46,6 +47,16 @@ def transformer(times=1, placement=None, sharded=True):
         blocks = [nn.TransformerEncoderLayer(WIDTH, 12, 4 * WIDTH) for _ in range(LAYERS * times)]
         model = nn.Sequential(*(nn.Embedding(VOCABULARY, WIDTH) for _ in range(times)), *blocks)
     return with_adam(model, model if sharded else (), placement)
+
+
+def small_tensors(count):
+    """About so many DTensors of 16 or 256 elements: parameters, and two moments of each."""
+    with torch.device("meta"):
+        blocks = [
+            nn.Sequential(*(nn.Linear(16, 16) for _ in range(23)))
+            for _ in range(round(count / 138))
+        ]
+    return with_adam(nn.Sequential(*blocks), blocks)
 
 
 def with_adam(model, units, placement=None, device="cpu"):
@@ -136,8 +147,13 @@ class Row:
     def median(self, name):
         return statistics.median(self.seconds[name])
 
-    def speedup(self, name):
-        return self.median(next(iter(self.seconds))) / self.median(name)
+    def ratios(self, name, to=None):
+        """How many times as fast as another it was in each round, where both met like noise."""
+        theirs = self.seconds[to or next(iter(self.seconds))]
+        return [other / own for other, own in zip(theirs, self.seconds[name])]
+
+    def speedup(self, name, to=None):
+        return statistics.median(self.ratios(name, to))
 
 
 def contest(task, contenders, repeats, before=lambda name: None, after=lambda name, result: None):
@@ -159,11 +175,13 @@ def contest(task, contenders, repeats, before=lambda name: None, after=lambda na
 
 
 def table(rows):
-    lines = ["| task | contender | median s | range | extra MB | times as fast |"]
+    lines = ["| task | contender | median s | extra MB | times as fast | middle half of rounds |"]
     lines += ["|---|---|--:|--:|--:|--:|"]
     for row in rows:
-        for number, (name, taken) in enumerate(row.seconds.items()):
+        for number, name in enumerate(row.seconds):
+            low, ratio, high = numpy.percentile(row.ratios(name), [25, 50, 75])
             cells = ["" if number else row.task, name, f"{row.median(name):.3f}"]
-            cells += [f"{min(taken):.3f} to {max(taken):.3f}", f"{row.megabytes[name]:.0f}"]
-            lines.append(f"| {' | '.join(cells)} | {row.speedup(name):.1f} |")
+            cells += [f"{row.megabytes[name]:.0f}", f"{ratio:.2f}"]
+            cells += [f"{low:.2f} to {high:.2f}" if number else ""]
+            lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)

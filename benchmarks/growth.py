@@ -1,30 +1,56 @@
-"""How time and memory grow: with ten times the bytes, and over 100 background saves.
+"""How time and memory grow: with ten times the bytes or the tensors, and over 100 saves.
 
-python benchmarks/growth.py [--scratch FOLDER]
+python benchmarks/growth.py [--scratch FOLDER] [--repeats N] [PART ...]
 
-It needs 16 GB of memory and of free space.
+It needs 16 GB of memory, and 30 GB of free space.
 """
 
 import argparse
+import sys
 import tempfile
 from functools import partial
 from pathlib import Path
 
-from contest import contest, evict, memory_of, on_ranks, remove, resident, table, transformer
+import contest
+import processes
+from command_line import COPY
+from contest import on_ranks, remove, resident, small_tensors, transformer
+from peers import FLOOR, raw_write
 
 import reshard
 
-SAVES = 100
+SAVES, TIMES, SMALL = 100, (1, 10), 4_000
 
 
-def sized(folder, times):
-    state = transformer(times)
-    size = f"{2 * sum(tensor.nbytes for tensor in memory_of(state)) / 1e9:.1f} GB"
-    save, load = ({"reshard": partial(f, folder, state)} for f in (reshard.save, reshard.load))
-    rows = [contest(f"save {size}", save, 3, lambda _: remove(folder))]
-    rows += [contest(f"load {size}, cold", load, 3, lambda _: evict(folder))]
+def _saving(folder, make, size, savers, repeats):
+    state = make(size)
+    actions = {name: partial(save, folder, state) for name, save in savers.items()}
+    row = contest.contest("", actions, repeats, lambda _: remove(folder))
     remove(folder)
-    return rows
+    reshard.save(folder, state)
+    return {name: row.median(name) for name in savers}
+
+
+def tensors(folder, repeats):
+    savers = {"reshard": reshard.save}
+    saved = [on_ranks(2, _saving, folder, small_tensors, SMALL * n, savers, repeats) for n in TIMES]
+    yield f"save {SMALL:,} small DTensors", saved
+
+
+def size(folder, repeats):
+    savers, out = {FLOOR: raw_write, "reshard": reshard.save}, folder.with_name("out.pt")
+    commands = {
+        FLOOR: [sys.executable, "-S", "-c", COPY, folder, out],
+        "reshard": [*processes.RESHARD, "convert", folder, out],
+    }
+    saved, converted = [], []
+    for times in TIMES:
+        saved.append(on_ranks(2, _saving, folder, transformer, times, savers, repeats))
+        samples = processes.alternate(commands, out, repeats)
+        converted.append({name: processes.median(taken) for name, taken in samples.items()})
+        out.unlink()
+    yield "save 1.4 GB", saved
+    yield "convert 1.4 GB", converted
 
 
 def repeated(folder):
@@ -39,13 +65,21 @@ def repeated(folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", default=["tensors", "size", "memory"])
     parser.add_argument("--scratch", type=Path, help="where the checkpoints go, for the run")
-    with tempfile.TemporaryDirectory(dir=parser.parse_args().scratch) as scratch:
-        folder = Path(scratch, "checkpoint")
-        print(table([row for times in (1, 10) for row in on_ranks(2, sized, folder, times)]))
-        seen = on_ranks(2, repeated, folder)
-    figures = ", ".join(f"{seen[n - 1]:.0f} MB after {n}" for n in (1, 10, 50, SAVES))
-    print(f"\nRank 0's resident memory over background saves: {figures}.")
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    print("| task | contender | median s | ten times as much | growth |\n|---|---|--:|--:|--:|")
+    with tempfile.TemporaryDirectory(dir=options.scratch) as scratch:
+        for part in (one for one in (tensors, size) if one.__name__ in options.parts):
+            for task, (small, large) in part(Path(scratch, "checkpoint"), options.repeats):
+                for name, seconds in small.items():
+                    figures = f"{seconds:.2f} | {large[name]:.2f} | {large[name] / seconds:.1f}"
+                    print(f"| {task} | {name} | {figures} |", flush=True)
+        if "memory" in options.parts:
+            seen = on_ranks(2, repeated, Path(scratch, "run"))
+            figures = ", ".join(f"{seen[n - 1]:.0f} MB after {n}" for n in (1, 10, 50, SAVES))
+            print(f"\nRank 0's resident memory over background saves: {figures}.")
 
 
 if __name__ == "__main__":

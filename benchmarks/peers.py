@@ -47,11 +47,10 @@ def stock_async_with_kept_buffers():
     return partial(stock_async, stager=DefaultStager(StagingOptions(False, False, False, False)))
 
 
-def snapshot_save(folder, state, sync=True):
+def snapshot_save(folder, state):
     """TorchSnapshot syncs nothing, so as it comes its files do not outlast a power cut."""
     torchsnapshot.Snapshot.take(str(folder), state)
-    if sync:
-        os.sync()
+    os.sync()
 
 
 def snapshot_load(folder, state):
@@ -88,11 +87,15 @@ def raw_write(folder, state):
         os.fsync(file.fileno())
 
 
-def raw_read(folder, state):
+def raw_read(folder, state, block=None):
+    """With `block`, a CRC is taken of each such part while it is still in the CPU's cache."""
     with _own_file(folder).open("rb", buffering=0) as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
         for memory in _bytes_of(state):
-            file.readinto(memory)
+            for at in range(0, len(memory), block or len(memory)):
+                file.readinto(part := memory[at : block and at + block])
+                if block:
+                    crc32(part)
 
 
 def memcpy(state):
@@ -142,13 +145,12 @@ def safetensors_load(folder, state):
         tensor.copy_(stored[name])
 
 
-STOCK, SNAPSHOT, FLOOR = "stock DCP", "TorchSnapshot", "floor"
-SAVERS = {
-    STOCK: stock_save,
-    "stock DCP, 4 threads": partial(stock_save, threads=4),
-    "TorchSnapshot, unsynced": partial(snapshot_save, sync=False),
-    SNAPSHOT: snapshot_save,
-    FLOOR: raw_write,
-    "reshard": reshard.save,
+STOCK, SNAPSHOT, FLOOR, CHECKED = "stock DCP", "TorchSnapshot", "floor", "floor with CRC"
+SAVERS = {STOCK: stock_save, SNAPSHOT: snapshot_save, FLOOR: raw_write, "reshard": reshard.save}
+LOADERS = {
+    STOCK: stock_load,
+    SNAPSHOT: snapshot_load,
+    FLOOR: raw_read,
+    CHECKED: partial(raw_read, block=_BLOCK),
+    "reshard": reshard.load,
 }
-LOADERS = {STOCK: stock_load, SNAPSHOT: snapshot_load, FLOOR: raw_read, "reshard": reshard.load}

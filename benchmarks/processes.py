@@ -47,16 +47,20 @@ def alternate(commands: dict[str, list], out: Path, repeats: int) -> dict[str, S
     return {name: taken[1:] for name, taken in samples.items()}
 
 
+def median(samples: Samples) -> float:
+    return statistics.median(seconds for seconds, *_ in samples)
+
+
 def rows_of(task: str, samples: dict[str, Samples]) -> list[list[str]]:
     """The first tool is torch's, if there are several."""
     rows, baseline = [], None
     for tool, taken in samples.items():
         seconds, cpu, megabytes = zip(*taken)
-        median = statistics.median(seconds)
-        baseline = baseline or median
-        figures = [f"{median:.2f}", f"{min(seconds):.2f} to {max(seconds):.2f}"]
+        middle = median(taken)
+        baseline = baseline or middle
+        figures = [f"{middle:.2f}", f"{min(seconds):.2f} to {max(seconds):.2f}"]
         figures += [f"{statistics.median(cpu):.2f}", f"{max(megabytes):.0f}"]
-        rows.append([task, tool, *figures, f"{baseline / median:.1f}" if len(samples) > 1 else ""])
+        rows.append([task, tool, *figures, f"{baseline / middle:.1f}" if len(samples) > 1 else ""])
     return rows
 
 

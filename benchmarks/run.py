@@ -10,20 +10,20 @@ import sys
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-BENCHMARKS = {
-    "training": ["--chart", HERE.parent / "docs/performance.png"],
-    "scale": [],
-    "growth": [],
-    "object_store": [],
-    "per_rank_files": [],
-    "plain_values": [],
-    "command_line": [],
-    "zero3_export": [],
-    "experts": [],
-    "live_weights": [],
-}
+BENCHMARKS = [
+    "training",
+    "scale",
+    "growth",
+    "object_store",
+    "per_rank_files",
+    "plain_values",
+    "command_line",
+    "zero3_export",
+    "experts",
+    "live_weights",
+]
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or BENCHMARKS:
         print(f"\n## {name}\n", flush=True)
-        subprocess.run([sys.executable, HERE / f"{name}.py", *BENCHMARKS[name]], check=True)
+        subprocess.run([sys.executable, HERE / f"{name}.py"], check=True)
