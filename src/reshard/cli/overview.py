@@ -132,7 +132,7 @@ def _folded(facts: Row) -> Iterator[str]:
     groups: dict[tuple, list[Row]] = {}
     for row in _outside_optimizers(facts, facts["tensors"]):
         texts = tuple(_NUMBER.split(row["name"])[::2])
-        groups.setdefault((texts, row["dtype"], *row["shape"], row["tied_to"]), []).append(row)
+        groups.setdefault((texts, _kind(row), *row["shape"], row["tied_to"]), []).append(row)
     rows = [_merged(key[0], group) for key, group in groups.items()]
     yield from _tensor_table(_largest(rows, _TENSOR_ROWS))
     if len(rows) > _TENSOR_ROWS:
@@ -162,11 +162,16 @@ def _ranges(numbers: list[int]) -> str:
 
 def _tensor_table(rows: list[Row]) -> Iterator[str]:
     cells = [
-        (row["name"], row["dtype"], str(row["shape"]), sizes.shown(row["bytes"]), _stored(row))
+        (row["name"], _kind(row), str(row["shape"]), sizes.shown(row["bytes"]), _stored(row))
         for row in rows
     ]
     if cells:
         yield from table([("tensor", "dtype", "shape", "size", "stored"), *cells], right={3})
+
+
+def _kind(row: Row) -> str:
+    inside = row.get("subclass") and f" as {row['subclass'].rpartition('.')[2]}"
+    return row["dtype"] + (inside or "")
 
 
 def _stored(row: Row) -> str:

@@ -10,10 +10,12 @@ import numpy as np
 from reshard.core import lazy, pieces
 from reshard.core.boxes import Box, split
 from reshard.core.dtypes import as_bits
-from reshard.core.equality import same
+from reshard.core.equality import all_same, same
 from reshard.core.errors import MismatchError
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import Block, Medium, Piece, Read, Tick
+from reshard.core.subclasses import packed
+from reshard.core.subclasses.packed import Packed
 from reshard.storage.engine import FileBlock
 from reshard.storage.stream import SLAB_BYTES, slabs
 
@@ -34,6 +36,8 @@ def agreed(copies: Sequence[LazyTensor]) -> LazyTensor | None:
     first = copies[0]
     if len(copies) == 1:
         return first
+    if any(map(packed.shown_in, copies)):
+        return _agreed_shards(copies)
     stamps = {_stamp(copy) for copy in copies}
     if None not in stamps:
         if len(stamps) == 1:
@@ -44,6 +48,29 @@ def agreed(copies: Sequence[LazyTensor]) -> LazyTensor | None:
     if any(_probe(copy) != probe for copy in copies[1:]):
         return None
     return first if len(probe) == first.nbytes else _compared_on_reading(copies)
+
+
+def _agreed_shards(copies: Sequence[LazyTensor]) -> LazyTensor | None:
+    """For a tensor subclass: each inner tensor of each shard has to agree."""
+    cut, parts = [list(lazy.pieces_of(copy)) for copy in copies], []
+    if len({tuple(map(_view, found)) for found in cut}) > 1:
+        return None
+    for alike in zip(*cut):
+        shards = [piece.block for piece in alike if isinstance(piece.block, Packed)]
+        if not shards:
+            found = agreed([copy[alike[0].box.slices()] for copy in copies])
+        elif len(shards) == len(alike) and all_same(
+            (s.kind, [*s.inner], s.context) for s in shards
+        ):
+            inner = [agreed(own) for own in zip(*(shard.inputs for shard in shards))]
+            tensors = [one for one in inner if one is not None]
+            found = shards[0].on(tensors).whole() if len(tensors) == len(inner) else None
+        else:
+            found = None
+        if found is None:
+            return None
+        parts.append((alike[0].box.offsets, found))
+    return lazy.assemble(copies[0].shape, copies[0].dtype, parts, lazy.label_of(copies[0]))
 
 
 def equal(a: object, b: object) -> bool:

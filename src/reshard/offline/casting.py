@@ -11,6 +11,8 @@ import numpy as np
 from reshard.core import dtypes, tree
 from reshard.core.errors import MismatchError, UnsupportedError, listing
 from reshard.core.lazy import LazyTensor, Spread
+from reshard.core.subclasses import packed
+from reshard.formats.safetensors import torchao
 from reshard.naming import names, optimizers, scales
 from reshard.offline import arrangement
 
@@ -42,6 +44,9 @@ class Cast:
         self._spared: list[str] = []
         self._counters: list[str] = []
         self._kept = {id(found[n]) for codes, own in pairs.items() for n in (codes, *own)}
+        for weights in (root, *(one for one in root.values() if isinstance(one, dict))):
+            inner = torchao.inner_names(weights).values()
+            self._kept |= {id(weights[name]) for names in inner for name in names.values()}
         self._moments = set() if dtype is None else set(optimizers.state_in(root))
 
     def __call__(self, key: Any, value: Any, in_model: bool = True) -> Any:
@@ -50,7 +55,7 @@ class Cast:
             return value
         if value in self._moments:
             return value
-        if id(value) in self._kept:
+        if id(value) in self._kept or packed.shown_in(packed.opened(value)):
             self._spared.append(str(key))
         elif _is_counter(str(key), value, self.dtype, in_model):
             self._counters.append(str(key))

@@ -11,12 +11,13 @@ from reshard.core import tree
 from reshard.core.errors import MismatchError, StorageError, count
 from reshard.formats import hugging_face
 from reshard.formats.hugging_face.files import ADAPTER_CONFIG
+from reshard.formats.safetensors import torchao
 from reshard.naming import optimizers, stored_models
 from reshard.offline import configs, respelt
 from reshard.offline.opening import Opened
 from reshard.storage.locating import locate
 from reshard.storage.places import Place
-from reshard.translation import dequantizing, merging, respelling
+from reshard.translation import dequantizing, merging, respelling, unpacking
 from reshard.translation.merging import Adapter, NotItsBase
 from reshard.translation.records import HF, TRANSFORMERS
 
@@ -24,8 +25,30 @@ from reshard.translation.records import HF, TRANSFORMERS
 def applied(
     source: Opened, dequantize: bool, adapter: object, storage_options: Mapping[str, Any] | None
 ) -> Opened:
-    source = _dequantized(source) if dequantize else source
+    source = _dequantized(_unpacked(folded(source))) if dequantize else source
     return source if adapter is None else _merged(source, locate(adapter, storage_options))
+
+
+def folded(source: Opened) -> Opened:
+    """The source with one tensor for each subclass that safetensors holds as several."""
+    if torchao.folded_within(source.index.tree) is source.index.tree:
+        return source
+    return _with_tree(source, torchao.folded_within(source.admitted.tree))
+
+
+def _unpacked(source: Opened) -> Opened:
+    """With values for its tensor subclasses, in the optimizers too."""
+    if (root := unpacking.everywhere(source.admitted.tree)) is source.admitted.tree:
+        return source
+    pairs = zip(tree.tensors(root), tree.tensors(source.admitted.tree))
+    changed = sum(new is not old for (_, new), (_, old) in pairs)
+    return _with_tree(source, root, f"Dequantised {count(changed, 'tensor')}.")
+
+
+def _with_tree(source: Opened, root: tree.Node, *notes: str) -> Opened:
+    index = source.admitted
+    index = replace(index, tree=root, notes=(*index.notes, *notes), refine=None, masters=None)
+    return replace(source, index=index, settled=True)
 
 
 def _dequantized(source: Opened) -> Opened:

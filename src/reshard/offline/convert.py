@@ -11,9 +11,11 @@ from reshard.core import notices, sizes, tree
 from reshard.core.errors import MismatchError, UnsupportedError, listing
 from reshard.core.lazy import LazyTensor
 from reshard.core.progress import Progress
+from reshard.core.subclasses import packed
 from reshard.core.team import Alone, Team
 from reshard.formats.hugging_face.layouts import Part
 from reshard.formats.hugging_face.writer import Folder
+from reshard.formats.safetensors import torchao
 from reshard.naming import evidence, names, stored_models
 from reshard.naming.choices import At
 from reshard.naming.copies import Reader, Replicas, takes_first
@@ -212,6 +214,9 @@ def convert(
         content.notes += casting.notes()
         casting.require_scales(content.root, opened.index.where)
         opened.require(content.root)
+        content.root = packed.mapped(content.root, lambda shown: shown)
+        if kind == "safetensors":
+            content.root = torchao.flattened(content.root)
         if kind == "hf":
             is_hf = not as_is and spelling in (None, HF)
             content.root = export.planned(content.root, is_hf, shard_bytes, cast)

@@ -18,6 +18,7 @@ from reshard.core.errors import MismatchError, UnsupportedError, count, listing,
 from reshard.core.lazy import LazyTensor
 from reshard.core.progress import Meter, Progress, phase
 from reshard.core.revive import Reviver
+from reshard.core.subclasses import packed
 from reshard.core.values import TorchConstant
 from reshard.formats.codecs import plain_records
 from reshard.naming import lookup, optimizers, positions, stored_models
@@ -25,7 +26,7 @@ from reshard.naming.choices import At, is_position, places
 from reshard.naming.optimizers import StoredOptimizer
 from reshard.naming.stored_models import SeveralModels
 from reshard.naming.targets import MODEL, OPTIMIZER
-from reshard.offline import arrangement, checkpoint, computing, respelt, steps
+from reshard.offline import arrangement, checkpoint, computing, respelt, steps, subclasses
 from reshard.offline.opening import Despite, Opened
 from reshard.offline.selection import Patterns, Selection, with_selected_model
 from reshard.offline.statistics import STEP, Measure, is_inexact
@@ -126,6 +127,7 @@ def diff(
     elif step is not None:
         b = steps.meant(b, step, storage_options)
     pair = [checkpoint.opened(one, storage_options=storage_options, **hints) for one in (a, b)]
+    pair = pair if as_is else [computing.folded(one) for one in pair]
     pair, selection = _chosen(pair, at), Selection(only, drop)
     pair = pair if as_is else [with_selected_model(one, selection) for one in pair]
     pair = [
@@ -250,6 +252,14 @@ def _walk(a: object, b: object, path: tree.Path, found: list, atol: float | None
     if path[:-1] == _SETTINGS and isinstance(a, dict) and isinstance(b, dict):
         found += _setting(name, a, b, atol)
         return 1
+    if isinstance(a, LazyTensor) and isinstance(b, LazyTensor) and a.shape == b.shape:
+        a, b = packed.opened(a), packed.opened(b)
+        if packed.shown_in(a) or packed.shown_in(b):
+            if parts := subclasses.comparable(a, b, name):
+                _walk(*parts, path, found, atol)
+            else:
+                found.append(Difference(name, "dtype", f"{_shown(a)} against {_shown(b)}"))
+            return 1
     if not (tree.is_container(a) and tree.is_container(b)):
         found += _leaves(name, a, b, atol)
         return 1
@@ -273,7 +283,10 @@ def _by_text(node: tree.Node) -> dict[Any, Any]:
 
 def _shown(value: object) -> str:
     if isinstance(value, LazyTensor):
-        return f"{dtypes.name_of(value.dtype)} {list(value.shape)}"
+        shard = packed.shown_in(value)
+        return (
+            f"{printable(shard.name) if shard else dtypes.name_of(value.dtype)} {list(value.shape)}"
+        )
     if tensors := sum(1 for _ in tree.tensors(value)):
         return count(tensors, "tensor")
     return value if value is _UNPAIRED else printable(reprlib.repr(value))

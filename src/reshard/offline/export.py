@@ -14,6 +14,7 @@ from reshard.core.lazy import LazyTensor
 from reshard.formats.hugging_face import files, parts, writer
 from reshard.formats.hugging_face.layouts import Part
 from reshard.formats.hugging_face.writer import Folder
+from reshard.formats.safetensors import torchao
 from reshard.naming import evidence, renaming
 from reshard.naming.names import inside, is_within
 from reshard.naming.parts import is_of_an_embedder
@@ -21,7 +22,7 @@ from reshard.naming.targets import MODEL
 from reshard.offline import configs
 from reshard.offline.opening import Opened
 from reshard.storage.places import Place
-from reshard.translation import checking, dequantizing, meta_llama, records, spellings
+from reshard.translation import checking, dequantizing, meta_llama, records, spellings, unpacking
 from reshard.translation.architecture import Architecture
 from reshard.translation.records import HF, META, Config, Record
 from reshard.translation.respelling import Request, shapes_of
@@ -115,7 +116,7 @@ class Export:
             config = meta_llama.config_of(settings, shapes_of(weights), where)
             side = side | {files.CONFIG: configs.as_json(config)}
         architecture = Architecture(where, config, records.of(weights, where))
-        fit = checking.require_fit(architecture, weights, self._base())
+        fit = checking.require_fit(architecture, torchao.folded(weights), self._base())
         # The config says the rest. A way back to the producer's spelling needs its settings.
         kept = Record(settings=settings).text() if settings else ""
         bare = replace(evidence.of(weights), architecture=kept).on(weights)
@@ -131,8 +132,9 @@ class Export:
             with suppress(ReshardError):  # such as pointers of Git LFS
                 index = parts.weights(folder) if folder else None
                 if folder and index and self.source.is_dequantized:
-                    return dequantizing.dequantized(index.tree, configs.read([folder]), index.where)
-                return index.tree if index else None
+                    found = unpacking.everywhere(torchao.folded(index.tree))
+                    return dequantizing.dequantized(found, configs.read([folder]), index.where)
+                return torchao.folded(index.tree) if index else None
             return None
 
         return checking.Base(weights, str(folder) in map(str, self._own_folders))

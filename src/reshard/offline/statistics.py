@@ -17,6 +17,7 @@ from reshard.offline.opening import Opened
 from reshard.offline.remarks import Remarks
 from reshard.storage.stream import slabs
 from reshard.storage.threads import run_requests
+from reshard.translation import unpacking
 
 #: Elements that are widened at a time, so that their float64 copies stay in the CPU's cache.
 STEP = 1 << 15
@@ -87,7 +88,7 @@ def measure(
     def read(labelled: tuple[str, LazyTensor]) -> Measure | None:
         made = Measure()
         try:
-            for slab in slabs(labelled[1], _SLAB_BYTES, labelled[0]):
+            for slab in slabs(unpacking.everywhere(labelled[1]), _SLAB_BYTES, labelled[0]):
                 made.add(slab)
                 meter.tick(slab.nbytes)
         except ReshardError as error:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import asdict, replace
+from itertools import islice
+from math import prod
 from typing import Any
 
 from reshard.core import dtypes, lazy, tree
@@ -12,6 +14,8 @@ from reshard.core.errors import DamageError, ReshardError
 from reshard.core.findings import Finding
 from reshard.core.lazy import LazyTensor
 from reshard.core.progress import Meter
+from reshard.core.subclasses import packed
+from reshard.core.subclasses.packed import Packed
 from reshard.core.values import Deferred, Opaque, RankValues
 from reshard.naming import names, optimizers, stored_models
 from reshard.offline import headline, statistics
@@ -194,16 +198,24 @@ def _identity(tensor: LazyTensor) -> Hashable:
 
 def _tensor(name: str, tensor: LazyTensor, tied_to: str | None) -> dict[str, Any]:
     parts = lazy.pieces_of(tensor)
-    corner = next((piece.box.sizes for piece in parts), tensor.shape)
+    first = packed.revealed(islice(parts, 1))
+    corner, shard = first[0].box.sizes if first else tensor.shape, packed.first_in(first)
     return {
         "name": name,
         "dtype": dtypes.name_of(tensor.dtype),
         "shape": list(tensor.shape),
-        "bytes": tensor.nbytes,
+        **({"subclass": shard.kind} if shard else {}),
+        "bytes": _bytes(shard) * prod(tensor.shape) // prod(shard.shape)
+        if shard
+        else tensor.nbytes,
         "parts": len(parts),
         "split_dims": [dim for dim, size in enumerate(tensor.shape) if corner[dim] < size],
         "tied_to": tied_to,
     }
+
+
+def _bytes(shard: Packed) -> int:
+    return sum(_bytes(own) if (own := packed.shown_in(v)) else v.nbytes for v in shard.inputs)
 
 
 def _value(name: str, value: object) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from reshard.core.findings import Finding
 from reshard.core.lazy import LazyTensor
 from reshard.core.progress import Meter, Progress, phase
 from reshard.naming import stored_models
-from reshard.offline import checkpoint, checksums, masters
+from reshard.offline import checkpoint, checksums, masters, subclasses
 from reshard.offline.opening import Despite, Opened
 from reshard.offline.remarks import Remarks
 from reshard.offline.statistics import is_inexact
@@ -106,7 +106,11 @@ class _Audit:
             if isinstance(leaf, ReshardError):
                 self._note(leaf)
             elif isinstance(leaf, LazyTensor) and leaf.nbytes:
-                found.setdefault(lazy.identity(leaf), (leaf, tree.dotted(path)))
+                try:
+                    for part in subclasses.plain_parts(leaf, tree.dotted(path)):
+                        found.setdefault(lazy.identity(part[0]), part)
+                except DamageError as error:
+                    self._note(error)
         for key, records in zip(found, self._each(self._records_of, list(found.values()))):
             if records is not None:
                 self._tensors[key] = found[key]

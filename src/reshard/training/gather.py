@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import chain
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from reshard.core import notices, torch_bridge, tree
 from reshard.core.arrays import Array
 from reshard.core.lazy import LazyTensor, label_of
 from reshard.naming.copies import Reader, Replicas, takes_first
+from reshard.training.layouts import subclass
 from reshard.training.live import capture, entries
 from reshard.training.live.models import Shards
 from reshard.training.loading import sources
@@ -42,7 +44,7 @@ def state_dict(
     opened, agreed = agree(team, describe, sources.Given.summary, sources.compare)
     reader = Reader(first=replicas == "first", is_live=True)
     source = sources.resolve(opened, agreed, lambda: None, (), team, reader)
-    plan = Plan("the state", {})
+    plan = Plan("the state", subclass.classes_in(source.index.tree))
     made: dict[int, torch.Tensor] = {}
 
     def copy_of(leaf: object, tied: bool) -> Any:
@@ -66,5 +68,5 @@ def state_dict(
     result, _ = agree(
         team, allocate, lambda _: plan.findings, lambda all_: judge(all_, plan.where, True, ())
     )
-    exchange.run(team, transfer.batches(plan.wants), source.offered)
+    exchange.run(team, chain(*plan.readings, transfer.batches(plan.wants)), source.offered)
     return result

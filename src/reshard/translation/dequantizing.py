@@ -22,7 +22,7 @@ from reshard.translation import records
 from reshard.translation.records import Config
 
 KEY = "quantization_config"
-_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "mxfp4")
+_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "mxfp4", "torchao")
 # Both multiply the codes, whatever "inv" suggests.
 _SCALES = ("_scale_inv", "_scale")
 _OF_ACTIVATIONS = re.compile(r"(^|[._])((input|output|activation|[qkv]|kv)_scale|input_scale_ub)$")

@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.testing._internal.two_tensor import TwoTensor
 
 import reshard
 
@@ -235,15 +234,6 @@ def test_casts_are_torchs_and_overflow_is_an_error():
     ):
         _loaded(source, nn.Linear(3, 3).half())
     assert e.value.target_modified
-
-
-def test_a_wrapper_subclass_is_refused(tmp_path):
-    model = nn.Linear(2, 2)
-    reshard.save(tmp_path, model)
-    model.weight = nn.Parameter(TwoTensor(torch.ones(2, 2), torch.ones(2, 2)))
-    for call in (reshard.save, reshard.load):
-        with pytest.raises(reshard.UnsupportedError, match=r"weight.*TwoTensor"):
-            call(tmp_path, model)
 
 
 def test_a_source_that_shares_memory_with_the_target_is_read_first():

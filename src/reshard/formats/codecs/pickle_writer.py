@@ -20,7 +20,9 @@ from reshard.core.arrays import Array
 from reshard.core.boxes import Shape, row_major
 from reshard.core.errors import ReshardError, UnsupportedError
 from reshard.core.lazy import LazyTensor
+from reshard.core.subclasses import packed, recutting
 from reshard.core.values import Deferred, Opaque, RankValues, Size, TorchConstant, Whole
+from reshard.formats.codecs import subclass_records
 
 PROTOCOL_2 = pickle.PROTO + b"\2"
 # Other dtypes are younger than typed storages, and lie in an untyped one.
@@ -244,7 +246,12 @@ class _Pickler(pickle._Pickler):
             self.write(layout(value.name) if value.name in LAYOUTS else name("torch", value.name))
 
     def _save_lazy(self, value: LazyTensor) -> None:
-        self.write(tensor(value.dtype, value.shape, self._number(value)))
+        if packed.shown_in(value):
+            names = dict(self.names)  # a load needs none of its classes in `allow=`
+            self.save(subclass_records.as_record(recutting.joined(value, self._where)))
+            self.names = names
+        else:
+            self.write(tensor(value.dtype, value.shape, self._number(value)))
         self.memoize(value)
 
     def _save_quantized_storage(self, storage: _QuantizedStorage) -> None:

@@ -1,6 +1,7 @@
 """Turning what `torch.load(weights_only=True)` would refuse into plain data, never into calls.
 
-The only calls that stay are torch's own for a sparse, nested or quantized tensor.
+The only calls that stay are torch's own for a sparse, nested or quantized tensor, and for a tensor
+of one of torchao's classes.
 """
 
 from __future__ import annotations
@@ -20,9 +21,11 @@ from reshard.core import dtypes, lazy, limits, torch_bridge, tree
 from reshard.core.arrays import Array
 from reshard.core.errors import UnsupportedError
 from reshard.core.lazy import LazyTensor
+from reshard.core.subclasses import packed, recutting
+from reshard.core.subclasses.packed import Packed
 from reshard.core.tree import Path
 from reshard.core.values import Deferred, Opaque, RankValues, Size, TorchConstant
-from reshard.formats.codecs import pickle_writer
+from reshard.formats.codecs import pickle_writer, subclass_records
 from reshard.formats.codecs.pickle_writer import LAYOUTS, Pickled
 
 #: Where something was replaced, and the name of its class.
@@ -88,7 +91,7 @@ class _Converter:
         if isinstance(value, Deferred):
             return self.convert(value.value(), path, depth + 1)
         self.has_own_types |= isinstance(value, RankValues | Array)
-        if _accepted(value):
+        if _accepted(value) and not (self._keeps_tensors and self._is_foreign(value)):
             return value
         limits.check(self._where, "the nesting of objects", depth, limits.NESTING)
         if id(value) not in self._done:
@@ -97,8 +100,20 @@ class _Converter:
             self._done[id(value)] = value, self._fresh(value, path, depth + 1)
         return self._done[id(value)][1]
 
+    def _is_foreign(self, value: object) -> bool:
+        """Whether it is a tensor of a subclass that `weights_only=True` is not known to accept."""
+        parts = lazy.pieces_of(value) if isinstance(value, LazyTensor) else ()
+        is_subclass = isinstance(value, LazyTensor) and packed.shown_in(value)
+        shards = [p.block for p in parts if isinstance(p.block, Packed)] if is_subclass else []
+        return not all(map(subclass_records.is_harmless, shards))
+
     def _fresh(self, value: Any, path: Path, depth: int) -> Any:
         kind = type(value)
+        if isinstance(value, LazyTensor):
+            shard = recutting.joined(value, tree.dotted(path))
+            self.replaced.append((path, shard.kind))
+            state = {**shard.context, **shard.inner}
+            return self.convert({"class": shard.kind, "state": state}, path, depth)
         if kind in (list, tuple, RankValues):
             return kind(self.convert(item, (*path, at), depth) for at, item in enumerate(value))
         if kind is set:

@@ -21,8 +21,10 @@ from reshard.storage.places import Buffer, Source
 from reshard.storage.records import BLOCK_BYTES, crc_of
 
 METADATA = ".metadata"
-# The newest. A file states version 1 unless it has a node of the kind `COPY`.
+# The newest. A file states version 1 unless it has copies or tensor subclasses.
 VERSION = 2
+#: A subclass around sharded tensors, which are its children. Its form is a pickle of the rest.
+SUBCLASS = "subclass"
 #: A node that is some ranks' copy of its parent. Its shape lists them, its form is "tensor" or
 #: "value", and its key is "buffer" or, for optimizer state, one of the other two.
 COPY, CHANGED, UNCHANGED = "copy", "changed", "unchanged"
@@ -55,7 +57,7 @@ class Node(NamedTuple):
 
     parent: int
     key: Any  # as JSON holds it; any other key is (its text, its pickle in hex)
-    kind: str  # "dict", "list", "tuple", "tensor", "value", "ranks" or "copy"
+    kind: str  # "dict", "list", "tuple", "tensor", "value", "ranks", "copy" or "subclass"
     form: str = ""  # a tensor's dtype; for a deque or a dict's subclass, an empty one pickled
     shape: Shape = ()  # for a list, a tuple or per-rank values, (length,)
     start: int = 0  # its rows in the table; tied tensors have the same
@@ -139,7 +141,9 @@ def encode(contents: Contents, stock: Sequence[bytes]) -> bytes:
     with limits.before_writing("the checkpoint"):
         _check_sizes("", sizes[0], _HEADER_BYTES + sum(sizes))
     pickled = _HEADER_BYTES - _MAGIC_AT + sum(sizes)
-    version = 2 if any(node.kind == COPY for node in contents.nodes) else 1
+    kinds, table = {node.kind for node in contents.nodes}, contents.table
+    has_shards = ((table["head"] == 0) & (table["first"] < table["last"])).any()
+    version = 2 if has_shards or COPY in kinds or SUBCLASS in kinds else 1
     header = _HEADER.pack(
         _OPENING, pickled, _MAGIC, version, *sizes, sum(map(len, rest)), crc_of(index), crc_of(rest)
     )

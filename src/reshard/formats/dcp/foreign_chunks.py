@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,8 @@ from reshard.core import dtypes, lazy, limits
 from reshard.core.boxes import Box, Shape
 from reshard.core.errors import UnsupportedError, damaged, listing, parsing
 from reshard.core.lazy import LazyTensor
+from reshard.core.subclasses import packed
+from reshard.core.subclasses.packed import Packed, Sealed
 from reshard.core.values import Opaque
 from reshard.formats import diagnosis, hugging_face, safetensors, torch_save
 from reshard.formats.codecs import zip_reader
@@ -22,6 +25,8 @@ from reshard.storage.records import Record
 
 # More than the zip around a chunk ever takes.
 _WRAPPING_BYTES = 1 << 20
+# More than it takes around a plain one, and less than a subclass adds to that.
+_PLAIN_WRAPPING_BYTES = 1720
 # One read of an item this small is cheaper than one at each end of it.
 _SMALL_BYTES = 32 << 10
 _CRC_BYTES = 4
@@ -101,8 +106,8 @@ class StockItems:
         return tensors[chunk.key]
 
 
-class Chunk(FileBlock):
-    __slots__ = ("_items", "box", "key", "location")
+class Chunk(FileBlock, Sealed):
+    __slots__ = ("_items", "_shard", "box", "key", "location")
 
     def __init__(
         self,
@@ -115,9 +120,20 @@ class Chunk(FileBlock):
     ) -> None:
         super().__init__(dtype, file)
         self._items, self.key, self.box, self.location = items, key, box, location
+        self._shard: Packed | None = None
 
     def _find(self, label: str) -> Stored:
+        if self._shard:
+            raise packed.not_plain(self._shard, self.key)
         return self._items.find(self)
+
+    def unsealed(self, look: bool) -> Packed | None:
+        around = self.location.length - self.box.volume * self.dtype.itemsize
+        is_usual = self.location.transforms or 0 <= around <= _PLAIN_WRAPPING_BYTES
+        if self._shard is None and (look or not is_usual):
+            with suppress(UnsupportedError):  # `checked` notes a shard, and then refuses it
+                self.locate(self.key)
+        return self._shard
 
 
 def checked(tensor: Any, chunk: Chunk) -> Stored:
@@ -137,6 +153,9 @@ def checked(tensor: Any, chunk: Chunk) -> Stored:
             f"{tensor.shape}",
         )
     (piece,) = lazy.pieces_of(tensor)
+    if isinstance(piece.block, Packed):
+        chunk._shard = piece.block
+        raise packed.not_plain(piece.block, chunk.key)
     if not isinstance(piece.block, FileBlock) or piece.casts:
         raise TypeError("the chunk is not a CPU tensor")
     record, offset, strides = piece.block.locate(chunk.key)

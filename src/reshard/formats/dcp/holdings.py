@@ -18,11 +18,13 @@ from reshard.core import dtypes, lazy, limits, torch_bridge, tree
 from reshard.core.arrays import Array
 from reshard.core.boxes import Box, Shape, split
 from reshard.core.lazy import LazyTensor
+from reshard.core.subclasses import packed, recutting
+from reshard.core.subclasses.packed import Packed
 from reshard.core.tree import Path
 from reshard.core.values import Deferred, Elsewhere, RankValues
 from reshard.formats.codecs import pickle_reader, pickle_writer
 from reshard.formats.codecs.pickle_writer import Pickled
-from reshard.formats.dcp.contents import Node, corners
+from reshard.formats.dcp.contents import SUBCLASS, Node, corners
 from reshard.formats.torch_save import writer as torch_save_writer
 from reshard.naming.copies import UNDECLARED, Role
 from reshard.storage.stream import Region
@@ -91,10 +93,17 @@ class _Walk:
         number, value = len(nodes), value if isinstance(value, LazyTensor) else _resolved(value)
         if role := role or self._roles.get(path, UNDECLARED):
             self.schema.roles[number] = role
-        if isinstance(value, LazyTensor):
+        shard = packed.shown_in(value) if isinstance(value, LazyTensor) else None
+        if shard and shard.shape == value.shape and any(map(is_split, shard.inputs)):
+            rest = shard.module, shard.qualname, dtypes.name_of(shard.dtype), dict(shard.context)
+            form = pickle_writer.dumps(rest, tree.dotted(path)).data.hex()
+            nodes.append(Node(parent, key, SUBCLASS, form, shard.shape))
+            for name, inner in shard.inner.items():
+                self.visit(inner, number, name, (*path, name), role)
+        elif isinstance(value, LazyTensor):
             form, shape = dtypes.name_of(value.dtype), _readable_shape(value, path)
             nodes.append(Node(parent, key, "tensor", form, shape, 0, 0, type(value) is Array))
-            self._tensor(value, number, path)
+            self._tensor(value, number, path, bool(shard))
         elif type(value) is RankValues:
             nodes.append(Node(parent, key, "ranks", "", (len(value),)))
             for position, item in enumerate(value):
@@ -117,14 +126,29 @@ class _Walk:
             nodes.append(Node(parent, key, "value"))
             self._value(value, number, 0, path)
 
-    def _tensor(self, tensor: LazyTensor, number: int, path: Path) -> None:
+    def _tensor(self, tensor: LazyTensor, number: int, path: Path, is_packed: bool) -> None:
         if (earlier := self._seen.setdefault(lazy.identity(tensor), number)) != number:
             self.schema.ties[number] = earlier
         held = None if self._whole else tuple([piece.box for piece in lazy.pieces_of(tensor)])
         label = lazy.label_of(tensor, "") or tree.dotted(path)
+        held = self._shards(tensor, number, path) if is_packed else held
         for box, row in _chunks(tensor.shape, tensor.dtype.itemsize, held):
             self.rows.append((number, *row))
             self.items.append(Region(tensor, box, label))
+
+    def _shards(self, tensor: LazyTensor, number: int, path: Path) -> tuple[Box, ...]:
+        """Each shard of a subclass is one archive, as in stock DCP. Returns the plain boxes."""
+        plain, label = [], tree.dotted(path)
+        for piece in lazy.pieces_of(tensor):
+            if not isinstance(piece.block, Packed):
+                plain.append(piece.box)
+                continue
+            shard = recutting.recut([piece], piece.box, label).shard.whole()
+            pickled, replaced = torch_save_writer.pickle_of(shard, label, self._plain, path)
+            self.rows.append((number, *corners(piece.box, tensor.shape), 0))
+            self.items.append(pickled)
+            self.replaced += replaced
+        return tuple(plain)
 
     def _value(self, value: object, number: int, position: int, path: Path) -> None:
         self.rows.append((number, position, position, 0))
@@ -228,7 +252,9 @@ def _plain_records(value: tree.Node, path: Path) -> int:
 def is_split(value: object) -> bool:
     """Whether other ranks hold part of this, so that it cannot be one pickle."""
     if isinstance(value, LazyTensor):
-        return isinstance(value, lazy.Spread) or not _is_all_here(value)
+        if isinstance(value, lazy.Spread) or not _is_all_here(value):
+            return True
+        return bool(shard := packed.shown_in(value)) and is_split(shard and shard.inputs)
     return type(value) is RankValues or any(is_split(child) for _, child in tree.children(value))
 
 

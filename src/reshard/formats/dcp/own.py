@@ -17,6 +17,8 @@ from reshard.core.errors import UnsupportedError, damaged, parsing, printable
 from reshard.core.index import Index
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import Piece, PieceTable
+from reshard.core.subclasses import packed
+from reshard.core.subclasses.packed import Packed
 from reshard.core.values import Deferred, Opaque, RankValues
 from reshard.formats import torch_save
 from reshard.formats.codecs import pickle_reader
@@ -25,13 +27,14 @@ from reshard.formats.dcp.contents import (
     CHANGED,
     COPY,
     METADATA,
+    SUBCLASS,
     Contents,
     Header,
     Node,
     box_between,
     corners,
 )
-from reshard.naming.copies import BUFFER, STATE, Copies
+from reshard.naming.copies import BUFFER, STATE, Copies, refusal
 from reshard.storage.engine import FileBlock, Stored
 from reshard.storage.places import Bytes, Place, Source
 from reshard.storage.records import Record
@@ -176,11 +179,21 @@ class _Chunks(PieceTable):
         if (piece := self._made.get(at)) is None:
             row, dtype = self._items.contents.table.item(at), self._dtype
             box, strides, nbytes = _chunk_between(row[0], row[1], self._shape, dtype.itemsize)
+            if not row[6]:  # no head: the content is a whole archive
+                return self._made.setdefault(at, self._shard(box, self._items.record(row)))
             if nbytes != (record := self._items.record(row)).length:
                 raise damaged(self._items.metadata, "a chunk in its index does not fit its tensor")
             block = FileBlock(dtype, record.source, Stored(record, 0, strides))
             piece = self._made.setdefault(at, Piece.of(box, block))
         return piece
+
+    def _shard(self, box: Box, record: Record) -> Piece:
+        """Of a subclass. Its inner tensors are read from the file, with the archive's checksums."""
+        found = torch_save.read_tree(record.source, record.start, record.length)
+        shard = packed.shown_in(found) if isinstance(found, LazyTensor) else None
+        if shard is None or (shard.shape, shard.dtype) != (box.sizes, self._dtype):
+            raise damaged(self._items.metadata, "a chunk in its index does not fit its tensor")
+        return Piece.of(box, shard)
 
 
 @lru_cache(maxsize=4096)
@@ -211,7 +224,9 @@ def _tree(items: IndexedItems) -> dict:
         if node.kind == COPY:
             copies.setdefault(node.parent, []).append(node)
             continue
-        if value is None:
+        if node.kind == SUBCLASS:
+            value = _around(node, dict(children.pop(number, [])[::-1]), labels[number], items)
+        elif value is None:
             value = _container(node, children.pop(number, [])[::-1], items.metadata)
         if number in copies:
             value = _copies(items, node, value, copies.pop(number), labels[number], tensors)
@@ -273,6 +288,15 @@ def _copies(
         raise ValueError("a copy is of no rank that saved")
     changed = {rank for one in found if one.key == CHANGED for rank in one.shape}
     return Copies(BUFFER if found[0].key == BUFFER else STATE, size, held, lowest, changed)
+
+
+def _around(node: Node, inner: dict[str, Any], label: str, items: IndexedItems) -> object:
+    """A subclass whose inner tensors are nodes of their own."""
+    if not all(isinstance(one, LazyTensor) for one in inner.values()):
+        return Deferred.failing(refusal(label, str(items.folder)))
+    module, qualname, form, context = _unpickled(node.form, items.metadata)
+    shape = lazy.checked_shape(node.shape, dtype := dtypes.BY_NAME[form], items.metadata)
+    return Packed(str(module), str(qualname), shape, dtype, inner, dict(context)).whole(label)
 
 
 def _container(node: Node, pairs: list[tuple[Any, Any]], where: Source) -> Any:

@@ -15,7 +15,7 @@ from pickle import BUILD, EMPTY_DICT, EMPTY_LIST, MARK, NEWFALSE, REDUCE, SETITE
 import numpy as np
 
 from reshard.formats.codecs.pickle_writer import call, integer, layout, name, text, tuple_of
-from reshard.formats.dcp.contents import COPY, Contents, Node, box_between
+from reshard.formats.dcp.contents import COPY, SUBCLASS, Contents, Node, box_between
 
 _DCP = "torch.distributed.checkpoint"
 _SHARDED = "torch.distributed._shard.sharded_tensor.metadata"
@@ -68,7 +68,9 @@ def _keyed(nodes: Sequence[Node]) -> Iterator[tuple[Node, str, bytes]]:
             continue
         key, path = prefixes[node.parent]
         key += node.name
-        path += text(node.name) if nodes[node.parent].kind == "dict" else integer(node.key)
+        path += (
+            text(node.name) if nodes[node.parent].kind in ("dict", SUBCLASS) else integer(node.key)
+        )
         if node.kind in ("tensor", "value"):
             while key in taken:  # "a.b" beside {"a": {"b": ...}}
                 key += "#"

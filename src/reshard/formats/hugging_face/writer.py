@@ -26,6 +26,7 @@ from reshard.formats.hugging_face.files import (
     USUAL,
 )
 from reshard.formats.hugging_face.ties import EMBEDDING
+from reshard.formats.safetensors import torchao
 from reshard.formats.safetensors import writer as safetensors_writer
 from reshard.naming import evidence
 from reshard.storage.places import Write
@@ -76,6 +77,8 @@ def plan(
     ties: Mapping[str, str] | None = None,
 ) -> Folder:
     """`ties` are those of the config's architecture, where that is known."""
+    tensors = torchao.flattened(tensors)
+    ties = {copy: one for copy, one in (ties or {}).items() if copy in tensors and one in tensors}
     for name, tensor in tensors.items():
         safetensors_writer.entry(name, tensor)
     side, notes = _without_origins(side)

@@ -13,6 +13,7 @@ from reshard.core.boxes import Shape
 from reshard.core.errors import UnsupportedError, damaged
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import TorchConstant, class_name
+from reshard.formats.codecs import subclass_records
 from reshard.formats.codecs.pickle_reader.objects import Builder, Objects
 from reshard.storage.engine import FileBlock, Stored
 from reshard.storage.places import Source
@@ -176,7 +177,8 @@ def _typed(objects: Objects, function: object, cls: Any, args: object, state: ob
     if class_name(made) == "_rebuild_wrapper_subclass":
         made = objects.call(cls, args, False)
         made.state = state
-        return made
+        tensor = subclass_records.as_tensor(made, objects.where)
+        return made if tensor is None else tensor
     # What a subclass's stored values mean is up to its code, so those stay records.
     return made if cls.name in _PLAIN_CLASSES else NotImplemented
 

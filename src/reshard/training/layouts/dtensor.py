@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
@@ -50,8 +51,9 @@ def _is_dtensor_class(cls: type) -> bool:
     return issubclass(cls, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
-def local_tensor(tensor: Any, name: str) -> torch.Tensor:
-    return dense(_inside(tensor)[0], name)
+def shard_of(tensor: Any) -> torch.Tensor:
+    """This rank's local tensor, which may be of a subclass."""
+    return _inside(tensor)[0]
 
 
 def _inside(tensor: Any) -> tuple[torch.Tensor, Any]:
@@ -64,10 +66,21 @@ def _inside(tensor: Any) -> tuple[torch.Tensor, Any]:
     return local.wait() if type(local) is not torch.Tensor and is_a(local, *waits) else local, spec
 
 
-def describe(tensor: Any, name: str) -> Local:
+def around(shard: torch.Tensor, like: Any) -> torch.Tensor:
+    """A DTensor that is sharded as `like`. Unlike `from_local`, this asks nothing of the shard."""
+    with internals_of("DTensor"):
+        facts = like._spec.tensor_meta._replace(dtype=shard.dtype)
+        return type(like)(shard, replace(like._spec, tensor_meta=facts), requires_grad=False)
+
+
+def describe(tensor: Any, name: str, packed: Callable[[torch.Tensor, str], Local | None]) -> Local:
+    """`packed` describes a local tensor that has to be taken by its inner tensors."""
     local, spec = _inside(tensor)
-    local = dense(local, name)
     shape, cuts, is_spread = _share(tensor, spec, local.shape, name)
+    if type(local) is not torch.Tensor and len(cuts) < 2 and (shard := packed(local, name)):
+        empty = Local(shape, tensor.dtype, (), is_spread)
+        return shard.placed(shape, cuts[0][0].offsets, is_spread) if cuts else empty
+    local = dense(local, name)
     parts = [Part(box, local if index is None else local[index]) for box, index in cuts]
     return Local(shape, tensor.dtype, tuple(parts), is_spread)
 

@@ -15,6 +15,7 @@ from reshard.core.boxes import Box, Shape
 from reshard.core.errors import MismatchError, UnsupportedError
 from reshard.core.lazy import LazyTensor, Spread
 from reshard.core.pieces import Block, Piece
+from reshard.core.subclasses import schemes
 
 
 class Part(NamedTuple):
@@ -31,6 +32,10 @@ class Local:
     is_spread: bool = False
 
     @property
+    def boxes(self) -> list[Box]:
+        return [part.box for part in self.parts]
+
+    @property
     def is_whole(self) -> bool:
         return sum(part.box.volume for part in self.parts) == Box.whole(self.shape).volume
 
@@ -42,8 +47,11 @@ class Local:
                 f"{shape}, where it does not fit.",
                 "Give the full shape and this rank's offsets, one for each dimension.",
             )
+        return self.placed(shape, offsets)
+
+    def placed(self, shape: Shape, offsets: Shape, is_spread: bool = True) -> Local:
         parts = tuple(Part(box.shifted(offsets), view) for box, view in self.parts)
-        return Local(shape, self.dtype, parts, is_spread=True)
+        return Local(shape, self.dtype, parts, is_spread)
 
     def lazy(
         self, label: str = "", block: Callable[[torch.Tensor], Block] = torch_bridge.block_of
@@ -61,13 +69,25 @@ def dense(tensor: torch.Tensor, name: str) -> torch.Tensor:
             f"{name} belongs to a lazy module and has no shape yet.", "Run one forward pass first."
         )
     if not torch_bridge.is_plain(tensor):
+        if (values := unwrapped(tensor)) is not tensor:
+            return dense(values, name)
         kind = "quantized" if tensor.is_quantized else f"{type(tensor).__name__}, {tensor.layout}"
         raise UnsupportedError(
             f"{name} is a kind of tensor ({kind}) whose values reshard cannot find in its memory.",
-            "Give its module state-dict hooks that turn it into plain tensors and back, or save "
-            "and load before converting the model.",
+            "A subclass needs __tensor_flatten__, and one box on each rank. Otherwise give its "
+            "module state-dict hooks that turn it into plain tensors and back.",
         )
     return tensor.detach()
+
+
+def kind_of(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor inside a subclass that is known to keep its values as they are, or else itself."""
+    inner = schemes.values_in(kind_of(type(tensor)))
+    return tensor if inner is None else getattr(tensor, inner)
 
 
 def whole(tensor: torch.Tensor, name: str) -> Local:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import pickle
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
@@ -101,7 +101,9 @@ def capture(entries: Entries, team: Team, is_source: bool = False) -> Captured:
 
 
 def to_lazy(
-    root: object, convert: Callable[[Local, str], LazyTensor] = Local.lazy, skip_meta: bool = False
+    root: object,
+    convert: Callable[[Local, str], LazyTensor] = lambda local, label: local.lazy(label),
+    skip_meta: bool = False,
 ) -> Any:
     """The tree with lazy tensors for its `Local`s. A tie stays one object.
 
@@ -126,7 +128,7 @@ def _with_data(local: Local, name: str, skip_meta: bool) -> Local:
     if not (local.parts and local.parts[0].view.is_meta):
         return local
     if skip_meta:
-        return replace(local, parts=())
+        return Local(local.shape, local.dtype, (), local.is_spread)
     raise UnsupportedError(
         f"{name} is on the meta device, so it has no values.",
         "Load or initialise the model first.",

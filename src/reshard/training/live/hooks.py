@@ -20,7 +20,7 @@ from reshard.core.boxes import Shape
 from reshard.core.errors import UnsupportedError, listing
 from reshard.naming.names import inside, is_within, join
 from reshard.training.layouts import fsdp1, wrappers
-from reshard.training.layouts.tensors import tie_key
+from reshard.training.layouts.tensors import is_packed, tie_key
 from reshard.training.live import wrapper_hooks
 from reshard.training.live.models import Model, Slot
 
@@ -66,7 +66,7 @@ class Hooked:
         """With `whole`, the values are whole tensors, even where the parameters are sharded."""
 
         def stand_in(slot: Slot) -> torch.Tensor | None:
-            if not (whole and slot.is_split):
+            if not (whole and slot.is_split) or is_packed(slot.tensor):
                 return None
             tensor = _whole_like(slot, "cpu")
             for box, view in slot.carve(slot.tensor).parts:

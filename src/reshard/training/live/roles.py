@@ -13,10 +13,12 @@ from zlib_ng.zlib_ng import crc32
 
 from reshard.core import torch_bridge, tree
 from reshard.core.lazy import LazyTensor
+from reshard.core.subclasses import packed
 from reshard.core.tree import Node, Path, dotted
 from reshard.naming import copies, optimizers
 from reshard.naming.copies import BROADCAST, BUFFER, STATE, UNDECLARED, Role
 from reshard.training.layouts.local import Local
+from reshard.training.layouts.tensors import is_packed, local_of
 from reshard.training.live import fingerprints, omitted
 from reshard.training.live.entries import Entries, Weights
 from reshard.training.live.live_optimizers import LiveOptimizer
@@ -132,6 +134,10 @@ def _checksum(value: object) -> int:
     """The same for live tensors on any device, and for their captured copies."""
     crc = 0
     for _, leaf in tree.leaves(value):
+        leaf = local_of(leaf, "").lazy() if torch.is_tensor(leaf) and is_packed(leaf) else leaf
+        if isinstance(leaf, LazyTensor) and (shard := packed.shown_in(leaf)):
+            crc = crc32(b"%d" % _checksum(dict(shard.inner)), crc)
+            continue
         leaf = leaf.torch() if isinstance(leaf, LazyTensor) else leaf
         if isinstance(leaf, torch.Tensor) and torch_bridge.is_plain(leaf) and not leaf.is_meta:
             few = fingerprints.sums(leaf.detach()) if leaf.nbytes > _FEW_BYTES else leaf.detach()

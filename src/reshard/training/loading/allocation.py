@@ -14,12 +14,14 @@ from reshard.core import torch_bridge, tree
 from reshard.core.boxes import Shape
 from reshard.core.errors import UnsupportedError
 from reshard.core.lazy import LazyTensor
+from reshard.core.subclasses import packed
 from reshard.naming import lookup
 from reshard.naming.names import inside
 from reshard.training.layouts.dtensor import is_dtensor
-from reshard.training.layouts.tensors import local_of
+from reshard.training.layouts.tensors import bare, local_of, sharded_like
 from reshard.training.live import layout_notes
 from reshard.training.live.layout_notes import Note, Order, shards_of
+from reshard.training.loading import restore_subclasses
 from reshard.training.loading.plan import Device, Plan
 
 
@@ -36,10 +38,24 @@ class Allocator:
         self, stored: LazyTensor, label: str, device: Device, is_plain: bool
     ) -> torch.Tensor:
         """A tensor that the load will fill."""
+        if packed.shown_in(packed.opened(stored)):
+            return self._of_subclass(stored, label, device)
         maker = replace(self, parameters=()) if is_plain and self._sharded is not None else self
         tensor = maker.empty(stored, label, torch_bridge.torch_dtype(stored.dtype), device)
         self.plan.fill(local_of(tensor, label), label, stored, label, common=is_dtensor(tensor))
         return tensor
+
+    def _of_subclass(self, stored: LazyTensor, label: str, device: Device) -> torch.Tensor:
+        """Sharded as a plain tensor in its place would be."""
+        if self._sharded is None:
+            return self.plan.fresh(stored, label, device)
+        like = self._only(stored, label, self._by_shape.get(stored.shape, []), is_noted=False)
+        if like is None or len(boxes := local_of(like, label).boxes) != 1:
+            raise unshaped(label, self.plan.where)
+        found = restore_subclasses.shards_in(stored, boxes[0], label, look=True)
+        return sharded_like(
+            like, restore_subclasses.fresh(self.plan, found, boxes[0], label, device)
+        )
 
     def empty(
         self, stored: LazyTensor, label: str, dtype: torch.dtype, device: Device
@@ -54,7 +70,7 @@ class Allocator:
             shards = shards if like is None else shards_of(like)
         if like is not None and order is None:
             device = self.plan.device_of(like) if is_dtensor(like) else device
-            return torch.empty_like(self.plan.planned(like), dtype=dtype, device=device)
+            return torch.empty_like(bare(self.plan.planned(like)), dtype=dtype, device=device)
         beside = self._sharded if isinstance(shards, list) else None
         order = order or list(range(stored.ndim))
         return layout_notes.empty(stored.shape, order, shards, beside, dtype=dtype, device=device)

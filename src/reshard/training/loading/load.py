@@ -31,7 +31,7 @@ from reshard.training.layouts.tensors import local_of
 from reshard.training.live import capture, census, entries, roles, transformers_models
 from reshard.training.live.entries import Entries, Weights
 from reshard.training.live.models import Shards
-from reshard.training.loading import resizing, restore_objects, sources
+from reshard.training.loading import resizing, restore_objects, restore_subclasses, sources
 from reshard.training.loading.plan import Plan
 from reshard.training.loading.planning import Planner
 from reshard.training.loading.report import LoadReport, judge
@@ -126,7 +126,7 @@ def load(
         places = {only: at} if isinstance(at, str) else at or {}
         spare = (optional,) if isinstance(optional, str) else tuple(optional)
         choices = Choices(places, optimizer_names, rename, adapter_name, translator(), spare)
-        index = restore_objects.unpickled(found.index, target)
+        index = restore_objects.unpickled(restore_subclasses.folded(found.index, wanted), target)
         placed = Resolution(index, opened.outline, opened.choices).onto(wanted, choices)
         keep = hyperparameters == "keep"
         Planner(plan, index, target, wanted, placed, keep, team, choices.is_optional).run()

@@ -13,6 +13,7 @@ from reshard.core.arrays import wrapped
 from reshard.core.boxes import Shape
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import MEMORY, Piece, PieceTable
+from reshard.core.subclasses.packed import Packed
 from reshard.core.team import Team
 from reshard.core.tree import Node, Path
 from reshard.core.values import Elsewhere, RankValues
@@ -89,15 +90,21 @@ def _comparable(
     role, node = roles.by_path.get(path, role), wrapped(node)
     if isinstance(node, LazyTensor):
         parts = lazy.pieces_of(node)
-        is_stored = isinstance(parts, PieceTable) or any(
-            p.block.medium is not MEMORY for p in parts
-        )
+        is_stored = isinstance(parts, PieceTable) or not all(map(_is_in_memory, parts))
         yield from [] if is_stored or (node.nbytes and not parts) else [(path, (node, role))]
     elif not isinstance(node, RankValues):
         if role and isinstance(node, int | float | list | tuple | deque | None):
             yield path, (node, role)
         for key, child in tree.children(node) if role else tree.branches(node):
             yield from _comparable(child, (*path, key), role, roles)
+
+
+def _is_in_memory(piece: Piece) -> bool:
+    if not isinstance(piece.block, Packed):
+        return piece.block.medium is MEMORY
+    parts = [lazy.pieces_of(one) for one in piece.block.inputs if type(one) is LazyTensor]
+    is_here = all(isinstance(found, list) and all(map(_is_in_memory, found)) for found in parts)
+    return is_here and len(parts) == len(piece.block.inner)
 
 
 def _parts(leaf: Node) -> dict[Shape, Piece | None]:
@@ -114,6 +121,9 @@ def _repeated(ranks: list[list[_Key]]) -> set[_Key]:
 def _sum(leaf: Node, piece: Piece | None) -> Hashable:
     if piece is None:
         return f"{len(leaf)} items" if tree.is_container(leaf) else repr(leaf)
+    if isinstance(shard := piece.block, Packed):
+        inner = (_sum(one, part) for one in shard.inputs for part in lazy.pieces_of(one))
+        return leaf.shape, piece.box, repr(shard.context), *inner
     crc = 0
     for slab in slabs(leaf[piece.box.slices()]):
         crc = crc32(dtypes.as_bytes(slab), crc)

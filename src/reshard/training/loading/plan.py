@@ -19,14 +19,16 @@ from reshard.core.errors import MismatchError, ReshardError, UnsupportedError, l
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import Read
 from reshard.core.revive import Allowed, Reviver
+from reshard.core.subclasses import packed
 from reshard.core.values import Opaque, class_name
 from reshard.naming import lookup, scales
 from reshard.naming.copies import Chooser, Reader
-from reshard.training.layouts import overlap
+from reshard.training.layouts import overlap, tensors
 from reshard.training.layouts.local import Local, memory_key, whole
+from reshard.training.layouts.subclass import Wrapper
 from reshard.training.live import layout_notes
 from reshard.training.live.models import Slot
-from reshard.training.loading import resizing
+from reshard.training.loading import resizing, restore_subclasses
 from reshard.training.loading.own_tensors import OwnTensors
 from reshard.training.loading.report import Findings
 from reshard.training.transport import transfer
@@ -43,6 +45,7 @@ _UNINITIALISED = ("UninitializedParameter", "UninitializedBuffer")
 class Stage(IntEnum):
     """The order of what happens once the tensors are in."""
 
+    CONTEXT = -1  # tensor subclasses take the numbers that go with their inner tensors
     ALLOCATE = 0  # meta and lazy tensors take their new memory
     ADOPT = 1  # FSDP takes note of that
     MODEL = 2
@@ -104,6 +107,11 @@ class Plan:
     def then(self, stage: Stage, step: Callable[[], object]) -> None:
         self.steps.append((stage, step))
 
+    def afterwards(self, step: Callable[[], object] | None) -> None:
+        """For a subclass whose inner tensors are filled."""
+        if step:
+            self.then(Stage.CONTEXT, step)
+
     def fill(
         self,
         target: Local,
@@ -118,9 +126,12 @@ class Plan:
         try:
             source = findings.admit(self.tensor(stored, label), target.shape)
             if self.copies.is_own(source):
-                source = self.copies.fitted(source, [part.box for part in target.parts])
+                source = self.copies.fitted(source, target.boxes)
                 label = self.copies.told_apart(source, label)
             self.reached.add(source)
+            if type(target) is Wrapper:
+                restore_subclasses.fill(self, target, name, source, label)
+                return
             dtype = torch_bridge.numpy_dtype(target.dtype)
             if source.shape != target.shape or source.dtype != dtype:
                 source, target = self._reshaped(source, target, name, resize)
@@ -155,6 +166,7 @@ class Plan:
             slot.require_values()
             self.stored_as[id(slot.tensor)] = stored
             if not is_lazy(slot.tensor):
+                self.afterwards(tensors.forgetting(slot.tensor))
                 resize = self._resizing(slot, name, stored, label)
                 self.fill(
                     slot.carve(self.memory_for(slot.tensor)), name, stored, label, resize=resize
@@ -180,6 +192,11 @@ class Plan:
         self, source: LazyTensor, label: str, device: Device = "cpu", early: bool = False
     ) -> torch.Tensor:
         """A new whole tensor, which will hold the stored one."""
+        if packed.shown_in(shown := packed.opened(source)):
+            self.reached.add(source)
+            box = Box.whole(source.shape)
+            found = restore_subclasses.shards_in(shown, box, label, look=True)
+            return restore_subclasses.fresh(self, found, box, label, device, early)
         dtype = torch_bridge.torch_dtype(source.dtype)
         tensor = torch.empty(source.shape, dtype=dtype, device=device)
         self.fill(whole(tensor, label), label, source, label, common=False, early=early)
@@ -205,7 +222,7 @@ class Plan:
             like = (
                 torch.empty(shape, dtype=tensor.dtype, device="meta") if is_lazy(tensor) else tensor
             )
-            new = torch.empty_like(like, device=self.device_of(tensor))
+            new = tensors.empty_like(like, self.device_of(tensor))
             self._allocated[id(tensor)] = new
             self.then(Stage.ALLOCATE, lambda: _take_over(tensor, new))
         return self.planned(tensor)

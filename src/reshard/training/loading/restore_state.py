@@ -18,13 +18,14 @@ from reshard.core.lazy import LazyTensor
 from reshard.naming.names import join
 from reshard.naming.optimizer_ids import Named
 from reshard.naming.optimizers import is_count
-from reshard.training.layouts.tensors import is_distributed, local_of, memory_of
+from reshard.training.layouts.tensors import bare, is_distributed, local_of, memory_of
 from reshard.training.live import layout_notes
 from reshard.training.live.live_optimizers import Parameter
 from reshard.training.live.models import Slot
 from reshard.training.loading import resizing, torch_steps, underflow
 from reshard.training.loading.allocation import Allocator, unshaped
 from reshard.training.loading.plan import Device, Plan
+from reshard.training.loading.restore_moments import Moments
 from reshard.training.loading.restore_values import Rebuilder
 from reshard.training.transport import devices
 
@@ -52,6 +53,7 @@ class StateRestorer:
         self._plan, self._stepper, self._named, self._group = plan, stepper, named, group
         self._entry, self._label, self._stored = entry, label, named.stored
         self._kind = torch_steps.kind_of(stepper)
+        self._moments = Moments(plan, stepper, bool(self._kind))
         self._samples: dict[int, dict[str, object]] = {}  # by the number of dimensions
 
     def build(self, parameter: Parameter, before: Mapping) -> dict[Key, object]:
@@ -103,6 +105,11 @@ class StateRestorer:
         plan, parameter, tensor = self._plan, piece.parameter, piece.before
         name, slot = next(iter(parameter.slots.items()))
         stored = plan.tensor(piece.values[name], label := self._stored_name(name, piece.key))
+        live = self._live_name(name, piece.key)
+        if (
+            made := self._moments.restore(slot, piece.key, tensor, stored, live, label)
+        ) is not None:
+            return made
         # torch's own steps expect their state to lie as the parameter does.
         is_free = not (self._kind or slot.member or slot.declared or self._saved_shape(slot))
         is_kept = parameter.is_laid_out_alike(piece.key, tensor) and not tensor.is_meta
@@ -115,7 +122,7 @@ class StateRestorer:
                 tensor = piece.allocate.empty(stored, label, dtype, device)
             else:  # the padding of a flat parameter stays zero
                 make = torch.zeros_like if parameter.is_flat else torch.empty_like
-                tensor = make(plan.planned(parameter.tensor), dtype=dtype, device=device)
+                tensor = make(bare(plan.planned(parameter.tensor)), dtype=dtype, device=device)
             devices.prefer_large_pages(memory_of(tensor, self._entry))
         for name, value in piece.values.items():
             target, label = parameter.slots[name].carve(tensor), self._stored_name(name, piece.key)

@@ -18,7 +18,7 @@ from reshard.naming.matching import Leaf, Match
 from reshard.naming.names import inside, is_within, join
 from reshard.training.layouts import fsdp2
 from reshard.training.layouts.local import whole
-from reshard.training.layouts.tensors import is_view_of
+from reshard.training.layouts.tensors import forgetting, is_packed, is_view_of
 from reshard.training.live import transformers_models
 from reshard.training.live.entries import Weights
 from reshard.training.live.hooks import Hooked
@@ -141,6 +141,8 @@ class _Offer:
             if is_within(name, prefix)
         }
         self.is_taken = False
+        #: Tensor subclasses that are filled in place, as their `copy_` may quantise.
+        self._filled: dict[str, torch.Tensor] = {}
 
     def restore(self, spared: Collection[str]) -> None:
         own = {join(self.hooked.prefix, name) for name in self.hooked.saved}
@@ -167,13 +169,13 @@ class _Offer:
         as_whole = any(slot.member or slot.declared for slot in self.hooked.slots.values())
         values = self._copies(as_whole, early=False)
         self._note_taken(self._leaves)
-        self._plan.then(Stage.MODEL, partial(self.hooked.load, values, as_whole))
+        self._plan.then(Stage.MODEL, partial(self.hooked.load, values | self._filled, as_whole))
 
     def _after_a_trial(self, spared: Collection[str]) -> None:
         """Only running the hooks shows what they make of other names, and what they write."""
         values = self._copies(as_whole=True, early=True)
         self._plan.checks.append(partial(self._try, values, spared))
-        self._plan.then(Stage.MODEL, partial(self.hooked.load, values, True))
+        self._plan.then(Stage.MODEL, partial(self.hooked.load, values | self._filled, True))
 
     def _copies(self, as_whole: bool, early: bool) -> dict[str, object]:
         plan, values = self._plan, {}
@@ -192,12 +194,18 @@ class _Offer:
                 hint = like if isinstance(slot, Slot) or name in self._spare else None
                 values[name] = Rebuilder(plan, early=early)(stored, leaf.stored, hint)
                 continue
+            live = join(self._entry, self.hooked.prefix, name)
+            plan.afterwards(forgetting(slot.tensor))
+            if is_packed(slot.tensor):
+                plan.fill_slot(slot, live, stored, leaf.stored)
+                self._filled[name] = slot.tensor
+                values[name] = torch.zeros((), dtype=slot.tensor.dtype).expand(stored.shape)
+                continue
             if slot.key not in made and as_whole:
                 made[slot.key] = torch.empty(stored.shape, dtype=slot.tensor.dtype, device="cpu")
             elif slot.key not in made:
                 made[slot.key] = torch.empty_like(slot.tensor)
             values[name] = copy = made[slot.key]
-            live = join(self._entry, self.hooked.prefix, name)
             target = whole(copy, name) if as_whole else slot.carve(copy)
             plan.fill(target, live, stored, leaf.stored, early=early)
         return values

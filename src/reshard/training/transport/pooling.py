@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,9 @@ from reshard.core.arrays import wrapped
 from reshard.core.boxes import Box, Shape
 from reshard.core.errors import MismatchError, ReshardError
 from reshard.core.lazy import LazyTensor
-from reshard.core.pieces import MemoryBlock
+from reshard.core.pieces import MemoryBlock, Piece
+from reshard.core.subclasses import packed
+from reshard.core.subclasses.packed import Packed
 from reshard.core.team import Team
 from reshard.core.values import Deferred, Elsewhere, RankValues
 from reshard.formats.rank_files.merge import joined_groups
@@ -36,6 +38,8 @@ class _Stub:
     #: For each box, the ranks that hold it, each with its number for the tensor.
     holders: dict[Box, list[tuple[int, int]]] = field(default_factory=dict)
     inline: np.ndarray | None = None
+    #: The pieces that are shards of a subclass, each with its inner tensors apart.
+    shards: dict[Box, tuple[Piece, tree.Node]] = field(default_factory=dict)
 
 
 class Inlined(MemoryBlock):
@@ -98,7 +102,13 @@ def _skeleton(root: object, rank: int, offered: list[LazyTensor], made: dict[int
             return leaf
         if id(leaf) not in made:
             stub = made[id(leaf)] = _Stub(type(leaf), leaf.shape, leaf.dtype, lazy.label_of(leaf))
-            boxes = [piece.box for piece in lazy.pieces_of(leaf)]
+            boxes = []
+            for piece in lazy.pieces_of(packed.opened(leaf)):
+                if isinstance(block := piece.block, Packed):
+                    inner = _skeleton(dict(block.inner), rank, offered, made)
+                    stub.shards[piece.box] = piece._replace(block=block.on(())), inner
+                else:
+                    boxes.append(piece.box)
             if boxes and sum(box.volume for box in boxes) == Box.whole(leaf.shape).volume:
                 boxes = [Box.whole(leaf.shape)]
                 stub.inline = leaf.numpy() if leaf.nbytes <= _INLINE_BYTES else None
@@ -161,8 +171,11 @@ def _merge_stubs(stubs: list[_Stub]) -> _Stub | _Unreadable:
     for stub in stubs:
         for box, holders in stub.holders.items():
             merged.holders.setdefault(box, []).extend(holders)
+        for box, (piece, inner) in stub.shards.items():
+            _, known = merged.shards.get(box, (piece, Elsewhere))
+            merged.shards[box] = piece, _merge([known, inner], {})
     if (everything := Box.whole(first.shape)) in merged.holders:
-        merged.holders = {everything: merged.holders[everything]}
+        merged.holders, merged.shards = {everything: merged.holders[everything]}, {}
     return merged
 
 
@@ -199,4 +212,7 @@ def _tensor(stub: _Stub, rank: int, offered: list[LazyTensor]) -> LazyTensor:
         remote = RemoteBlock(*holders[rank % len(holders)], stub.dtype)
         block = remote if stub.inline is None else Inlined(stub.inline, remote)
         parts.append(remote.piece(box)._replace(block=block))
+    for piece, inner in stub.shards.values():
+        inner = tree.fetched(_localised(inner, Elsewhere, rank, offered, {}))
+        parts.append(piece._replace(block=replace(piece.block, inner=inner)))  # type: ignore[type-var]
     return stub.cls(stub.shape, stub.dtype, parts, stub.label)

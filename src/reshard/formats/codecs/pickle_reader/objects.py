@@ -20,6 +20,7 @@ _OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg", "exceptions": 
 _OLD_BUILTINS = {"long": "int", "unicode": "str", "xrange": "range", "unichr": "chr"}
 _TORCH_CONSTANTS = {
     *dtypes.BY_NAME,
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in range(1, 8)),
     *("qint8", "quint8", "qint32", "quint4x2", "quint2x4"),
     *("per_tensor_affine", "per_channel_affine", "per_channel_affine_float_qparams"),
     *("per_tensor_symmetric", "per_channel_symmetric"),

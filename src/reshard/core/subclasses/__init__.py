@@ -1,0 +1,1 @@
+"""Wrapper subclasses of `torch.Tensor`, without torch: a shard of one is its inner tensors."""
