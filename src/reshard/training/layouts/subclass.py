@@ -25,7 +25,7 @@ from reshard.naming import stored_models
 from reshard.training.layouts.local import Local, kind_of
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True)
 class Wrapper(Local):
     """This rank's shard of a subclass. Its `parts` are those of the inner tensors."""
 
