@@ -92,6 +92,15 @@ def map_leaves(node: object, function: Callable[[Any], Any]) -> Any:
     return rebuilt(node, [(key, map_leaves(child, function)) for key, child in children(node)])
 
 
+def map_named(node: object, function: Callable[[Any, str], Any], name: str | None = None) -> Any:
+    """As `map_leaves`, with each leaf's dotted path. Containers of numbers and text are kept."""
+    if not is_container(node):
+        return function(node, name or "")
+    prefix = "" if name is None else f"{name}."
+    pairs = [(k, map_named(v, function, f"{prefix}{k!s}")) for k, v in branches(node)]
+    return rebuilt(node, pairs) if pairs else node
+
+
 def fetched(node: object) -> Any:
     """A copy of the tree with its deferred values read. Tensors stay lazy."""
     return map_leaves(node, lambda v: fetched(v.value()) if isinstance(v, Deferred) else v)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reshard.core import dtypes, lazy, pieces
+from reshard.core import collector, dtypes, lazy, pieces
 from reshard.core.boxes import Shape, put
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import Medium, Piece, Read, Tick, deliver
@@ -124,6 +124,7 @@ def copy(reads: Sequence[Read], tick: Tick | None, tally: Tally) -> None:
 def _from_files(reads: Sequence[Read], tick: Tick | None, tally: Tally) -> None:
     remote = _has_remote([read.piece for read in reads])
     if remote:
+        collector.end_pause()
         _FILES.check([(read.piece, read.label) for read in reads])
     by_source: dict[Source, list[_Task]] = {}
     for read in reads:

@@ -58,9 +58,3 @@ class _Held(LocalPlace):
     def _descriptor(self) -> AbstractContextManager[int]:
         is_open = self.path in self._files
         return nullcontext(self._files[self.path]) if is_open else super()._descriptor()
-
-    def _read(self, start: int, stop: int) -> bytes:
-        data = bytearray(stop - start)
-        with self._direct_reader() as read_into:
-            read_into(start, memoryview(data))
-        return bytes(data)

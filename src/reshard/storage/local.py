@@ -95,9 +95,13 @@ class LocalPlace(Place):
         return tidy(found)
 
     def _read(self, start: int, stop: int) -> bytes:
-        with self._reading(), open(self.path, "rb") as file:
-            file.seek(start)
-            return file.read(stop - start)
+        with self._reading(), self._descriptor() as descriptor:
+            data = os.pread(descriptor, stop - start, start)
+            while (at := start + len(data)) < stop and (
+                more := os.pread(descriptor, stop - at, at)
+            ):
+                data += more
+            return data
 
     def reader(self, start: int, stop: int, at_once: bool) -> AbstractContextManager[ReadInto]:
         return super().reader(start, stop, at_once) if at_once else self._direct_reader()

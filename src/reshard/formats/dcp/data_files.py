@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from reshard.core import packing
+from reshard.core import collector, packing
 from reshard.core.boxes import Shape
 from reshard.core.pieces import Tick
 from reshard.core.progress import Meter
@@ -118,6 +118,8 @@ def write(
         crcs[batch.items] = [item.running[-1] for item in done]
         return done
 
+    if place.remote:
+        collector.end_pause()
     meter.expect(sum(file.nbytes for file in files))
     for folder in folders:
         folder.make_folder()

@@ -111,17 +111,14 @@ def to_lazy(
     """
     made: dict[Local, LazyTensor] = {}
 
-    def visit(node: object, name: str, prefix: str) -> Any:
-        if isinstance(node, Local):
-            if (found := made.get(node)) is None:
-                found = made[node] = convert(_with_data(node, name, skip_meta), name)
-            return found
-        if not tree.is_container(node) or tree.is_flat(node):
-            return node
-        named = ((key, child, f"{prefix}{key!s}") for key, child in tree.children(node))
-        return tree.rebuilt(node, [(k, visit(v, at, f"{at}.")) for k, v, at in named])
+    def once(leaf: object, name: str) -> object:
+        if not isinstance(leaf, Local):
+            return leaf
+        if (found := made.get(leaf)) is None:
+            found = made[leaf] = convert(_with_data(leaf, name, skip_meta), name)
+        return found
 
-    return visit(root, "", "")
+    return tree.map_named(root, once)
 
 
 def _with_data(local: Local, name: str, skip_meta: bool) -> Local:

@@ -43,6 +43,7 @@ from reshard.training.transport.transfer import Want
 from reshard.translation.loading import Translator
 
 
+@collector_paused()
 def load(
     source: object,
     state: object,
@@ -137,14 +138,13 @@ def load(
         _planned(plan, found)
         return plan
 
-    with phase("load: open"), notices.on_rank(team.rank), collector_paused():
+    with phase("load: open"), notices.on_rank(team.rank):
         source = meant_together(source, step, storage_options, team)
         (target, own, given), (everyone, agreed) = agree(team, describe, _summary, _merge)
         reader = Reader(team.rank, team.size, replicas == "first", True, roles.buffers_of(target))
         found = sources.resolve(given, agreed, hints, _memory_of(target), team, reader)
     with phase("load: check"), notices.on_rank(team.rank):
-        with collector_paused():
-            plan = attempt(team, match)
+        plan = attempt(team, match)
         exchange.run(team, plan.check_batches(), found.offered)
         verdict = team.decide(
             lambda: (plan.findings, target.declared.unused),

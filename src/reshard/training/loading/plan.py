@@ -281,8 +281,13 @@ class Plan:
         return not (any(rest) or overlap.groups([want.part.view for want in self.wants]))
 
     def finish(self) -> None:
+        steps = sorted(self.steps, key=lambda pair: pair[0])
+        self.steps, self.checks = (
+            [],
+            [],
+        )  # they refer to the plan, which would then outlive the load
         with torch.no_grad():
-            for _, step in sorted(self.steps, key=lambda pair: pair[0]):
+            for _, step in steps:
                 step()
 
     def _check_scales(self) -> None:

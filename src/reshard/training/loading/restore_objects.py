@@ -162,20 +162,20 @@ def _as_state(stored: object, holder: Holder) -> Any:
 
 def unpickled(index: Index, entries: Entries) -> Index:
     """With the state of each pickled object that has a module or an optimizer of the target's."""
-
-    def opened(holder: Holder, stored: object) -> Any:
-        if holder.is_entry:
-            return simplified(stored, index.where) if isinstance(stored, Opaque) else stored
-        if isinstance(stored, _PICKLED) and holder.holds_trained:
-            stored = _as_state(stored, holder)
-        for at, _, inner in holder.nested():
-            stored = _edited(stored, at, partial(opened, inner))
-        return stored
-
     root = index.tree
     for path in {top for top, _ in entries.nested.values()} & entries.stateful.keys():
-        root = _edited(root, path, partial(opened, entries.stateful[path]))
+        root = _edited(root, path, partial(_opened, index.where, entries.stateful[path]))
     return index if root is index.tree else replace(index, tree=root)
+
+
+def _opened(where: str, holder: Holder, stored: object) -> Any:
+    if holder.is_entry:
+        return simplified(stored, where) if isinstance(stored, Opaque) else stored
+    if isinstance(stored, _PICKLED) and holder.holds_trained:
+        stored = _as_state(stored, holder)
+    for at, _, inner in holder.nested():
+        stored = _edited(stored, at, partial(_opened, where, inner))
+    return stored
 
 
 def without_parts(stored: object, holder: Holder) -> Any:

@@ -43,6 +43,7 @@ class Job:
     facts: Mapping[str, Any] | None = None
 
 
+@collector_paused()
 def save(
     path: str | os.PathLike[str],
     state: object,
@@ -67,7 +68,6 @@ def save(
     """
     team = in_flight.team_after(group, collective)
 
-    @collector_paused()
     def describe() -> Job:
         job = prepare(path, state, dtype, model, shards, replicas, storage_options, team)
         job.captured.tree = capture.to_lazy(job.captured.tree)
