@@ -18,7 +18,7 @@ from reshard.core.boxes import Box, Shape
 from reshard.core.equality import same
 from reshard.core.errors import ReshardError, UnsupportedError
 from reshard.core.lazy import Derived, LazyTensor
-from reshard.core.pieces import Block, Medium, Piece, PieceTable, Read, Tick
+from reshard.core.pieces import Medium, Piece, PieceTable, Read, Tick
 from reshard.core.subclasses import schemes
 
 
@@ -118,8 +118,10 @@ def revealed(found: Iterable[Piece], look: bool = False) -> list[Piece]:
 
 
 def first_in(found: Iterable[Piece]) -> Packed | None:
-    blocks: Iterable[Block] = (piece.block for piece in found)
-    return next((block for block in blocks if type(block) is Packed), None)
+    for piece in found:
+        if type(block := piece.block) is Packed:
+            return block
+    return None
 
 
 def shown_in(tensor: LazyTensor) -> Packed | None:

@@ -209,10 +209,11 @@ def _resolved(value: object) -> Any:
 
 
 def _readable_shape(tensor: LazyTensor, path: Path) -> Shape:
-    if tensor.ndim > limits.DIMENSIONS or not 0 < tensor.nbytes <= limits.TENSOR_BYTES:
+    shape = tuple(map(int, tensor.shape))
+    if len(shape) > limits.DIMENSIONS or not 0 < tensor.nbytes <= limits.TENSOR_BYTES:
         with limits.before_writing(tree.dotted(path)):
-            lazy.checked_shape(map(int, tensor.shape), tensor.dtype, "")
-    return tuple(map(int, tensor.shape))
+            lazy.checked_shape(shape, tensor.dtype, "")
+    return shape
 
 
 def _is_all_here(tensor: LazyTensor) -> bool:

@@ -9,11 +9,12 @@ from __future__ import annotations
 import pickle
 import struct
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import lru_cache
 from pickle import BUILD, EMPTY_DICT, EMPTY_LIST, MARK, NEWFALSE, REDUCE, SETITEMS, TUPLE, TUPLE1
 
 import numpy as np
 
+from reshard.core.boxes import Shape
 from reshard.formats.codecs.pickle_writer import call, integer, layout, name, text, tuple_of
 from reshard.formats.dcp.contents import COPY, SUBCLASS, Contents, Node, box_between
 
@@ -67,10 +68,8 @@ def _keyed(nodes: Sequence[Node]) -> Iterator[tuple[Node, str, bytes]]:
         if node.kind == COPY:
             continue
         key, path = prefixes[node.parent]
-        key += node.name
-        path += (
-            text(node.name) if nodes[node.parent].kind in ("dict", SUBCLASS) else integer(node.key)
-        )
+        key += (own := node.name)
+        path += text(own) if nodes[node.parent].kind in ("dict", SUBCLASS) else integer(node.key)
         if node.kind in ("tensor", "value"):
             while key in taken:  # "a.b" beside {"a": {"b": ...}}
                 key += "#"
@@ -84,17 +83,16 @@ def _keyed(nodes: Sequence[Node]) -> Iterator[tuple[Node, str, bytes]]:
 def _entry(node: Node, chunks: bytes) -> tuple[bytes, ...]:
     if node.kind == "value":
         return (_GET["BytesStorageMetadata"] + _NEW,)
-    size = _GET["size"] + call(_GET["Size"], tuple_of(map(integer, node.shape)))
-    before = _properties(node.form) + size + _GET["chunks"] + EMPTY_LIST + MARK
-    return before, chunks, pickle.APPENDS + _CLOSE
+    return _before_chunks(node.form, node.shape), chunks, pickle.APPENDS + _CLOSE
 
 
-@cache
-def _properties(dtype: str) -> bytes:
+@lru_cache(maxsize=4096)
+def _before_chunks(dtype: str, shape: Shape) -> bytes:
     contiguous = call(name(_SHARDED, "MEM_FORMAT_ENCODING"), integer(0))
     state = tuple_of([name("torch", dtype), layout("strided"), NEWFALSE, contiguous, NEWFALSE])
-    properties = name(_SHARDED, "TensorProperties") + _NEW + state + BUILD
-    return _OPEN["TensorStorageMetadata"] + _GET["properties"] + properties
+    properties = _GET["properties"] + name(_SHARDED, "TensorProperties") + _NEW + state + BUILD
+    size = _GET["size"] + call(_GET["Size"], tuple_of(map(integer, shape)))
+    return _OPEN["TensorStorageMetadata"] + properties + size + _GET["chunks"] + EMPTY_LIST + MARK
 
 
 def _items(

@@ -31,10 +31,9 @@ class Parameter:
 
     def is_laid_out_alike(self, key: Hashable, value: object) -> bool:
         """Whether a piece of state has one element for each element of the parameter."""
-        if not isinstance(value, torch.Tensor) or is_count(key, value.size()):
+        if not isinstance(value, torch.Tensor) or is_count(key, shape := value.shape):
             return False
-        same_kind = is_distributed(value) == is_distributed(self.tensor)
-        return same_kind and value.shape == self.tensor.size()
+        return shape == self.tensor.size() and is_distributed(value) == is_distributed(self.tensor)
 
 
 @dataclass(frozen=True)
