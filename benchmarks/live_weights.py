@@ -24,13 +24,17 @@ MATRICES |= dict.fromkeys(["gate", "up"], (1, 4, ColwiseParallel))
 MATRICES |= {"down": (4, 1, RowwiseParallel)}
 
 
-def decoder():
-    def layer():
-        own = {n: nn.Linear(a * WIDTH, b * WIDTH, False) for n, (a, b, _) in MATRICES.items()}
-        return nn.ModuleDict(own | {"norm1": nn.RMSNorm(WIDTH), "norm2": nn.RMSNorm(WIDTH)})
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        for name, (inputs, outputs, _) in MATRICES.items():
+            self.add_module(name, nn.Linear(inputs * WIDTH, outputs * WIDTH, bias=False))
+        self.norm1, self.norm2 = nn.RMSNorm(WIDTH), nn.RMSNorm(WIDTH)
 
+
+def decoder():
     with torch.device("meta"):
-        return nn.Sequential(*(layer() for _ in range(LAYERS)))
+        return nn.Sequential(*(Layer() for _ in range(LAYERS)))
 
 
 def local(tensor):
