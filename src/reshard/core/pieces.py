@@ -150,10 +150,10 @@ class MemoryBlock:
         return MEMORY
 
     def view(self, piece: Piece) -> np.ndarray:
-        if piece.box.sizes == self.array.shape and (piece.origin, piece.axes) == _identity(
-            self.array.ndim
-        ):
-            return self.array
+        sizes, (start, axes) = piece.box.sizes, _identity(self.array.ndim)
+        if piece.axes == axes:
+            is_all = sizes == self.array.shape and piece.origin == start
+            return self.array if is_all else self.array[Box(piece.origin, sizes).slices()]
         onwards: tuple = (*(slice(i, None) for i in piece.origin), ...)
         corner = dtypes.as_bits(self.array)[onwards]
         _, strides = piece.strided(self.array.strides)

@@ -39,7 +39,7 @@ from reshard.training.loading.sources import Pooled, Split
 from reshard.training.transport import devices
 from reshard.training.transport.exchange import RemoteBlock
 from reshard.training.transport.pooling import Inlined
-from reshard.training.transport.teams import Group, agree, attempt, fresh_name, team_for
+from reshard.training.transport.teams import Group, agree, fresh_name, team_for
 from reshard.training.transport.transfer import Want
 
 # Enough for a policy, a critic and a reference model, each going two ways.
@@ -90,6 +90,7 @@ class _Kept(NamedTuple):
     form: object
     renamed: dict[str, str | None]
     copies: _Copies
+    has_replicas: bool  # on any rank
     report: LoadReport
 
 
@@ -115,7 +116,6 @@ def transfer(
     """
     team = team_for(group, collective)
 
-    @collector_paused()
     def describe() -> _Call:
         if is_path(source):
             raise UnsupportedError("transfer takes live state.", "Pass a path to reshard.load.")
@@ -123,6 +123,7 @@ def transfer(
         call.add_arguments(options | {"ranks": (team.rank, team.size)})
         call.add_state(source, source_shards)
         call.add_state(target, shards)
+        devices.synchronize()
         return call
 
     def choose(ranks: list[tuple[bool, set[str]]]) -> str | None:
@@ -130,22 +131,29 @@ def transfer(
             raise UnsupportedError("The target is None on every rank.", "Pass it on one at least.")
         return min(set.intersection(*(names for _, names in ranks)), default=None)
 
-    call, name = agree(team, describe, lambda call: (target is not None, call.plans()), choose)
-    if kept := next((one for one in _kept if one.name == name), None):
-        wants, offered, repeated = attempt(team, lambda: call.bound(kept.copies))
-        if not memory_copies.compare(team, repeated)[1]:
-            copy(wants, offered, team, progress)
-            return deepcopy(kept.report)
+    with collector_paused():
+        call, name = agree(team, describe, lambda call: (target is not None, call.plans()), choose)
+        if kept := next((one for one in _kept if one.name == name), None):
+            wants, offered, repeated = call.bound(kept.copies)
+            if not (kept.has_replicas and memory_copies.compare(team, repeated)[1]):
+                copy(wants, offered, team, progress)
+                return deepcopy(kept.report)
     options |= {"rename": call.renaming if callable(rename) else rename, "shards": shards}
     state = {} if target is None else target
     given = Split(source, source_shards)
     report = load(given, state, progress=progress, _team=team, _planned=call.note, **options)
     # A translation looks at the values of what it passes over.
-    can_keep = call.copies is not None and not report.ignored
-    name = team.decide(lambda: can_keep, lambda ranks: [fresh_name() * all(ranks)] * team.size)
-    if name and call.copies and not kept:
-        _kept.append(_Kept(name, call.form, call.renamed, call.copies, deepcopy(report)))
+    copies = None if report.ignored or kept else call.copies
+    name, has_replicas = team.decide(lambda: copies and bool(copies.repeated), _naming)
+    if name and copies:
+        _kept.append(_Kept(name, call.form, call.renamed, copies, has_replicas, deepcopy(report)))
     return report
+
+
+def _naming(has_replicas: list[bool | None]) -> list[tuple[str, bool]]:
+    """A plan gets a name only if every rank can keep it. One that cannot says None."""
+    name = "" if None in has_replicas else fresh_name()
+    return [(name, any(has_replicas))] * len(has_replicas)
 
 
 @dataclass
@@ -226,5 +234,4 @@ class _Call:
         def block(kept: _Address | RemoteBlock) -> Block:
             return kept if isinstance(kept, RemoteBlock) else self.memory[kept][1]
 
-        devices.synchronize()
         return copies.moved(lambda address: self.memory[address][0], block)

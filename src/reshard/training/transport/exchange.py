@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import operator
+import pickle
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
+from math import prod
 from typing import NamedTuple, cast
 
 import numpy as np
 
 from reshard.core import lazy, packing, pieces
-from reshard.core.boxes import Box, split
+from reshard.core.boxes import Box, Shape, split
 from reshard.core.errors import ReshardError, UnsupportedError
 from reshard.core.lazy import Derived, LazyTensor
 from reshard.core.packing import Arena
@@ -19,10 +23,12 @@ from reshard.core.team import Team, as_reshard_error
 from reshard.storage import engine, stream
 from reshard.storage.stream import Region
 from reshard.storage.tally import Tally
-from reshard.training.transport.teams import Ranks, attempt
+from reshard.training.transport.teams import Ranks
 
-# What one rank receives in a round. What it prepares for one other rank is no larger.
+# What one rank receives into a buffer in a round, and the most that a sender prepares at once.
 _ROUND_BYTES = 32 << 20
+# What arrives in place needs no buffer, so a round can take this many times more of it.
+_IN_PLACE = 32
 # Smaller pieces share a message. A larger one has its own, and so need not be copied for it.
 _SHARED_BYTES = 256 << 10
 
@@ -68,21 +74,31 @@ def is_elsewhere(found: Iterable[Piece]) -> bool:
 
 
 class _Ask(NamedTuple):
-    """A piece of an offered tensor, and the dtype in which it travels."""
+    """A piece of the tensor that a rank offers under `number`."""
 
-    piece: Piece
-    dtype: np.dtype
+    number: int
+    #: A piece may be transposed, strided or reshaped, so its owner reads the box around it.
+    hull: Box
+    cost: int  # the bytes of that
+    #: The piece within the hull, unless it is just that.
+    within: Piece | None
+    casts: tuple[np.dtype, ...]  # it travels in the last
 
-    def room(self) -> int:
-        return packing.room_for(self.piece.box.sizes, self.dtype.itemsize)
+    @property
+    def sizes(self) -> Shape:
+        return (self.within.box if self.within else self.hull).sizes
 
-    def cost(self) -> int:
-        """A piece may be transposed, strided or reshaped, so its owner reads the box around it."""
-        return packing.room_for(self.piece.hull().sizes, self.piece.block.dtype.itemsize)
+
+class _Coming(NamedTuple):
+    read: Read
+    ask: _Ask
+    in_place: bool
 
 
 #: What one rank asks of one other in a round, message by message.
 _Order = list[list[_Ask]]
+#: By the rank at the other end. Each is pickled, since the first rank only passes it on.
+_Orders = dict[int, bytes]
 #: The memory for each message that is to come, with its sender.
 _Inbox = list[tuple[int, np.ndarray]]
 
@@ -102,8 +118,15 @@ def run(
     counted = tally or Tally()
     receiver, buffer = _Receiver(tick, counted), stream.Buffer(counted)
     rounds = (orders for batch in batches for orders in receiver.rounds(batch))
-    while (orders := team.decide(lambda: next(rounds, None), _route)) is not None:
-        attempt(team, lambda: _serve(cast(Ranks, team), orders, offered, receiver.inbox, buffer))
+    orders: _Orders | None = None
+
+    def step() -> _Orders | None:
+        if orders is not None:
+            _serve(cast(Ranks, team), orders, offered, receiver.inbox, buffer)
+        return next(rounds, None)
+
+    while (orders := team.decide(step, _route)) is not None:
+        pass
     if tally is None:
         counted.settle(team)
 
@@ -114,7 +137,7 @@ class _Receiver:
         self._memory = np.empty(2 * _ROUND_BYTES, np.uint8)  # pages that stay unused cost nothing
         self.inbox: _Inbox = []
 
-    def rounds(self, batch: Batch) -> Iterator[dict[int, _Order]]:
+    def rounds(self, batch: Batch) -> Iterator[_Orders]:
         """The orders of each round. When it is resumed, `inbox` holds what they asked for."""
         if callable(batch):
             batch(self._copy)
@@ -128,36 +151,36 @@ class _Receiver:
             else:
                 (asked if block.medium is _ELSEWHERE else here).append(read)
         self._copy(here)
-        parts = (part for read in asked for part in _cut(read))
-        for reads in packing.batches(parts, lambda read: _ask(read).cost(), _ROUND_BYTES):
-            yield from self._round(reads)
+        coming = (part for read in asked for part in _cut(read))
+        for this_round in packing.batches(coming, _weight, _ROUND_BYTES):
+            yield from self._round(this_round)
         for pair in computed.items():
             yield from self._computing(*pair)
 
     def _copy(self, reads: list[Read]) -> None:
         engine.copy(reads, self._tick, self._tally)
 
-    def _round(self, reads: list[Read]) -> Iterator[dict[int, _Order]]:
-        by_owner: dict[int, list[Read]] = {}
-        for read in reads:
-            by_owner.setdefault(cast(RemoteBlock, read.piece.block).owner, []).append(read)
+    def _round(self, coming: list[_Coming]) -> Iterator[_Orders]:
+        by_owner: dict[int, list[_Coming]] = {}
+        for one in coming:
+            by_owner.setdefault(cast(RemoteBlock, one.read.piece.block).owner, []).append(one)
         arena, staged = Arena(self._memory), list[Read]()
         orders: dict[int, _Order] = {owner: [] for owner in by_owner}
         for owner, theirs in by_owner.items():
-            for message in packing.batches(theirs, lambda read: read.out.nbytes, _SHARED_BYTES):
-                orders[owner].append(asks := list(map(_ask, message)))
-                if message[1:] or not _arrives_in_place(message[0], asks[0]):
-                    self.inbox.append((owner, arena.free[: _length(asks)]))
-                    staged += [_from_message(*pair, arena) for pair in zip(message, asks)]
+            for message in packing.batches(theirs, lambda one: one.ask.cost, _SHARED_BYTES):
+                orders[owner].append(asks := [one.ask for one in message])
+                if message[0].in_place:
+                    self.inbox.append((owner, _flat(message[0].read.out)))
                 else:
-                    self.inbox.append((owner, _flat(message[0].out)))
-        yield orders
+                    self.inbox.append((owner, arena.free[: _length(asks)]))
+                    staged += [_from_message(one, arena) for one in message]
+        yield {owner: pickle.dumps(order) for owner, order in orders.items()}
         self.inbox.clear()
         pieces.copy(staged)
         if self._tick:
-            self._tick(sum(read.out.nbytes for read in reads))
+            self._tick(sum(one.read.out.nbytes for one in coming))
 
-    def _computing(self, block: Derived, reads: list[Read]) -> Iterator[dict[int, _Order]]:
+    def _computing(self, block: Derived, reads: list[Read]) -> Iterator[_Orders]:
         """A formula cannot wait for a round, so its inputs are fetched first, whole."""
         arrays = [np.empty(one.shape, one.dtype) for one in block.inputs]
         tick, self._tick = self._tick, None
@@ -166,51 +189,51 @@ class _Receiver:
         self._copy([read._replace(piece=read.piece._replace(block=local)) for read in reads])
 
 
-def _ask(read: Read) -> _Ask:
-    """Whichever end makes the bytes fewer does the casts."""
-    piece, out, _ = read
-    if out.itemsize < piece.block.dtype.itemsize:
-        return _Ask(piece, out.dtype)
-    return _Ask(piece._replace(casts=()) if piece.casts else piece, piece.block.dtype)
-
-
-def _cut(read: Read) -> Iterator[Read]:
-    """The read, cut until each part fits a round."""
+def _cut(read: Read) -> Iterator[_Coming]:
+    """The read, cut until each part fits a round. Whichever end makes the bytes fewer casts."""
     piece, out, label = read
-    if (nbytes := _ask(read).cost()) <= _ROUND_BYTES:
-        yield read
+    block, hull = cast(RemoteBlock, piece.block), piece.hull()
+    if (cost := packing.room_for(hull.sizes, block.dtype.itemsize)) > _ROUND_BYTES:
+        for box in split(piece.box, piece.box.volume * _ROUND_BYTES // cost):
+            yield from _cut(Read(piece.clip(box), out[box.slices(piece.box)], label))
         return
-    for box in split(piece.box, piece.box.volume * _ROUND_BYTES // nbytes):
-        yield from _cut(Read(piece.clip(box), out[box.slices(piece.box)], label))
+    within = None
+    if piece.axes != Piece.of(hull, block).axes:
+        within = piece._replace(origin=tuple(map(operator.sub, piece.origin, hull.offsets)))
+    is_cast = out.itemsize < block.dtype.itemsize or (out.dtype == block.dtype and not piece.casts)
+    casts = (*piece.casts, out.dtype) if is_cast else (block.dtype,)
+    read = Read(piece._replace(casts=()), out, label) if is_cast and piece.casts else read
+    in_place = is_cast and cost > _SHARED_BYTES and out.flags.c_contiguous
+    yield _Coming(read, _Ask(block.number, hull, cost, within, casts), in_place)
+
+
+def _weight(coming: _Coming) -> int:
+    return coming.ask.cost // (_IN_PLACE if coming.in_place else 1)
 
 
 def _length(message: list[_Ask]) -> int:
     """Nothing pads the last array, so that a message of one is just that array's memory."""
-    last = message[-1]
-    return sum(ask.room() for ask in message[:-1]) + last.piece.box.volume * last.dtype.itemsize
+    *others, last = message
+    padded = sum(packing.room_for(ask.sizes, ask.casts[-1].itemsize) for ask in others)
+    return padded + prod(last.sizes) * last.casts[-1].itemsize
 
 
 def _flat(array: np.ndarray) -> np.ndarray:
     return array.reshape(-1).view(np.uint8)
 
 
-def _arrives_in_place(read: Read, ask: _Ask) -> bool:
-    is_cast = (ask.dtype, ask.piece.casts) == (read.out.dtype, read.piece.casts)
-    return is_cast and read.out.flags.c_contiguous
-
-
-def _from_message(read: Read, ask: _Ask, arena: Arena) -> Read:
+def _from_message(coming: _Coming, arena: Arena) -> Read:
     """The same read, from the next array of a message."""
-    block = MemoryBlock(arena.take(read.out.shape, ask.dtype))
-    casts = () if ask.piece.casts else read.piece.casts
-    return read._replace(piece=Piece.of(read.piece.box, block)._replace(casts=casts))
+    (piece, out, label), ask, _ = coming
+    block = MemoryBlock(arena.take(out.shape, ask.casts[-1]))
+    return Read(Piece.of(piece.box, block)._replace(casts=piece.casts), out, label)
 
 
-def _route(asked: list[dict[int, _Order] | None]) -> Sequence[dict[int, _Order] | None]:
+def _route(asked: list[_Orders | None]) -> Sequence[_Orders | None]:
     """Each rank's orders by who asks, from each rank's orders by who is asked. None ends it."""
     if all(orders is None for orders in asked):
         return asked
-    routed: list[dict[int, _Order]] = [{} for _ in asked]
+    routed: list[_Orders] = [{} for _ in asked]
     for rank, orders in enumerate(asked):
         for owner, order in (orders or {}).items():
             routed[owner][rank] = order
@@ -219,7 +242,7 @@ def _route(asked: list[dict[int, _Order] | None]) -> Sequence[dict[int, _Order] 
 
 def _serve(
     team: Ranks,
-    orders: dict[int, _Order],
+    orders: _Orders,
     offered: Sequence[LazyTensor],
     inbox: _Inbox,
     buffer: stream.Buffer,
@@ -227,16 +250,16 @@ def _serve(
     failures = []
 
     def messages() -> Iterator[tuple[int, np.ndarray]]:
-        for rank in sorted(orders, key=lambda rank: (rank - team.rank) % team.size):
+        for rank, order in _in_turn(orders, team.rank):
             sent = 0
             try:
                 with as_reshard_error():
-                    for memory in _messages(orders[rank], offered, buffer):
+                    for memory in _messages(order, offered, buffer):
                         yield rank, memory
                         sent += 1
             except ReshardError as error:  # the rank is waiting, so it still gets its messages
                 failures.append(error)
-                yield from ((rank, np.zeros(_length(m), np.uint8)) for m in orders[rank][sent:])
+                yield from ((rank, np.zeros(_length(m), np.uint8)) for m in order[sent:])
 
     team.connect({*(rank for rank, _ in inbox), *orders})
     team.swap(inbox, messages())
@@ -244,19 +267,29 @@ def _serve(
         raise failures[0]
 
 
+def _in_turn(orders: _Orders, own: int) -> Iterator[tuple[int, _Order]]:
+    """A part of each rank's order in turn. Senders begin at different ranks."""
+    ranks = deque(orders)
+    ranks.rotate(-own)
+    wanted: list[_Order] = [pickle.loads(orders[rank]) for rank in ranks]
+    parts = (packing.batches(one, _cost, _ROUND_BYTES // 2) for one in wanted)
+    for turn in zip_longest(*parts):
+        yield from ((rank, part) for rank, part in zip(ranks, turn) if part)
+
+
+def _cost(message: list[_Ask]) -> int:
+    return sum(ask.cost for ask in message)
+
+
 def _messages(
     order: _Order, offered: Sequence[LazyTensor], buffer: stream.Buffer
 ) -> Iterator[np.ndarray]:
-    def around(piece: Piece) -> Region:
-        tensor = offered[cast(RemoteBlock, piece.block).number]
-        return Region(tensor, piece.hull(), lazy.label_of(tensor))
-
     def values(ask: _Ask, hull: Region, array: np.ndarray) -> np.ndarray:
-        origin = tuple(map(operator.sub, ask.piece.origin, hull.box.offsets))
-        view = MemoryBlock(array).view(ask.piece._replace(origin=origin))
-        return pieces.converted(view, (*ask.piece.casts, ask.dtype), hull.label)
+        view = MemoryBlock(array).view(ask.within) if ask.within else array
+        return pieces.converted(view, ask.casts, hull.label)
 
-    hulls = [around(ask.piece) for message in order for ask in message]
+    tensors = ((offered[ask.number], ask.hull) for message in order for ask in message)
+    hulls = [Region(tensor, box, lazy.label_of(tensor)) for tensor, box in tensors]
     fetched = zip(hulls, buffer.fill(hulls))
     for message in order:
         arrays = [values(ask, *next(fetched)) for ask in message]
