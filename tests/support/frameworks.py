@@ -16,9 +16,9 @@ from torch.distributed.checkpoint.planner import WriteItemType
 import reshard
 
 
-def variant(name, folder):
-    """Unpack a case of fixtures/make_frameworks.py: its path, and its live tensors."""
-    with tarfile.open(REPOSITORY / "tests/fixtures/frameworks.tar.xz") as archive:
+def variant(name, folder, fixture="frameworks"):
+    """Unpack a case of fixtures/make_FIXTURE.py: its path, and its live tensors."""
+    with tarfile.open(REPOSITORY / f"tests/fixtures/{fixture}.tar.xz") as archive:
         wanted = [entry for entry in archive if entry.name.startswith(f"{name}/")]
         archive.extractall(folder, wanted, filter="data")
     return folder / name / "checkpoint", torch.load(folder / name / "truth.pt")

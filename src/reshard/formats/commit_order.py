@@ -18,7 +18,7 @@ _COMMITS = [
     re.compile(pattern)
     for pattern in (
         r".*\.index(\.[\w-]+)?\.json",
-        rf"{re.escape(files.PIPELINE)}|metadata\.json|__\d+\.metadata",
+        rf"{re.escape(files.PIPELINE)}|metadata\.(json|pkl)|__\d+\.metadata",
         rf"{re.escape(METADATA)}|\.snapshot_metadata",
         rf"latest(_universal|_checkpointed_iteration\.txt)?|{RECEIPT}",
     )

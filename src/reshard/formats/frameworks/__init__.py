@@ -17,6 +17,7 @@ __all__ = ["annotate", "read", "read_files", "would_claim"]
 # accelerate comes before DeepSpeed because its folder can hold a DeepSpeed checkpoint.
 _READERS = {
     "torchsnapshot": r"\.snapshot_metadata",
+    "torch_checkpointing": r"metadata\.pkl",
     "megatron": r"metadata\.json|latest_checkpointed_iteration\.txt|mp_rank_\d+(_\d+)*",
     "bytecheckpoint": r"\.metadata|model|optimizer|latest_checkpointed_iteration\.txt",
     "accelerate": r"random_states_\d+\.pkl|trainer_state\.json|pytorch_model_fsdp.*",

@@ -22,7 +22,7 @@ from reshard.storage.threads import run_requests
 Entries = Mapping[str, int | None]
 
 # No job has this many ranks; a larger claim would only make the list of missing files endless.
-_MOST_RANKS = 1 << 20
+MOST_RANKS = 1 << 20
 _TRACKER = "latest_checkpointed_iteration.txt"
 
 
@@ -37,7 +37,7 @@ def missing_ranks(
 ) -> DamageError | None:
     """The error for a set of files that lacks some ranks. The highest gives the default `size`."""
     size = max(found, default=0) + 1 if size is None else size
-    limits.check(folder, "the number of ranks", size, _MOST_RANKS)
+    limits.check(folder, "the number of ranks", size, MOST_RANKS)
     absent = [f"rank {rank} ({name_of(rank)})" for rank in range(size) if rank not in found]
     if not absent:
         return None

@@ -19,7 +19,7 @@ from reshard.storage.places import Place
 from reshard.storage.threads import run_requests
 
 # A subfolder with one of these is a checkpoint of another format, or an export.
-_OTHER_FORMAT = re.compile(r".*\.metadata|(adapter_)?config\.json|.*\.index\.json")
+_OTHER_FORMAT = re.compile(r".*\.metadata|metadata\.pkl|(adapter_)?config\.json|.*\.index\.json")
 # Drafts, and DCP's data files, which start as a torch.save file does.
 _NEVER = (".tmp", ".lock", "~", ".distcp")
 

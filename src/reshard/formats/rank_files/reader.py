@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -74,6 +74,15 @@ def read_files(places: Sequence[Place], where: str) -> Index:
     if sum(bool(file.weights) for file in sorting.shared) > 1 and not sorting.sets:
         raise _separate([file.name for file in sorting.shared], where)
     return _index(sorting, where)
+
+
+def read_sets(named: Mapping[str, Mapping[int, RankFile]], world: int, where: str) -> Index:
+    """For a producer that says which file each of its `world` ranks wrote for each entry."""
+    found = [
+        Namesakes([*own.values()], name, numbering.Numbering([(r,) for r in own], "rank", world))
+        for name, own in named.items()
+    ]
+    return _index(Sorting(found), where)
 
 
 def complete(index: Index) -> Index:

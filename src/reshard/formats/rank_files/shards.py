@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
@@ -37,12 +37,17 @@ class Share:
     fault: tuple[str, str] | None = None  # why its values cannot be read, and the remedy
 
 
-class _Mesh(NamedTuple):
+class Mesh(NamedTuple):
     shape: Shape
     coordinate: Shape | None  # None on a rank that is not in the mesh
     rank: int | None
     world: int
     in_order: bool  # whether the ranks rise along every axis, as init_device_mesh leaves them
+
+    @staticmethod
+    def of(grid: np.ndarray, rank: int) -> Mesh:
+        found = [tuple(at) for at in np.argwhere(grid == rank).tolist()]
+        return Mesh(grid.shape, next(iter(found), None), rank, int(grid.max()) + 1, _rises(grid))
 
 
 def is_sharded(value: object) -> bool:
@@ -55,7 +60,7 @@ def is_sharded(value: object) -> bool:
 
 def interpret(root: object, where: object) -> Any:
     """One file's tree, with a `Share` in the place of each sharded tensor."""
-    meshes: dict[int, _Mesh] = {}
+    meshes: dict[int, Mesh] = {}
 
     def leaf(value: Any) -> Any:
         if not is_sharded(value):
@@ -96,21 +101,32 @@ def _sharded_tensor(record: Opaque, shape: Shape, dtype: np.dtype, where: object
 
 
 def _dtensor(
-    record: Opaque, shape: Shape, dtype: np.dtype, meshes: dict[int, _Mesh], where: object
+    record: Opaque, shape: Shape, dtype: np.dtype, meshes: dict[int, Mesh], where: object
 ) -> Share:
     saved = fields(record)
     spec, held = fields(saved["_spec"]), saved["_local_tensor"]
     if id(spec["mesh"]) not in meshes:
         meshes[id(spec["mesh"])] = _mesh(spec["mesh"])
-    mesh = meshes[id(spec["mesh"])]
+    placements = [(str(class_name(one)), fields(one)) for one in spec["placements"]]
+    return placed(held, shape, dtype, meshes[id(spec["mesh"])], placements, _order(spec))
+
+
+def placed(
+    held: object,
+    shape: Shape,
+    dtype: np.dtype,
+    mesh: Mesh,
+    placements: Sequence[tuple[str, Mapping[str, Any]]],
+    order: Sequence[int] = (),
+) -> Share:
+    """The share of a `DTensor` that is `held`. A placement is its class's name and its fields."""
     share = partial(Share, shape, dtype, mesh.rank, mesh.world, peers=prod(mesh.shape))
     if mesh.coordinate is None:
         return share()
     splits = {}
-    for along, placement in enumerate(spec["placements"]):
-        if (kind := class_name(placement)) in ("Shard", "_StridedShard"):
-            said = fields(placement)
-            dim, factor = range(len(shape))[said["dim"]], int(said.get("split_factor", 1))
+    for along, (kind, own) in enumerate(placements):
+        if kind.lstrip("_") in ("Shard", "StridedShard"):
+            dim, factor = range(len(shape))[own["dim"]], int(own.get("split_factor", 1))
             splits[along] = Split(dim, mesh.shape[along], mesh.coordinate[along], factor)
         elif kind != "Replicate":
             cause = f"it has the placement {kind}, so the ranks hold terms of it and not parts."
@@ -135,7 +151,7 @@ def _dtensor(
     if held.nbytes == 0:
         return share()
     strided = any(split.factor > 1 for split in splits.values())  # which states the order itself
-    cuts = local_cuts(shape, splits, held.shape, () if strided else _order(spec))
+    cuts = local_cuts(shape, splits, held.shape, () if strided else order)
     if cuts is None:
         return share(
             fault=(
@@ -163,7 +179,7 @@ def _order(spec: dict) -> list[int]:
     return [along for entry in spec.get("shard_order") or () for along in entry.args[1]]
 
 
-def _mesh(record: Opaque) -> _Mesh:
+def _mesh(record: Opaque) -> Mesh:
     own = fields(record)
     root = fields(own.get("_root_mesh") or own.get("_parent_mesh") or record)
     if "mesh" in root:
@@ -176,8 +192,11 @@ def _mesh(record: Opaque) -> _Mesh:
     if rank is None and root_coordinate is not None and len(ranks) == prod(root_shape):
         rank = ranks[sum(at * step for at, step in zip(root_coordinate, row_major(root_shape)))]
     grid = np.reshape(ranks, root_shape if len(ranks) == prod(root_shape) else -1)
-    in_order = all((np.diff(grid, axis=axis) > 0).all() for axis in range(grid.ndim))
-    return _Mesh(shape, coordinate, rank and int(rank), int(max(ranks)) + 1, in_order)
+    return Mesh(shape, coordinate, rank and int(rank), int(max(ranks)) + 1, _rises(grid))
+
+
+def _rises(grid: np.ndarray) -> bool:
+    return all((np.diff(grid, axis=axis) > 0).all() for axis in range(grid.ndim))
 
 
 def _grid(mesh: dict) -> tuple[Shape, Shape | None]:
