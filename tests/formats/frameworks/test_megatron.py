@@ -2,7 +2,7 @@ import corpus
 import pytest
 import tinylm
 import torch
-from frameworks import assert_truth, assert_weights, index_of, save_megatron
+from frameworks import assert_truth, assert_weights, blank, index_of, save_megatron
 
 import reshard
 
@@ -50,6 +50,22 @@ def test_megatrons_own_names_and_masters_need_no_model(tmp_path, stacked):
     (group,) = checkpoint.optimizer["param_groups"]
     assert (set(group["params"]), group["lr"]) == (set(whole), 0.1)
     assert checkpoint.optimizer["state"][NORM]["step"] == checkpoint["iteration"] == 7
+
+
+def test_a_fused_adams_groups_count_the_steps(tmp_path, stacked):
+    items = dict(stacked)
+    for kind in "exp_avg", "exp_avg_sq":
+        items |= {f"optimizer.state.{kind}.{key}": value.abs() for key, value in stacked.items()}
+    group = {"lr": 0.1, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.0}
+    groups = [group | {"wd_mult": 1.0, "bias_correction": True, "step": 7}]
+    groups += [group | {"wd_mult": 0.0, "bias_correction": True}]
+    save_megatron(tmp_path, items, {"optimizer": {"optimizer": {"param_groups": groups}}})
+    optimizer = torch.optim.AdamW((model := blank(_by_layer(stacked))).parameters())
+    reshard.load(tmp_path, {"model": model, "optimizer": optimizer})
+    sum(one.sum() for one in model.parameters()).backward()
+    optimizer.step()
+    assert [own["step"].item() for own in optimizer.state.values()] == [8] * 4
+    assert optimizer.param_groups[0]["betas"] == (0.9, 0.95)
 
 
 @pytest.mark.parametrize(

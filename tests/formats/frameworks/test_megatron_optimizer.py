@@ -22,6 +22,7 @@ WITH_ARGS = [
     "gpt2-uneven-fused",
     "llama-dp2-slow",
     "moe-ep2",
+    "grouped-ep2",
     "deepseek",
 ]
 RUNS = [*WITH_ARGS, "dp-reshardable-tp2-dp2", "model-space-tp2-dp2", "fully-reshardable-pp2-dp2"]
