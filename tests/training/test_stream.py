@@ -109,6 +109,20 @@ def test_what_does_not_fit_the_config_is_refused_unless_it_was_chosen(published)
         reshard.stream(model, spelling="hf")
 
 
+def _dequantized():
+    torch.manual_seed(0)
+    codes, scales = torch.randn(6, 4).to(torch.float8_e4m3fn), torch.rand(6, 1)
+    whole = {"fc.weight": codes, "fc.weight_scale": scales}
+    source = whole if dist.get_rank() else None
+    assert _streamed(source, dtype=torch.bfloat16)["fc.weight"].dtype == codes.dtype
+    found = _streamed(source, dequantize=True, dtype=torch.float32)
+    assert_same(found, {"fc.weight": codes.float() * scales})
+
+
+def test_codes_stay_as_they_are_or_are_dequantised_from_another_rank(ranks):
+    ranks(2).run(_dequantized)
+
+
 def _with_lora():
     import peft
 

@@ -12,6 +12,7 @@ import architectures
 import layouts
 import live
 import pytest
+import subclasses
 import tinylm
 import torch
 import torch.distributed as dist
@@ -337,3 +338,63 @@ def _failing():
 
 def test_a_failure_on_one_rank_is_raised_on_all_and_the_next_call_works(ranks):
     ranks(2).run(_failing)
+
+
+def _whole_states_apart():
+    """Pipeline stages give a model and its optimizer to a rank that is none of them."""
+    truth, rank = live.build(), dist.get_rank()
+    tinylm.train(*truth.values(), range(2))
+    if rank == 0:
+        target = live.build(seed=1)
+        reshard.transfer(None, target)
+        live.assert_same(target["model"].state_dict(), truth["model"].state_dict())
+        moments = (one["optimizer"].state_dict()["state"] for one in (target, truth))
+        torch.testing.assert_close(*moments, rtol=0, atol=0)
+        reshard.transfer(None, other := tinylm.build(2), at="model")
+        live.assert_same(other.state_dict(), truth["model"].state_dict())
+        return
+    model, optimizer = truth.values()
+    for name, parameter in list(model.named_parameters()):
+        if name.startswith("blocks.0") != (rank == 1):
+            owner, _, key = name.rpartition(".")
+            setattr(model.get_submodule(owner), key, None)
+            del optimizer.state[parameter]
+            for group in optimizer.param_groups:
+                group["params"] = [one for one in group["params"] if one is not parameter]
+    reshard.transfer(truth, None)
+    reshard.transfer(truth, None, at="model")
+
+
+def test_stages_give_a_model_and_an_optimizer_to_another_rank(ranks):
+    ranks(3).run(_whole_states_apart)
+
+
+def _only_the_adapter():
+    import peft
+
+    def adapted(seed):
+        config = peft.LoraConfig(target_modules=["wq", "up"], init_lora_weights=False)
+        return peft.get_peft_model(tinylm.build(seed), config)
+
+    source = _on((0, 1), lambda model, mesh: fully_shard(model, mesh=mesh), adapted(0))
+    target = _on((2,), _plain, adapted(1))
+    for turn in range(2):
+        named = source.named_parameters() if source else ()
+        trained = {name: one for name, one in named if one.requires_grad}
+        with _planned(1 - turn):
+            reshard.transfer(trained or None, target, strict=False)
+    if target:
+        factors = {name: one for name, one in adapted(0).state_dict().items() if "lora_" in name}
+        live.assert_same(target.state_dict(), adapted(1).state_dict() | factors)
+
+
+def test_a_lora_travels_without_its_base(ranks):
+    ranks(3).run(_only_the_adapter)
+
+
+def test_a_subclass_is_planned_anew_since_its_attributes_may_change():
+    source, target = (subclasses.holding(weight=subclasses.by_rows(seed)) for seed in (0, 1))
+    for _ in range(2):
+        with _planned(1):
+            reshard.transfer(source, target)
+        subclasses.assert_bits(subclasses.bits(target), subclasses.bits(source))

@@ -13,11 +13,14 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from reshard.core import dtypes
-from reshard.core.boxes import Box, Shape
+from reshard.core.boxes import Box, Shape, split
 
 Axes = tuple[tuple[int, int], ...]
 #: Told the number of bytes, each time that some more have been copied.
 Tick = Callable[[int], None]
+
+# A cast, or a copy from a device, needs passing memory. It takes this much of a tensor at a time.
+_PART_BYTES = 16 << 20
 
 
 class Medium(Protocol):
@@ -168,6 +171,11 @@ class _Memory:
 
     def copy(self, reads: Sequence[Read], tick: Tick | None) -> None:
         for piece, out, label in reads:
+            if out.nbytes > _PART_BYTES:
+                boxes = split(piece.box, _PART_BYTES // out.itemsize)
+                parts = [Read(piece.clip(box), out[box.slices(piece.box)], label) for box in boxes]
+                self.copy(parts, tick)
+                continue
             deliver(piece.block.view(piece), out, piece.casts, label)  # type: ignore[attr-defined]
             if tick:
                 tick(out.nbytes)

@@ -28,6 +28,7 @@ from reshard.naming.renaming import Rename
 from reshard.offline import configs
 from reshard.storage.locating import is_path
 from reshard.training.layouts.local import Part
+from reshard.training.layouts.tensors import is_packed, shard_of
 from reshard.training.live import entries, transformers_models
 from reshard.training.live.models import Shards, Slot
 from reshard.training.loading import memory_copies
@@ -192,14 +193,14 @@ class _Call:
             self.only_weights = False
 
     def _form_of(self, slot: object) -> object:
-        if not isinstance(slot, Slot):
+        if not isinstance(slot, Slot) or is_packed(slot.tensor):  # more than memory makes these
             self.only_weights = False
             return None
         local = slot.carve(slot.tensor)
         held = [(view, block_of(view)) for _, view in local.parts]
         addresses = [_Address.of(block) for _, block in held]
         self.memory.update(zip(addresses, held))
-        return local.shape, local.dtype, [box for box, _ in local.parts], addresses
+        return type(shard_of(slot.tensor)), local.shape, local.dtype, local.boxes, addresses
 
     def plans(self) -> set[str]:
         """The names of those that fit this call."""

@@ -21,7 +21,7 @@ from reshard.naming.choices import At
 from reshard.naming.copies import Reader, Replicas, takes_first
 from reshard.naming.names import EXTRA_STATE
 from reshard.naming.renaming import Rename
-from reshard.offline import arrangement, checkpoint, export, respelt
+from reshard.offline import arrangement, checkpoint, computing, export, respelt
 from reshard.offline.casting import Cast, float_type
 from reshard.offline.checkpoint import Checkpoint
 from reshard.offline.opening import Opened
@@ -56,6 +56,7 @@ def stream(
     only: Patterns = None,
     drop: Patterns = None,
     rename: Rename | None = None,
+    dequantize: bool = False,
     adapter_name: str | None = None,
     source_spelling: str | None = None,
     config_from: object = None,
@@ -82,6 +83,7 @@ def stream(
         hints: dict[str, Any] = {"source_spelling": source_spelling, "config_from": config_from}
         hints |= {"at": at, "storage_options": storage_options}
         opened = checkpoint.opened(Checkpoint(opened), **hints)
+        opened = computing.applied(opened, dequantize, None, storage_options)
         opened = _merged(opened, adapter_name, config) if adapter_name else opened
         weights, ties = _weights(opened, Selection(only, drop), rename, spelling)
         for text in found.copies.warnings(weights.values()):
