@@ -23,9 +23,9 @@ BY_RULE = (
 )
 # What Megatron's scheduler makes a group's `lr` and `weight_decay` of. No step reads these.
 _FOR_SCHEDULER = {"wd_mult", "lr_mult", "max_lr", "min_lr", "is_decoupled_lr", "default_config"}
-# Every release of Megatron-LM's trainer that has these builds its groups by one rule...
+# These show that the args are the trainer's, which builds its groups by one rule.
 _OF_TRAINER = "weight_decay", "decoupled_lr"
-# ...unless one of these is set.
+# Each of these changes that rule.
 _EXCEPTIONS = [
     "apply_wd_to_qk_layernorm",
     "embedding_init_method_std",
