@@ -13,6 +13,7 @@ HERE = Path(__file__).resolve().parent
 BENCHMARKS = [
     "training",
     "scale",
+    "connections",
     "growth",
     "object_store",
     "per_rank_files",

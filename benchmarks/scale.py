@@ -1,12 +1,13 @@
 """Planning and metadata for many ranks, simulated in one process, beside stock DCP.
 
-    python benchmarks/scale.py [--ranks 128 256 512 1024] [--tensors 500]
+    python benchmarks/scale.py [--ranks 128 1024 4096 16384] [--tensors 500] [--stock-up-to 1024]
 
 Every tensor is sharded by rows over all ranks. A save is timed for what lies on its critical path
 besides tensor data: one rank's own plan, and the coordinator's planning, metadata and commit. A
 load is timed from opening the folder to one rank's list of reads. Both libraries run their real
 planners on the other ranks' messages, which are made beforehand; sending them is not timed.
-Memory is the coordinator's peak above its imports, with those messages, and is read from /proc.
+The coordinator's part of a shared read and of a vote includes unpacking and packing the messages.
+Memory is the peak above the imports, with those messages, and is read from /proc.
 """
 
 from __future__ import annotations
@@ -14,10 +15,12 @@ from __future__ import annotations
 import argparse
 import multiprocessing
 import os
+import pickle
 import re
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +31,7 @@ from reshard.core import lazy, pieces
 from reshard.core.boxes import Box
 from reshard.core.progress import Meter
 from reshard.formats import registry
-from reshard.formats.dcp import commit, plan, writer
+from reshard.formats.dcp import commit, contents, plan, writer
 from reshard.storage.locating import locate
 
 _ROWS, _COLUMNS = 8, 16  # of each rank's shard
@@ -103,6 +106,47 @@ def _load_ours(folder: str, ranks: int, tensors: int) -> tuple[float, int]:
     return result
 
 
+def _coordinating(messages: list[Any], leader: Any, repeats: int = 1) -> tuple[float, int]:
+    """The first rank's part of a step, from the bytes that its branches send to those they get."""
+    from reshard.training.transport import branches, teams
+    from reshard.training.transport.branches import Bundle
+
+    watch, (_, below) = _Watch(), branches.position(0, len(messages))
+    arrived = [
+        Bundle.joined([Bundle.of(pickle.dumps(("", messages[rank]))) for rank in ranks]).packed()
+        for ranks in (range(1), *below)
+    ]
+    with watch:
+        for _ in range(repeats):
+            answers = teams.lead(Bundle.joined(list(map(Bundle.unpacked, arrived))), leader)
+            for ranks in below:
+                answers.cut(ranks.start, ranks.stop).packed()
+    seconds, nbytes = watch.result()
+    return seconds / repeats, nbytes
+
+
+def _choose_readers(folder: str, ranks: int, tensors: int, sharers: int) -> tuple[float, int]:
+    from reshard.training.transport import readers
+
+    groups = ranks // sharers
+    rows = np.random.default_rng(0).integers(1 << 62, size=(groups, tensors, 3))  # as digests are
+    rows[..., 2] = 1 << 20
+    choose = partial(readers.choose, round_bytes=64 << 20)
+    return _coordinating([rows[rank // sharers] for rank in range(ranks)], choose)
+
+
+def _vote(folder: str, ranks: int, tensors: int) -> tuple[float, int]:
+    from reshard.training import schedule
+
+    class Voters:
+        size = ranks
+
+        def decide(self, step: Any, leader: Any) -> tuple[float, int]:
+            return _coordinating([step()] * ranks, leader, repeats=20)
+
+    return schedule._count(Voters(), schedule._Vote(False, False, False, 0))
+
+
 def _stock_state(rank: int, ranks: int, tensors: int) -> dict[str, Any]:
     """Shards that describe themselves to DCP's planners, through the protocol that DTensor uses."""
     import torch
@@ -175,7 +219,8 @@ def _alone(function: Any, *args: Any) -> tuple[float, int]:
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--ranks", type=int, nargs="+", default=[128, 256, 512, 1024])
+    parser.add_argument("--ranks", type=int, nargs="+", default=[128, 1024, 4096, 16384])
+    parser.add_argument("--stock-up-to", type=int, default=1024, help="it takes 1.6 MB a rank")
     parser.add_argument("--tensors", type=int, default=500)
     options = parser.parse_args(arguments)
     print(
@@ -185,13 +230,21 @@ def main(arguments: list[str] | None = None) -> None:
     steps = {
         "plan and write metadata": (_save_ours, _save_stock),
         "open and plan one rank's load": (_load_ours, _load_stock),
+        "choose readers, with nothing to share": (partial(_choose_readers, sharers=1),),
+        "choose readers, for 8 columns": (partial(_choose_readers, sharers=8),),
+        "count a vote": (_vote,),
     }
     for ranks in options.ranks:
         with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as stock:
             for what, pair in steps.items():
+                pair = pair if ranks <= options.stock_up_to else pair[:1]
                 runs = [_alone(f, at, ranks, options.tensors) for f, at in zip(pair, (ours, stock))]
-                cells = " | ".join(f"{s:.3f} s, {nbytes / 1e6:.0f} MB" for s, nbytes in runs)
-                print(f"| {what} | {ranks} | {cells} | {runs[1][0] / runs[0][0]:.0f} |", flush=True)
+                cells = [f"{s:.4f} s, {nbytes / 1e6:.0f} MB" for s, nbytes in runs]
+                cells += [f"{runs[1][0] / runs[0][0]:.0f}"] if runs[1:] else ["", ""]
+                print(f"| {what} | {ranks} | {' | '.join(cells)} |", flush=True)
+            header = contents.read_header(locate(ours) / contents.METADATA)
+            sizes = f"{header.stock_start / 1e6:.0f} MB and {header.stock_bytes / 1e6:.0f} MB"
+            print(f"| the index, and stock's part of .metadata | {ranks} | {sizes} | | |")
 
 
 if __name__ == "__main__":

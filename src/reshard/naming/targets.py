@@ -12,6 +12,13 @@ from reshard.core.tree import Path
 MODEL, OPTIMIZER = "model", "optimizer"
 
 
+class SentAlike(frozenset):
+    """Pickles to the same bytes in every process, so that equal ranks' messages travel as one."""
+
+    def __reduce__(self) -> tuple[type[frozenset], tuple[list]]:
+        return frozenset, (sorted(self),)
+
+
 @dataclass(frozen=True)
 class WantedModel:
     #: Its names, in its own order. Tied ones have the same value.

@@ -127,7 +127,7 @@ class _Job:
         return carry_out
 
     def _copy_of(self, file: Place, among: int = 1) -> FileCopy:
-        return FileCopy(file, self.meter.tick, max(self.threads // among, 1))
+        return FileCopy(file, self.meter.tick, max(self.threads // among, 2))
 
     def _count(self, nbytes: int, is_kept: bool) -> None:
         self.result.files += 1

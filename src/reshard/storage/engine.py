@@ -92,8 +92,8 @@ class _Files(Relay):
             record.source.require(record.start, record.start + record.length, want[1])
 
         if remote := _has_remote([piece for piece, _ in wanted]):
-            one_of_each = {_block(want[0]).source: want for want in reversed(wanted)}
-            run_requests(check_one, list(one_of_each.values()), remote)  # or all wait for one file
+            sources = dict.fromkeys(_block(piece).source for piece, _ in wanted)
+            run_requests(lambda one: one.size(), list(sources), remote)  # or all wait for one file
         run_requests(check_one, wanted, remote)
 
     def carry_out(self, reads: Sequence[Read], tick: Tick | None, tally: Tally) -> None:

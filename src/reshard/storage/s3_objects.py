@@ -20,7 +20,7 @@ _MIB = 1 << 20
 MOST_PARTS, MOST_PART_BYTES = 10_000, 5 << 30
 _PART_BYTES = 8 * _MIB
 # Some stores insist that all parts but the last have one size. So parts grow only in the second
-# half, which a file reaches only if it is larger than was announced. From 8 MiB, that gives 6.9 TB.
+# half, which a file reaches only if it is larger than was announced. From 8 MiB, that gives 7 TB.
 _EQUAL_PARTS, _PARTS_TO_DOUBLE = 5_000, 500
 # For all files of a process together, in units of `_PART_BYTES`: 256 MiB. A larger part takes more
 # slots, but never so many that fewer than four could be on their way.

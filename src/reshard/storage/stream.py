@@ -68,7 +68,11 @@ def reading(
     buffers = [Buffer(counted) for _ in range(2 if ahead else 1)]
     limit = memory // (2 * len(buffers))  # the engine may hold a copy of what it reads
     cut = min(limit, _LOCAL_BATCH_BYTES)
-    limit = limit if any(engine.are_remote([piece]) for piece in elsewhere) else cut
+    if any(engine.are_remote([piece]) for piece in elsewhere):
+        # All are found side by side, or each batch would wait for its own.
+        pieces.check((p, one.label) for one in regions if one.nbytes for p in lazy.cover(*one))
+    else:
+        limit = cut
     parts = _cut(regions, cut, itemsize)
     batches = packing.batches(parts, _room_for, limit)
     fills = (partial(buffer.fill, batch) for batch, buffer in zip(batches, cycle(buffers)))

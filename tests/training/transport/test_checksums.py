@@ -12,7 +12,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import reshard
 from reshard.storage.records import Record
-from reshard.training.transport import transfer
+from reshard.training.transport import sharing
 from reshard.training.transport.teams import team_for
 
 _ROWS, _COLUMNS = 701, 1001  # several of the engine's windows, and no rank count divides either
@@ -74,13 +74,15 @@ def _through_dcp(path, target, group=None):
 def _load(path, way):
     if way == "rank 0":
         path = None if dist.get_rank() else path
-    placement = {"columns": Shard(1), "shared": Replicate()}.get(way, Shard(0))
+    placement = {"columns": Shard(1), "shared": Replicate(), "shared columns": Shard(1)}.get(
+        way, Shard(0)
+    )
     target = _target(placement, torch.float64 if way == "cast" else torch.float32)
-    with mock.patch.object(transfer, "_SHARE_BYTES", 1 << 19):
+    with mock.patch.object(sharing, "_SLAB_BYTES", 1 << 19):
         if way == "StorageReader":
             _through_dcp(path, target)
         else:
-            reshard.load(path, target, share_reads=way == "shared")
+            reshard.load(path, target, share_reads="shared" in way)
     return target
 
 
@@ -99,7 +101,9 @@ def _sound_then_damaged(folder, producer, way):
     return nbytes / (12 * _ROWS * _COLUMNS), str(raised.value)
 
 
-@pytest.mark.parametrize("way", ["rows", "columns", "cast", "shared", "rank 0", "StorageReader"])
+@pytest.mark.parametrize(
+    "way", ["rows", "columns", "cast", "shared", "shared columns", "rank 0", "StorageReader"]
+)
 @pytest.mark.parametrize(
     ("producer", "size"), [("views", 3), ("torch", 2), ("stock", 4), ("own", 2)]
 )

@@ -1,6 +1,7 @@
 """Which ranks connect, how much each sends, and what a rank's loss does to the others."""
 
 import os
+import pickle
 import resource
 import time
 from collections import deque
@@ -15,7 +16,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import reshard
-from reshard.training.transport.teams import Ranks
+from reshard.core import limits
+from reshard.core.team import LostContact
+from reshard.formats.dcp import data_files
+from reshard.naming.targets import SentAlike
+from reshard.training.transport import branches
+from reshard.training.transport.teams import Ranks, team_for
 
 
 def _descriptors():
@@ -33,9 +39,58 @@ def _opened(path, size):
     return _descriptors() - before
 
 
-def test_only_the_first_ranks_descriptors_grow_with_the_ranks(ranks, tmp_path):
+def test_the_descriptors_of_a_leaf_do_not_grow_with_the_ranks(ranks, tmp_path):
     _, few, many = (ranks(4).run(_opened, tmp_path, size) for size in (2, 2, 4))
     assert many[1:] == [few[1]] * 3
+
+
+@pytest.mark.parametrize("size", [2, 9, 10, 100, 16_384])
+def test_the_tree_reaches_each_rank_once_in_few_hops_and_connections(size):
+    hops = {0: 0}
+    for rank in range(size):
+        above, below = branches.position(rank, size)
+        assert len(below) <= 8 and hops[rank] == (0 if above is None else hops[above] + 1)
+        for head in (ranks[0] for ranks in below):
+            assert head not in hops
+            hops[head] = hops[rank] + 1
+    assert len(hops) == size and max(hops.values()) <= 5
+
+
+def _deep_team(fan_out):
+    with mock.patch.object(branches, "FAN_OUT", fan_out):
+        return team_for(dist.new_group(), True)
+
+
+def _relayed(fan_out):
+    team, rank = _deep_team(fan_out), dist.get_rank()
+    assert team.share(lambda: rank % 2) == [0, 1, 0, 1]
+    assert team.decide(lambda: [rank] * rank, lambda lists: lists[::-1]) == [3 - rank] * (3 - rank)
+    with pytest.raises(reshard.ReshardError, match=r"(?s)ZeroDivisionError.*on rank 3\b"):
+        team.share(lambda: 1 / (3 - rank))
+    with pytest.raises(reshard.ReshardError, match="different reshard calls"):
+        team.share(dict if rank == 3 else list)
+    assert team.share(lambda: rank) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("fan_out", [1, 2])
+def test_answers_and_failures_pass_through_other_ranks(ranks, fan_out):
+    ranks(4).run(_relayed, fan_out)
+
+
+def _leaving_the_tree(victim):
+    def step():
+        if dist.get_rank() == victim:
+            raise KeyboardInterrupt
+
+    team, began = _deep_team(1), time.monotonic()
+    with pytest.raises(KeyboardInterrupt if dist.get_rank() == victim else LostContact):
+        team.share(step)
+    return time.monotonic() - began
+
+
+@pytest.mark.parametrize("victim", [0, 2, 3])
+def test_a_rank_that_leaves_frees_those_above_and_below_it(ranks, victim):
+    assert max(ranks(4).run(_leaving_the_tree, victim)) < 100
 
 
 def _at_the_limit(path):
@@ -126,3 +181,21 @@ def _held_by_one_rank(path):
 
 def test_any_container_may_hold_a_tensor_that_one_rank_has_whole(ranks, tmp_path):
     ranks(2).run(_held_by_one_rank, tmp_path)
+
+
+def test_a_targets_names_pickle_alike_in_any_order():
+    """1 and 9 take one slot of a small set, so there the order of insertion shows."""
+    assert pickle.dumps(frozenset([1, 9])) != pickle.dumps(frozenset([9, 1]))
+    assert pickle.dumps(SentAlike([1, 9])) == pickle.dumps(SentAlike([9, 1]))
+    assert pickle.loads(pickle.dumps(SentAlike([1, 9]))) == {1, 9}
+
+
+def test_an_index_that_could_not_be_read_is_refused_before_any_data_is_written(tmp_path):
+    state = {f"w{number}": torch.ones(number + 1) for number in range(100)}
+    with (
+        mock.patch.object(limits, "HEADER_BYTES", 5000),
+        mock.patch.object(data_files, "write") as write,
+        pytest.raises(reshard.UnsupportedError, match="the size of the index"),
+    ):
+        reshard.save(tmp_path, state)
+    write.assert_not_called()

@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reshard.core import dtypes, tree
+from reshard.core import dtypes, limits, tree
 from reshard.core.boxes import Box, tiling_fault
 from reshard.core.errors import MismatchError, listing, printable
 from reshard.formats.dcp import commit
-from reshard.formats.dcp.contents import Node, box_between, path_of
+from reshard.formats.dcp.contents import ROW, SUM, Node, box_between, path_of
 from reshard.formats.dcp.holdings import Schema
 from reshard.naming.copies import BROADCAST, UNDECLARED, Role
 
@@ -78,6 +78,9 @@ def make(schemas: Sequence[Schema], rows: Sequence[np.ndarray], rules: Rules) ->
     for column in (node, first, last):
         fresh |= np.diff(column[order], prepend=-1) != 0
     starts = np.flatnonzero(fresh)
+    with limits.before_writing("the checkpoint"):  # known now, and so before hours of writing
+        least = len(starts) * (ROW.itemsize + SUM.itemsize)
+        limits.check("", "the size of the index", least, limits.HEADER_BYTES)
     lowest = order[starts]
     bounds = np.searchsorted(node[lowest], np.arange(len(nodes) + 1))
     _check_coverage(nodes, ties, bounds, first[lowest], last[lowest], nbytes[lowest])

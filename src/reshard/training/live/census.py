@@ -12,7 +12,7 @@ from reshard.core.index import Outline, Weight
 from reshard.core.tree import Path
 from reshard.naming import optimizers
 from reshard.naming.group_settings import TARGET_SETTINGS
-from reshard.naming.targets import MODEL, OPTIMIZER, Target, WantedModel, WantedOptimizer
+from reshard.naming.targets import MODEL, OPTIMIZER, SentAlike, Target, WantedModel, WantedOptimizer
 from reshard.training.layouts import wrappers
 from reshard.training.live import entries as live_entries
 from reshard.training.live import peft_models
@@ -48,7 +48,7 @@ def _model(weights: Weights) -> WantedModel:
         name: first.setdefault(items[name].key, name) if isinstance(items[name], Slot) else name
         for name in (*order, *items)
     }
-    return WantedModel(ties, frozenset(one.prefix for one in weights.hooked), len(weights.models))
+    return WantedModel(ties, SentAlike(one.prefix for one in weights.hooked), len(weights.models))
 
 
 def homes(live: Sequence[LiveOptimizer], entries: Entries) -> dict[Path, dict[str, str]]:
@@ -66,10 +66,10 @@ def _optimizer(live: LiveOptimizer, entries: Entries) -> WantedOptimizer:
     return WantedOptimizer(
         tuple(map(tuple, live.names)),
         {name: slot.shape for name, slot in slots.items()},
-        frozenset(name for name, slot in slots.items() if not slot.tensor.requires_grad),
+        SentAlike(name for name, slot in slots.items() if not slot.tensor.requires_grad),
         live.aliases,
         homes([live], entries),
-        frozenset(enumerate(map(_settings, live.optimizer.param_groups))),
+        SentAlike(enumerate(map(_settings, live.optimizer.param_groups))),
         model=_model(Weights(entries.given[0])) if entries.given else None,
     )
 

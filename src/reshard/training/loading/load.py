@@ -37,7 +37,7 @@ from reshard.training.loading.planning import Planner
 from reshard.training.loading.report import LoadReport, judge
 from reshard.training.loading.sources import Given, Pooled
 from reshard.training.saving import in_flight
-from reshard.training.transport import devices, exchange, transfer
+from reshard.training.transport import devices, exchange, sharing, transfer
 from reshard.training.transport.teams import Group, agree, attempt
 from reshard.training.transport.transfer import Want
 from reshard.translation.loading import Translator
@@ -207,7 +207,7 @@ def copy(
 
         attempt(team, begin)
         if shared and team.size > 1:
-            transfer.run_shared(team, wants, meter.tick)
+            sharing.run(team, wants, meter.tick)
         else:
             exchange.run(team, transfer.batches(wants), offered, meter.tick)
 

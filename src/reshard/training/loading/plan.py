@@ -139,7 +139,7 @@ class Plan:
                     return
             for part in target.parts:
                 found = lazy.cover(source, part.box, f"{self.where}: {label}")
-                want = Want(part, found, label, common)
+                want = Want(part, found, label, source if common else None)
                 first = self._written.setdefault(_writable(part.view, name), want)
                 if first is want:
                     (self.early if early else self.wants).append(want)

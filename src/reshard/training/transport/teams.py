@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial, wraps
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -23,6 +23,8 @@ import torch.distributed as dist
 from reshard.core import errors
 from reshard.core.errors import ReshardError, UnsupportedError, listing
 from reshard.core.team import Alone, LostContact, Team, as_reshard_error
+from reshard.training.transport import branches
+from reshard.training.transport.branches import Bundle
 
 T = TypeVar("T")
 S = TypeVar("S")
@@ -39,7 +41,7 @@ _TO_LEADER, _FROM_LEADER, _DATA, _GREETING, _NEVER_SENT = range(5)
 # What a gloo group opens beside its connections, with a few to spare.
 _OTHER_DESCRIPTORS = 16
 
-_lines: WeakKeyDictionary[Any, dict[Hashable, _Line]] = WeakKeyDictionary()
+_lines: WeakKeyDictionary[Any, dict[Hashable, Line]] = WeakKeyDictionary()
 
 
 def members(group: Group, collective: bool) -> Group:
@@ -65,7 +67,7 @@ def team_for(group: Group, collective: bool, background: bool | str = False) -> 
             dist.broadcast_object_list(leaders, dist.get_global_rank(group, 0), group)
             name, spare = leaders[0]
             _require_descriptors(size, spare)
-            known[key] = _Line(name, rank, size, _timeout(group))
+            known[key] = Line(_store(name), rank, size, _timeout(group))
     return Ranks(known[key], _timeout(group), bool(background))
 
 
@@ -77,13 +79,19 @@ def team_among(ranks: tuple[int, ...], name: str) -> Team:
     known, key = _lines.setdefault(world, {}), (os.getpid(), ranks)
     if key not in known or known[key].broken:
         with _connecting():
-            known[key] = _Line(name, ranks.index(dist.get_rank()), len(ranks), _timeout(world))
+            known[key] = Line(
+                _store(name), ranks.index(dist.get_rank()), len(ranks), _timeout(world)
+            )
     return Ranks(known[key], _timeout(world), background=False)
 
 
 def fresh_name() -> str:
     """A restarted job may find the last one's addresses in the store, under any fixed name."""
     return f"reshard/{os.urandom(8).hex()}"
+
+
+def _store(name: str) -> dist.Store:
+    return dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
 
 
 def spare_descriptors() -> int | None:
@@ -96,9 +104,10 @@ def spare_descriptors() -> int | None:
 
 def _require_descriptors(size: int, spare: int | None) -> None:
     """gloo aborts the process if it cannot accept a connection."""
-    if spare is not None and spare < size + _OTHER_DESCRIPTORS:
+    needed = min(size, branches.FAN_OUT + 1) + _OTHER_DESCRIPTORS
+    if spare is not None and spare < needed:
         raise UnsupportedError(
-            f"The first rank needs {size + _OTHER_DESCRIPTORS} file descriptors to reach the "
+            f"The first rank needs {needed} file descriptors to reach the "
             f"others, and may open only {spare} more.",
             "Raise the limit (ulimit -n) before the job starts.",
         )
@@ -155,21 +164,23 @@ class _Failure(NamedTuple):
     error: ReshardError
 
 
-class _Line:
+class Line:
     """The connections among a group's ranks, which are kept from one call to the next.
 
-    Rank 0 is connected to all. Two other ranks connect only once they have bytes to swap.
+    A rank is connected to its neighbours in the tree, and to others once they have bytes to swap.
+    It puts its own address into the store, and takes out that of each rank that it connects to.
     """
 
-    def __init__(self, name: str, rank: int, size: int, timeout: timedelta) -> None:
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         self.rank, self.size, self.broken = rank, size, False
         self._peers: set[int] = set()
-        store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
+        self.above, self.below = branches.position(rank, size)
         options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         # The threads are for collectives, which this group never runs.
         options._devices, options._timeout, options._threads = [_device()], timeout, 1
         self.gloo: Any = dist.ProcessGroupGloo(store, rank, size, options)
-        self.connect([0] if rank else range(1, size))
+        heads = [ranks[0] for ranks in self.below]
+        self.connect(heads if self.above is None else [self.above, *heads])
 
     def connect(self, peers: Iterable[int]) -> None:
         """Each of `peers` names this rank in the same way.
@@ -213,7 +224,7 @@ def _one_byte() -> list[torch.Tensor]:
 class Ranks:
     """A `Team` of several processes, for one call."""
 
-    def __init__(self, line: _Line, timeout: timedelta, background: bool) -> None:
+    def __init__(self, line: Line, timeout: timedelta, background: bool) -> None:
         self.rank, self.size = line.rank, line.size
         self._line, self._gloo = line, line.gloo
         self._timeout = timeout
@@ -224,14 +235,6 @@ class Ranks:
 
     def decide(self, step: Callable[[], T], leader: Callable[[list[T]], Sequence[R]]) -> R:
         raised: list[ReshardError] = []
-
-        def lead(messages: list[bytes]) -> list[bytes]:
-            results = _unpacked(messages)
-            failure = _failure_among(results)
-            answers = [failure] * self.size if failure else leader([r for _, r in results])
-            distinct = {id(answer): answer for answer in answers}
-            packed = {key: _packed(answer) for key, answer in distinct.items()}
-            return [packed[id(answer)] for answer in answers]
 
         def guarded(work: Callable[[], S], instead: Callable[[_Failure], S]) -> S:
             try:
@@ -244,10 +247,12 @@ class Ranks:
         where = getattr(step, "__qualname__", "")  # tells ranks that are in different calls
         with self._talking():
             message = guarded(lambda: _packed((where, step())), lambda f: _packed((where, f)))
-            messages = self._gather(message)
-            if self.rank == 0:
-                messages = guarded(lambda: lead(messages), lambda f: [_packed(f)] * self.size)
-            answer = pickle.loads(self._scatter(messages))
+            answers = None
+            if gathered := self._gather(message):
+                answers = guarded(
+                    lambda: lead(gathered, leader), lambda f: Bundle.of(_packed(f), self.size)
+                )
+            answer = pickle.loads(self._scatter(answers))
         self._timeout = self._timeout_once_met
         if isinstance(answer, _Failure):
             raise answer.error from (raised[0] if raised else None)
@@ -269,33 +274,35 @@ class Ranks:
             for work in arriving:
                 work.wait(self._timeout)
 
-    def _gather(self, message: bytes) -> list[bytes]:
-        if self.rank:
-            for work in self._send(message, 0, _TO_LEADER):
-                work.wait(self._timeout)
-            return []
-        return [message, *(self._receive(rank, _TO_LEADER) for rank in range(1, self.size))]
+    def _gather(self, message: bytes) -> Bundle | None:
+        """All ranks' messages, on the first."""
+        below = [self._receive(ranks[0], _TO_LEADER) for ranks in self._line.below]
+        bundle = Bundle.joined([Bundle.of(message), *below])
+        if self._line.above is None:
+            return bundle
+        self._send({self._line.above: bundle}, _TO_LEADER)
+        return None
 
-    def _scatter(self, messages: list[bytes]) -> bytes:
-        if self.rank:
-            return self._receive(0, _FROM_LEADER)
+    def _scatter(self, answers: Bundle | None) -> bytes:
+        answers = answers or self._receive(cast(int, self._line.above), _FROM_LEADER)
+        below, own = self._line.below, self.rank
+        self._send({r[0]: answers.cut(r.start - own, r.stop - own) for r in below}, _FROM_LEADER)
+        return answers.first
+
+    def _send(self, bundles: dict[int, Bundle], tag: int) -> None:
         sending = []
-        for rank in range(1, self.size):
-            sending += self._send(messages[rank], rank, _FROM_LEADER)
+        for rank, bundle in bundles.items():
+            parts = np.array([len(message := bundle.packed())]), message
+            sending += [self._gloo.send([torch.from_numpy(part)], rank, tag) for part in parts]
         for work in sending:
             work.wait(self._timeout)
-        return messages[0]
 
-    def _send(self, message: bytes, rank: int, tag: int) -> list[Any]:
-        parts = np.array([len(message)]), np.frombuffer(bytearray(message), np.uint8)
-        return [self._gloo.send([torch.from_numpy(part)], rank, tag) for part in parts]
-
-    def _receive(self, rank: int, tag: int) -> bytes:
+    def _receive(self, rank: int, tag: int) -> Bundle:
         length = np.empty(1, np.int64)
         self._gloo.recv([torch.from_numpy(length)], rank, tag).wait(self._timeout)
         message = np.empty(length[0], np.uint8)
         self._gloo.recv([torch.from_numpy(message)], rank, tag).wait(self._timeout)
-        return message.tobytes()
+        return Bundle.unpacked(message)
 
     @contextmanager
     def _talking(self) -> Iterator[None]:
@@ -323,17 +330,22 @@ def _packed(value: object) -> bytes:
     return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
 
 
-def _unpacked(messages: list[bytes]) -> list[Any]:
-    """Equal messages become one object, so that a thousand alike cost no more than one."""
-    distinct = {message: pickle.loads(message) for message in set(messages)}
-    return [distinct[message] for message in messages]
+def lead(gathered: Bundle, leader: Callable[[list[T]], Sequence[R]]) -> Bundle:
+    """The first rank's part of a step. Equal messages become one object and one object becomes
+    one message, so that a thousand alike cost little more than one."""
+    distinct, which = gathered.distinct, gathered.which.tolist()
+    values = [pickle.loads(distinct.pop()) for _ in range(len(distinct))][::-1]  # freeing each
+    if any(isinstance(result, _Failure) or where != values[0][0] for where, result in values):
+        return Bundle.of(_packed(_failure_among([values[at] for at in which])), len(which))
+    answers = leader([values[at][1] for at in which])
+    identities = np.fromiter(map(id, answers), np.uint64, len(answers))
+    _, firsts, numbers = np.unique(identities, return_index=True, return_inverse=True)
+    return Bundle([_packed(answers[at]) for at in firsts.tolist()], numbers)
 
 
-def _failure_among(results: list[tuple[str, Any]]) -> _Failure | None:
+def _failure_among(results: list[tuple[str, Any]]) -> _Failure:
     failed = [rank for rank, (_, result) in enumerate(results) if isinstance(result, _Failure)]
     if not failed:
-        if len({where for where, _ in results}) == 1:
-            return None
         cause = "The ranks are in different reshard calls."
         return _Failure(ReshardError(cause, "Make the same calls on every rank."))
     first: _Failure = results[failed[0]][1]
