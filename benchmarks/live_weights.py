@@ -17,6 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import reshard
 
+RAW = "raw gloo send"
 WIDTH, LAYERS = 1024, 15
 # A decoder's layer: each matrix's sizes in widths, and how tensor parallelism splits it.
 MATRICES = dict.fromkeys("qkv", (1, 1, ColwiseParallel)) | {"o": (1, 1, RowwiseParallel)}
@@ -94,7 +95,7 @@ def transferring(repeats, dtype=torch.float32):
 
     def check(name, _):
         """Each starts from zeros, and has to bring the same numbers."""
-        if name != "raw gloo send":
+        if name != RAW:
             found = [part[..., ::7].sum(dtype=torch.float64).item() for part in parts]
             expected[:] = expected or found
             assert found == expected and all(found), f"{name} gave other values"
@@ -102,7 +103,7 @@ def transferring(repeats, dtype=torch.float32):
 
     contenders = {
         "full_tensor and broadcast": partial(gather_and_broadcast, source, target, dtype, group),
-        "raw gloo send": partial(raw_send, torch.ones(length, dtype=torch.uint8)),
+        RAW: partial(raw_send, torch.ones(length, dtype=torch.uint8)),
         "reshard": partial(reshard.transfer, source, target),
     }
     task = "transfer" if dtype == torch.float32 else "transfer, cast to bf16"
@@ -142,10 +143,13 @@ PARTS = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", default=list(PARTS), help=", ".join(PARTS))
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--repeats", type=int, default=9)
     options = parser.parse_args()
     parts = map(PARTS.get, options.parts)
-    print(table([on_ranks(size, run, options.repeats, dtype) for size, run, dtype in parts]))
+    rows = [on_ranks(size, run, options.repeats, dtype) for size, run, dtype in parts]
+    print(table(rows), end="\n\n")
+    for row in (row for row in rows if RAW in row.seconds):
+        print(f"{row.task}: {row.speedup('reshard', RAW):.2f} of the speed of a {RAW}")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import shutil
 import threading
 import time
 from itertools import count
+from unittest import mock
 
 import layouts
 import pytest
@@ -60,7 +61,8 @@ def _follow(root, last, options, followed):
 def _race(ranks, root, steps, options, followed):
     trainer = started(_train, root, steps, options, followed)
     try:
-        first, second = ranks(2).run(_follow, root, steps, options, followed)
+        with mock.patch("ranks._PATIENCE", 400 + 4 * steps):
+            first, second = ranks(2).run(_follow, root, steps, options, followed)
     finally:
         trainer.join(10)
         trainer.kill()
