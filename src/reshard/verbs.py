@@ -44,7 +44,7 @@ def _is_live(value: object) -> bool:
         return False
     from reshard.training.live import holders
 
-    return holders.is_live(value)
+    return holders.is_live(value) or hasattr(value, "__tensor_flatten__")
 
 
 def _taking_live(verb: Verb, *sources: str) -> Verb:

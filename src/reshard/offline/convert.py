@@ -152,6 +152,8 @@ def convert(
             as_lightning = lightning_layout.is_wanted(opened, place)
         opened = lightning_layout.with_model_chosen(opened) if as_lightning else opened
         selection = Selection(only, drop)
+        if tensors_only and (rename or selection):  # the header has to follow the names
+            opened = computing.folded(opened)
         opened = opened if as_is else with_selected_model(opened, selection)
         opened = computing.applied(opened, dequantize, adapter, storage_options)
         if kind == "hf" and (several := assembling.of(opened, place)):

@@ -12,6 +12,7 @@ from reshard.core.lazy import LazyTensor
 from reshard.core.subclasses import packed, recutting, schemes
 from reshard.core.subclasses.packed import Packed
 from reshard.formats.codecs import plain_records
+from reshard.formats.safetensors.torchao import AS_FILED
 from reshard.translation import unpacking
 
 
@@ -57,7 +58,7 @@ def _of_box(
 def _fields(a: Packed, b: Packed, label: str) -> tuple[tree.Node, tree.Node]:
     """A producer keeps more attributes in one format than in another, so only common ones count."""
     implied = schemes.SIZES if schemes.scheme_of(a.kind) else ()
-    keys = [key for key in a.context if key in b.context and key not in implied]
+    keys = [key for key in a.context if key in b.context and key not in (*implied, AS_FILED)]
     first, second = ({key: one.context[key] for key in keys} | dict(one.inner) for one in (a, b))
     return plain_records.plain(first, label), plain_records.plain(second, label)
 

@@ -2,7 +2,6 @@
 
 import copy
 
-import layouts
 import live
 import pytest
 import tinylm
@@ -220,18 +219,6 @@ def test_float32_moments_beside_bfloat16_weights_keep_their_bits(tmp_path, kind)
     live.assert_same(live.values(target), live.values(saved))
     assert {type(state["step"]) for state in target["optimizer"].state.values()} == {int}
     assert kind is Mixed or target["optimizer"].calls == 5
-
-
-def _unshaped_state(path):
-    model = layouts.LAYOUTS["fsdp1"].wrap(tinylm.build())
-    optimizer = Mixed(model.parameters())
-    optimizer.step()
-    with pytest.raises(reshard.UnsupportedError, match="not shaped like its parameter"):
-        reshard.save(path, _with(model, optimizer))
-
-
-def test_state_of_another_shape_is_not_saved_under_sharding(ranks, tmp_path):
-    ranks(2).run(_unshaped_state, tmp_path)
 
 
 def test_a_fresh_torch_optimizer_gets_moments_of_its_parameters_dtype(tmp_path):

@@ -65,6 +65,14 @@ def test_state_in_memory_is_a_source_and_a_result():
     assert copy["weight"].mode == Mode() and copy["weight"].codes is not fresh.weight.codes
 
 
+def test_a_small_chunk_of_stock_dcp_is_told_from_a_plain_one(tmp_path):
+    state = {f"w{n}": Coded((n,), {"codes": torch.ones(n, dtype=torch.int8)}) for n in (8, 64, 400)}
+    with pytest.warns(UserWarning, match="single process"):
+        dcp.save(state, checkpoint_id=tmp_path / "stock")
+    reshard.convert(tmp_path / "stock", tmp_path / "out.pt")
+    assert reshard.diff(tmp_path / "out.pt", state).equal
+
+
 def test_a_background_save_has_the_values_of_the_call(tmp_path):
     saving = reshard.save_async(tmp_path, model := _model(1), overlap=True)
     model.weight.codes.zero_()

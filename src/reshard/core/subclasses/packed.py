@@ -21,6 +21,9 @@ from reshard.core.lazy import Derived, LazyTensor
 from reshard.core.pieces import Medium, Piece, PieceTable, Read, Tick
 from reshard.core.subclasses import schemes
 
+# In a smaller tensor, what the codes save may equal what a subclass adds to its chunk's length.
+_SMALL_BYTES = 4096
+
 
 @dataclass(frozen=True, eq=False)
 class Packed(Derived):
@@ -133,7 +136,8 @@ def shown_in(tensor: LazyTensor) -> Packed | None:
 def opened(tensor: LazyTensor) -> LazyTensor:
     """The same tensor, showing its `Packed` blocks. A plain or a damaged one stays as it is."""
     with suppress(ReshardError):
-        if not shown_in(tensor) and first_in(found := revealed(lazy.pieces_of(tensor))):
+        look = bool(tensor.shape) and tensor.nbytes < _SMALL_BYTES
+        if not shown_in(tensor) and first_in(found := revealed(lazy.pieces_of(tensor), look)):
             return LazyTensor(tensor.shape, tensor.dtype, found, lazy.label_of(tensor, ""))
     return tensor
 

@@ -21,6 +21,8 @@ from reshard.formats.codecs import json_reader
 from reshard.naming import evidence
 
 _NAMES, _DTYPE = "tensor_names", "torch.dtype"
+#: In the context of a tensor from such a file: its JSON, which is written back as it is.
+AS_FILED = "__header__"
 _INT4 = "block_size", "shape"
 #: The classes that torchao reads from such a file, with the arguments that each takes from it.
 _CLASSES = {
@@ -60,7 +62,7 @@ def folded(weights: dict[str, Any]) -> dict[str, Any]:
     for name, names in inner_names(weights).items():
         with suppress(ReshardError, ValueError, TypeError, KeyError, AttributeError, IndexError):
             inner = {key: weights[one] for key, one in names.items()}
-            made[name] = _shard(json_reader.parse(said.header[name]), inner).whole(name)
+            made[name] = _shard(said.header[name], inner).whole(name)
             taken.update(names.values())
     if not made:
         return weights
@@ -79,8 +81,9 @@ def folded_within(root: tree.Node) -> tree.Node:
     return tree.rebuilt(root, {**root, **made}.items()) if made else folded(root)
 
 
-def _shard(facts: dict[str, Any], inner: dict[str, LazyTensor]) -> Packed:
+def _shard(text: str, inner: dict[str, LazyTensor]) -> Packed:
     """Objects in the context are left out. They say how to multiply, and not what is stored."""
+    facts = json_reader.parse(text)
     context: dict[str, Any] = {
         key: TorchConstant("attribute", value["_data"]) if isinstance(value, dict) else value
         for key, value in facts["_data"].items()
@@ -92,7 +95,7 @@ def _shard(facts: dict[str, Any], inner: dict[str, LazyTensor]) -> Packed:
     sizes[-1] *= 2 if facts["_type"] == "NVFP4Tensor" or element.startswith("float4") else 1
     dtype = dtypes.parse(getattr(stated, "name", "bfloat16"))
     shape = lazy.checked_shape(sizes, dtype, "")
-    return Packed("torchao", str(facts["_type"]), shape, dtype, inner, context)
+    return Packed("torchao", str(facts["_type"]), shape, dtype, inner, context | {AS_FILED: text})
 
 
 def flattened(weights: Mapping[str, LazyTensor]) -> Mapping[str, LazyTensor]:
@@ -103,7 +106,7 @@ def flattened(weights: Mapping[str, LazyTensor]) -> Mapping[str, LazyTensor]:
     header = {_NAMES: json.dumps(list(weights))}
     for name, tensor in weights.items():
         if shard := packed.shown_in(tensor) and recutting.joined(tensor, name):
-            header[name] = json.dumps(_described(shard, name))
+            header[name] = str(shard.context.get(AS_FILED) or json.dumps(_described(shard, name)))
             made |= {_stem(name) + key: one for key, one in shard.inner.items()}
         else:
             header[name], made[name] = json.dumps({"_type": "Tensor"}), tensor

@@ -25,7 +25,14 @@ from reshard.naming.names import join
 from reshard.offline.checkpoint import Checkpoint
 from reshard.training.layouts.local import Local
 from reshard.training.layouts.tensors import is_distributed, local_of, tie_key
-from reshard.training.live import census, layout_notes, objects, roles, transformers_models
+from reshard.training.live import (
+    census,
+    layout_notes,
+    objects,
+    roles,
+    shard_state,
+    transformers_models,
+)
 from reshard.training.live.entries import Entries, Weights
 from reshard.training.live.holders import Holder, Scope
 from reshard.training.live.live_optimizers import LiveOptimizer, Parameter
@@ -230,6 +237,7 @@ class _Capture:
             self.result.shared.evidence[path] = Evidence(model=dotted(*homes))
         stepped, renormed = self.result.stepped, _renormed(self._entries)
         for one in live:
+            self._keyed = shard_state.Keyer(one)
             is_graphed = any(group.get("capturable") for group in one.optimizer.param_groups)
             of_state = Stepped.UNANNOUNCED if is_graphed else Stepped.STATE
             for parameter, state in one.states():
@@ -259,14 +267,11 @@ class _Capture:
                     "only replace with a copy.",
                     "Keep it in an attribute of the optimizer, where it is filled in place.",
                 )
-            if parameter.is_laid_out_alike(key, value):
+            is_alike = parameter.is_laid_out_alike(key, value)
+            if not is_alike and getattr(value, "ndim", 1) and slot.is_split:
+                value = self._keyed(value, key, parameter, slot)
+            if is_alike:
                 local = slot.carve(value)
-            elif slot.is_split and not _is_clear(key, value, slot):
-                raise UnsupportedError(
-                    f"{dotted((*path, key))} is not shaped like its parameter, which is sharded, "
-                    "so nothing says how the ranks' pieces of it fit together.",
-                    "Save the optimizer as PerRank(optimizer), which loads into the same layout.",
-                )
             elif isinstance(value, torch.Tensor):
                 local = local_of(value, dotted((*path, key)))
                 if parameter.is_flat:  # one step count for all of the unit's names
@@ -286,17 +291,6 @@ def _renormed(entries: Entries) -> set[Slot | None]:
         for name, module in model.modules.items()
         if vars(module).get("max_norm") is not None
     }
-
-
-def _is_clear(key: object, value: object, slot: Slot) -> bool:
-    """Whether state of a sharded parameter means the same on every rank, or describes itself."""
-    if isinstance(value, torch.Tensor) and not value.ndim:
-        return True
-    tensors = [leaf for _, leaf in tree.leaves(value) if isinstance(leaf, torch.Tensor)]
-    sized = [one for one in tensors if one.ndim and not optimizers.is_count(key, one.shape)]
-    if slot.member or slot.declared:
-        return not sized
-    return all(is_distributed(one) or one.numel() == 1 for one in sized)
 
 
 def _groups(live: LiveOptimizer) -> Iterator[dict[str, Any]]:

@@ -21,7 +21,7 @@ from reshard.core.errors import UnsupportedError, listing
 from reshard.naming.names import inside, is_within, join
 from reshard.training.layouts import fsdp1, wrappers
 from reshard.training.layouts.tensors import is_packed, tie_key
-from reshard.training.live import wrapper_hooks
+from reshard.training.live import bitsandbytes, wrapper_hooks
 from reshard.training.live.models import Model, Slot
 
 _ABSENT = object()
@@ -57,7 +57,7 @@ class Hooked:
             for module in self.module.modules():
                 for table in (vars(module), module._parameters, module._buffers):
                     undo.callback(_restore, table, dict(table))
-            missing, unexpected = self._load(values)
+            missing, unexpected = self._load(self._without_scales(values)[0])
             written = {n: tuple(t.shape) for n, t in stand_ins.items() if t._version}
             _require_no_cut(values, written)
             return missing, unexpected, written
@@ -73,11 +73,25 @@ class Hooked:
                 tensor[box.slices()].copy_(view)
             return tensor
 
+        values, scales = self._without_scales(values)
         with _unwrapped(self, stand_in) as stand_ins:
             self._load(values)
+            for name, state in scales.items():
+                bitsandbytes.adopt(self.module, name, self.slots[name], state)
         for name, tensor in stand_ins.items():
             for box, view in self.slots[name].carve(self.slots[name].tensor).parts:
                 view.copy_(tensor.detach()[box.slices()])
+
+    def _without_scales(
+        self, values: dict[str, object]
+    ) -> tuple[dict[str, object], dict[str, Any]]:
+        """What the hooks can load, and apart from that the scales of 4-bit weights."""
+        found = bitsandbytes.scales_in(values, self.slots)
+        taken = {key for keys in found.values() for key in keys}
+        scales = {
+            n: bitsandbytes.rebuilt(n, keys, values, self.slots[n]) for n, keys in found.items()
+        }
+        return {key: value for key, value in values.items() if key not in taken}, scales
 
     def _load(self, values: dict[str, object]) -> tuple[list[str], list[str]]:
         state: Any = OrderedDict(values)

@@ -19,7 +19,7 @@ from reshard.naming.names import join
 from reshard.naming.optimizer_ids import Named
 from reshard.naming.optimizers import is_count
 from reshard.training.layouts.tensors import bare, is_distributed, local_of, memory_of
-from reshard.training.live import layout_notes
+from reshard.training.live import layout_notes, shard_state
 from reshard.training.live.live_optimizers import Parameter
 from reshard.training.live.models import Slot
 from reshard.training.loading import resizing, torch_steps, underflow
@@ -106,9 +106,8 @@ class StateRestorer:
         name, slot = next(iter(parameter.slots.items()))
         stored = plan.tensor(piece.values[name], label := self._stored_name(name, piece.key))
         live = self._live_name(name, piece.key)
-        if (
-            made := self._moments.restore(slot, piece.key, tensor, stored, live, label)
-        ) is not None:
+        made = self._moments.restore(slot, piece.key, tensor, stored, live, label)
+        if made is not None:
             return made
         # torch's own steps expect their state to lie as the parameter does.
         is_free = not (self._kind or slot.member or slot.declared or self._saved_shape(slot))
@@ -137,6 +136,8 @@ class StateRestorer:
         (name, value), *others = piece.values.items()
         slot, label = piece.parameter.slots[name], self._stored_name(name, key)
         value, device = plan.copies.one(value, label), plan.device_of(piece.parameter.tensor)
+        if tree.is_container(value) and shard_state.holds_any(value):
+            return self._of_shard(piece, value, label, before, device)
         is_counter = isinstance(piece.sampled, torch.Tensor) and not piece.sampled.ndim
         is_sized = not is_counter and any(
             one.shape and not is_count(key, one.shape) for _, one in tree.tensors(value)
@@ -164,6 +165,23 @@ class StateRestorer:
                 plan.fill(local_of(before, live), live, value, label)
                 return before
         return Rebuilder(plan, device=device, allocate=piece.allocate)(value, label, before)
+
+    def _of_shard(
+        self, piece: _Piece, stored: tree.Node, label: str, before: object, device: Device
+    ) -> object:
+        """State with tensors that a rank made of its own shard."""
+        plan = self._plan
+        if shard_state.is_keyed(stored):
+            own = shard_state.own(stored, piece.parameter, label, plan.where)
+            return Rebuilder(plan, device=device)(own, label, before)
+        if not shard_state.holds_any(stored):
+            return Rebuilder(plan, device=device, allocate=piece.allocate)(stored, label, before)
+        old = dict(tree.children(before))
+        built = (
+            (key, self._of_shard(piece, child, join(label, str(key)), old.get(key), device))
+            for key, child in tree.children(stored)
+        )
+        return tree.rebuilt(stored, built)
 
     def _require_factor(self, piece: _Piece, name: str, value: LazyTensor) -> None:
         """A step of torch's may keep one number for each row, or each column."""
