@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,10 +47,9 @@ class Coded(torch.Tensor):
 
 def by_rows(seed, rows=slice(None), columns=slice(None), **context):
     """A box of one [12, 8] tensor with a scale for each row, a table and an overall gain."""
-    random = torch.Generator().manual_seed(seed)
-    codes = torch.randint(-99, 99, (12, 8), dtype=torch.int8, generator=random)[rows, columns]
-    inner = {"codes": codes.clone(), "scale": torch.rand(12, 1, generator=random)[rows].clone()}
-    inner |= {"gain": torch.rand((), generator=random), "table": torch.arange(5.0)}
+    codes = (torch.arange(96) * (seed + 2) % 101).to(torch.int8).view(12, 8)[rows, columns]
+    inner = {"codes": codes.clone(), "scale": (torch.arange(12.0)[:, None] + seed)[rows].clone()}
+    inner |= {"gain": torch.tensor(seed / 4), "table": torch.arange(5.0)}
     return Coded(codes.shape, inner, **{"mode": Mode(), "offset": seed / 7} | context)
 
 
@@ -78,6 +77,18 @@ def own(size):
 def as_dtensor(shard, shape, dim=0):
     like = torch.distributed.tensor.empty(shape, device_mesh=mesh(), placements=[Shard(dim)])
     return DTensor(shard, like._spec, requires_grad=False)
+
+
+def sharded(seed, dim=0):
+    cut = (own(12), slice(None)) if dim == 0 else (slice(None), own(8))
+    return as_dtensor(by_rows(seed, *cut), (12, 8), dim)
+
+
+def around_dtensors(seed):
+    whole = by_rows(seed)
+    inner = {key: getattr(whole, key) for key in whole.fields}
+    inner |= {key: distribute_tensor(inner[key], mesh(), [Shard(0)]) for key in ("codes", "scale")}
+    return Coded((12, 8), inner, mode=whole.mode, offset=whole.offset)
 
 
 def bits(tensor, name=""):

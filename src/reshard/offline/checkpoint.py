@@ -98,7 +98,7 @@ def open(
         spelling: Show the model in this spelling: "hf", "transformers" and so on.
         source_spelling: The stored spelling, where the files and the names leave it open.
         config_from: The folder whose config.json says which architecture is meant.
-        dequantize: Show FP8 and MXFP4 weights as the values that they stand for.
+        dequantize: Show FP8, MXFP4 and torchao's quantised tensors as their values.
         adapter: The folder of a LoRA adapter, to show merged into the weights.
         storage_options: Passed to fsspec for a URL.
     """

@@ -241,7 +241,7 @@ def test_inference_weights_go_through_every_format(tmp_path, kind):
         tmp_path / "c.safetensors", out := tmp_path / "f.safetensors", rename={"0": "up"}
     )
     made, _ = unflatten_tensor_state_dict(load_file(out), safe_open(out, "pt").metadata())
-    assert made["up.weight"].__tensor_flatten__() == model[0].weight.__tensor_flatten__()
+    assert torch.equal(nn.functional.linear(X, made["up.weight"], made["up.bias"]), model[0](X))
     reshard.convert(tmp_path / "b", tmp_path / "e.pt", flat=True)
     (fresh := _quantised(1, kind)).load_state_dict(torch.load(tmp_path / "e.pt"))
     assert torch.equal(fresh(X), model(X))

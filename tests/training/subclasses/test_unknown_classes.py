@@ -1,5 +1,7 @@
 """Wrapper subclasses that reshard has no word of."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,6 +9,7 @@ import torch.distributed.checkpoint as dcp
 from support.subclasses import (
     Coded,
     Mode,
+    around_dtensors,
     as_dtensor,
     assert_bits,
     bits,
@@ -14,6 +17,7 @@ from support.subclasses import (
     holding,
     mesh,
     own,
+    sharded,
 )
 from torch import nn
 from torch.distributed.tensor import Shard, distribute_tensor
@@ -166,27 +170,25 @@ def test_damage_to_an_inner_tensor_is_found(tmp_path):
         reshard.load(tmp_path, holding(weight=by_rows(2)))
 
 
-def _sharded(seed, dim=0):
-    cut = (own(12), slice(None)) if dim == 0 else (slice(None), own(8))
-    return {"weight": as_dtensor(by_rows(seed, *cut), (12, 8), dim)}
+LAYOUTS = {
+    "rows": lambda seed: {"weight": sharded(seed)},
+    "columns": lambda seed: {"weight": sharded(seed, 1)},
+    "around": lambda seed: {"weight": around_dtensors(seed)},
+}
 
 
-def _around_dtensors(seed):
-    whole = by_rows(seed)
-    inner = {key: getattr(whole, key) for key in whole.fields}
-    inner |= {key: distribute_tensor(inner[key], mesh(), [Shard(0)]) for key in ("codes", "scale")}
-    return {"weight": Coded((12, 8), inner, mode=whole.mode, offset=whole.offset)}
-
-
-LAYOUTS = {"rows": _sharded, "columns": lambda seed: _sharded(seed, 1), "around": _around_dtensors}
+def test_what_an_earlier_release_wrote_still_loads():
+    fresh = {"inside": by_rows(2), "around": by_rows(2)}
+    reshard.load(Path(__file__).parents[2] / "fixtures/format-2-subclasses", {"model": fresh})
+    assert_bits(bits(fresh), bits({"inside": by_rows(1), "around": by_rows(3)}))
 
 
 def _save_all(path):
     for name, layout in LAYOUTS.items():
         reshard.save(path / name, {"model": layout(1)})
-    dcp.save({"model": _sharded(1)}, checkpoint_id=path / "stock")
+    dcp.save({"model": LAYOUTS["rows"](1)}, checkpoint_id=path / "stock")
     (path / "files").mkdir(exist_ok=True)
-    torch.save({"model": _sharded(1)}, path / "files" / f"rank{dist.get_rank()}.pt")
+    torch.save({"model": LAYOUTS["rows"](1)}, path / "files" / f"rank{dist.get_rank()}.pt")
     (path / "copies").mkdir(exist_ok=True)
     torch.save({"model": {"weight": by_rows(1)}}, path / "copies" / f"rank{dist.get_rank()}.pt")
 
@@ -198,9 +200,11 @@ def _load_all(path):
             reshard.load(source, {"model": (fresh := layout(2))})
             assert_bits(bits(fresh), bits(layout(1)))
             assert fresh["weight"].shape == (12, 8), name
-    reshard.load(path / "rows" if dist.get_rank() == 0 else None, {"model": (fresh := _sharded(2))})
-    assert_bits(bits(fresh), bits(_sharded(1)))
-    assert_bits(bits(reshard.state_dict(_around_dtensors(1))), bits({"weight": by_rows(1)}))
+    reshard.load(
+        path / "rows" if dist.get_rank() == 0 else None, {"model": (fresh := LAYOUTS["rows"](2))}
+    )
+    assert_bits(bits(fresh), bits(LAYOUTS["rows"](1)))
+    assert_bits(bits(reshard.state_dict(LAYOUTS["around"](1))), bits({"weight": by_rows(1)}))
 
 
 def test_it_reshards_inside_and_around_dtensors(ranks, tmp_path):

@@ -133,10 +133,15 @@ def shown_in(tensor: LazyTensor) -> Packed | None:
     return None if isinstance(parts, PieceTable) else first_in(parts)
 
 
+def is_small(tensor: LazyTensor) -> bool:
+    """Whether only a look into its chunks shows that they are plain."""
+    return bool(tensor.shape) and tensor.nbytes < _SMALL_BYTES
+
+
 def opened(tensor: LazyTensor) -> LazyTensor:
     """The same tensor, showing its `Packed` blocks. A plain or a damaged one stays as it is."""
     with suppress(ReshardError):
-        look = bool(tensor.shape) and tensor.nbytes < _SMALL_BYTES
+        look = is_small(tensor)
         if not shown_in(tensor) and first_in(found := revealed(lazy.pieces_of(tensor), look)):
             return LazyTensor(tensor.shape, tensor.dtype, found, lazy.label_of(tensor, ""))
     return tensor

@@ -22,7 +22,7 @@ from reshard.core.subclasses.packed import Packed
 from reshard.core.values import Opaque
 from reshard.formats.codecs import pickle_reader, pickle_writer
 from reshard.naming import stored_models
-from reshard.training.layouts.local import Local, kind_of
+from reshard.training.layouts.local import Local, is_a, kind_of
 
 
 @dataclass(eq=False, kw_only=True)
@@ -63,9 +63,12 @@ class Wrapper(Local):
         return kind(self.shape, dtype, [Piece.of(self.box, shard)], label)
 
 
-def is_wrapper(tensor: object) -> bool:
-    """A DTensor is one too, so ask about that first."""
-    return hasattr(tensor, "__tensor_flatten__") and not torch_bridge.is_plain(tensor)  # type: ignore[arg-type]
+def is_wrapper(tensor: Any) -> bool:
+    """A DTensor is one too, so ask about that first. What a collective has yet to fill is none."""
+    if not hasattr(tensor, "__tensor_flatten__") or torch_bridge.is_plain(tensor):
+        return False
+    is_pending = is_a(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor")
+    return tensor.layout is torch.strided and not is_pending
 
 
 def inner_of(tensor: Any) -> dict[str, torch.Tensor]:

@@ -268,7 +268,7 @@ class _Capture:
                     "Keep it in an attribute of the optimizer, where it is filled in place.",
                 )
             is_alike = parameter.is_laid_out_alike(key, value)
-            if not is_alike and getattr(value, "ndim", 1) and slot.is_split:
+            if not is_alike and getattr(value, "ndim", None) != 0 and slot.is_split:
                 value = self._keyed(value, key, parameter, slot)
             if is_alike:
                 local = slot.carve(value)

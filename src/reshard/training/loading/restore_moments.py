@@ -46,7 +46,8 @@ class Moments:
         source, where = plan.copies.fitted(stored, boxes), f"{plan.where}: {label}"
         wanted = self._wanted(parameter, key, before)
         is_wanted = wanted is not None and tensors.is_packed(wanted)
-        found = restore_subclasses.shards_in(source, boxes[0], where, look=not self._is_torchs)
+        look = is_wanted or packed.is_small(stored)
+        found = restore_subclasses.shards_in(source, boxes[0], where, look)
         shard, device = packed.first_in(found), plan.device_of(slot.tensor)
         if shard and wanted is None and subclass.are_one(shard.kind, kind_of(type(parameter))):
             wanted, is_wanted = tensors.empty_like(parameter, device), True
@@ -72,7 +73,7 @@ class Moments:
         made = tensors.sharded_like(
             parameter, torch.empty(boxes[0].sizes, dtype=dtype, device=device)
         )
-        plan.fill(slot.carve(made), name, stored, label)
+        plan.fill(slot.carve(made), name, stored, label, common=not shard)
         return made
 
     def _wanted(self, parameter: torch.Tensor, key: Hashable, before: Any) -> torch.Tensor | None:
