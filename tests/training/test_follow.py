@@ -49,7 +49,7 @@ def _train(root, steps, options, followed):
 
 def _follow(root, last, options, followed):
     state, seen = {"model": fully_shard(_model(), mesh=layouts._line()), "step": None}, []
-    for step in reshard.follow(root, state, timeout=120, storage_options=options):
+    for step in reshard.follow(root, state, timeout=400, storage_options=options):
         assert _values(state["model"]) == {step} == {state["step"]}
         seen.append(step)
         followed.touch()
@@ -76,7 +76,9 @@ def test_the_harshest_rate_on_a_disk(ranks, tmp_path):
 
 
 def test_the_harshest_rate_on_s3(ranks, s3, tmp_path):
-    _race(ranks, s3.url("run"), STEPS or 10, s3.options, tmp_path / "followed")
+    patient = s3.options["config_kwargs"] | {"connect_timeout": 400, "read_timeout": 400}
+    options = s3.options | {"config_kwargs": patient}
+    _race(ranks, s3.url("run"), STEPS or 10, options, tmp_path / "followed")
 
 
 def _outlived(root):

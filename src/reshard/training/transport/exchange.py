@@ -7,7 +7,6 @@ import pickle
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
 from math import prod
 from typing import NamedTuple, cast
 
@@ -268,13 +267,12 @@ def _serve(
 
 
 def _in_turn(orders: _Orders, own: int) -> Iterator[tuple[int, _Order]]:
-    """A part of each rank's order in turn. Senders begin at different ranks."""
+    """The orders, in parts. Senders begin at different ranks, so that all receive at once."""
     ranks = deque(orders)
     ranks.rotate(-own)
-    wanted: list[_Order] = [pickle.loads(orders[rank]) for rank in ranks]
-    parts = (packing.batches(one, _cost, _ROUND_BYTES // 2) for one in wanted)
-    for turn in zip_longest(*parts):
-        yield from ((rank, part) for rank, part in zip(ranks, turn) if part)
+    for rank in ranks:
+        for part in packing.batches(pickle.loads(orders[rank]), _cost, _ROUND_BYTES // 2):
+            yield rank, part
 
 
 def _cost(message: list[_Ask]) -> int:
