@@ -1,6 +1,6 @@
 """reshard beside s3fs's own `put` and `get`, against a store with a delay and slow connections.
 
-    python benchmarks/object_store.py [speed] [traffic] [--delay 0.03] [--rate 10] [--rounds 3]
+    python benchmarks/object_store.py [speed] [traffic] [--delay 0.03] [--rate 20] [--rounds 2]
 
 s3fs moves the very files that reshard wrote, between the store and the page cache. On several
 ranks, each moves its own. The traffic table has bytes and requests, and takes no time.
@@ -127,10 +127,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("parts", nargs="*", default=["traffic", "speed"])
     parser.add_argument("--delay", type=float, default=0.03, help="seconds for each request")
-    parser.add_argument("--rate", type=float, default=10, help="MB/s for each connection")
+    parser.add_argument("--rate", type=float, default=20, help="MB/s for each connection")
     parser.add_argument("--layers", type=int, default=6)
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     given = parser.parse_args()
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     if "traffic" in given.parts:

@@ -1,6 +1,6 @@
 """Planning and metadata for many ranks, simulated in one process, beside stock DCP.
 
-    python benchmarks/scale.py [--ranks 128 1024 4096 16384] [--tensors 500] [--stock-up-to 1024]
+    python benchmarks/scale.py [--ranks 1024 16384] [--tensors 500] [--stock-up-to 1024]
 
 Every tensor is sharded by rows over all ranks. A save is timed for what lies on its critical path
 besides tensor data: one rank's own plan, and the coordinator's planning, metadata and commit. A
@@ -42,16 +42,16 @@ def _memory(field: str) -> int:
 
 
 class _Watch:
-    """Adds up the seconds of its `with` blocks."""
+    """Adds up the processor's seconds in its `with` blocks."""
 
     def __init__(self) -> None:
         self._resident, self._seconds = _memory("VmRSS"), 0.0
 
     def __enter__(self) -> None:
-        self._seconds -= time.perf_counter()
+        self._seconds -= time.process_time()
 
     def __exit__(self, *_: object) -> None:
-        self._seconds += time.perf_counter()
+        self._seconds += time.process_time()
 
     def result(self) -> tuple[float, int]:
         return self._seconds, _memory("VmHWM") - self._resident
@@ -219,7 +219,7 @@ def _alone(function: Any, *args: Any) -> tuple[float, int]:
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--ranks", type=int, nargs="+", default=[128, 1024, 4096, 16384])
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1024, 16384])
     parser.add_argument("--stock-up-to", type=int, default=1024, help="it takes 1.6 MB a rank")
     parser.add_argument("--tensors", type=int, default=500)
     options = parser.parse_args(arguments)
