@@ -1,11 +1,13 @@
 """Saves of torchtitan's `torch_checkpointing` back end, and of that library by itself."""
 
 import pickle
+from itertools import chain
 
 import pytest
 import torch
 import torch.distributed as dist
 from frameworks import assert_truth, blank, index_of, variant
+from safetensors.torch import load_file, save_file
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -93,6 +95,41 @@ def test_weights_that_are_gone_are_not_replaced_by_their_average(tmp_path):
         (path / f"model_{rank}.pt").rename(path / f"ema_{rank}.pt")
     with pytest.raises(reshard.DamageError, match=r"model_0\.pt of rank 0 is missing"):
         _ = reshard.open(path).model
+
+
+def _with_metadata(path, change):
+    metadata = pickle.loads((path / "metadata.pkl").read_bytes())
+    change(metadata["metadata"]["model"])
+    (path / "metadata.pkl").write_bytes(pickle.dumps(metadata))
+    return path
+
+
+def test_a_later_stages_plain_tensors_in_safetensors(tmp_path):
+    path, truth = _case("stages", tmp_path)
+    layouts = {}
+    for rank in 0, 1:
+        file = path / f"model_{rank}.pt"
+        save_file(torch.load(file), name := file.with_suffix(".safetensors"))
+        file.unlink()
+        kind = {"type": "SafetensorsSerialization"}
+        layouts[rank] = {"file_path": name.name, "serialization_format": kind}
+    _with_metadata(path, lambda item: item.update(rank_to_layout_info=layouts))
+    assert_truth(reshard.open(path), truth)
+
+
+def test_plain_shards_in_torch_files_are_placed_or_refused(tmp_path):
+    path, truth = _case("layouts", tmp_path)
+    for rank in 0, 1:
+        torch.save(load_file(path / f"weights/{rank}.safetensors"), path / f"model_{rank}.pt")
+    _with_metadata(path, lambda item: item.update(rank_to_layout_info={0: None, 1: None}))
+    assert_truth(reshard.open(path), truth)
+
+    def by_another_resharder(item):
+        for group in chain(*item["nested_path_to_metadata"].values()):
+            group["sharding_metadata"]["type"] = "default_tensor_v1"
+
+    with pytest.raises(reshard.UnsupportedError, match="placed by 'default_tensor_v1'"):
+        _ = reshard.open(_with_metadata(path, by_another_resharder)).model
 
 
 def test_a_runs_folder_names_its_steps(tmp_path):

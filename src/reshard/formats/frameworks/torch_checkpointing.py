@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from reshard.core import lazy, limits
+from reshard.core import lazy, limits, tree
 from reshard.core.errors import ReshardError, UnsupportedError, damaged, listing, parsing
 from reshard.core.index import Index
 from reshard.core.lazy import LazyTensor
@@ -100,7 +100,7 @@ def _layouts(described: Mapping[str, Any], entries: Entries, world: int) -> dict
 
 
 def _by_name(item: Mapping[str, Any]) -> dict[str, list[dict[str, Any]]]:
-    """The descriptions of each tensor, under the name that it has in a safetensors file."""
+    """The descriptions of each tensor, under its dotted path."""
     paths = item["nested_path_to_metadata"].items()
     return {".".join(map(str, json_reader.parse(path))): groups for path, groups in paths}
 
@@ -109,18 +109,26 @@ def _rank_file(
     folder: Place, name: str, kind: str, described: Mapping[str, list], rank: int
 ) -> RankFile:
     file = folder / name
-    if kind == _TORCH:  # its DTensors describe themselves
+    if kind == _TORCH:
         index = torch_save.read_index(file)
-        return files.describe(name, index.tree, file, index.fingerprint)
-    if kind != _SAFETENSORS:
+        held, fingerprint = index.tree, index.fingerprint
+    elif kind == _SAFETENSORS:
+        held, _ = safetensors.read_tensors(file)
+        fingerprint = safetensors.fingerprint(held)
+    else:
         raise UnsupportedError(f"{kind!r:.80} is not supported.", "Read this file itself.", file)
-    held, _ = safetensors.read_tensors(file)
-    placed = {key: _share(one, described[key], rank, file) for key, one in held.items()}
-    return files.describe(name, placed, file, safetensors.fingerprint(held))
+
+    placed = tree.map_named(
+        held, lambda leaf, key: _share(leaf, described.get(key, []), rank, file)
+    )
+    return files.describe(name, placed, file, fingerprint)
 
 
-def _share(held: LazyTensor, groups: list[dict], rank: int, file: Place) -> object:
-    (about,) = (group["sharding_metadata"] for group in groups if rank in group["ranks"])
+def _share(held: object, groups: list[dict], rank: int, file: Place) -> object:
+    """A pickled DTensor describes itself. Nothing describes a whole tensor that rank 0 lacks."""
+    about = next((group["sharding_metadata"] for group in groups if rank in group["ranks"]), None)
+    if about is None or not isinstance(held, LazyTensor):
+        return held
     if about["type"] != "DTensorShardingMetadata":
         raise UnsupportedError(
             f"its tensors are placed by {about['type']!r:.80}, and not as DTensors.",
