@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import warnings
+from contextlib import nullcontext
 
 import corpus
 import pytest
@@ -248,6 +249,20 @@ def test_a_damaged_chunk_neither_accuses_nor_hides(tmp_path, master):
         problems = " ".join(reshard.verify(tmp_path / name).problems)
         assert "CRC-32" in problems and ("disagree" in problems) == (name == "wrong")
     assert_weights(reshard.open(tmp_path / "sound"), _layers(small))
+
+
+@pytest.mark.parametrize("is_master", [True, False])
+def test_either_copy_stands_in_for_the_other_if_that_is_unreadable(tmp_path, master, is_master):
+    (file,) = _megatron(tmp_path, master, master.bfloat16()).glob("*.distcp")
+    key = "optimizer.state.param." * is_master + STACK
+    places = dcp.FileSystemReader(tmp_path).read_metadata().storage_data
+    at = next(at for index, at in places.items() if index.fqn == key)
+    with open(file, "r+b") as data:
+        data.seek(at.offset)
+        data.write(bytes(at.length))
+    with pytest.warns(UserWarning, match="cannot be compared") if is_master else nullcontext():
+        assert_weights(reshard.open(tmp_path), _layers(master.bfloat16() if is_master else master))
+    assert not reshard.verify(tmp_path).ok
 
 
 @pytest.mark.parametrize("case", corpus.cases("deepspeed"), ids=str)

@@ -59,7 +59,8 @@ class Masters:
     own_weights: Callable[[], Mapping[str, Any]]
     advice: str  # how this producer's files come to disagree
     notes: tuple[str, ...] = ()  # those of the index that hold only while the masters stand
-    #: Where the files do not say whose each master is: the other indexes that they may stand for.
+    are_named: bool = True  # whether the files say whose each master is
+    #: If they do not: the other indexes that they may stand for.
     rivals: Sequence[Index] = ()
 
 

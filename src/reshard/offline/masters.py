@@ -39,8 +39,14 @@ _BLOCK = 32
 _REMAINDER_CHUNKS = 64
 _NAMES_SHOWN = 4
 _ALONE = "Load the model alone (--only model)."
-# For whoever reads that part to report. It says nothing about the other copy.
 _UNREADABLE = DamageError, UnsupportedError
+
+
+class Doubt(NamedTuple):
+    """A master that cannot stand for its weight."""
+
+    name: str
+    fault: str = ""  # what kept the two from being compared. Without one, they differ
 
 
 class _Spot(NamedTuple):
@@ -51,20 +57,20 @@ class _Spot(NamedTuple):
     is_matrix: bool
 
 
-def differing_at_ends(masters: Masters, rank: int = 0, ranks: int = 1) -> list[str]:
+def differing_at_ends(masters: Masters, rank: int = 0, ranks: int = 1) -> list[Doubt]:
     """The weights that differ at either end of a chunk, in one rank's share of the weights."""
     ends = (
         _Spot(master._replace(box=box), copy._replace(box=box), is_matrix)
         for master, copy, is_matrix in _chunks(islice(masters.pairs, rank, None, ranks))
         for box in _ends(master.box)
     )
-    return _differing(ends, Meter())
+    return _differing(ends, masters.are_named, Meter())
 
 
-def differing_anywhere(masters: Masters, meter: Meter) -> list[str]:
+def differing_anywhere(masters: Masters, meter: Meter) -> list[Doubt]:
     chunks = list(_chunks(masters.pairs))
     meter.expect(sum(map(_nbytes, chunks)))
-    return _differing(chunks, meter)
+    return _differing(chunks, masters.are_named, meter)
 
 
 def _chunks(pairs: Iterable[tuple[str, LazyTensor, LazyTensor]]) -> Iterator[_Spot]:
@@ -94,20 +100,31 @@ def _nbytes(spot: _Spot) -> int:
     return spot.master.nbytes + spot.copy.nbytes
 
 
-def _differing(spots: Iterable[_Spot], meter: Meter) -> list[str]:
+def _differing(spots: Iterable[_Spot], are_named: bool, meter: Meter) -> list[Doubt]:
+    """A damaged copy is no evidence against a named master. An unnamed one needs it as proof."""
     found: list[_Spot] = []
+    unread: list[Doubt] = []
     for batch in packing.batches(spots, lambda s: max(_nbytes(s), _REQUEST_BYTES), _BATCH_BYTES):
         try:
             found += _compare(batch)
         except _UNREADABLE:
             for spot in batch:
-                with suppress(*_UNREADABLE):
+                try:
                     found += _compare([spot])
+                except _UNREADABLE as error:
+                    if not are_named or _is_readable(spot.copy):
+                        unread.append(Doubt(spot.master.label, error.summary))
         meter.tick(sum(map(_nbytes, batch)))
-    # A copy that fails its checksum is no evidence. Once one has passed, the rest need no proof.
-    is_sound = cache(_is_sound)
-    proved = dropwhile(lambda spot: not all(map(is_sound, _records_of(spot.copy))), found)
-    return list(dict.fromkeys(spot.master.label for spot in proved))
+    if are_named:  # once one copy has passed its checksum, the rest need not
+        is_sound = cache(_is_sound)
+        found = list(dropwhile(lambda s: not all(map(is_sound, _records_of(s.copy))), found))
+    return list(dict.fromkeys([*(Doubt(spot.master.label) for spot in found), *unread]))
+
+
+def _is_readable(region: Region) -> bool:
+    with suppress(*_UNREADABLE), stream.reading([region], tally=Tally()) as arrays:
+        return all(array.size for array in arrays)
+    return False
 
 
 def _records_of(region: Region) -> list[Record]:
@@ -186,7 +203,7 @@ def decided(index: Index) -> Index:
     return _rejected(doubted, index.masters, refusal)
 
 
-def settled(index: Index, differing: list[str], despite: Collection[str]) -> Index:
+def settled(index: Index, differing: list[Doubt], despite: Collection[str]) -> Index:
     """The index with the weights to read, given those that differ from their masters."""
     masters, index = index.masters, replace(index, masters=None)
     if not (masters and differing):
@@ -215,13 +232,19 @@ def _are_remainders(masters: Masters) -> bool:
     return False
 
 
-def _finding(masters: Masters, differing: list[str], where: str) -> Finding:
-    names = listing(differing[:_NAMES_SHOWN]) + " and more" * (len(differing) > _NAMES_SHOWN)
+def _finding(masters: Masters, doubts: list[Doubt], where: str) -> Finding:
+    if differing := [doubt.name for doubt in doubts if not doubt.fault]:
+        names = listing(differing[:_NAMES_SHOWN]) + " and more" * (len(differing) > _NAMES_SHOWN)
+        fault = f"disagree with {count(len(differing), 'tensor')} stored beside them ({names})"
+        remedy = masters.advice
+    else:
+        fault = f"cannot be compared with the weights ({doubts[0].fault.rstrip('.')})"
+        remedy = "Restore that file."
     return findings.inferred(
         findings.WRONG_MASTERS,
-        f"the optimizer's masters disagree with {count(len(differing), 'tensor')} stored beside "
-        f"them ({names}), so the model's own weights are read and the optimizer is refused.",
-        f"{masters.advice} {_ALONE}",
+        f"the optimizer's masters {fault}, so the model's own weights are read and the optimizer "
+        "is refused.",
+        f"{remedy} {_ALONE}",
         where,
         (),
         warns=True,

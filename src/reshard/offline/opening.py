@@ -46,7 +46,7 @@ class Opened:
     def remote(self) -> bool:
         return bool(self.place and self.place.remote)
 
-    def compared(self, differing: list[str], warn: bool = True) -> Opened:
+    def compared(self, differing: list[masters.Doubt], warn: bool = True) -> Opened:
         """The source, once it is known which weights differ from their masters."""
         index = masters.settled(self.index, differing, self.despite)
         for found in index.problems if warn else ():

@@ -82,6 +82,7 @@ def verify(
         differing = masters.differing_anywhere(stored, meter) if stored else []
         audit = _Audit(opened.compared(differing, warn=False))
         audit.find_tensors()
+        audit.locate([(copy, name) for name, _, copy in stored.pairs] if stored else [])
         audit.find_other_checksums()
         audit.read(meter, finite)
     return audit.result()
@@ -119,6 +120,10 @@ class _Audit:
         summed = {record.source for record in bare if record.source.crc is not None}
         self._add((Record.whole(source), WHOLE_FILE) for source in summed)
         self._unchecked = sum(record.length for record in bare if record.source not in summed)
+
+    def locate(self, labelled: list[tuple[LazyTensor, str]]) -> None:
+        """For stored tensors that are not in the tree, as the copies of masters are not."""
+        self._each(self._records_of, labelled)
 
     def _records_of(self, labelled: tuple[LazyTensor, str]) -> list[tuple[Record, str]]:
         tensor, label = labelled

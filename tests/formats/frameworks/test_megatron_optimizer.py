@@ -1,11 +1,13 @@
 """Megatron's distributed optimizer, on real saves. fixtures/make_megatron.py has their settings."""
 
+import argparse
 import io
+import pickle
 import shutil
 
 import pytest
 import torch
-from frameworks import assert_truth, assert_weights, blank, edit, megatron_run
+from frameworks import assert_truth, assert_weights, blank, edit, megatron_run, save_megatron
 from torch.distributed import checkpoint as dcp
 
 import reshard
@@ -96,6 +98,7 @@ def test_the_trainers_args_give_the_groups(name):
         lambda args: args.pop("decoupled_lr"),
         lambda args: args.update(apply_wd_to_qk_layernorm=True),
         lambda args: args.update(embedding_init_method_std=0.02),
+        lambda args: args.update(wide_residual_learned_retention=True),
     ],
 )
 def test_other_args_leave_the_groups_open(change, tmp_path):
@@ -103,6 +106,19 @@ def test_other_args_leave_the_groups_open(change, tmp_path):
     edit(shutil.copytree(path, tmp_path / "run") / "common.pt", lambda s: change(vars(s["args"])))
     with pytest.raises(reshard.MismatchError, match=r'(?s)which group.*hyperparameters="keep"'):
         reshard.load(tmp_path / "run", _state(truth))
+
+
+def test_experts_decay_whether_they_are_stacked_or_not(tmp_path):
+    shapes = {"0.linear_fc2.weight": (4, 6), "0.linear_fc2.bias": (4,)}
+    shapes |= {"linear_fc2.weight": (2, 4, 6), "linear_fc2.bias": (2, 4)}
+    weights = {f"mlp.experts.experts.{name}": torch.ones(shape) for name, shape in shapes.items()}
+    moments = {f"optimizer.state.exp_avg.{name}": one for name, one in weights.items()}
+    groups = [{"wd_mult": mult, "weight_decay": mult / 10} for mult in (1.0, 0.0)]
+    common = {"optimizer": {"optimizer": {"param_groups": groups}}}
+    common["args"] = argparse.Namespace(weight_decay=0.1, decoupled_lr=None)
+    opened = reshard.open(save_megatron(tmp_path, weights | moments, common))
+    found = [{n.rpartition(".")[2] for n in g["params"]} for g in opened.optimizer["param_groups"]]
+    assert found == [{"weight"}, {"bias"}]
 
 
 def test_groups_that_step_alike_need_no_members():
@@ -171,4 +187,45 @@ def test_an_order_that_fits_is_not_enough(tmp_path):
         weights = {n: v.bfloat16() for n, v in _under(truth, "model/").items()}
         assert_weights(opened := reshard.open(changed), weights)
     with pytest.raises(reshard.DamageError, match="masters disagree"):
+        _ = opened.optimizer
+
+
+def _without(path, folder, is_lost):
+    """A copy in which these items lay in a file of their own, which is gone."""
+    shutil.copytree(path, folder)
+    metadata = dcp.FileSystemReader(folder).read_metadata()
+    for index, at in metadata.storage_data.items():
+        if is_lost(index.fqn):
+            at.relative_path = "__0_9.distcp"
+    (folder / ".metadata").write_bytes(pickle.dumps(metadata))
+    return folder
+
+
+@pytest.mark.parametrize("lost", ["optimizer.", "bucket_idx_1.param", "linear_proj.weight"])
+def test_masters_that_cannot_be_compared_give_way(lost, tmp_path):
+    path, truth = megatron_run("qwen2-tp2-fused")
+    opened = reshard.open(_without(path, tmp_path / "run", lambda key: lost in key))
+    with pytest.warns(UserWarning, match="cannot be compared.*__0_9.distcp"):
+        weights = opened.model
+    for name, master in _under(truth, "model/").items():
+        assert lost in name or torch.equal(weights[name].torch(), master.bfloat16())
+    with pytest.raises(reshard.DamageError, match="cannot be compared"):
+        _ = opened.optimizer
+
+
+def test_lost_moments_leave_the_masters(tmp_path):
+    path, truth = megatron_run("qwen2-tp2-fused")
+    run = _without(path, tmp_path / "run", lambda key: "exp_avg" in key)
+    reshard.convert(run, tmp_path / "out.pt", only="model")
+    assert_weights(reshard.open(tmp_path / "out.pt"), _under(truth, "model/"))
+    with pytest.raises(reshard.DamageError, match="missing"):
+        reshard.load(run, _state(truth), hyperparameters="keep")
+
+
+def test_a_damaged_common_state_leaves_the_weights(tmp_path):
+    path, truth = megatron_run("qwen2-tp2-fused")
+    file = shutil.copytree(path, tmp_path / "run") / "common.pt"
+    file.write_bytes(file.read_bytes()[:500])
+    assert_weights(opened := reshard.open(file.parent), _under(truth, "model/"))
+    with pytest.raises(reshard.DamageError, match=r"common\.pt"):
         _ = opened.optimizer

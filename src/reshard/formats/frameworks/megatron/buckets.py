@@ -85,13 +85,13 @@ class Buckets:
                 buffer = lane.setdefault(rank, {}).setdefault(int(found["buffer"]), {})
                 bucket = buffer.setdefault(int(found["bucket"]), _Bucket({}))
                 bucket.kinds[found["kind"]] = _Flat(value)
-        if max(self._ranks.values()) > len(items):  # each rank saves several items
-            self._lanes = {}
+        has_every_rank = max(self._ranks.values()) <= len(items)  # each saves several items
+        self.are_readable = bool(self._lanes) and has_every_rank and all(map(KEY.fullmatch, items))
 
     def layouts(self, weights: Mapping[str, LazyTensor], orders: Iterable[Order]) -> list[Layout]:
         """The different results of the orders that fit, at any size of tensor parallelism."""
         slicer, ranks, found = _Slicer(weights), self._ranks[False], []
-        for order in orders if self._lanes else ():
+        for order in orders:
             for tp in (size for size in range(1, ranks + 1) if ranks % size == 0):
                 layout = self._layout(slicer, order, tp, ranks // tp)
                 found += [layout] if layout and layout not in found else []

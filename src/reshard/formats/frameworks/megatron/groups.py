@@ -11,7 +11,6 @@ from reshard.core.errors import ReshardError
 from reshard.core.lazy import LazyTensor
 from reshard.formats.frameworks import common
 from reshard.naming import optimizers
-from reshard.translation.megatron import EXPERTS
 
 NO_MEMBERS = (
     "Megatron does not record which group each parameter was in. "
@@ -32,6 +31,7 @@ _EXCEPTIONS = [
     "no_weight_decay_cond_type",
     "use_mup",
     "rmsnorm_weight_decay_mult",
+    "wide_residual_learned_retention",
 ]
 
 
@@ -85,4 +85,4 @@ def _follow_the_rule(groups: list[dict[str, Any]], args: object) -> bool:
 
 
 def _decays(name: str, state: Mapping[str, LazyTensor]) -> bool:
-    return any(one.ndim - (EXPERTS in name) > 1 for one in state.values())
+    return not name.endswith(".bias") and any(one.ndim > 1 for one in state.values())

@@ -69,15 +69,15 @@ def _filed(name: str, weights: Mapping[str, LazyTensor]) -> str:
 def _of_spec(weights: Mapping[str, LazyTensor], is_fused: bool, is_grouped: bool) -> Order:
     """A fused norm belongs to the layer after it. Grouped experts go by matrix, not by expert."""
     attention = _ATTENTION if is_fused else [_QKV_NORM, *(p for p in _ATTENTION if p != _QKV_NORM)]
-    sink = attention.index(_ATTENTION[0])
+    core = attention.index("self_attention.linear_proj.")  # core_attention is built just before it
     found = list(_parameters(weights, *_BEFORE))
     for number in sorted({int(match[1]) for match in map(_IN_LAYER.fullmatch, weights) if match}):
         layer = f"decoder.layers.{number}."
         found += _parameters(
             weights,
-            *_names(layer, "input_layernorm.", *attention[:sink]),
+            *_names(layer, "input_layernorm.", *attention[:core]),
             f"{layer}self_attention.core_attention.softmax_offset",
-            *_names(layer, *attention[sink:], *_BEFORE_EXPERTS),
+            *_names(layer, *attention[core:], *_BEFORE_EXPERTS),
         )
         experts = [list(_experts(weights, _names(layer + EXPERTS, part))) for part in _MLP]
         by_matrix = [one for matrix in experts for one in matrix]

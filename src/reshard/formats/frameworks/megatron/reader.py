@@ -10,7 +10,7 @@ from typing import Any
 
 from reshard.core import dtypes, lazy, tree
 from reshard.core.boxes import Shape
-from reshard.core.errors import ReshardError, UnsupportedError, damaged, parsing
+from reshard.core.errors import DamageError, ReshardError, UnsupportedError, damaged, parsing
 from reshard.core.index import Hints, Index, Masters, Outline
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred
@@ -76,21 +76,27 @@ def _read(folder: Place, entries: Entries) -> Index:
     if stored is None:
         raise common.unfinished(folder)
     items = dict(stored.tree)
-    rest: dict[str, Any] = {}
     lost = None
-    if "common.pt" in entries:
-        rest = dict(torch_save.read_tree(folder / "common.pt"))
-    elif shards := [key for key in items if key.startswith("common_state/")]:
-        (rest,) = tree.fetched(items.pop(shards[0]))
-    else:
-        lost = damaged(folder, "common.pt is missing")
-        stored = common.combined(stored, {"common": common.lost(lost)})
-        rest["common"] = stored.tree["common"]
+    try:
+        rest = _common_state(folder, entries, items)
+    except DamageError as error:
+        lost, stored = error, common.combined(stored, {"common": common.lost(error)})
+        rest = {"common": stored.tree["common"]}
     base = replace(stored, format="megatron", producer="Megatron Core")
     contents = _Contents(folder, base, [rest.pop("optimizer", None)], rest, lost)
     for key, value in items.items():
         contents.add(key, value, items)
     return contents.index()
+
+
+def _common_state(folder: Place, entries: Entries, items: dict[str, Any]) -> dict[str, Any]:
+    """What is not sharded, such as `args`. Newer releases keep it in an item, which this takes."""
+    if "common.pt" in entries:
+        return dict(torch_save.read_tree(folder / "common.pt"))
+    if shards := [key for key in items if key.startswith("common_state/")]:
+        (rest,) = tree.fetched(items.pop(shards[0]))
+        return rest
+    raise damaged(folder, "common.pt is missing")
 
 
 @dataclass
@@ -154,10 +160,12 @@ class _Contents:
     def _of_buckets(self, own: dict[str, Any]) -> Index:
         """Under an order that fits. The gate compares its masters, and those of its rivals."""
         tensors = {name: value for name, value in own.items() if isinstance(value, LazyTensor)}
-        is_known = not self.state and all(map(buckets.KEY.fullmatch, self.flat))
-        candidates = orders.candidates(tensors, filter(None, self.models)) if is_known else []
-        readings = []
-        for layout in buckets.Buckets(self.flat).layouts(tensors, candidates):
+        stored, readings = buckets.Buckets(self.flat), []
+        if self.state or not stored.are_readable:
+            return self._refused(own, 'which are read only as "dp_reshardable" saves them')
+        for layout in stored.layouts(
+            tensors, orders.candidates(tensors, filter(None, self.models))
+        ):
             state = buckets.named(layout, tensors)
             if len(pairs := common.rounded_pairs(_masters(state), own)) < len(state):
                 return self._refused(own, "and no whole masters show whose state lies where")
@@ -200,7 +208,9 @@ class _Contents:
             found["optimizer"], more = groups.optimizer(moments, self.settings, args)
             said += more
         advice = _OTHER_ORDER if self.flat else _SHIFTED
-        both = Masters(("model",), pairs, lambda: labelled(own), advice, tuple(said))
+        both = Masters(
+            ("model",), pairs, lambda: labelled(own), advice, tuple(said), are_named=not self.flat
+        )
         return replace(
             self.base,
             tree=found | {key: value for key, value in self.rest.items() if key not in found},
