@@ -7,6 +7,7 @@ torchrun --nproc-per-node 3 examples/train.py runs/lm --layout tp --steps 8
 import argparse
 import hashlib
 import os
+import signal
 from pydoc_data.topics import topics
 
 import torch
@@ -33,9 +34,10 @@ def main(args):
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
     text = torch.tensor(AutoTokenizer.from_pretrained(published).encode(topics["types"][:20_000]))
 
-    with reshard.Checkpointer(args.run, keep_last=2) as checkpoints:
+    when = {"every_steps": args.save_every, "on_signals": [signal.SIGTERM]}
+    with reshard.Checkpointer(args.run, keep_last=2, **when) as run:
         # With no step yet, each rank reads its own shards of the published weights.
-        done = checkpoints.resume(state, initial=published, device="cpu")
+        done = run.resume(state, initial=published, device="cpu")
         if done is None:
             say(f"loaded the published weights into {args.layout}")
         else:
@@ -46,9 +48,10 @@ def main(args):
             optimizer.zero_grad()
             scheduler.step()
             say(f"step {step}, loss {loss:.4f}")
-            if step % args.save_every == 0:
-                checkpoints.save(step, state)  # written while training goes on
-                say(f"saved step {step}, state {digest(model, optimizer)}")
+            if run.maybe_save(step, state, metrics={"loss": loss}):  # written in the background
+                say(f"saving step {step}, state {digest(model, optimizer)}")
+            if run.preempted:
+                break
     dist.destroy_process_group()
 
 

@@ -1,40 +1,83 @@
 """The manual's code runs, its links lead somewhere, and its quotations are real."""
 
 import logging
+import os
 import re
 import shutil
+import subprocess
+import sysconfig
 from pathlib import Path
 
 import corpus
 import live
 import pytest
 import torch
+from torch.utils.data import DataLoader, DistributedSampler
 
 import reshard
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+# The blocks of code in the manual of each release.
+RELEASED = REPOSITORY / "tests/fixtures/manuals"
 # One file of ShardedTensors for each rank of an FSDP1 job.
 OLD_JOB = corpus.Case("ranks-fsdp1-shardedtensor-torch2.1-w2")
 
 
 def _blocks(page, section=""):
     text = page.read_text()
-    text = text.split(f"\n## {section}")[1].split("\n## ")[0] if section else text
+    text = text.split(f"# {section}")[1].split("\n##")[0] if section else text
     return re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+@pytest.fixture
+def run_code(tmp_path, monkeypatch):
+    """Runs one page's blocks in turn, with the objects and files that the manual assumes."""
+    monkeypatch.chdir(tmp_path)
+    state = live.trained()
+    reshard.save("ckpt", state | {"step": 2})
+    shutil.move(OLD_JOB.copy(tmp_path), "old_job")
+    samples = torch.arange(600)
+    loader = DataLoader(samples, 2, sampler=DistributedSampler(samples, 1, 0))
+    names = state | {"torch": torch, "reshard": reshard, "__name__": "manual"}
+    names |= {"loader": loader, "train_step": lambda batch: batch.float().mean()}
+
+    def run(name, blocks):
+        for block in blocks:
+            exec(compile(block, name, "exec"), names)
+
+    yield run
+    logging.getLogger("reshard").setLevel(logging.NOTSET)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize("page", [*filter(_blocks, PAGES)], ids=lambda page: page.name)
-def test_the_code_runs(page, tmp_path, monkeypatch, request):
-    monkeypatch.chdir(tmp_path)
-    request.addfinalizer(lambda: logging.getLogger("reshard").setLevel(logging.NOTSET))
-    state = live.trained()
-    reshard.save("ckpt", state | {"step": 2})
-    shutil.move(OLD_JOB.copy(tmp_path), "old_job")
-    names = state | {"torch": torch, "reshard": reshard, "__name__": "manual"}
-    for block in _blocks(page):
-        exec(compile(block, page.name, "exec"), names)
+def test_the_code_runs(page, run_code):
+    run_code(page.name, _blocks(page))
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("page", sorted(RELEASED.glob("*/*.md")), ids=lambda page: page.name)
+def test_the_code_in_a_release_s_manual_still_runs(page, run_code):
+    assert _blocks(page)
+    run_code(page.name, _blocks(page))
+
+
+@pytest.mark.slow
+def test_the_tutorial(tmp_path):
+    text = (REPOSITORY / "docs/tutorial.md").read_text()
+    for name, code in re.findall(r"Save this as `(\S+)`.*?```py\n(.*?)```", text, re.DOTALL):
+        (tmp_path / name).write_text(code)
+    commands = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL))
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+    printed = subprocess.check_output(
+        ["bash", "-ec", commands], cwd=tmp_path, env=os.environ | {"PATH": path}, text=True
+    )
+    preempted, resumed = re.search(
+        r"step (\d+), .*\n3 ranks go on from step (\d+)", printed
+    ).groups()
+    assert preempted == resumed and 20 <= int(resumed) < 100
+    assert printed.endswith("Any checkpoint loads into any layout.\n")
 
 
 def _per_rank_recipe(folder):

@@ -37,7 +37,7 @@ def test_an_example(tmp_path, name, words, times):
 
 @pytest.mark.slow
 def test_the_demo_on_a_small_llama(tmp_path):
-    from tokenizers import Tokenizer, models, pre_tokenizers
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
     sizes = {"vocab_size": 256, "hidden_size": 36, "intermediate_size": 48, "num_hidden_layers": 2}
@@ -46,7 +46,11 @@ def test_the_demo_on_a_small_llama(tmp_path):
     model.bfloat16().save_pretrained(tmp_path)
     alphabet = {letter: n for n, letter in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     tokenizer = Tokenizer(models.BPE(alphabet, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
     PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
     command = [sys.executable, EXAMPLES / "demo.py", tmp_path]
-    assert "The state is identical" in subprocess.check_output(command, text=True)
+    printed = subprocess.check_output(command, text=True)
+    assert "SIGTERM" in printed and "The state is identical" in printed
+    assert re.search(
+        r"from the export:\s+The standard type hierarchy of Python.", printed, re.DOTALL
+    )
