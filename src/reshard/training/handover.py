@@ -59,7 +59,7 @@ class _Copies(NamedTuple):
         new = Reblocking(block)
         return _Copies(
             [
-                want._replace(part=Part(box, view(memory)), found=new.pieces(want.found))
+                Want(Part(box, view(memory)), new.pieces(want.found), want.label)
                 for want in self.wants
                 for box, memory in [want.part]
             ],
