@@ -1,5 +1,6 @@
 """Stored bytes that several ranks need are fetched once, in bounded memory."""
 
+import json
 import tracemalloc
 import warnings
 from collections import Counter
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import save_file
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
@@ -107,6 +109,26 @@ def _namesakes(path):
 def test_tensors_with_one_label_are_kept_apart(ranks, tmp_path):
     reshard.save(tmp_path, {"a.b": torch.ones(9), "a": {"b": torch.full((9,), 2.0)}})
     ranks(2).run(_namesakes, tmp_path)
+
+
+def _own_values(root):
+    own = dist.get_rank() + 1.0
+    merged = reshard.open(root / "base.safetensors", adapter=root / str(dist.get_rank()))
+    for source, name in (merged, "l.weight"), (reshard.open({"w": torch.full((9, 9), own)}), "w"):
+        reshard.load(source, target := {name: torch.zeros(9, 9)}, share_reads=True)
+        assert target[name].eq(own).all()
+
+
+def test_ranks_that_opened_other_values_under_one_name_keep_their_own(ranks, tmp_path):
+    save_file({"l.weight": torch.zeros(9, 9)}, tmp_path / "base.safetensors")
+    for rank in range(2):
+        (folder := tmp_path / str(rank)).mkdir()
+        factors = {"A": torch.ones(1, 9), "B": torch.full((9, 1), rank + 1.0)}
+        named = {f"base_model.model.l.lora_{key}.weight": one for key, one in factors.items()}
+        save_file(named, folder / "adapter_model.safetensors")
+        config = {"peft_type": "LORA", "r": 1, "lora_alpha": 1, "target_modules": ["l"]}
+        (folder / "adapter_config.json").write_text(json.dumps(config))
+    ranks(2).run(_own_values, tmp_path)
 
 
 @pytest.mark.parametrize(("size", "copies"), [(3, 1), (64, 1), (65, 2), (1000, 16)])

@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -41,6 +41,23 @@ _FLAT = (
 )
 
 
+class _Stamp(NamedTuple):
+    """What a rank has opened."""
+
+    where: str
+    fingerprint: int
+    #: If it is remote. URLs that differ only in their queries are shown alike.
+    url: str
+    adapter: str | None
+    is_stored: bool
+
+    @staticmethod
+    def of(one: Opened) -> _Stamp:
+        index, url = one.index, one.place.url if one.place and one.remote else ""
+        adapter = one.adapter.url if one.adapter else None
+        return _Stamp(index.where, index.fingerprint, url, adapter, index.format != "memory")
+
+
 @dataclass(frozen=True)
 class Given:
     """What one rank made of its argument. With neither field, it passed None."""
@@ -49,10 +66,7 @@ class Given:
     captured: Captured | None = None
 
     def summary(self) -> Any:
-        one = self.opened
-        # URLs that differ only in their queries are shown alike.
-        url = one.place.url if one and one.place and one.remote else ""
-        stamp = one and (one.index.where, one.index.fingerprint, url)
+        stamp = self.opened and _Stamp.of(self.opened)
         return stamp, self.captured and capture.summary(self.captured)
 
 
@@ -62,7 +76,7 @@ class Agreement:
 
     where: str
     pooled: bool  # some rank has no files of its own to read
-    same_files: bool
+    same_files: bool  # and the same adapter, so that one name has the same values on every rank
     remote: bool
     shared: Shared
 
@@ -134,7 +148,7 @@ def compare(summaries: list[Any]) -> Agreement:
     if not stamps and not trees:
         raise UnsupportedError("The source is None on every rank.", "Pass it on rank 0 at least.")
     seen: dict[str, int] = {}
-    for where, fingerprint, url in stamps:
+    for where, fingerprint, url, *_ in stamps:
         if seen.setdefault(url or where, fingerprint) != fingerprint:
             raise StorageError(
                 "the ranks see different checkpoints there.",
@@ -143,10 +157,11 @@ def compare(summaries: list[Any]) -> Agreement:
                 where,
             )
     pooled = len(stamps) < len(summaries)
-    where = stamps[0][0] if stamps else _IN_MEMORY
-    same_files = not pooled and len(seen) == 1
+    where = stamps[0].where if stamps else _IN_MEMORY
+    is_one = len(seen) == len({stamp.adapter for stamp in stamps}) == 1
+    same_files = not pooled and is_one and all(stamp.is_stored for stamp in stamps)
     shared = capture.merge(trees) if trees else Shared()
-    return Agreement(where, pooled, same_files, same_files and bool(stamps[0][2]), shared)
+    return Agreement(where, pooled, same_files, same_files and bool(stamps[0].url), shared)
 
 
 def resolve(

@@ -44,7 +44,7 @@ class _Slab(NamedTuple):
     box: Box
     dtype: torch.dtype
     #: Labels can be equal, as those of "a.b" and of "b" inside "a" are. These two tell them apart:
-    #: how many other tensors have had the label, and where the slab's first element is stored.
+    #: how many other tensors have had the label, and where the slab's first block is stored.
     namesakes: int
     address: Hashable
 
