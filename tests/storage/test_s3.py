@@ -8,8 +8,10 @@ import stored
 import torch
 import torch.distributed as dist
 from s3 import refusal
+from werkzeug.wrappers import Response
 
 import reshard
+from reshard.storage import s3 as s3_places
 from reshard.storage import s3_objects
 from reshard.storage.locating import locate
 from reshard.storage.places import announce, at_a_glance
@@ -128,6 +130,7 @@ def test_a_writer_says_how_large_its_file_will_be(s3, tmp_path, monkeypatch, ver
 
 def test_the_store_copies_a_large_file_in_parts_unless_it_is_removed_meanwhile(s3, monkeypatch):
     monkeypatch.setattr(s3_objects, "_COPIED_PART_BYTES", 5 * _MB)
+    monkeypatch.setattr(s3_objects, "MOST_PART_BYTES", 20 * _MB)
     s3.fs.pipe(f"{s3.name}/one", data := np.random.default_rng(0).bytes(21 * _MB))
     root, copied = locate(s3.url(), s3.options), []
     overlap, met = _overlap(s3, "PUT", "two")
@@ -145,6 +148,42 @@ def test_the_store_copies_a_large_file_in_parts_unless_it_is_removed_meanwhile(s
     with s3.hooked(removing), pytest.raises(reshard.StorageError):
         (root / "two").move(root / "three")
     assert not s3.keys() and not s3.unfinished_uploads()
+
+
+def test_a_large_index_is_committed_in_one_request(s3, url, monkeypatch):
+    """Between the parts and their completion, a later save could remove the files that it names."""
+    monkeypatch.setattr(s3_places, "_PARALLEL_COPY_BYTES", 100)
+    with s3.watching() as traffic:
+        stored.save(url, stored.state(2, rows=1000), s3.options)
+        (index := locate(url, s3.options) / ".metadata").copy(index.parent / "copy")
+    changes = {
+        key: [call.method for call in traffic if call.key == key and call.changes]
+        for key in ("c/.metadata", "c/copy")
+    }
+    assert changes == {"c/.metadata": ["PUT"], "c/copy": ["POST", "PUT", "POST"]}
+
+
+@pytest.mark.parametrize("is_there", [True, False])
+def test_a_folder_is_found_behind_a_page_of_removed_files(s3, is_there):
+    def empty_at_first(call, carry_out):
+        if "list-type" not in call.query:
+            return carry_out()
+        more = "<IsTruncated>true</IsTruncated><NextContinuationToken>on</NextContinuationToken>"
+        file = "<Contents><Key>c/a</Key><Size>1</Size></Contents>" * is_there
+        body = file if "continuation-token" in call.query else more
+        return Response(f"<ListBucketResult>{body}</ListBucketResult>")
+
+    with s3.hooked(empty_at_first):
+        assert locate(s3.url("c"), s3.options).kind() == ("folder" if is_there else None)
+
+
+def test_a_client_that_is_not_to_be_cached_takes_the_credentials_of_the_moment(s3, monkeypatch):
+    options = {key: s3.options[key] for key in ("endpoint_url", "client_kwargs")}
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "testing")
+    for key in ("first", "second"):
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", key)
+        assert key in locate(s3.url("c"), options | {"skip_instance_cache": True}).fs.url("b/c")
+    assert locate(s3.url("c"), options).fs is locate(s3.url("d"), options).fs
 
 
 @pytest.mark.parametrize("page", [2, 1000])

@@ -21,6 +21,8 @@ from reshard.storage.threads import run_all
 _CONNECTIONS = 64
 # A span is fetched as up to this many ranges, none of which is smaller than the second figure.
 _RANGES, _LEAST_RANGE_BYTES = 4, 1 << 20
+# A larger file has more than four parts, which the store copies side by side.
+_PARALLEL_COPY_BYTES = 256 << 20
 
 
 def with_connections(fs: Any) -> Any:
@@ -28,7 +30,10 @@ def with_connections(fs: Any) -> Any:
     if "max_pool_connections" in fs.config_kwargs:
         return fs
     config = {**fs.config_kwargs, "max_pool_connections": _CONNECTIONS}
-    wider = type(fs)(*fs.storage_args, **{**fs.storage_options, "config_kwargs": config})
+    options = {**fs.storage_options, "config_kwargs": config}
+    if fs not in type(fs)._cache.values():  # the user wants the credentials looked up anew
+        options["skip_instance_cache"] = True
+    wider = type(fs)(*fs.storage_args, **options)
     wider.dircache = fs.dircache  # so that the user's client forgets the listings that we outdate
     return wider
 
@@ -109,7 +114,8 @@ class S3Place(RemotePlace):
             if isinstance(page, BaseException):
                 raise page
         seen[self.url] = page
-        return "folder" if page.found else None
+        # Where a bucket keeps versions, a whole page may be used up by removed files.
+        return "folder" if page.found or (page.following and self.entries()) else None
 
     def size(self) -> int:
         above = places.glimpses().get(self.parent.url) if self._seen is None else None
@@ -143,12 +149,21 @@ class S3Place(RemotePlace):
             yield upload
         self._written = upload.nbytes
 
+    def copy(self, target: Place) -> None:
+        self._copy(target, _PARALLEL_COPY_BYTES)
+
     def _copied_by_the_store(self, target: Place) -> bool:
-        with target._errors("write"), s3_objects.writing(self.fs, target) as upload:
-            upload.copy(self.path, self._written or self._info()["size"])
-            if upload.is_in_parts:  # a source that was removed meanwhile must not arrive
-                self._info()
+        """For `move`. Parts could be completed long after another save has removed the draft."""
+        self._copy(target, s3_objects.MOST_PART_BYTES)
         return True
+
+    def _copy(self, target: Place, in_parts_above: int) -> None:
+        with target._errors("write"), s3_objects.writing(self.fs, target) as upload:
+            if (nbytes := self._written or self._info()["size"]) <= in_parts_above:
+                upload.copy_whole(self.path)
+            else:
+                upload.copy_parts(self.path, nbytes)
+                self._info()  # a source that was removed meanwhile must not arrive
 
 
 def _by_folder(found: Entries) -> dict[str, Entries]:

@@ -41,15 +41,17 @@ def part_bytes(number: int, announced: int, least: int = _PART_BYTES) -> int:
 
 class _Slots:
     def __init__(self, count: int) -> None:
-        self._free, self._turn = threading.Semaphore(count), threading.Lock()
+        self._free, self._changed = count, threading.Condition()
 
     def take(self, count: int) -> None:
-        with self._turn:  # or two threads could each hold half of what they need
-            for _ in range(count):
-                self._free.acquire()
+        with self._changed:
+            self._changed.wait_for(lambda: self._free >= count)
+            self._free -= count
 
     def give_back(self, count: int) -> None:
-        self._free.release(count)
+        with self._changed:
+            self._free += count
+            self._changed.notify_all()
 
 
 @cache
@@ -109,21 +111,25 @@ class Upload(SizedWrite):
             else:
                 self._send_filled()
 
-    def copy(self, source: str, nbytes: int) -> None:
-        """Take the content of the object at this path. A large one's is there on return."""
-        bucket, key, version = self._fs.split_path(source)
-        origin = {"Bucket": bucket, "Key": key} | ({"VersionId": version} if version else {})
-        self.nbytes, size = nbytes, part_bytes(1, nbytes, _COPIED_PART_BYTES)
-        if nbytes <= 4 * size:
-            self._source = origin
-            return
+    def copy_whole(self, source: str) -> None:
+        """Take the content of the object at this path, in the request that finishes the upload."""
+        self._source = self._origin(source)
+
+    def copy_parts(self, source: str, nbytes: int) -> None:
+        """The same in parts, which are all there on return."""
+        origin, size = self._origin(source), part_bytes(1, nbytes, _COPIED_PART_BYTES)
+        self.nbytes = nbytes
         for start in range(0, nbytes, size):
             span = f"bytes={start}-{min(start + size, nbytes) - 1}"
             self._send("upload_part_copy", 1, CopySource=origin, CopySourceRange=span)
         wait(self._parts)
 
+    def _origin(self, path: str) -> dict[str, str]:
+        bucket, key, version = self._fs.split_path(path)
+        return {"Bucket": bucket, "Key": key} | ({"VersionId": version} if version else {})
+
     @property
-    def is_in_parts(self) -> bool:
+    def _is_in_parts(self) -> bool:
         return "UploadId" in self._object
 
     def _send_filled(self) -> None:
@@ -139,7 +145,7 @@ class Upload(SizedWrite):
 
         if len(self._parts) == MOST_PARTS:
             raise self._too_large(self.nbytes)
-        if not self.is_in_parts:
+        if not self._is_in_parts:
             self._object["UploadId"] = self._call("create_multipart_upload")["UploadId"]
         if self._failed:
             self._failed[0].result()
@@ -159,7 +165,7 @@ class Upload(SizedWrite):
     def finish(self) -> None:
         if self._source:
             self._call("copy_object", CopySource=self._source)
-        elif not self.is_in_parts:
+        elif not self._is_in_parts:
             self._call("put_object", Body=self._filling.getvalue())
         else:
             if self._filling.tell():
@@ -168,6 +174,6 @@ class Upload(SizedWrite):
             self._call("complete_multipart_upload", MultipartUpload={"Parts": parts})
 
     def abort(self) -> None:
-        if self.is_in_parts:
+        if self._is_in_parts:
             wait(self._parts)  # one that arrived after the abort would be kept, and billed
             self._call("abort_multipart_upload")
