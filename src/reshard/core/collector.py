@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import gc
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-#: An item for each pause that found the collector running.
-_pauses: list[None] = []
+#: The pauses that found the collector running.
+_pauses: set[object] = set()
 
 
 @contextmanager
@@ -19,16 +20,25 @@ def collector_paused() -> Iterator[None]:
     if not gc.isenabled():
         yield
         return
-    _pauses.append(None)
+    _pauses.add(pause := object())
     gc.disable()
     try:
         yield
     finally:
         gc.enable()
-        _pauses.pop()
+        _pauses.discard(pause)
 
 
 def end_pause() -> None:
     """Before data goes through a network client, which leaves its buffers in cycles."""
     if _pauses:
         gc.enable()
+
+
+def _end_for_good() -> None:
+    """A child forked during a pause, as a loader's worker may be, never leaves the block."""
+    end_pause()
+    _pauses.clear()
+
+
+os.register_at_fork(after_in_child=_end_for_good)

@@ -176,7 +176,7 @@ class _ModuleWalk:
         flattened = self._flattened.get(module, {})
         slots = [Slot(join(prefix, key), m.tensor, True, m) for key, m in flattened.items()]
         own = {key: value for key, value in module._parameters.items() if value is not None}
-        added = {key: vars(module)[key] for key in vars(module).keys() - _OF_EVERY_MODULE}
+        added = {key: vars(module)[key] for key in sorted(vars(module).keys() - _OF_EVERY_MODULE)}
         for key, value in (added | own).items():
             if key in flattened or (key == fsdp1.FLAT_PARAMETER and module in self._units):
                 continue

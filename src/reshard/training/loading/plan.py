@@ -282,10 +282,7 @@ class Plan:
 
     def finish(self) -> None:
         steps = sorted(self.steps, key=lambda pair: pair[0])
-        self.steps, self.checks = (
-            [],
-            [],
-        )  # they refer to the plan, which would then outlive the load
+        self.steps, self.checks = [], []  # they refer to the plan, which would outlive the load
         with torch.no_grad():
             for _, step in steps:
                 step()
