@@ -42,7 +42,7 @@ _glimpses: ContextVar[dict[str, Any] | None] = ContextVar("glimpses", default=No
 @contextmanager
 def at_a_glance() -> Iterator[None]:
     """For a reader that asks a folder many questions. In this block and on this thread, a store
-    may answer `kind` and `entries` from a listing that it has fetched in the block."""
+    may answer `kind`, `entries` and `size` from a listing that it has fetched in the block."""
     token = _glimpses.set({})
     try:
         yield
