@@ -20,6 +20,7 @@ WITH_ARGS = [
     "qwen2-tp2-fused",
     "qwen3-virtual-tied",
     "virtual",
+    "tp2-pp2-tied",
     "gpt2-tp2-slow",
     "gpt2-uneven-fused",
     "llama-dp2-slow",
