@@ -15,7 +15,7 @@ class Mode:
 
 
 class Coded(torch.Tensor):
-    """Any inner tensors and context. It implements only what stock DCP needs to save it."""
+    """Any inner tensors and context. It has values, and what stock DCP needs to save it."""
 
     @staticmethod
     def __new__(cls, shape, inner, **context):
@@ -40,6 +40,10 @@ class Coded(torch.Tensor):
             raise NotImplementedError(function)
         fields, context = args[0].__tensor_flatten__()
         return cls(args[0].shape, {key: getattr(args[0], key) for key in fields}, **context)
+
+    def dequantize(self):
+        codes = self.table[self.codes.long() % 5] if "table" in self.fields else self.codes
+        return codes.float() * getattr(self, "scale", 1) * getattr(self, "gain", 1)
 
     def __repr__(self):
         return f"Coded({self.fields})"

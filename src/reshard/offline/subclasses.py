@@ -26,7 +26,8 @@ def comparable(a: LazyTensor, b: LazyTensor, label: str) -> tuple[tree.Node, tre
         return None
     with suppress(MismatchError):
         if first and second:
-            return _fields(recutting.joined(a, label), recutting.joined(b, label), label)
+            first, second = (recutting.joined(one, label, by_shapes=True) for one in (a, b))
+            return _fields(first, second, label)
     left, right = dict(_shards(a, label)), dict(_shards(b, label))
     if first and second and left.keys() == right.keys():
         pairs = {str(box): _of_box(left[box], right[box], label) for box in left}

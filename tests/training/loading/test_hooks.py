@@ -5,7 +5,9 @@ import live
 import pytest
 import tinylm
 import torch
+from support.subclasses import assert_bits, bits, mesh
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 import reshard
 
@@ -125,3 +127,56 @@ def test_hooks_may_know_all_the_names_or_none():
         reshard.load({"a.kernel": torch.ones(2, 3)}, new, strict=False)
     reshard.load(old.state_dict(), new)
     assert torch.equal(new.a.weight, old.a.weight)
+
+
+class _SavesMore(nn.Linear):
+    """It has no load hook for what it adds."""
+
+    def __init__(self, seed, more):
+        torch.manual_seed(seed)
+        super().__init__(4, 4)
+        self.scale, self.gain, self.more = torch.rand(4), float(seed), more
+
+    def _save_to_state_dict(self, state, prefix, keep_vars):
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        state[prefix + "more"] = MORE[self.more](self, state, prefix)
+
+
+MORE = {
+    "own memory": lambda module, *_: module.scale,
+    "renamed": lambda _, state, prefix: state.pop(prefix + "weight"),
+    "constant": lambda *_: "row-major",
+    "derived": lambda module, *_: module.weight.detach().abs().max(),
+    "view": lambda module, *_: module.weight.detach().T,
+    "number": lambda module, *_: module.gain,
+    "copy": lambda module, *_: module.scale.clone(),
+}
+
+
+def _saves_more(path, more, layout):
+    wrap = {None: lambda model: model, "fsdp2": lambda model: fully_shard(model, mesh=mesh())}
+    saved, target = (wrap[layout](nn.Sequential(_SavesMore(seed, more))) for seed in (0, 1))
+    reshard.save(path, saved)
+    if more in ("number", "copy"):
+        with pytest.raises(reshard.MismatchError, match=r"saves 0\.more, and no load hook"):
+            reshard.load(path, target)
+        return
+    reshard.load(path, target)
+    assert_bits(bits(target), bits(saved))
+    assert torch.equal(target[0].scale, saved[0].scale) == (more == "own memory")
+
+
+@pytest.mark.parametrize("more", MORE)
+def test_what_only_a_save_hook_knows_is_restored_or_refused(tmp_path, more):
+    _saves_more(tmp_path, more, None)
+
+
+@pytest.mark.parametrize("more", ["own memory", "renamed", "copy"])
+def test_and_so_it_is_in_shards(ranks, tmp_path, more):
+    ranks(2).run(_saves_more, tmp_path, more, "fsdp2")
+
+
+def test_a_stored_view_does_not_overwrite_its_weight():
+    stored = _SavesMore(0, "view").state_dict() | {"more": torch.zeros(4, 4)}
+    with pytest.raises(reshard.MismatchError, match="saves more"):
+        reshard.load(stored, _SavesMore(1, "view"))

@@ -19,15 +19,15 @@ from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import Piece
 from reshard.core.subclasses import packed, schemes
 from reshard.core.subclasses.packed import Packed
-from reshard.core.values import Size
 
 
 class Recut(NamedTuple):
     shard: Packed
     #: It holds only if the tensors in each of these lists are equal. By the inner tensor's name.
     equal: list[tuple[str, list[LazyTensor]]]
-    #: The inner tensors that were taken to serve any shard, though their shapes do not show it.
-    tables: list[str]
+    #: What only shapes suggest, as the class is unknown: for each dimension that is cut, the inner
+    #: tensors that follow it, each with its axis.
+    assumed: dict[int, dict[str, int]]
     #: Whether it is a stored shard as it stands.
     is_stored: bool = False
 
@@ -52,7 +52,7 @@ def recut(
     try:
         overlaps = [_overlap(piece, box) for piece in found]
         if len(overlaps) == 1 and overlaps[0].shape == box.sizes:
-            return Recut(overlaps[0].shard, [], [], is_stored=True)
+            return Recut(overlaps[0].shard, [], {}, is_stored=True)
         return _Cutter(overlaps, box.sizes, like or {}).run()
     except _Misfit as why:
         raise refusal(found, box, label, str(why)) from None
@@ -86,7 +86,7 @@ class _Cutter:
         self._scheme = schemes.scheme_of(self._first.kind)
         self._cut = _cut_dims(overlaps, shape)
         self._equal: list[tuple[str, list[LazyTensor]]] = []
-        self._tables: list[str] = []
+        self._assumed: dict[int, dict[str, int]] = {d: {} for d in self._cut if not self._scheme}
 
     def run(self) -> Recut:
         shards = [one.shard for one in self._overlaps]
@@ -95,7 +95,7 @@ class _Cutter:
             raise _Misfit("its shards are not of one kind")
         inner = {name: self._inner(name) for name in self._first.inner}
         made = replace(self._first, shape=self._shape, inner=inner, context=self._context(inner))
-        return Recut(made, self._equal, self._tables)
+        return Recut(made, self._equal, self._assumed)
 
     def _context(self, inner: Mapping[str, LazyTensor]) -> dict[str, object]:
         """An attribute that repeats the shard's shape takes the new one. Others have to agree."""
@@ -107,7 +107,7 @@ class _Cutter:
                 made[key] = [
                     n // max(g, 1) for n, g in zip(self._shape, cells[-len(self._shape) :])
                 ]
-            elif all(type(v) in (tuple, list, Size) and tuple(v) == shape for v, shape in pairs):  # type: ignore[arg-type]
+            elif all(is_shape(*pair) for pair in pairs):
                 made[key] = type(value)(self._shape)  # type: ignore[call-arg]
             elif not all_same(v for v, _ in pairs):
                 raise _Misfit(f"its shards differ in {key}")
@@ -129,7 +129,11 @@ class _Cutter:
             return self._flat(name, tensors)
         is_tiled = bool(self._scheme and name in self._scheme.tiled)
         axes = self._axes(name, tensors, like, is_tiled)
-        return self._tiles(name, tensors, self._overlaps, self._shape, axes, is_tiled, like)
+        made = self._tiles(name, tensors, self._overlaps, self._shape, axes, is_tiled, like)
+        for dim, axis in axes.items():
+            if not self._scheme and any(one.shape[axis] > 1 for one in (made, *tensors)):
+                self._assumed[dim][name] = axis
+        return made
 
     def _axes(
         self, name: str, tensors: list[LazyTensor], like: Shape | None, is_tiled: bool
@@ -148,10 +152,9 @@ class _Cutter:
         along = [d for d in tried if all(inner[:1] == (outer[d],) for inner, outer in shapes)]
         if len(along) == 1:
             return {dim: 0 for dim in along if dim in self._cut}
-        if like is None or along or like != first.shape:
+        if along or any(inner != first.shape for inner, _ in shapes):
             raise _unknown(name)
-        self._tables.append(name)
-        return {}
+        return {}  # a table
 
     def _flat(self, name: str, tensors: list[LazyTensor]) -> LazyTensor:
         overlaps = self._overlaps
@@ -222,6 +225,12 @@ class _Cutter:
         return lazy.assemble(sizes, tensors[0].dtype, placed, name)
 
 
+def is_shape(value: object, shape: Shape) -> bool:
+    """Whether an attribute, stored or live, repeats a shape."""
+    is_ints = isinstance(value, tuple | list) and all(type(size) is int for size in value)
+    return is_ints and not hasattr(value, "_fields") and tuple(value) == shape  # type: ignore[arg-type]
+
+
 def _cut_dims(overlaps: list[_Overlap], shape: Shape) -> list[int]:
     def is_cut(dim: int) -> bool:
         return any(not one.shape[dim] == one.here.sizes[dim] == shape[dim] for one in overlaps)
@@ -258,13 +267,19 @@ def unequal(name: str) -> str:
     return f"one {name} would have to serve parts that have different ones"
 
 
-def joined(tensor: LazyTensor, label: str) -> Packed:
-    """A tensor of a subclass as one shard. This reads the inner tensors that the shards share."""
+def joined(tensor: LazyTensor, label: str, by_shapes: bool = False) -> Packed:
+    """A tensor of a subclass as one shard. This reads the inner tensors that the shards share.
+
+    `by_shapes` joins an unknown class too, which will do for a comparison.
+    """
     box = Box.whole(tensor.shape)
     found = packed.revealed(lazy.cover(tensor, box, label), look=True)
     made = recut(found, box, label)
+    if made.assumed and not by_shapes:
+        raise refusal(found, box, label, "only its class can confirm a cut, as it does in a load")
     for name, alike in made.equal:
         if not all_same(alike):
             raise refusal(found, box, label, unequal(name))
-    inner = packed.mapped(dict(made.shard.inner), lambda one: joined(one, label).whole(label))
+    inner = dict(made.shard.inner)
+    inner = packed.mapped(inner, lambda one: joined(one, label, by_shapes).whole(label))
     return replace(made.shard, inner=inner)

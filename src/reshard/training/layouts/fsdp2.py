@@ -34,7 +34,7 @@ def reshard(module: Any) -> None:
 
 
 def adopt_new_storage(module: Any) -> None:
-    """Have each unit pad, and take note of, parameters that have left the meta device."""
+    """Have each unit pad, and take note of, parameters with new memory or attributes."""
     for unit in module.modules():
         if is_unit(unit):
             unit._apply(lambda tensor: tensor, recurse=False)

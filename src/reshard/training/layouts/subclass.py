@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from types import MemberDescriptorType
 from typing import Any
 
@@ -76,10 +77,10 @@ def inner_of(tensor: Any) -> dict[str, torch.Tensor]:
     return {name: one for name, one in found.items() if isinstance(one, torch.Tensor)}
 
 
-def numbers_in(tensor: Any) -> tuple[float, ...]:
-    """Of its context. Two wrappers of one memory with different ones are no tie."""
+def settings_of(tensor: Any) -> tuple[object, ...]:
+    """Plain values in its context. Wrappers of one memory with different ones are no tie."""
     found = tree.leaves(tensor.__tensor_flatten__()[1])
-    return tuple(value for _, value in found if type(value) in (int, float))
+    return tuple(value for _, value in found if isinstance(value, int | float | str | Enum))
 
 
 def describe(tensor: Any, name: str, local_of: Callable[[torch.Tensor, str], Local]) -> Local:

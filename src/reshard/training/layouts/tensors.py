@@ -101,7 +101,7 @@ def tie_key(tensor: torch.Tensor, name: str) -> Hashable:
     if (values := unwrapped(shard)) is not shard:
         return tie_key(values, name), tensor.shape
     inner = (tie_key(one, name) for one in subclass.inner_of(shard).values())
-    return type(shard), tensor.shape, subclass.numbers_in(shard), *inner
+    return type(shard), tensor.shape, subclass.settings_of(shard), *inner
 
 
 def is_view_of(view: object, other: object) -> bool:

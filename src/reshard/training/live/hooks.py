@@ -9,18 +9,26 @@ from __future__ import annotations
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from reshard.core.boxes import Shape
+from reshard.core.equality import same
 from reshard.core.errors import UnsupportedError, listing
 from reshard.naming.names import inside, is_within, join
 from reshard.training.layouts import fsdp1, wrappers
-from reshard.training.layouts.tensors import is_packed, tie_key
+from reshard.training.layouts.tensors import (
+    is_distributed,
+    is_packed,
+    is_view_of,
+    local_of,
+    tie_key,
+)
 from reshard.training.live import bitsandbytes, wrapper_hooks
 from reshard.training.live.models import Model, Slot
 
@@ -62,8 +70,11 @@ class Hooked:
             _require_no_cut(values, written)
             return missing, unexpected, written
 
-    def load(self, values: dict[str, object], whole: bool) -> None:
-        """With `whole`, the values are whole tensors, even where the parameters are sharded."""
+    def load(self, values: dict[str, object], whole: bool) -> list[str]:
+        """With `whole`, the values are whole tensors, even where the parameters are sharded.
+
+        Returns the names that the module saves, and that nothing could give their values.
+        """
 
         def stand_in(slot: Slot) -> torch.Tensor | None:
             if not (whole and slot.is_split) or is_packed(slot.tensor):
@@ -75,12 +86,36 @@ class Hooked:
 
         values, scales = self._without_scales(values)
         with _unwrapped(self, stand_in) as stand_ins:
-            self._load(values)
+            bitsandbytes.prepare(self.module)
+            is_filled = any(torch.is_tensor(one) and is_packed(one) for one in values.values())
+            with _NoCopyOntoItself() if is_filled else nullcontext():
+                unexpected = set(self._load(values)[1])
             for name, state in scales.items():
                 bitsandbytes.adopt(self.module, name, self.slots[name], state)
+            if unexpected - values.keys():  # a hook renamed them, so they may be any of these
+                unexpected |= self.saved.keys() - self.slots.keys()
+            untaken = unexpected & self.saved.keys()
+            lost = self._put_back({name: one for name, one in values.items() if name in untaken})
         for name, tensor in stand_ins.items():
             for box, view in self.slots[name].carve(self.slots[name].tensor).parts:
                 view.copy_(tensor.detach()[box.slices()])
+        return lost
+
+    def _put_back(self, untaken: dict[str, object]) -> list[str]:
+        """Of what the module saves and does not load, the names that it cannot be made to save.
+
+        A constant, or what is worked out from the weights, is right already. The module's own
+        memory can be written, unless it is part of a tensor that the hooks have loaded.
+        """
+        now = self.module.state_dict() if untaken else {}
+        differing = [name for name in untaken if not _is_equal(now.get(name), untaken[name])]
+        loaded = [one for name, one in now.items() if name not in untaken]
+        for name in differing:
+            if not any(is_view_of(now.get(name), other) for other in loaded):
+                for view, stored in _side_by_side(now.get(name), untaken[name]) or ():
+                    view.copy_(stored)
+        now = self.module.state_dict() if differing else {}
+        return [name for name in differing if not _is_equal(now.get(name), untaken[name])]
 
     def _without_scales(
         self, values: dict[str, object]
@@ -100,6 +135,30 @@ class Hooked:
         options = {"strict": False} if _takes_strict(load) else {}
         result = load(self.module, state, **options)
         return getattr(result, "missing_keys", []), getattr(result, "unexpected_keys", [])
+
+
+class _NoCopyOntoItself(TorchFunctionMode):
+    """A subclass is filled before the hooks run, and its `copy_` might quantise it again."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_idle = func is torch.Tensor.copy_ and args[1:2] and args[0] is args[1]
+        return args[0] if is_idle else func(*args, **kwargs or {})
+
+
+def _side_by_side(live: object, stored: object) -> list[tuple[torch.Tensor, torch.Tensor]] | None:
+    """Each part of a live tensor with that of a stored one, which is whole or laid out alike."""
+    if not (torch.is_tensor(live) and torch.is_tensor(stored) and live.shape == stored.shape):
+        return None
+    parts = local_of(live, "").parts
+    if is_distributed(stored) or is_packed(stored):
+        return [(a.view, b.view) for a, b in zip(parts, local_of(stored, "").parts, strict=True)]
+    return None if is_packed(live) else [(view, stored[box.slices()]) for box, view in parts]
+
+
+def _is_equal(live: object, stored: object) -> bool:
+    if (pairs := _side_by_side(live, stored)) is None:
+        return same(live, stored)
+    return all(same(view, other.to(view.dtype)) for view, other in pairs)
 
 
 def describe(model: Model) -> list[Hooked]:

@@ -96,6 +96,8 @@ class Plan:
         #: The keys of the slots that `resize=` names, and the stored shape of those that changed.
         self.resizable: set[Hashable] = set()
         self.resized: dict[Hashable, Shape] = {}
+        #: Whether a subclass gets new attributes, which other wrappers of its memory do not share.
+        self.sets_attributes = False
         self._allocated: dict[int, torch.Tensor] = {}
         self._readable = True
         self._source: object = None

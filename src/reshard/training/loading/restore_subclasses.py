@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -17,14 +17,17 @@ from reshard.core.errors import MismatchError, ReshardError, UnsupportedError
 from reshard.core.index import Index
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import Piece, Read
+from reshard.core.revive import Reviver
 from reshard.core.subclasses import packed, recutting, schemes
 from reshard.core.subclasses.packed import Packed
 from reshard.core.subclasses.recutting import Recut
+from reshard.core.values import Opaque
 from reshard.formats.safetensors import torchao
 from reshard.naming.targets import Target
 from reshard.training.layouts import subclass
 from reshard.training.layouts.local import kind_of
 from reshard.training.layouts.subclass import Wrapper
+from reshard.training.loading.trial_cuts import Trial
 
 if TYPE_CHECKING:
     from reshard.training.loading.plan import Device, Plan
@@ -62,18 +65,25 @@ def fill(plan: Plan, target: Wrapper, name: str, stored: LazyTensor, label: str)
             "Load into the plain model, and convert that afterwards.",
             plan.where,
         )
-    if not subclass.are_one(first.kind, kind_of(type(target.tensor))):
-        raise _unlike(plan, name, first, f"is of the class {kind}")
+    if not subclass.are_one(first.kind, own := kind_of(type(target.tensor))):
+        raise _unlike(plan, name, first, f"is of the class {own}, and not {first.kind}")
     like = {key: one.shape for key, one in target.inner.items()}
     made = recutting.recut(found, target.box, where, like)
-    _require_alike(plan, name, target, made.shard)
+    replaced = _sized_by_values(target, made)
+    _require_alike(plan, name, target, made.shard, replaced)
     changes = _context(plan, name, target, made) | dict(target.caches)
-    tables = [(key, [made.shard.inner[key], target.inner[key].lazy()]) for key in made.tables]
-    _require_equal(plan, [*made.equal, *tables], found, target.box, where)
+    context = {key: getattr(target.tensor, key) for key in target.context} | changes
+    trial = Trial(type(target.tensor), made.shard, context, target.tensor.device)
+    _require_cut(plan, made, trial, found, target.box, where)
+    # Each box has inner tensors of its own, so the label says whose they are.
+    whose = label if target.box.sizes == target.shape else f"{label}{target.box}"
     for key, one in target.inner.items():
-        # Each box has inner tensors of its own, so the label says whose they are.
-        own = f"{label}.{key}" if target.box.sizes == target.shape else f"{label}{target.box}.{key}"
-        plan.fill(one, f"{name}.{key}", made.shard.inner[key], own)
+        if key not in replaced:
+            plan.fill(one, f"{name}.{key}", made.shard.inner[key], f"{whose}.{key}")
+    for key in replaced:
+        new = made.shard.inner.get(key)
+        changes[key] = None if new is None else plan.fresh(new, f"{whose}.{key}", trial.device)
+    plan.sets_attributes |= bool(changes)
     plan.afterwards(partial(_set, target.tensor, changes))
 
 
@@ -83,14 +93,33 @@ def _set(tensor: torch.Tensor, attributes: dict[str, object]) -> None:
     torch.autograd.graph.increment_version(tensor)
 
 
-def _require_alike(plan: Plan, name: str, target: Wrapper, shard: Packed) -> None:
+def _sized_by_values(target: Wrapper, made: Recut) -> list[str]:
+    """An unknown class's inner tensors that have grown, come or gone, as its outliers may."""
+    shard, live = made.shard, target.inner
+    if not made.is_stored or schemes.scheme_of(shard.kind):
+        return []
+
+    def is_replaced(key: str) -> bool:
+        if key in target.caches or (key in live and live[key].is_spread):
+            return False
+        if key not in live or key not in shard.inner:
+            return (shard if key in live else target).context.get(key, "") is None
+        here, there = live[key], shard.inner[key]
+        return here.shape != there.shape and torch_bridge.numpy_dtype(here.dtype) == there.dtype
+
+    return list(filter(is_replaced, {**live, **shard.inner}))
+
+
+def _require_alike(
+    plan: Plan, name: str, target: Wrapper, shard: Packed, replaced: list[str]
+) -> None:
     """A cast of codes or scales would be a quantisation of its own."""
     live = {
         key: f"{dtypes.name_of(torch_bridge.numpy_dtype(one.dtype))} {list(one.shape)}"
         for key, one in target.inner.items()
     }
     stored = {k: f"{dtypes.name_of(v.dtype)} {list(v.shape)}" for k, v in shard.inner.items()}
-    for key in (key for key in live | stored if key not in target.caches):
+    for key in (key for key in live | stored if key not in (*target.caches, *replaced)):
         if (here := live.get(key, "absent")) != (there := stored.get(key, "absent")):
             how = (
                 f"has a {key} that is {here} for the cut {target.box}, where the file's is {there}"
@@ -109,13 +138,32 @@ def _context(plan: Plan, name: str, target: Wrapper, made: Recut) -> dict[str, o
         stored = shard.context.get(key, live)
         if same(stored, live) or (scheme and key in schemes.SIZES):
             continue
-        old, new = dict(tree.leaves(live)), dict(tree.leaves(stored))
-        differing = (one[at] for at in old for one in (old, new) if not same(old[at], new[at]))
-        if scheme or old.keys() != new.keys() or any(type(v) not in numbers for v in differing):
+        if scheme or not _differ_in_numbers(live, stored, numbers):
             how = f"has {key}={live!r:.60}, where the file has {stored!r:.60}"
             raise _unlike(plan, name, shard, how)
-        changes[key] = plan.revive(stored, f"{plan.where}: {name}")
+        # It names no class that the target's own context does not.
+        revive = Reviver(subclass.classes_in([target.lazy()]), strict=True)
+        changes[key] = revive(stored, f"{plan.where}: {name}")
     return changes
+
+
+def _differ_in_numbers(live: object, stored: object, numbers: tuple[type, ...]) -> bool:
+    """Whether they differ in nothing else. None is a number that is yet to be measured."""
+    leaves = (leaf for _, leaf in tree.leaves([live, stored]))
+    if all(leaf is None or isinstance(leaf, numbers) for leaf in leaves) or same(live, stored):
+        return True
+    if isinstance(live, Opaque) and isinstance(stored, Opaque):
+        free = ("state",) if live._called else ("state", "args")  # an enum is called with its value
+        pairs = {slot: (getattr(live, slot), getattr(stored, slot)) for slot in Opaque.__slots__}
+        return all(
+            _differ_in_numbers(*pair, numbers) if slot in free else same(*pair)
+            for slot, pair in pairs.items()
+        )
+    if not (tree.is_container(live) and tree.is_container(stored)):
+        return False
+    old, new = dict(tree.children(live)), dict(tree.children(stored))
+    inside = (_differ_in_numbers(old[key], new[key], numbers) for key in old)
+    return old.keys() == new.keys() and all(inside)
 
 
 def _unlike(plan: Plan, name: str, shard: Packed, how: str) -> MismatchError:
@@ -126,14 +174,14 @@ def _unlike(plan: Plan, name: str, shard: Packed, how: str) -> MismatchError:
     )
 
 
-def _require_equal(
-    plan: Plan,
-    equal: Sequence[tuple[str, list[LazyTensor]]],
-    found: list[Piece],
-    box: Box,
-    where: str,
+def _require_cut(
+    plan: Plan, made: Recut, trial: Trial, found: list[Piece], box: Box, where: str
 ) -> None:
-    for key, tensors in equal:
+    """Check what `made` takes for granted."""
+    if not all(trial.confirms(dim, axes) for dim, axes in made.assumed.items()):
+        why = "neither its dequantize() nor its slicing shows that its inner tensors can be cut so"
+        raise recutting.refusal(found, box, where, why)
+    for key, tensors in made.equal:
         error = recutting.refusal(found, box, where, recutting.unequal(key))
         plan.readings.append(_compared(tensors, where, error))
 
@@ -150,7 +198,7 @@ def _compared(tensors: list[LazyTensor], label: str, error: ReshardError) -> Ite
 def fresh(
     plan: Plan, found: list[Piece], box: Box, label: str, device: Device, early: bool = False
 ) -> torch.Tensor:
-    """A new tensor of the stored class, which will hold `box`. None of the class's code runs."""
+    """A new tensor of the stored class, which will hold `box`. Its constructor is not called."""
     where = f"{plan.where}: {label}"
     made = recutting.recut(found, box, where)
     shard = made.shard
@@ -161,8 +209,8 @@ def fresh(
             f"Import it first. {packed.other_way(shard)}",
             plan.where,
         )
-    _require_equal(plan, made.equal, found, box, where)
+    context = plan.revive(dict(shard.context), where)
+    _require_cut(plan, made, Trial(cls, shard, context, device), found, box, where)
     inner = {k: plan.fresh(v, f"{label}.{k}", device, early) for k, v in shard.inner.items()}
-    attributes = plan.revive(dict(shard.context), where) | inner
     dtype = torch_bridge.torch_dtype(shard.dtype)
-    return subclass.assembled(cls, shard.shape, dtype, device, attributes)
+    return subclass.assembled(cls, shard.shape, dtype, device, context | inner)

@@ -19,7 +19,7 @@ from reshard.naming.names import inside, is_within, join
 from reshard.training.layouts import fsdp2
 from reshard.training.layouts.local import whole
 from reshard.training.layouts.tensors import forgetting, is_packed, is_view_of
-from reshard.training.live import transformers_models
+from reshard.training.live import bitsandbytes, transformers_models
 from reshard.training.live.entries import Weights
 from reshard.training.live.hooks import Hooked
 from reshard.training.live.models import Model, Slot
@@ -67,6 +67,8 @@ def restore(
         plan.checks.append(partial(_require_taken, plan, offers, entry))
     for model in weights.models:
         plan.checks.append(partial(_check_meta, plan, model, entry, missing))
+        if plan.sets_attributes and model.root is not None:
+            plan.then(Stage.ADOPT, partial(fsdp2.adopt_new_storage, model.root))
     if weights.holder:
         plan.then(Stage.MODEL, weights.holder.announce)
 
@@ -169,17 +171,30 @@ class _Offer:
         as_whole = any(slot.member or slot.declared for slot in self.hooked.slots.values())
         values = self._copies(as_whole, early=False)
         self._note_taken(self._leaves)
-        self._plan.then(Stage.MODEL, partial(self.hooked.load, values | self._filled, as_whole))
+        self._plan.then(Stage.MODEL, partial(self._load, values, as_whole))
 
     def _after_a_trial(self, spared: Collection[str]) -> None:
         """Only running the hooks shows what they make of other names, and what they write."""
         values = self._copies(as_whole=True, early=True)
         self._plan.checks.append(partial(self._try, values, spared))
-        self._plan.then(Stage.MODEL, partial(self.hooked.load, values | self._filled, True))
+        self._plan.then(Stage.MODEL, partial(self._load, values, True))
+
+    def _load(self, values: dict[str, object], as_whole: bool) -> None:
+        if lost := self.hooked.load(values | self._filled, as_whole):
+            names = listing(join(self._entry, self.hooked.prefix, name) for name in lost)
+            raise MismatchError(
+                f"a state-dict hook saves {names}, and no load hook takes that back, so the "
+                "target has kept other values than the stored ones.",
+                "Give the module a load hook that restores or discards it, or rename it to None "
+                "with rename=.",
+                self._plan.where,
+            )
 
     def _copies(self, as_whole: bool, early: bool) -> dict[str, object]:
         plan, values = self._plan, {}
         made: dict[Hashable, torch.Tensor] = {}
+        scales = bitsandbytes.scales_in(self._leaves, self.hooked.slots)
+        uncast = {name for found in scales.values() for name in found}
         for name, leaf in self._leaves.items():
             slot = self.hooked.saved.get(name)
             buffer = not slot.is_parameter if isinstance(slot, Slot) else None
@@ -188,6 +203,7 @@ class _Offer:
                 isinstance(slot, Slot)
                 and isinstance(stored, LazyTensor)
                 and stored.shape == slot.shape
+                and name not in uncast
                 and not (self._spare and dtypes.is_float8(stored.dtype))  # a hook may scale it
             ):
                 like = torch.empty(0, device="cpu")  # so that a numpy weight comes as a tensor
@@ -195,6 +211,8 @@ class _Offer:
                 values[name] = Rebuilder(plan, early=early)(stored, leaf.stored, hint)
                 continue
             live = join(self._entry, self.hooked.prefix, name)
+            if name in scales:
+                bitsandbytes.require_storage(live, slot, stored.dtype, plan.where)
             plan.afterwards(forgetting(slot.tensor))
             if is_packed(slot.tensor):
                 plan.fill_slot(slot, live, stored, leaf.stored)
