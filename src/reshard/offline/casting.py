@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,10 @@ def float_type(dtype: object) -> np.dtype | None:
 class Cast:
     """Quantisation codes mean nothing without their scales, so both stay as they are."""
 
-    def __init__(self, dtype: np.dtype | None, root: dict) -> None:
+    def __init__(
+        self, dtype: np.dtype | None, root: dict, moments: Iterable[LazyTensor] = ()
+    ) -> None:
+        """`moments` is optimizer state, which the tree alone may not show to be that."""
         found = _by_name(root)
         pairs = scales.scaled(found)
         self._codes = {id(found[codes]) for codes in pairs}
@@ -47,7 +50,7 @@ class Cast:
         for weights in (root, *(one for one in root.values() if isinstance(one, dict))):
             inner = torchao.inner_names(weights).values()
             self._kept |= {id(weights[name]) for names in inner for name in names.values()}
-        self._moments = set() if dtype is None else set(optimizers.state_in(root))
+        self._moments = set() if dtype is None else {*moments, *optimizers.state_in(root)}
 
     def __call__(self, key: Any, value: Any, in_model: bool = True) -> Any:
         is_weight = isinstance(value, LazyTensor) and not str(key).endswith(names.EXTRA_STATE)

@@ -1,5 +1,7 @@
 """`dtype=` casts the weights of a save, and nothing else."""
 
+from functools import partial
+
 import live
 import pytest
 import tinylm
@@ -31,6 +33,25 @@ def _save_and_compare(folder, layout):
 @pytest.mark.parametrize("layout", ["fsdp2", "fsdp1", "ddp", "pipeline"])
 def test_the_weights_are_cast_and_the_moments_are_not(ranks, tmp_path, layout):
     ranks(2).run(_save_and_compare, tmp_path, layout)
+
+
+class _WithMasters(torch.optim.SGD):
+    def state_dict(self):
+        return {"masters": [one.detach().clone() for one in self.param_groups[0]["params"]]}
+
+
+@pytest.mark.parametrize(
+    "kind", [partial(torch.optim.SGD, momentum=0.9), torch.optim.RMSprop, _WithMasters]
+)
+def test_optimizer_state_that_looks_like_a_copy_of_the_model_is_not_cast(tmp_path, kind):
+    model = tinylm.build()
+    optimizer = kind(model.parameters(), lr=0.1)
+    tinylm.train(model, optimizer, range(1))
+    reshard.save(tmp_path / "full", state := {"model": model, "more": {"optimizer": optimizer}})
+    reshard.save(tmp_path / "cast", state, dtype=torch.bfloat16)
+    changed = [one.name for one in reshard.diff(tmp_path / "full", tmp_path / "cast").differences]
+    assert len(changed) == len(model.state_dict())
+    assert all(name.startswith("model.") for name in changed)
 
 
 def test_it_casts_what_convert_does(tmp_path):

@@ -39,6 +39,12 @@ class Roles:
     by_path: dict[Path, Role] = field(default_factory=dict)
     loaded: dict[Path, Loaded] = field(default_factory=dict)  # by the path of a parameter's state
 
+    def state_in(self, root: Node) -> Iterator[LazyTensor]:
+        """The tensors of the captured tree that are optimizer state."""
+        for path, tensor in tree.tensors(root):
+            if any(self.by_path.get(path[:n]) == STATE for n in range(len(path) + 1)):
+                yield tensor
+
     def has_changed(self, root: Node, path: Path) -> bool:
         """For a path in the captured tree. What was never loaded counts as changed."""
         above = next((path[:n] for n in range(len(path) + 1) if path[:n] in self.loaded), None)

@@ -103,7 +103,8 @@ def write(
     def cast() -> Job:
         if (job := describe()).dtype is not None:
             root = job.captured.tree
-            job.captured.tree = Cast(job.dtype, root).of_models(root, job.models)
+            moments = job.captured.roles.state_in(root)
+            job.captured.tree = Cast(job.dtype, root, moments).of_models(root, job.models)
         return job
 
     job, shared = agree(
