@@ -169,6 +169,39 @@ def test_the_consumer_owns_each_tensor(ranks):
     ranks(2).run(_kept_and_changed, ["ddp", "fsdp1_flat", "fsdp2", "fsdp2_tp", "pipeline"])
 
 
+def _training_meanwhile(names):
+    for layout in names:
+        state, expected = live.build(layout), tinylm.build().state_dict()
+        with mock.patch.object(prefetching, "_BATCH_BYTES", 3000):
+            with reshard.stream(state["model"]) as pairs:
+                found = dict([next(pairs)])
+                tinylm.loss(state["model"], 0, 37, "cpu").backward()
+                assert_same(found | dict(pairs), expected)
+            with reshard.stream(state["model"], rank0_only=layout == "ddp") as pairs:
+                if dist.get_rank() == (layout == "fsdp2"):
+                    state["optimizer"].step()
+                with pytest.raises(reshard.ReshardError, match="two versions"):
+                    for name, tensor in pairs:
+                        assert torch.equal(tensor, expected[name])
+
+
+def test_a_step_meanwhile_raises_on_all_ranks_and_a_backward_pass_does_not(ranks):
+    ranks(2).run(_training_meanwhile, ["ddp", "fsdp1", "fsdp1_flat", "fsdp2"])
+
+
+def test_only_a_change_to_what_is_still_to_come_is_refused():
+    model = tinylm.build()
+    tinylm.loss(model, 0, 37, "cpu").backward()
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    with mock.patch.object(prefetching, "_BATCH_BYTES", 1), torch.no_grad():
+        for name, tensor in reshard.stream(model):
+            model.state_dict()[name].copy_(tensor)
+        for source, change in (model, optimizer.step), (model.state_dict(), model.head.weight.neg_):
+            with reshard.stream(source) as pairs, pytest.raises(reshard.ReshardError, match="two"):
+                change()
+                list(pairs)
+
+
 def _two_at_once():
     models = [_fsdp2(tinylm.build(seed)) for seed in (0, 1)]
     small = mock.patch.object(prefetching, "_BATCH_BYTES", 1)

@@ -137,6 +137,49 @@ def test_a_translation_between_disjoint_ranks(ranks, tmp_path):
     ranks(3).run(_translated, tmp_path)
 
 
+def _passed_over():
+    """The first rank holds none of what has to be compared, and the two stages a copy each."""
+    rank, model = dist.get_rank(), architectures.build("LlamaForCausalLM", tie_word_embeddings=True)
+    expected = dict(reshard.stream(model, spelling="megatron", collective=False))
+    if rank == 1:
+        model.lm_head = None
+    elif rank == 2:
+        model.model.embed_tokens = None
+    source, target = model if rank else None, {name: one * 0 for name, one in expected.items()}
+    calls = (
+        lambda: reshard.transfer(source, None if rank else target, spelling="megatron"),
+        lambda: live.assert_same(dict(reshard.stream(source, spelling="megatron")), expected),
+    )
+    for call in calls:
+        call()
+    if rank == 0:
+        live.assert_same(target, expected)
+    _nudge(model.lm_head if rank == 2 else None)
+    for call in calls:
+        with pytest.raises(reshard.MismatchError, match=r"ties lm_head\.weight") as caught:
+            call()
+        assert not caught.value.target_modified
+
+
+def _routing_bias():
+    model, rank = architectures.build(), dist.get_rank()
+    titan = dict(reshard.stream(model, spelling="torchtitan-0.2", collective=False))
+    titan["layers.1.moe.expert_bias"] = bias = torch.zeros(model.config.num_experts)
+    target = architectures.build(seed=1)
+    states = (titan, None) if rank else (None, target)
+    reshard.transfer(*states, source_spelling="torchtitan-0.2")
+    if rank == 0:
+        live.assert_same(target.state_dict(), model.state_dict())
+    bias[-1] = 1
+    with pytest.raises(reshard.MismatchError, match="expert_bias is not zero"):
+        reshard.transfer(*states, source_spelling="torchtitan-0.2")
+
+
+@pytest.mark.parametrize("case", [_passed_over, _routing_bias])
+def test_what_a_translation_passes_over_is_checked_on_another_rank_each_time(ranks, case):
+    ranks(3).run(case)
+
+
 def _written():
     return int(re.search(r"wchar: (\d+)", Path("/proc/self/io").read_text())[1])
 

@@ -18,7 +18,7 @@ from reshard.offline.runs import Run, Status, Step
 from reshard.storage.holding import held
 from reshard.storage.locating import locate
 from reshard.storage.places import Place
-from reshard.training.loading.load import expect_casts, load
+from reshard.training.loading.load import Feed, load
 from reshard.training.transport.teams import Group, attempt, on_first, spare_descriptors, team_for
 
 # Between two looks at the run lies a tenth of the wait so far, within these bounds.
@@ -120,7 +120,7 @@ class _Follower:
 
         with ExitStack() as files:
             folder = attempt(self._team, hold)
-            load(folder, self._state, _team=self._team, _planned=expect_casts, **self._options)
+            load(Feed(folder, self._team), self._state, **self._options)
 
     def _newest(self) -> _Seen | None:
         if (step := self._run.newest()) is None:

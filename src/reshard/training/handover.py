@@ -32,11 +32,11 @@ from reshard.training.layouts.tensors import is_packed, shard_of
 from reshard.training.live import entries, transformers_models
 from reshard.training.live.models import Shards, Slot
 from reshard.training.loading import memory_copies
-from reshard.training.loading.load import copy, expect_casts, load
+from reshard.training.loading.load import Feed, copy, load
 from reshard.training.loading.memory_copies import Repeated
 from reshard.training.loading.plan import Plan
 from reshard.training.loading.report import LoadReport
-from reshard.training.loading.sources import Pooled, Split
+from reshard.training.loading.sources import Pooled
 from reshard.training.transport import devices
 from reshard.training.transport.exchange import RemoteBlock
 from reshard.training.transport.pooling import Inlined
@@ -141,10 +141,8 @@ def transfer(
                 return deepcopy(kept.report)
     options |= {"rename": call.renaming if callable(rename) else rename, "shards": shards}
     state = {} if target is None else target
-    given = Split(source, source_shards)
-    report = load(given, state, progress=progress, _team=team, _planned=call.note, **options)
-    # A translation looks at the values of what it passes over.
-    copies = None if report.ignored or kept else call.copies
+    report = load(Feed(source, team, source_shards, call.note), state, progress=progress, **options)
+    copies = None if kept else call.copies
     name, has_replicas = team.decide(lambda: copies and bool(copies.repeated), _naming)
     if name and copies:
         _kept.append(_Kept(name, call.form, call.renamed, copies, has_replicas, deepcopy(report)))
@@ -217,7 +215,6 @@ class _Call:
 
     def note(self, plan: Plan, found: Pooled) -> None:
         """Take the plan's copies, if they touch no other memory than that of the two states."""
-        expect_casts(plan, found)
         used: set[_Address] = set()
 
         def unbound(block: Block) -> _Address | RemoteBlock:

@@ -10,6 +10,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple
 
@@ -21,8 +22,9 @@ from reshard.core.lazy import LazyTensor
 from reshard.core.team import Team
 from reshard.storage.tally import Tally
 from reshard.training.layouts.local import whole
+from reshard.training.live.watching import Watch
 from reshard.training.transport import devices, exchange, transfer
-from reshard.training.transport.teams import Group, team_for
+from reshard.training.transport.teams import Group, attempt, team_for
 from reshard.training.transport.transfer import Want
 
 # Smaller tensors are fetched together, up to this size.
@@ -64,6 +66,7 @@ class Stream:
         self,
         tensors: Mapping[str, LazyTensor],
         offered: Sequence[LazyTensor],
+        watch: Watch,
         fetchers: Fetchers,
         device: torch.device | None,
     ) -> None:
@@ -73,7 +76,7 @@ class Stream:
             for name, one in tensors.items()
         ]
         self._fetcher = _Fetcher(fetchers, device, len(tensors))
-        self._fetcher.start(tensors, offered)
+        self._fetcher.start(tensors, offered, watch)
         self._batch: deque[Pair] = deque()
         #: Why no more will come. A stream that has failed never passes for a whole one.
         self._end: BaseException | None = None
@@ -121,14 +124,16 @@ class _Fetcher:
     def has_all(self) -> bool:
         return self._taken == self._total
 
-    def start(self, tensors: Mapping[str, LazyTensor], offered: Sequence[LazyTensor]) -> None:
+    def start(
+        self, tensors: Mapping[str, LazyTensor], offered: Sequence[LazyTensor], watch: Watch
+    ) -> None:
         take_device = device_copies.device_handover()
 
         def run() -> None:
             outcome: BaseException = StopIteration()
             try:
                 take_device()
-                self._fetch_all(tensors, offered)
+                self._fetch_all(tensors, offered, watch)
             except BaseException as error:
                 outcome = error
             _busy_lines.discard(self._line)
@@ -153,11 +158,15 @@ class _Fetcher:
             self._thread.join()
             self.results = SimpleQueue()
 
-    def _fetch_all(self, tensors: Mapping[str, LazyTensor], offered: Sequence[LazyTensor]) -> None:
+    def _fetch_all(
+        self, tensors: Mapping[str, LazyTensor], offered: Sequence[LazyTensor], watch: Watch
+    ) -> None:
         tally, due, fetched = Tally(), 0, 0
         for batch in packing.batches(tensors.items(), lambda pair: pair[1].nbytes, _BATCH_BYTES):
             self._await_consumers(due)
-            self.results.put(self._fetch(batch, offered, tally))
+            pairs = self._fetch(batch, offered, tally)
+            attempt(self._team, partial(watch.require_unchanged, [one for _, one in batch]))
+            self.results.put(pairs)
             due, fetched = fetched + 1, fetched + len(batch)
         tally.settle(self._team)
         self._await_consumers(self._total)

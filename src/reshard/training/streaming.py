@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from typing import Any
 
-import numpy as np
 import torch
 
-from reshard.core import dtypes, lazy, notices, pieces
-from reshard.core.boxes import Box, split
+from reshard.core import lazy, notices, pieces, tree
+from reshard.core.boxes import Box
 from reshard.core.collector import collector_paused
 from reshard.core.errors import MismatchError, UnsupportedError
 from reshard.core.index import fingerprint_of
 from reshard.core.lazy import LazyTensor
+from reshard.core.pieces import Read
 from reshard.core.team import Team
 from reshard.naming import evidence, stored_models
 from reshard.naming.choices import At
@@ -29,19 +31,21 @@ from reshard.offline.renamed import renamed
 from reshard.offline.selection import Patterns, Selection
 from reshard.offline.steps import Which, meant_together
 from reshard.storage.locating import is_path
-from reshard.storage.stream import SLAB_BYTES
 from reshard.training.live import entries, peft_models
+from reshard.training.live.entries import Weights
 from reshard.training.live.models import Shards
+from reshard.training.live.watching import Watch
 from reshard.training.loading import sources
 from reshard.training.prefetching import Stream, spare_team
 from reshard.training.saving import in_flight
-from reshard.training.transport import exchange
+from reshard.training.transport import comparing, exchange
 from reshard.training.transport.teams import Group, agree, attempt, on_first, team_for
 from reshard.translation import checking, merging, records
 from reshard.translation.architecture import Architecture
 from reshard.translation.records import HF, STORED, Config
 
 Tensors = dict[str, LazyTensor]
+Readings = list[Iterator[list[Read]]]
 
 
 def stream(
@@ -72,11 +76,11 @@ def stream(
     The next tensors are fetched while these are used. docs/api.md has each argument.
     """
     team = (in_flight.team_after if is_path(source) else team_for)(group, collective)
+    readings: Readings = []
 
     def describe() -> sources.Given:
         takes_first(replicas)
-        given = sources.Split(source, shards)
-        return sources.open_source(given, team, storage_options=storage_options)
+        return sources.open_source(source, team, shards, storage_options=storage_options)
 
     def choose() -> tuple[Tensors, dict[str, tuple[LazyTensor, LazyTensor]]]:
         opened = replace(found.opened, index=found.index, settled=True)
@@ -85,7 +89,7 @@ def stream(
         opened = checkpoint.opened(Checkpoint(opened), **hints)
         opened = computing.applied(opened, dequantize, None, storage_options)
         opened = _merged(opened, adapter_name, config) if adapter_name else opened
-        weights, ties = _weights(opened, Selection(only, drop), rename, spelling)
+        weights, ties = _weights(opened, Selection(only, drop), rename, spelling, readings)
         for text in found.copies.warnings(weights.values()):
             notices.warn(text)
         cast = Cast(float_type(dtype), opened.names.root)
@@ -96,20 +100,34 @@ def stream(
     with notices.on_rank(team.rank), collector_paused():
         source = meant_together(source, step, storage_options, team)
         on = attempt(team, lambda: torch.empty(0, device=device).device)
-        config = _adapter_config(source, adapter_name, team) if adapter_name else {}
         given, agreed = agree(team, describe, sources.Given.summary, sources.compare)
+        models, watch = attempt(team, lambda: (own := _live_models(source, shards), Watch(own)))
+        config = _adapter_config(models, adapter_name, team) if adapter_name else {}
         reader = Reader(first=replicas == "first", is_live=True)
         found = sources.resolve(given, agreed, lambda: None, (), team, reader)
         (weights, ties), _ = agree(team, choose, lambda chosen: _checked(chosen[0]), _require_alike)
-    for name, pair in ties.items():
-        if _are_equal(*pair, found.offered, team):
-            del weights[name]
+    copies: list[str] = []
+
+    def checks() -> Iterator[list[Read]]:
+        yield from chain(*readings)
+        for name, (a, b) in ties.items():  # pipeline stages, and a sharded save, hold two copies
+            if (yield from comparing.are_same(a, b, exact=True)):
+                copies.append(name)
+
+    exchange.run(team, () if team.rank else checks(), found.offered)
+    for name in on_first(team, lambda: copies):
+        del weights[name]
     fetchers = spare_team(team, group, collective)
-    return Stream(weights, found.offered, fetchers, None if rank0_only and team.rank else on)
+    is_serving = rank0_only and team.rank
+    return Stream(weights, found.offered, watch, fetchers, None if is_serving else on)
 
 
 def _weights(
-    source: Opened, selection: Selection, rename: Rename | None, spelling: str | None
+    source: Opened,
+    selection: Selection,
+    rename: Rename | None,
+    spelling: str | None,
+    readings: Readings,
 ) -> tuple[Tensors, Mapping[str, str]]:
     """As `convert` has them, and the names that a folder leaves out if they equal another."""
     found, where = source.names, source.index.where
@@ -119,7 +137,9 @@ def _weights(
     is_folder = records.of(arranged.weights, where).spelling == HF and not source.source_spelling
     if spelling not in (None, STORED):
         before = found.weights if rename else None
-        arranged = respelt.arranged(arranged, respelt.request_for(source, spelling), False, before)
+        later = partial(comparing.put_off, readings)
+        request = replace(respelt.request_for(source, spelling), require=later)
+        arranged = respelt.arranged(arranged, request, False, before)
     members = stored_models.checked_weights(arranged.weights or {}, where).items()
     weights = evidence.of(arranged.weights).on(
         {name: one for name, one in members if _is_weight(name, one)}
@@ -154,10 +174,13 @@ def _fitted(weights: Tensors, where: str, is_part: bool) -> tuple[Tensors, Mappi
     return weights, checking.require_fit(architecture, weights, nothing).ties
 
 
-def _adapter_config(source: object, name: str, team: Team) -> Config:
+def _live_models(source: object, shards: Shards | None) -> Iterable[Weights]:
+    is_live = not (source is None or is_path(source) or isinstance(source, Checkpoint))
+    return entries.describe(tree.plain(source), None, shards).weights.values() if is_live else ()
+
+
+def _adapter_config(models: Iterable[Weights], name: str, team: Team) -> Config:
     def own() -> Config | None:
-        is_live = not (source is None or is_path(source) or isinstance(source, Checkpoint))
-        models = entries.describe(source).weights.values() if is_live else ()
         return next(filter(None, (peft_models.config_to_merge(one, name) for one in models)), None)
 
     if not (config := next(filter(None, team.share(own)), None)):
@@ -186,21 +209,3 @@ def _require_alike(fingerprints: list[int]) -> None:
             "The ranks would stream different tensors.",
             "Pass the same source and arguments on all, or collective=False to act alone.",
         )
-
-
-def _are_equal(a: LazyTensor, b: LazyTensor, offered: Sequence[LazyTensor], team: Team) -> bool:
-    """Collective. Pipeline stages, and a sharded save, hold a tie as two copies."""
-    is_equal = (a.shape, a.dtype) == (b.shape, b.dtype)
-
-    def batches() -> Iterator[exchange.Batch]:
-        nonlocal is_equal
-        if team.rank or lazy.identity(a) == lazy.identity(b):
-            return
-        for box in split(Box.whole(a.shape), SLAB_BYTES // a.dtype.itemsize):
-            if is_equal:
-                first, second = np.empty(box.sizes, a.dtype), np.empty(box.sizes, a.dtype)
-                yield [*lazy.into(a, first, box), *lazy.into(b, second, box)]
-                is_equal = np.array_equal(dtypes.as_bits(first), dtypes.as_bits(second))
-
-    exchange.run(team, batches(), offered)
-    return on_first(team, lambda: is_equal)

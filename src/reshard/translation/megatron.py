@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from reshard.core.equality import all_same
 from reshard.core.errors import MismatchError, UnsupportedError, parsing
 from reshard.naming.names import join
 from reshard.storage.computed import elementwise
@@ -64,18 +63,15 @@ def require_switches(settings: Config) -> None:
         )
 
 
-def require_tied(weights: Mapping[str, Any], translation: Translation, host: str) -> None:
+def tied_heads(
+    weights: Mapping[str, Any], translation: Translation, host: str
+) -> Iterator[tuple[str, str]]:
     """Where the config ties the head, Megatron has none. So the stored one must be a copy."""
     if words := translation.made.get(join(host, WORDS)):
         source = next(words.sources())
         for name in translation.ignored:
-            pair = [weights[name], weights[source.args[0]]]
-            if getattr(pair[0], "shape", None) == source.shape and not all_same(pair):
-                raise MismatchError(
-                    f"the config ties {name} to {source.name}, and they differ.",
-                    "Give a config with tie_word_embeddings: false as config_from= "
-                    "(--config-from).",
-                )
+            if getattr(weights[name], "shape", None) == source.shape:
+                yield name, source.args[0]
 
 
 def table(architecture: Architecture, sizes: Heads) -> Table:

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from reshard.core import lazy
 from reshard.core.boxes import Shape
 from reshard.core.collector import collector_paused
+from reshard.core.equality import same
 from reshard.core.errors import MismatchError, ReshardError, listing, printable
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import RankValues
@@ -20,12 +21,24 @@ from reshard.naming.evidence import KEPT, SORTED
 from reshard.naming.names import inside, is_within, join, plain
 from reshard.naming.optimizers import StoredOptimizer
 from reshard.naming.resolution import FACTORY
-from reshard.translation import fitting, megatron, meta_llama, optimizer_state, records, spellings
+from reshard.translation import megatron, meta_llama, optimizer_state, records, spellings
 from reshard.translation.architecture import Architecture, Wanted
 from reshard.translation.edits import Shapes, Translation
 from reshard.translation.records import HF, MEGATRON, Config
 from reshard.translation.spellings import Chosen
 from reshard.translation.transformers_rules import Rules
+
+
+class Premise(NamedTuple):
+    """A translation is right only if these two are equal."""
+
+    a: Any
+    b: Any
+    otherwise: MismatchError
+
+    def require(self) -> None:
+        if not same(self.a, self.b):
+            raise self.otherwise
 
 
 @dataclass(frozen=True)
@@ -37,6 +50,8 @@ class Request:
     config: Config = field(default_factory=dict)
     #: Reads the config in the source's folder, for weights that carry none.
     nearby: Callable[[], Config] = dict
+    #: Where the values may lie on other ranks, this puts the check off until they can be fetched.
+    require: Callable[[Premise], None] = Premise.require
 
     def __post_init__(self) -> None:
         spellings.require_known("spelling", self.spelling)
@@ -130,8 +145,8 @@ def respelt(
         chosen = spellings.choose(architecture, shapes, result, request.source_spelling)
         translation = chosen.translation.under(*hosts)
         _require_scales(weights, translation)
-        _require_zeros(weights, translation)
-        megatron.require_tied(weights, translation, host)
+        for premise in _premises(weights, translation, host, where):
+            request.require(premise)
         made = applied(weights, translation)
     for name, shape in chosen.zeros(architecture.wanted.shapes).items():
         made[join(host, name)] = lazy.as_lazy(np.zeros(shape, np.float32))
@@ -196,14 +211,22 @@ def _require_scales(weights: Mapping[str, Any], translation: Translation) -> Non
             )
 
 
-def _require_zeros(weights: Mapping[str, Any], translation: Translation) -> None:
-    found = (name for name in translation.ignored if meta_llama.is_routing_bias(name))
-    if biases := [name for name in found if weights[name].numpy().any()]:
-        raise MismatchError(
-            f"{fitting.some(biases)} is not zero and so changes the routing, and this "
-            "architecture has no place for it.",
-            'To go without it, leave it out (--drop "*.expert_bias*", or rename= to None).',
+def _premises(
+    weights: Mapping[str, Any], translation: Translation, host: str, where: str
+) -> Iterator[Premise]:
+    """What a translation passes over must hold nothing that it would lose."""
+    for name in filter(meta_llama.is_routing_bias, translation.ignored):
+        cause = (
+            f"{name} is not zero and so changes the routing, and this architecture has no place "
+            "for it."
         )
+        remedy = 'To go without it, leave it out (--drop "*.expert_bias*", or rename= to None).'
+        zeros = lazy.as_lazy(np.zeros(weights[name].shape, weights[name].dtype))
+        yield Premise(weights[name], zeros, MismatchError(cause, remedy, where))
+    for head, words in megatron.tied_heads(weights, translation, host):
+        cause = f"the config ties {head} to {words}, and they differ."
+        remedy = "Give a config with tie_word_embeddings: false as config_from= (--config-from)."
+        yield Premise(weights[head], weights[words], MismatchError(cause, remedy, where))
 
 
 @contextmanager

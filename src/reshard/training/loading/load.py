@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -37,10 +37,23 @@ from reshard.training.loading.planning import Planner
 from reshard.training.loading.report import LoadReport, judge
 from reshard.training.loading.sources import Given, Pooled
 from reshard.training.saving import in_flight
-from reshard.training.transport import devices, exchange, sharing, transfer
+from reshard.training.transport import comparing, devices, exchange, sharing, transfer
 from reshard.training.transport.teams import Group, agree, attempt
 from reshard.training.transport.transfer import Want
 from reshard.translation.loading import Translator
+
+
+class Feed(NamedTuple):
+    """A source that the target keeps up with, as in `transfer` and `follow`.
+
+    Its load waits for no background save, and a narrower dtype is no loss to warn of.
+    """
+
+    source: object
+    team: Team
+    shards: Shards | None = None
+    #: Is shown this rank's plan, before the checks.
+    planned: Callable[[Plan, Pooled], None] = lambda *_: None
 
 
 @collector_paused()
@@ -73,21 +86,21 @@ def load(
     share_reads: bool | None = None,
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
-    _team: Team | None = None,
-    _planned: Callable[[Plan, Pooled], object] = lambda *_: None,
 ) -> LoadReport:
     """Load any checkpoint into `state`, in place, or raise with `state` untouched.
 
     Every rank of `group` calls it. `source` is a path, a URL, an opened checkpoint or state in
     memory, which ranks other than the first may give as None. docs/api.md has each argument.
     """
-    team = _team or in_flight.team_after(group, collective)
+    feed = source if isinstance(source, Feed) else None
+    source, team = feed[:2] if feed else (source, in_flight.team_after(group, collective))
 
     def describe() -> tuple[Entries, Target, Given]:
         if hyperparameters not in ("load", "keep"):
             raise UnsupportedError(f'hyperparameters is "load" or "keep", not {hyperparameters!r}.')
         takes_first(replicas)
-        options = {"despite": despite, "storage_options": storage_options}
+        options: dict[str, Any] = {"despite": despite, "storage_options": storage_options}
+        options["shards"] = feed and feed.shards
         described = entries.describe(state, model, shards)
         own = census.target_of(described)
         named = {one.name for found in own.adapters.values() for one in found}
@@ -100,7 +113,7 @@ def load(
         )
         return None if said == Hints() else said
 
-    def translator() -> Translator:
+    def translator(plan: Plan) -> Translator:
         opened = found.opened
         if config_from is not None:
             opened = replace(opened, config_from=configs.named(config_from, storage_options))
@@ -109,7 +122,9 @@ def load(
         models |= target.weights
         hosts = {path: transformers_models.hosts(one) for path, one in models.items()}
         wanted = partial(transformers_models.wanted, models)
-        return Translator(respelt.request_for(opened, spelling), hosts, wanted)
+        later = partial(comparing.put_off, plan.readings)
+        request = replace(respelt.request_for(opened, spelling), require=later)
+        return Translator(request, hosts, wanted)
 
     def parameters(path: tree.Path) -> Sequence[Weight]:
         return (path in target.weights and census.weights_of(target.weights[path].models)) or ()
@@ -126,7 +141,7 @@ def load(
         only = dotted(target.paths[0]) if len(target.paths) == 1 else MODEL
         places = {only: at} if isinstance(at, str) else at or {}
         spare = (optional,) if isinstance(optional, str) else tuple(optional)
-        choices = Choices(places, optimizer_names, rename, adapter_name, translator(), spare)
+        choices = Choices(places, optimizer_names, rename, adapter_name, translator(plan), spare)
         index = restore_objects.unpickled(restore_subclasses.folded(found.index, wanted), target)
         placed = Resolution(index, opened.outline, opened.choices).onto(wanted, choices)
         keep = hyperparameters == "keep"
@@ -135,7 +150,9 @@ def load(
             names = placed.stored_names()
             plan.findings.idle, plan.findings.names = renaming.idle(rename, names), names[:3]
         plan.check_source(found.index.tree)
-        _planned(plan, found)
+        if feed:
+            plan.findings.narrowed.clear()
+            feed.planned(plan, found)
         return plan
 
     with phase("load: open"), notices.on_rank(team.rank):
@@ -157,11 +174,6 @@ def load(
     with _modifying(), phase("load: finish"):
         attempt(team, plan.finish)
     return verdict.report
-
-
-def expect_casts(plan: Plan, found: Pooled) -> None:
-    """For a target that only follows its source, a narrower dtype is no loss to warn of."""
-    plan.findings.narrowed.clear()
 
 
 def _summary(described: tuple[Entries, Target, Given]) -> tuple[Target, Any]:

@@ -92,19 +92,14 @@ class Pooled:
     repeated: Repeated = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Split:
-    """State in memory, with the `shards=` that declares its tensors which are split by hand."""
-
-    state: object
-    shards: Shards | None
-
-
 def open_source(
-    source: object, team: Team, model: object = None, adapters: Collection[str] = (), **options: Any
+    source: object,
+    team: Team,
+    shards: Shards | None = None,
+    adapters: Collection[str] = (),
+    **options: Any,
 ) -> Given:
     """`adapters` names those of the target. `options` are those of `reshard.open`."""
-    source, shards = (source.state, source.shards) if isinstance(source, Split) else (source, None)
     if source is None:
         return Given()
     if isinstance(source, Checkpoint) or is_path(source):
@@ -116,7 +111,7 @@ def open_source(
         raise UnsupportedError(
             f"A source is a path, a URL, an opened checkpoint or a dict, not {source!r:.80}."
         )
-    return Given(captured=capture.capture(entries.describe(state, model, shards), team, True))
+    return Given(captured=capture.capture(entries.describe(state, None, shards), team, True))
 
 
 def of_this_process(state: object) -> tuple[Any, Outline | None]:
