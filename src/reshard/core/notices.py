@@ -27,10 +27,10 @@ def warn(text: str, rank: int = 0) -> None:
         return
     frame: FrameType | None = sys._getframe()
     level = caller = 1
-    while frame:  # to the outermost frame of ours, since functools and contextlib lie between them
+    while frame:  # to the outermost frame of ours, since functools and others lie between them
         level += 1
         package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package == "reshard":
+        if package in ("reshard", "contextlib"):  # which also lies around a decorated verb
             caller = level
         elif package not in sys.stdlib_module_names:
             break
