@@ -106,6 +106,7 @@ def test_what_fails_shows_none(host, pattern, name):
     for verb in (["inspect"], ["inspect", "--json"], ["verify"], ["verify", "--json"]):
         _assert_discreet("".join(command(*verb, url, status=status)[1:]))
     _assert_discreet(command("verify", "a", url, status=2).err)
+    _assert_discreet(command(f"--{url}", status=2).err)
 
 
 class _Talkative(AbstractFileSystem):

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import click
 
 import reshard
@@ -13,13 +16,23 @@ class _Verbs(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _discreetly():
+            return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> object:
-        """A usage error quotes the argument, which may be a URL."""
-        try:
+        with _discreetly():
             return super().invoke(ctx)
-        except click.ClickException as error:
-            vars(error)["message"] = secrecy.redacted(error.message)
-            raise
+
+
+@contextmanager
+def _discreetly() -> Iterator[None]:
+    """A usage error quotes the argument, which may be a URL."""
+    try:
+        yield
+    except click.ClickException as error:
+        vars(error)["message"] = secrecy.redacted(error.message)
+        raise
 
 
 def _version(ctx: click.Context, _: click.Parameter, asked: bool) -> None:
