@@ -41,8 +41,8 @@ for step in range(8):
     samples = [None, None]
     if generator:
         with torch.no_grad():
-            logits = generator(prompts)
-        samples = [logits + 0, torch.multinomial(logits.softmax(-1), 1)[:, 0]]
+            logits = generator(prompts).clone()  # a plain tensor, which can be pickled
+        samples = [logits, torch.multinomial(logits.softmax(-1), 1)[:, 0]]
     dist.broadcast_object_list(samples, GENERATORS[-1])
     theirs, answers = samples
 

@@ -142,7 +142,7 @@ def transfer(
     options |= {"rename": call.renaming if callable(rename) else rename, "shards": shards}
     state = {} if target is None else target
     report = load(Feed(source, team, source_shards, call.note), state, progress=progress, **options)
-    copies = None if kept else call.copies
+    copies = None if kept else call.copies  # a plan that failed on its replicas is still there
     name, has_replicas = team.decide(lambda: copies and bool(copies.repeated), _naming)
     if name and copies:
         _kept.append(_Kept(name, call.form, call.renamed, copies, has_replicas, deepcopy(report)))
