@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import pytest
 import torch
-import torch.distributed as dist
 from support.subclasses import Coded, as_dtensor, assert_bits, bits, holding, mesh, own
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -31,11 +30,32 @@ def _with_book(values):
     return {"codes": values.long() % 96, "book": torch.arange(96) + values.min() // 96 * 96}
 
 
+def _apart(kept, dim):
+    return torch.stack([kept // 1000, kept % 1000], dim).flatten(0, 1)
+
+
 def _paired(values):
     return values.view(-1, 2, values.shape[1]).flip(1).flatten(0, 1)
 
 
+def _in_blocks(size):
+    """With an offset for each run of `size` elements."""
+
+    def made(values):
+        low = values.view(-1, size).amin(1)
+        return {"kept": values - low.repeat_interleave(size).view_as(values), "low": low}
+
+    return made, lambda t: t.kept + t.low.repeat_interleave(size).view(t.shape)
+
+
 WAYS = {
+    "runs of 4": _in_blocks(4),
+    "runs of 16": _in_blocks(16),
+    "two in one": (lambda v: {"kept": v[::2] * 1000 + v[1::2]}, lambda t: _apart(t.kept, 1)),
+    "half in half": (
+        lambda v: {"kept": v.chunk(2)[0] * 1000 + v.chunk(2)[1]},
+        lambda t: _apart(t.kept, 0),
+    ),
     "plain": (lambda v: {"kept": v}, lambda t: t.kept),
     "book": (_with_book, lambda t: t.book[t.codes]),
     "flipped": (lambda v: {"kept": v.flip(0)}, lambda t: t.kept.flip(0)),
@@ -48,7 +68,7 @@ WAYS = {
     ),
     "mute": (lambda v: {"kept": v.flip(0)}, lambda t: t.exp()),
 }
-CUTTABLE = ("plain", "book")
+CUTTABLE = ("plain", "book", "runs of 4", "runs of 16", "two in one")
 
 
 def _values(seed):
@@ -72,7 +92,8 @@ def _cut_and_save(path):
         if how in CUTTABLE:
             reshard.load(whole, fresh)
             assert torch.equal(fresh["weight"]._local_tensor.dequantize(), _values(3)[own(12)])
-            if (joined := reshard.state_dict(fresh)) and dist.get_rank() == 0:
+            # Without a target, nothing tells a vector of blocks from a table.
+            if "runs" not in how and (joined := reshard.state_dict(fresh)):
                 assert torch.equal(joined["weight"].dequantize(), _values(3))
             continue
         with pytest.raises(reshard.MismatchError, match=r"weight.*the cut \["):

@@ -125,23 +125,30 @@ class _Cutter:
         tensors = [one.shard.inner[name] for one in self._overlaps]
         like = self._like.get(name)
         like = like if like is not None and len(like) == tensors[0].ndim else None
-        if self._scheme and name in self._scheme.flat:
-            return self._flat(name, tensors)
-        is_tiled = bool(self._scheme and name in self._scheme.tiled)
-        axes = self._axes(name, tensors, like, is_tiled)
-        made = self._tiles(name, tensors, self._overlaps, self._shape, axes, is_tiled, like)
+        if self._is_flat(name, tensors[0], like):
+            axes, made = {0: 0}, self._flat(name, tensors)
+        else:
+            axes = self._axes(name, tensors, like)
+            made = self._tiles(name, tensors, self._overlaps, self._shape, axes, like)
         for dim, axis in axes.items():
             if not self._scheme and any(one.shape[axis] > 1 for one in (made, *tensors)):
                 self._assumed[dim][name] = axis
         return made
 
-    def _axes(
-        self, name: str, tensors: list[LazyTensor], like: Shape | None, is_tiled: bool
-    ) -> dict[int, int]:
+    def _is_flat(self, name: str, first: LazyTensor, like: Shape | None) -> bool:
+        """Of an unknown class, a vector may be so if it grows with the rows of a matrix."""
+        if self._scheme:
+            return name in self._scheme.flat
+        if like is None or self._cut != [0] or not first.ndim == 1 < len(self._shape):
+            return False
+        rows, own = self._shape[0], self._first.shape[0]
+        return rows != own and like[0] * own == first.shape[0] * rows
+
+    def _axes(self, name: str, tensors: list[LazyTensor], like: Shape | None) -> dict[int, int]:
         """For each dimension that is cut and that an inner tensor follows, its own."""
         first, shapes = tensors[0], [(t.shape, o.shape) for t, o in zip(tensors, self._overlaps)]
         shapes += [] if like is None else [(like, self._shape)]
-        if self._scheme and not is_tiled and name != schemes.OF_INPUTS:
+        if self._scheme and name not in (*self._scheme.tiled, schemes.OF_INPUTS):
             return {}
         if first.ndim == len(self._shape):
             return {dim: dim for dim in self._cut}
@@ -176,7 +183,7 @@ class _Cutter:
             raise _inside(name, block)
         tiled = [t.reshape(*o.shape[:-1], o.shape[-1] // block) for t, o in zip(tensors, overlaps)]
         axes, like = {d: d for d in _cut_dims(overlaps, shape)}, (*shape[:-1], shape[-1] // block)
-        made = self._tiles(name, tiled, overlaps, shape, axes, True, like, may_share=False)
+        made = self._tiles(name, tiled, overlaps, shape, axes, like, may_share=False)
         return made.reshape(-1, *tensors[0].shape[1:])
 
     def _tiles(
@@ -186,7 +193,6 @@ class _Cutter:
         overlaps: list[_Overlap],
         shape: Shape,
         axes: dict[int, int],
-        has_blocks: bool,
         like: Shape | None,
         may_share: bool = True,
     ) -> LazyTensor:
@@ -196,8 +202,6 @@ class _Cutter:
             extents = [(one.shape[dim], t.shape[axis]) for one, t in zip(overlaps, tensors)]
             extents += [] if like is None else [(shape[dim], like[axis])]
             if any(not cells or size % cells for size, cells in extents):
-                raise _unknown(name)
-            if not has_blocks and any(cells not in (1, size) for size, cells in extents):
                 raise _unknown(name)
             size, cells = max(extents, key=lambda e: e[::-1]) if like is None else extents[-1]
             steps[dim] = shape[dim] if cells == 1 < size else size // cells
@@ -211,7 +215,9 @@ class _Cutter:
                 step = one.shape[dim] // tensor.shape[axis]
                 there, here = _cells(one.there, dim, step), _cells(one.here, dim, steps[dim])
                 edges = one.there.offsets[dim], one.here.offsets[dim], one.here.sizes[dim]
-                is_shared = may_share and there[1] == here[1] == 1
+                # An unknown class's block may be packed codes, of which no part can be taken.
+                is_scale = self._scheme or tensor.shape[axis] == sizes[axis] == 1
+                is_shared = may_share and is_scale and there[1] == here[1] == 1
                 if not is_shared and step != steps[dim]:
                     raise _Misfit(f"its {name} has blocks of {step}, and not of {steps[dim]}")
                 if not is_shared and any(edge % step for edge in edges):

@@ -9,26 +9,28 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from math import gcd
 
 import torch
 
 from reshard.core import torch_bridge
-from reshard.core.boxes import put
+from reshard.core.boxes import Shape, put
 from reshard.core.subclasses import recutting
 from reshard.core.subclasses.packed import Packed
 from reshard.training.layouts import subclass
 
-# A sample has this size along the cut, which suits the usual blocks. Its middle third suits none.
-_SIZE, _THIRD = 128, 43
+# The blocks in a sample, of small ones and of large. These numbers suit the usual tilings, and
+# their middle thirds, of 43 and of 3 blocks, suit none.
+_MANY, _FEW, _SMALL_BLOCK = 128, 8, 8
 
 _VALUES: list[Callable[[torch.Tensor], torch.Tensor]] = [
     lambda tensor: tensor.dequantize(),
     lambda tensor: torch.empty(tensor.shape, device=tensor.device).copy_(tensor),
     lambda tensor: tensor + 0,
 ]
-_CUTS: list[Callable[[torch.Tensor, int], torch.Tensor]] = [
-    lambda tensor, dim: tensor.chunk(3, dim)[1],
-    lambda tensor, dim: tensor[(*[slice(None)] * dim, slice(_THIRD, 2 * _THIRD))],
+_CUTS: list[Callable[[torch.Tensor, int, int], torch.Tensor]] = [
+    lambda tensor, dim, size: tensor.split(size, dim)[1],
+    lambda tensor, dim, size: tensor[(*[slice(None)] * dim, slice(size, 2 * size))],
 ]
 
 
@@ -43,17 +45,28 @@ class Trial:
 
     def confirms(self, dim: int, axes: Mapping[str, int]) -> bool:
         """Whether a cut along `dim` cuts these inner tensors along these axes, and no others."""
+        size, inner = self.shard.shape[dim], self.shard.inner
+        held = gcd(size, *(inner[name].shape[axis] for name, axis in axes.items()))  # blocks
+        block = size // held
+        count = _MANY if block <= _SMALL_BLOCK else _FEW
+        third = -(-count // 3)
         random, whole, part = torch.Generator().manual_seed(0), {}, {}
-        for name, one in self.shard.inner.items():
-            shape = put(one.shape, axes[name], _SIZE) if name in axes else one.shape
+        for name, one in inner.items():
             dtype = torch_bridge.torch_dtype(one.dtype)
-            # Integers are 0 or 1, since they may be indices.
-            values = 2 * torch.rand(shape, generator=random, device="cpu")
-            values = values + 1 if dtype.is_floating_point else values.int()
-            whole[name] = values = values.to(self.device, dtype)
-            part[name] = _middle(values, axes[name]).clone() if name in axes else values
+            if (axis := axes.get(name)) is None:
+                whole[name] = part[name] = self._random(one.shape, dtype, random)
+            else:
+                cells = one.shape[axis] // held
+                whole[name] = self._random(put(one.shape, axis, count * cells), dtype, random)
+                part[name] = whole[name].narrow(axis, third * cells, third * cells).contiguous()
+        samples = self._sample(dim, count * block, whole), self._sample(dim, third * block, part)
         with torch.no_grad():
-            return _agree(self._sample(dim, _SIZE, whole), self._sample(dim, _THIRD, part), dim)
+            return _agree(*samples, dim)
+
+    def _random(self, shape: Shape, dtype: torch.dtype, random: torch.Generator) -> torch.Tensor:
+        """Integers are 0 or 1, since they may be indices."""
+        values = 2 * torch.rand(shape, generator=random, device="cpu")
+        return (values + 1 if dtype.is_floating_point else values.int()).to(self.device, dtype)
 
     def _sample(self, dim: int, size: int, inner: dict[str, torch.Tensor]) -> torch.Tensor:
         shape = put(self.shard.shape, dim, size)
@@ -67,19 +80,19 @@ class Trial:
         return subclass.assembled(self.cls, shape, dtype, self.device, attributes)
 
 
-def _middle(tensor: torch.Tensor, dim: int) -> torch.Tensor:
-    return tensor.narrow(dim, _THIRD, _THIRD)
-
-
 def _agree(whole: torch.Tensor, part: torch.Tensor, dim: int) -> bool:
-    """By their values if the class gives those, and otherwise by the cut that it makes itself."""
-    if (expected := _values(whole)) is not None:
-        found = _values(part)
-        is_telling = bool((expected != expected.narrow(dim, 0, 1)).any())
-        return is_telling and found is not None and torch.allclose(found, _middle(expected, dim))
+    """Whether `part` is the second of its size in `whole`.
+
+    Their values show it, or if the class gives none, the cut that it makes itself.
+    """
+    size = part.shape[dim]
+    if (values := _values(whole)) is not None:
+        expected, found = values.narrow(dim, size, size), _values(part)
+        is_telling = not torch.equal(expected, values.narrow(dim, 0, size))
+        return is_telling and found is not None and torch.allclose(found, expected)
     for cut in _CUTS:
         with suppress(Exception):
-            own, ours = subclass.inner_of(cut(whole, dim)), subclass.inner_of(part)
+            own, ours = subclass.inner_of(cut(whole, dim, size)), subclass.inner_of(part)
             return all(torch.equal(own[name].float(), one.float()) for name, one in ours.items())
     return False
 
