@@ -10,7 +10,7 @@ PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q
 # A file stays in one worker, whose ranks keep what torch has worked out about the file's layouts.
 PARALLEL := --numprocesses=logical --maxprocesses=4 --dist=loadfile
 
-.PHONY: demo test quick lint fuzz kills follow compat sweep benchmark test-gpu benchmark-gpu
+.PHONY: demo test quick lint docstrings fuzz kills follow compat sweep benchmark test-gpu benchmark-gpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -26,6 +26,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Writes the docstrings of the public names from docs/api.md.
+docstrings: $(VENV)/.dev
+	$(BIN)/python tests/support/reference.py
 
 fuzz: $(VENV)/.dev
 	RESHARD_FUZZ_ROUNDS=5000 $(PYTEST) tests/fuzz

@@ -103,6 +103,13 @@ def test_only_training_and_integrations_import_torch():
     assert _run(sys.executable, "-c", _IMPORT_ALL) == "['reshard.formats.dcp.writer']\n"
 
 
+def test_help_works_without_torch():
+    shown = _run(
+        sys.executable, "-c", "import sys, reshard; sys.modules['torch'] = None; help(reshard)"
+    )
+    assert "max_shard_size: The largest file" in shown
+
+
 def _wheel(project):
     _run(sys.executable, "-m", "build", "--wheel", project)
     (wheel,) = (project / "dist").iterdir()

@@ -1,4 +1,28 @@
-"""Any PyTorch checkpoint loads into any layout in one call, exactly, or the call says why not."""
+"""Any PyTorch checkpoint loads into any layout in one call, exactly, or the call says why not.
+
+Save under one wrapper and world size, and load under another. Every rank makes each call:
+
+    state = {"model": model, "optimizer": optimizer, "step": step}
+    reshard.save("ckpt", state)
+    reshard.load("ckpt", state)  # in place; also DCP, torch.save, Hugging Face, DeepSpeed, Megatron
+
+Read or export a checkpoint in one process, without building the model:
+
+    reshard.open("ckpt").model["head.weight"].torch()
+    reshard.convert("ckpt", "model.safetensors", dtype="bf16")
+
+`help()` on each of these describes its arguments. Those marked * need no torch.
+
+    Save and load     save, save_async, load, LoadReport, state_dict, rekey_optimizer, PerRank, RNG
+    Training runs     Checkpointer, DataPosition, steps*
+    Read and edit *   open, LazyTensor, Opaque, concat, elementwise, average
+    Work on files *   convert, diff, verify, cp, drop
+    Live weights      stream, transfer, follow
+    Frameworks        TrainerMixin, accelerate_state, LightningCheckpointIO, StorageReader
+    Errors *          ReshardError: StorageError, DamageError, MismatchError, UnsupportedError
+
+`reshard --help` lists the commands of the command line.
+"""
 
 from __future__ import annotations
 
@@ -117,12 +141,17 @@ if TYPE_CHECKING:
     from reshard.verbs import convert, diff, open, verify
 else:
 
+    def _needs_torch(name: str) -> bool:
+        return _HOMES[name].startswith(("training", "integrations"))
+
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module 'reshard' has no attribute {name!r}")
-        if _HOMES[name].startswith(("training", "integrations")):
+        if _needs_torch(name):
             _import_module("reshard.core.torch_bridge").require_torch()
         return getattr(_import_module(f"reshard.{_HOMES[name]}"), name)
 
     def __dir__() -> list[str]:
-        return [*__all__, "__version__"]
+        """`help()` fetches each of these, so they are only the names that can be imported."""
+        has_torch = _import_module("importlib.util").find_spec("torch")
+        return [*(name for name in __all__ if has_torch or not _needs_torch(name)), "__version__"]

@@ -14,28 +14,33 @@ _LISTED_NAMES = 64
 
 
 class ReshardError(Exception):
-    """Any failure of reshard's: what is wrong (`cause`), what to do (`remedy`), and `where`.
+    """The base class of reshard's errors. In a collective call, every rank raises the same one.
 
-    Each may quote a file's keys and paths, so control characters are escaped here, line breaks
-    too, and a URL loses its secrets. A text of several lines is given as a list of them.
+    Attributes:
+        where: The path or name that it concerns, or `""`.
+        cause: What is wrong.
+        remedy: What to do about it.
+        more: The lines after the remedy: the call's other faults, or the ranks that saw this one.
+        target_modified: True if a load had begun to write into its target, which is then partly
+            overwritten.
     """
 
     where: str
     cause: str
     remedy: str
-    #: True if a load had begun to write into its target when it failed.
     target_modified: bool = False
-    #: Lines that follow the remedy: the call's other faults, or the ranks that saw this one.
     more: tuple[str, ...] = ()
 
     def __init__(self, cause: Text = "", remedy: Text = "", where: object = "") -> None:
+        # Each may quote a file's keys and paths, so control characters and line breaks are escaped,
+        # and a URL loses its secrets. A text of several lines is given as a list of them.
         self.cause, self.remedy = _shown(cause), _shown(remedy)
         self.where = printable(secrecy.shown(where))
         self.args = (str(self),)
 
     @property
     def summary(self) -> str:
-        """The message without its remedy."""
+        """`where` and `cause` in one text."""
         return f"{self.where}: {self.cause}" if self.where else self.cause
 
     def __str__(self) -> str:
@@ -46,19 +51,19 @@ class ReshardError(Exception):
 
 
 class StorageError(ReshardError):
-    """The file system or object store failed, or the path does not exist."""
+    """The path does not exist, or the file system or object store failed."""
 
 
 class DamageError(ReshardError):
-    """A checkpoint's files are cut short, missing, inconsistent or fail a checksum."""
+    """A checkpoint's files are missing, cut short or inconsistent, or fail a checksum."""
 
 
 class MismatchError(ReshardError):
-    """The checkpoint and the target do not fit, or the fit is ambiguous."""
+    """The checkpoint and the target do not fit, or they fit in more than one way."""
 
 
 class UnsupportedError(ReshardError):
-    """A format, layout or value that reshard cannot handle exactly."""
+    """reshard cannot handle this format, layout, value or argument exactly."""
 
 
 def extended(error: ReshardError, *more: object) -> ReshardError:

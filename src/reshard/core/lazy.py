@@ -22,7 +22,16 @@ if TYPE_CHECKING:
 
 
 class LazyTensor:
-    """A tensor that has not been read yet. Only `numpy()` and `torch()` touch its data."""
+    """A tensor that has not been read yet. `torch()` and `numpy()` read it.
+
+    Slicing, `transpose`, `reshape`, `astype` and `reshard.concat` read nothing, and return another
+    lazy tensor. `convert` and `load` accept a dict of these, so you can edit a model that does not
+    fit in memory.
+
+    Attributes:
+        shape: A tuple of sizes.
+        dtype: A numpy dtype. bfloat16 and float8 are those of `ml_dtypes`.
+    """
 
     __slots__ = ("_label", "_pieces", "dtype", "shape")
 
@@ -34,10 +43,12 @@ class LazyTensor:
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions."""
         return len(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """Its size in bytes once it is read."""
         return prod(self.shape) * self.dtype.itemsize
 
     def __repr__(self) -> str:
@@ -66,7 +77,12 @@ class LazyTensor:
         return result
 
     def transpose(self, *dims: Any) -> LazyTensor:
-        """Swap two dimensions, as in torch. With none, reverse them; with all, permute them."""
+        """Returns the tensor with its dimensions in another order.
+
+        Args:
+            *dims: Two dimensions to swap, as in torch. Give all of them to permute them, or none to
+                reverse them.
+        """
         given = dims[0] if len(dims) == 1 and isinstance(dims[0], Sequence) else dims
         order = [_position(dim, self.ndim) for dim in given] or list(range(self.ndim))[::-1]
         if len(dims) == 2:
@@ -77,12 +93,22 @@ class LazyTensor:
         return _rearranged(self, order)
 
     def reshape(self, *shape: Any) -> LazyTensor:
-        """The same elements, in row-major order, in another shape. One size may be -1."""
+        """Returns the same elements, in row-major order, in another shape.
+
+        Args:
+            *shape: The sizes, or a tuple of them. One may be -1.
+        """
         given = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
         return _reshaped(self, resolved_shape(self.shape, given))
 
     def astype(self, dtype: object) -> LazyTensor:
-        """Cast on reading. Floats round as in torch; overflow, or any other loss, is an error."""
+        """Returns a tensor that is cast when it is read.
+
+        Floats round as in torch. Overflow, or any other loss, is an error.
+
+        Args:
+            dtype: A numpy or torch dtype, or a name such as `"bf16"`.
+        """
         target = dtypes.parse(dtype)
         if target == self.dtype:
             return self
@@ -97,7 +123,7 @@ class LazyTensor:
         return kind(self.shape, target, parts, self._label)
 
     def numpy(self) -> np.ndarray:
-        """Read the tensor. bfloat16 and float8 come as `ml_dtypes` types."""
+        """Reads it into an array, as `numpy.asarray` does too."""
         box = Box.whole(self.shape)
         found = cover(self, box)
         pieces.check((piece, label_of(self)) for piece in found)
@@ -118,7 +144,7 @@ class LazyTensor:
         return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
 
     def torch(self) -> torch.Tensor:
-        """Read the tensor, onto the CPU."""
+        """Reads it into a new CPU tensor."""
         return torch_bridge.from_numpy(self.numpy())
 
 
@@ -321,7 +347,12 @@ _MERGED = _OfMerged()
 
 
 def concat(tensors: Iterable[Any], dim: int = 0) -> LazyTensor:
-    """Join lazy, numpy or torch tensors along a dimension, reading nothing."""
+    """Joins tensors along a dimension into a `LazyTensor`, without reading them.
+
+    Args:
+        tensors: Lazy, numpy or torch tensors that agree in dtype and in the other dimensions.
+        dim: The dimension to join along.
+    """
     parts = [as_lazy(tensor) for tensor in tensors]
     if not parts:
         raise MismatchError("concat got no tensors. Pass at least one.")

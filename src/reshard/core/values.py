@@ -10,11 +10,16 @@ from reshard.core.errors import printable
 
 
 class Opaque:
-    """An object from a pickle that reshard did not rebuild, because that would run its code.
+    """Stands for a pickled object that was not rebuilt, because that would run its code.
 
-    `name` is the class or function that the file named, `args` what it was to be called with
-    (None if it was only referred to), and `state` what was to be set on the result. Its saved
-    attributes and items can be read as `record.lr` or `record["lr"]`.
+    Read its saved attributes and items as `record.lr` or `record["lr"]`. To get the object itself,
+    pass its class in `allow=`.
+
+    Attributes:
+        name: The class or function that the file names.
+        args: The arguments that pickle would have called it with, or `None` if the file only refers
+            to it.
+        state: The state that pickle would have set on the result.
     """
 
     __slots__ = ("_called", "_elements", "_items", "_kwargs", "_module", "args", "name", "state")

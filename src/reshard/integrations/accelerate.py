@@ -21,10 +21,14 @@ _PLACE = "reshard"
 
 
 def accelerate_state(accelerator: Any) -> dict[str, Any]:
-    """All that `accelerator.save_state` saves, as a state for `save`, `load` and `Checkpointer`.
+    """Returns all that `accelerator.save_state` saves, as a state for `save`, `load` and
+    `Checkpointer`.
 
-    Call it after `prepare` and `register_for_checkpointing`. The keys are the names of accelerate's
-    files, so the folders that `save_state` wrote load too.
+    Its keys are the names of accelerate's files, so the folders that `save_state` wrote load into
+    it too.
+
+    Args:
+        accelerator: An `Accelerator`, after its `prepare` and `register_for_checkpointing`.
     """
     if (engine := accelerator.distributed_type.value) in ("DEEPSPEED", "MEGATRON_LM", "XLA"):
         raise UnsupportedError(

@@ -66,9 +66,14 @@ def _turn(place: Place) -> threading.Lock:
 
 
 class LightningCheckpointIO(TorchCheckpointIO):
-    """`Trainer(plugins=[reshard.LightningCheckpointIO()])`.
+    """A Lightning plugin that saves and loads checkpoints with reshard.
 
-    `allow` lists the classes that may be rebuilt from a checkpoint, such as a hyperparameter's.
+    Use it as `Trainer(plugins=[reshard.LightningCheckpointIO()])`.
+
+    Args:
+        allow: The classes that may be rebuilt from the file's pickles, as in `[MyConfig]`. That
+            runs their code.
+        storage_options: Passed to fsspec for a URL, such as credentials or an endpoint.
     """
 
     def __init__(
@@ -146,7 +151,15 @@ class LightningCheckpointIO(TorchCheckpointIO):
                 commit.delete(place)
 
     def load_from_checkpoint(self, cls: Any, path: object, **arguments: Any) -> Any:
-        """`cls.load_from_checkpoint(path, **arguments)`, which itself asks no plugin."""
+        """Use this in place of `cls.load_from_checkpoint(path)`, which cannot open the plugin's
+        folders.
+
+        Args:
+            cls: The `LightningModule` or `LightningDataModule` class.
+            path: A checkpoint that Lightning saved, with or without the plugin.
+            **arguments: Passed to Lightning, such as `strict`, `weights_only` and hyperparameters
+                to override.
+        """
         checkpoint = self.load_checkpoint(path, weights_only=arguments.get("weights_only"))
         torch.save(checkpoint, file := io.BytesIO())
         file.seek(0)

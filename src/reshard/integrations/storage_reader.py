@@ -51,10 +51,25 @@ _BYPASSED = (
 
 
 class StorageReader(dcp.StorageReader):
-    """`dcp.load(state_dict, storage_reader=reshard.StorageReader(source))`.
+    """Lets stock `dcp.load` read a checkpoint of any format.
 
-    `source` is a path, a URL or an opened checkpoint; `dcp.load`'s `checkpoint_id` replaces it.
-    `at` maps dotted paths of the state dict to dotted paths of the checkpoint.
+    Use it as `dcp.load(state_dict, storage_reader=reshard.StorageReader(source))`. As always with
+    `dcp.load`, stored names that the state dict lacks are ignored, and errors arrive inside a
+    `CheckpointException`. A planner that transforms tensors is refused.
+
+    Args:
+        source: A path, a URL, or the result of `open`. A `checkpoint_id` that is passed to
+            `dcp.load` replaces it.
+        at: Maps dotted paths of the state dict to those of the checkpoint, as in `{"model":
+            "state.ema"}`. A single path is the model's.
+        optimizer_names: For optimizer state that is keyed by id: the stored name of each parameter,
+            in the order of the saved groups. `"position"` says instead that the model's parameters
+            are still in the saved order. For several optimizers, pass a dict of these by entry.
+        allow: The classes that may be rebuilt from the file's pickles, as in `[MyConfig]`. That
+            runs their code.
+        despite: Suspected problems that you know to be false alarms, as in `["mixed-saves"]`. The
+            error gives the name to pass. Proven damage cannot be overridden.
+        storage_options: Passed to fsspec for a URL, such as credentials or an endpoint.
     """
 
     def __init__(

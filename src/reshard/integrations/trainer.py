@@ -44,13 +44,17 @@ _PLAIN = "Use the Trainer without TrainerMixin. reshard.load and convert read wh
 
 
 class TrainerMixin(_Trainer):
-    """Put it before `transformers.Trainer`, or a subclass of that, among a class's bases.
+    """Makes the transformers Trainer save in the background, and resume at any world size.
 
-    Checkpoints are then written in the background, and resume at any world size and under any
-    wrapper. So do those that the Trainer wrote by itself.
+    Put it first among the bases: `class Trainer(reshard.TrainerMixin, transformers.Trainer)`. It
+    also resumes the checkpoints that the stock Trainer wrote.
+
+    Attributes:
+        wait_for_on_save: True by default: if a callback has an `on_save`, training waits for the
+            save to finish before calling it. Set it to False in your class if no callback reads the
+            checkpoint's folder.
     """
 
-    #: Whether a save ends before callbacks with an `on_save` are called, which may read its folder.
     wait_for_on_save = True
 
     _reshard_saving: Future[None] | None = None
@@ -66,6 +70,14 @@ class TrainerMixin(_Trainer):
             )
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
+        """Trains as the Trainer does, and returns once the last save is committed.
+
+        Args:
+            resume_from_checkpoint: A checkpoint's folder, or True for the newest finished one in
+                `output_dir`.
+            *args: Passed to the Trainer.
+            **options: Passed to the Trainer.
+        """
         _require_supported(self, super())
         source = resume_from_checkpoint or None
         if source is True:

@@ -40,13 +40,25 @@ def average(
     despite: Despite = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Checkpoint:
-    """The mean of several models, as an opened checkpoint. It is taken in float64 when it is read.
+    """Returns the mean of several models' weights as a `Checkpoint`, for `convert` or `load`.
+
+    The mean is taken in float64 when it is read. The sources may differ in format, wrappers and
+    spelling. Tensors that are not floats, such as BatchNorm's count of batches, come from the last
+    source. So do the tokenizer and the config. If the last source has no config, the newest stored
+    one is used.
 
     Args:
-        sources: Paths, URLs or opened checkpoints. With `last`, a run's folder.
-        weights: How much each source counts. They are divided by their sum.
-        last: Take this many of the run's newest steps, the oldest first.
-        at, despite, storage_options: As for `reshard.open`, for each source.
+        sources: A list of paths, URLs, opened checkpoints or state dicts. With `last=`, one run's
+            folder.
+        weights: How much each source counts, as in `[3, 1]`. They are divided by their sum. By
+            default all count the same.
+        last: Average this many of the run's newest steps. `weights=` then starts with the oldest.
+        at: Where the model is in the checkpoint, as a dotted path such as `"state.ema"`. It is
+            needed when several entries could be the model. `{"model": ..., "optimizer": ...}`
+            chooses the optimizer too.
+        despite: Suspected problems that you know to be false alarms, as in `["mixed-saves"]`. The
+            error gives the name to pass. Proven damage cannot be overridden.
+        storage_options: Passed to fsspec for a URL, such as credentials or an endpoint.
     """
     if last is not None:
         sources = _last_steps(sources, last, storage_options)

@@ -23,7 +23,10 @@ from reshard.offline.steps import Which
 
 
 class Checkpoint(Mapping[Any, Any]):
-    """A read-only mapping of the tree as it is stored. Its tensors are `LazyTensor`s."""
+    """What `open` returns: a read-only mapping of a checkpoint's entries, as they are stored.
+
+    Its tensors are `LazyTensor`s. A pickled object whose class is not in `allow=` is an `Opaque`.
+    """
 
     def __init__(self, source: Opened) -> None:
         self._source, self._where = source, source.index.where
@@ -47,16 +50,20 @@ class Checkpoint(Mapping[Any, Any]):
 
     @cached_property
     def model(self) -> Mapping[str, LazyTensor]:
-        """The weights by plain name. Raises if there are rivals, or if a weight is unreadable."""
+        """The weights, as a mapping from plain names to `LazyTensor`s. It raises if a weight is
+        unreadable, or if several entries could be the model, in which case pass `at=` to
+        `open`.
+        """
         found = stored_models.checked_weights(self._source.names.weights, self._where).items()
         self._source.warn_of_copies(dict(found))
         return MappingProxyType({name: v for name, v in found if isinstance(v, LazyTensor)})
 
     @cached_property
     def optimizer(self) -> dict[str, Any] | None:
-        """`{"state": ..., "param_groups": ...}`, or None. Raises if there are several.
-
-        The keys are plain names where the file or `model=` gives them, and otherwise ids.
+        """The optimizer's `{"state": ..., "param_groups": ...}`, or `None` if there is none. The
+        state is keyed by plain name if the file, `model=` or `optimizer_names=` gives the
+        names, and otherwise by id. It raises if there are several optimizers and `at=` chose
+        none.
         """
         names = self._source.names
         if (path := names.optimizer_path) is None:
@@ -83,24 +90,44 @@ def open(
     adapter: Any = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Checkpoint:
-    """Open a checkpoint of any format. This reads no tensor data and needs no torch.
+    """Opens a checkpoint of any format, and returns a `Checkpoint`. It reads no tensor data.
+
+    `open(path).model` maps plain names to lazy tensors, and `.torch()` or `.numpy()` reads one.
+    `load`, `convert` and `diff` accept the result in place of a path.
 
     Args:
-        path: A file, a folder, a glob of per-rank files, or an fsspec URL.
-        step: Which step of a run's folder: a number or "best". By default the newest.
-        at: Where the model lies, as a dotted path, or `{"model": ..., "optimizer": ...}`.
-        model: A module or a `(module, optimizer)` pair, for files that lack names or shapes.
-        optimizer_names: The stored name of each optimizer id, or "position", as for `load`.
-        units: The modules that FSDP1 wrapped, where the sizes of flat parameters leave it open.
-        split_dims: The dimension along which each unmarked tensor-parallel slice was cut.
-        allow: Classes that may be rebuilt from the file's pickles. Others become `Opaque`.
-        despite: The names of inferred problems that are known to be false alarms.
-        spelling: Show the model in this spelling: "hf", "transformers" and so on.
-        source_spelling: The stored spelling, where the files and the names leave it open.
-        config_from: The folder whose config.json says which architecture is meant.
-        dequantize: Show FP8, MXFP4 and torchao's quantised tensors as their values.
-        adapter: The folder of a LoRA adapter, to show merged into the weights.
-        storage_options: Passed to fsspec for a URL.
+        path: A file, a folder, a glob of per-rank files, or a URL. It can also be a dict of
+            tensors, or a state that this process holds in full.
+        step: Which step to read, if the source is a run's folder: a number, or `"best"`. By default
+            the newest.
+        at: Where the model is in the checkpoint, as a dotted path such as `"state.ema"`. It is
+            needed when several entries could be the model. `{"model": ..., "optimizer": ...}`
+            chooses the optimizer too.
+        model: The module that gives parameters their names. With a `state`, it is for an optimizer
+            whose model is not in it, and may be a list of modules. Without one, pass the module or
+            `(module, optimizer)`, built as when saving, to name FSDP1's flat parameters, stacked
+            layers and optimizer ids. The meta device will do for that.
+        optimizer_names: For optimizer state that is keyed by id: the stored name of each parameter,
+            in the order of the saved groups. `"position"` says instead that the model's parameters
+            are still in the saved order. For several optimizers, pass a dict of these by entry.
+        units: The modules that FSDP1 wrapped, by name, glob or class name. It is needed only for
+            flat parameters whose files do not record that.
+        split_dims: For per-rank files of plain tensor-parallel slices: the dimension along which
+            each was split, by name or glob, as in `{"*.wq.weight": 0}`. `None` marks a tensor that
+            every rank holds in full.
+        allow: The classes that may be rebuilt from the file's pickles, as in `[MyConfig]`. That
+            runs their code.
+        despite: Suspected problems that you know to be false alarms, as in `["mixed-saves"]`. The
+            error gives the name to pass. Proven damage cannot be overridden.
+        spelling: Show the weights in this spelling, such as `"hf"` or `"transformers"`.
+        source_spelling: The spelling of the source, such as `"meta"`. It is needed only when the
+            files and the names fit more than one.
+        config_from: The folder or URL whose `config.json` gives the architecture to translate. A
+            checkpoint or run that reshard saved of a transformers model will do too.
+        dequantize: `True` turns quantised weights into plain floats: FP8, MXFP4, and torchao's
+            weights and optimizer moments.
+        adapter: The folder of a LoRA adapter to merge into the weights.
+        storage_options: Passed to fsspec for a URL, such as credentials or an endpoint.
     """
     from reshard.offline import computing, respelt  # slow to import, and `inspect` needs neither
 

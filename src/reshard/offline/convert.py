@@ -50,14 +50,21 @@ _LEAST_MEMORY = 1 << 20
 
 @dataclass(frozen=True)
 class Conversion:
-    """What `convert` did."""
+    """What `convert` returns.
+
+    Attributes:
+        format: The format that was written.
+        nbytes: About how many bytes were written.
+        left_out: The entries that the format cannot hold, such as the optimizer in safetensors.
+            What `only=` and `drop=` removed is not listed.
+        replaced: The class of each object that was written as plain data, by its dotted path.
+        notes: Sentences for people, such as the translation that was applied, or damage in entries
+            that were not written.
+    """
 
     format: str
-    #: About how many bytes were written.
     nbytes: int
-    #: The entries that the output has no room for. What `only=` and `drop=` took is not listed.
     left_out: list[str]
-    #: The objects that were written as plain data: each one's class, by its dotted path.
     replaced: dict[str, str]
     notes: list[str]
 
@@ -104,28 +111,72 @@ def convert(
     storage_options: Mapping[str, Any] | None = None,
     _team: Team | None = None,
 ) -> Conversion:
-    """Write a checkpoint in another format, streamed. The output appears whole or not at all.
+    """Writes a checkpoint in another format, in bounded memory, and returns a `Conversion`.
+
+    The output appears whole or not at all.
 
     Args:
-        source: A path, a URL, an opened checkpoint, or a tree of lazy, numpy or torch tensors.
-        dest: A path or a URL.
-        to: The format. By default the suffix of `dest` decides, and without one it is "dcp".
-        step, at, model, optimizer_names, units, split_dims, despite: As for `reshard.open`.
-        only, drop: Entries, weights or globs to keep, and to leave out.
-        flat: Write the model alone, with no nesting. safetensors and "hf" always do.
-        as_is: Keep the tree and its names as they are stored.
-        rename: New names for weights, as for `reshard.load`. Optimizers and averages follow.
-        dtype: Cast the floating-point weights. Counters and optimizer state are never cast.
-        optimizer_keys: Insist on names or on ids. By default, names where they are known.
-        replicas: "first" takes the lowest rank's copy of weights and optimizer state that differ.
-        spelling: That of the output. to="hf" implies "hf", and "stored" translates nothing.
-        source_spelling, dequantize, adapter: As for `reshard.open`.
-        config_from: The folder with the config and the tokenizer, if not the source's.
-        max_shard_size: For "hf": bytes, or text such as "2GB".
-        max_memory: The most tensor data to hold at once.
-        force: Replace what is at `dest`.
-        progress: Called with the bytes done and the bytes in all.
-        storage_options: Passed to fsspec for each URL.
+        source: A file, a folder, a glob of per-rank files, a URL, or the result of `open`. It can
+            also be a dict of lazy, numpy or torch tensors, or a state that this process holds in
+            full. If it needs other `storage_options` than `dest`, pass `open(url,
+            storage_options=...)`.
+        dest: The path or URL to write.
+        to: The format: `"dcp"`, `"torch"`, `"safetensors"`, or `"hf"` for a Hugging Face folder. By
+            default the suffix of `dest` decides, and no suffix means `"dcp"`.
+        step: Which step to read, if the source is a run's folder: a number, or `"best"`. By default
+            the newest.
+        at: Where the model is in the checkpoint, as a dotted path such as `"state.ema"`. It is
+            needed when several entries could be the model. `{"model": ..., "optimizer": ...}`
+            chooses the optimizer too.
+        only: The entries, weights or globs to keep, as in `"model"` or `["layers.0", "*.bias"]`.
+        drop: The entries, weights or globs to leave out, as in `"optimizer"` or `"value_head"`.
+        flat: `True` writes the model's state dict alone, and not under the key `model`.
+            `"safetensors"` and `"hf"` always do.
+        as_is: `True` takes the entries and their names exactly as they are stored. It does not look
+            for the model, or strip wrappers' prefixes.
+        rename: New names for stored weights: a function from the old name to the new, or a dict.
+            Its keys are names, prefixes of whole segments, or compiled regular expressions, as in
+            `{"encoder": "backbone"}`. A new name of `None` skips the weight. Optimizer state and
+            EMA copies are renamed too.
+        dtype: Cast the floating-point weights, and EMA copies of them, to this dtype, such as
+            `torch.bfloat16` or `"bf16"`. Optimizer state, counters, and quantised weights with
+            their scales are not cast. Overflow is an error.
+        optimizer_keys: `"names"`, which FSDP loads from DCP, or `"ids"`, which
+            `optimizer.load_state_dict` takes. Changing them needs `model=`, unless the file has
+            both. By default, names where they are known.
+        model: The module that gives parameters their names. With a `state`, it is for an optimizer
+            whose model is not in it, and may be a list of modules. Without one, pass the module or
+            `(module, optimizer)`, built as when saving, to name FSDP1's flat parameters, stacked
+            layers and optimizer ids. The meta device will do for that.
+        optimizer_names: For optimizer state that is keyed by id: the stored name of each parameter,
+            in the order of the saved groups. `"position"` says instead that the model's parameters
+            are still in the saved order. For several optimizers, pass a dict of these by entry.
+        units: The modules that FSDP1 wrapped, by name, glob or class name. It is needed only for
+            flat parameters whose files do not record that.
+        split_dims: For per-rank files of plain tensor-parallel slices: the dimension along which
+            each was split, by name or glob, as in `{"*.wq.weight": 0}`. `None` marks a tensor that
+            every rank holds in full.
+        despite: Suspected problems that you know to be false alarms, as in `["mixed-saves"]`. The
+            error gives the name to pass. Proven damage cannot be overridden.
+        replicas: `"first"` takes the lowest rank's copy of tensors that differ between ranks. By
+            default, parameters that differ are an error, and a save keeps each rank's buffers and
+            optimizer state.
+        spelling: The spelling of the output. `to="hf"` implies `"hf"`, and `"stored"` turns
+            translation off.
+        source_spelling: The spelling of the source, such as `"meta"`. It is needed only when the
+            files and the names fit more than one.
+        config_from: The folder or URL with the model's `config.json`. By default the source's own
+            is used. `to="hf"` takes the tokenizer from there too.
+        dequantize: `True` turns quantised weights into plain floats: FP8, MXFP4, and torchao's
+            weights and optimizer moments.
+        adapter: The folder of a LoRA adapter to merge into the weights.
+        max_shard_size: The largest file of `to="hf"`, in bytes or as text such as `"2GB"`.
+        max_memory: The most tensor data to hold at once, in bytes or as text. The default is
+            `"128MiB"`.
+        force: `True` replaces what is at `dest`.
+        progress: A function that is called with the bytes done and the bytes in all, for this rank.
+            It may be called from any thread.
+        storage_options: Passed to fsspec for a URL, such as credentials or an endpoint.
     """
     team, place = _team or Alone(), locate(dest, storage_options)
     kind = destination.format_of(place, to)

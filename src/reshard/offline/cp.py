@@ -32,13 +32,19 @@ from reshard.storage.threads import run_all, thread_count
 
 @dataclass
 class Copied:
-    """What `cp` did."""
+    """What `cp` returns.
+
+    Attributes:
+        files: How many files the copy has.
+        copied_bytes: How many bytes this call wrote.
+        kept_bytes: How many bytes were there from an earlier call.
+        left_out: The steps that were skipped because they are unfinished, being rolled back, or
+            were removed meanwhile.
+    """
 
     files: int = 0
-    #: Written by this call, and found in place from an earlier one.
     copied_bytes: int = 0
     kept_bytes: int = 0
-    #: The steps that are unfinished, are being rolled back, or were pruned meanwhile.
     left_out: list[str] = field(default_factory=list)
 
 
@@ -51,15 +57,18 @@ def cp(
     progress: Progress | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Copied:
-    """Copy a checkpoint of any format, or a run. After an interruption, call it again.
+    """Copies a checkpoint of any format, or a whole run, byte for byte. It returns a `Copied`.
+
+    Each file is read back and checked. After an interruption, call it again to continue.
 
     Args:
         source: A file, a folder, a glob of files, or a URL. Links in it are followed.
-        dest: The name of the copy. A single file goes inside `dest`, if that is a folder.
-        step: Copy only this step of a run: a number or "best".
-        force: Replace what is at `dest`.
-        progress: Called with the bytes done and the bytes in all.
-        storage_options: Passed to fsspec for each URL.
+        dest: The path or URL of the copy. A single file goes inside `dest` if that is a folder.
+        step: Copy only this step of a run: a number, or `"best"`.
+        force: `True` replaces the checkpoint at `dest`.
+        progress: A function that is called with the bytes done and the bytes in all, for this rank.
+            It may be called from any thread.
+        storage_options: Passed to fsspec for a URL, such as credentials or an endpoint.
     """
     origin, place = locate(source, storage_options).pinned(), locate(dest, storage_options)
     origin = origin if step is None else steps.meant(origin, step, storage_options)

@@ -42,28 +42,41 @@ _UNPAIRED = "an optimizer"
 
 @dataclass(frozen=True)
 class Difference:
+    """One tensor or value that differs between the two sides of a `diff`.
+
+    Attributes:
+        name: Its dotted name.
+        kind: `"only_a"`, `"only_b"`, `"shape"`, `"dtype"` or `"values"`.
+        detail: A phrase for people, whose wording may change.
+        largest: The largest absolute difference, or `None`. NaN against a number gives `inf`.
+        relative: With `top=`, the norm of `b - a` over that of `a`, for a floating-point tensor.
+            Otherwise `None`.
+    """
+
     name: str
     kind: Literal["only_a", "only_b", "shape", "dtype", "values"]
-    #: A phrase for people, whose wording may change.
     detail: str
-    #: The largest absolute difference, where there is such a thing. NaN against a number is inf.
     largest: float | None = None
-    #: With `top`, for a tensor: the norm of the difference over the norm in `a`.
     relative: float | None = None
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """What `diff` found. Like a list of the differences, it is true if there are any."""
+    """What `diff` returns. Like a list of the differences, it is true if there are any.
+
+    Attributes:
+        differences: A list with a `Difference` for each tensor or value that differs.
+        compared: How many tensors and values both sides have.
+        omitted: How many differences `top=` left out.
+    """
 
     differences: list[Difference]
-    #: How many tensors and values both checkpoints have.
     compared: int
-    #: How many more differences there are than `top`.
     omitted: int = 0
 
     @property
     def equal(self) -> bool:
+        """True if nothing differs."""
         return not self.differences
 
     def __bool__(self) -> bool:
@@ -94,24 +107,53 @@ def diff(
     progress: Progress | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Comparison:
-    """Compare the weights, the optimizers and the other entries of two checkpoints.
+    """Compares two checkpoints of any formats, and returns a `Comparison`.
+
+    It covers the weights by plain name, the optimizer's state and settings, and the other entries.
+    An entry that one side lacks is a difference, so pass `only="model"` to compare an export with
+    its checkpoint.
 
     Args:
-        a, b: Paths, URLs, opened checkpoints or trees.
-        step: As for `reshard.open`, for the first of the two that is a run's folder.
-        only, drop: Entries, weights or globs to compare, and to leave out.
-        atol: Accept numbers that are this close, whatever their dtypes. By default, bits count.
-        top: Keep only this many differences: the tensors that have moved most for their size.
-        at: As for `reshard.open`, in each checkpoint that has this path.
-        as_is: Compare the trees as they are stored.
-        model, optimizer_names, units, split_dims, despite: As for `reshard.open`, for both.
-        spelling: Compare both in this one. By default, in "hf" if the files say that theirs differ.
-        source_spelling: That of each checkpoint whose files do not say.
-        config_from: The folder of the config, if neither checkpoint has it.
-        dequantize: As for `reshard.open`, for both.
-        adapter: As for `reshard.open`, for `a`.
-        progress: Called with the bytes done and the bytes in all.
-        storage_options: Passed to fsspec for each URL.
+        a: A path, a URL, the result of `open`, a dict of tensors, or a state that this process
+            holds in full.
+        b: The other side, of any of those kinds.
+        step: Which step to read, for the first of the two that is a run's folder: a number, or
+            `"best"`. By default the newest.
+        only: The entries, weights or globs to keep, as in `"model"` or `["layers.0", "*.bias"]`.
+        drop: The entries, weights or globs to leave out, as in `"optimizer"` or `"value_head"`.
+        atol: Accept numbers that are this close, whatever their dtypes. By default they must be
+            equal bit for bit.
+        top: Report only this many differences, starting with the tensors whose relative difference
+            is largest.
+        at: Where the model is, as a dotted path or `{"model": ..., "optimizer": ...}`. It applies
+            to each side that has the path.
+        as_is: `True` takes the entries and their names exactly as they are stored. It does not look
+            for the model, or strip wrappers' prefixes.
+        model: The module that gives parameters their names. With a `state`, it is for an optimizer
+            whose model is not in it, and may be a list of modules. Without one, pass the module or
+            `(module, optimizer)`, built as when saving, to name FSDP1's flat parameters, stacked
+            layers and optimizer ids. The meta device will do for that.
+        optimizer_names: For optimizer state that is keyed by id: the stored name of each parameter,
+            in the order of the saved groups. `"position"` says instead that the model's parameters
+            are still in the saved order. For several optimizers, pass a dict of these by entry.
+        units: The modules that FSDP1 wrapped, by name, glob or class name. It is needed only for
+            flat parameters whose files do not record that.
+        split_dims: For per-rank files of plain tensor-parallel slices: the dimension along which
+            each was split, by name or glob, as in `{"*.wq.weight": 0}`. `None` marks a tensor that
+            every rank holds in full.
+        despite: Suspected problems that you know to be false alarms, as in `["mixed-saves"]`. The
+            error gives the name to pass. Proven damage cannot be overridden.
+        spelling: Translate both sides to this spelling. By default that is `"hf"` if their files
+            state different spellings.
+        source_spelling: The spelling of each side whose files state none.
+        config_from: The folder or URL whose `config.json` gives the architecture to translate. A
+            checkpoint or run that reshard saved of a transformers model will do too.
+        dequantize: `True` turns quantised weights into plain floats: FP8, MXFP4, and torchao's
+            weights and optimizer moments.
+        adapter: The folder of a LoRA adapter to merge into `a`.
+        progress: A function that is called with the bytes done and the bytes in all, for this rank.
+            It may be called from any thread.
+        storage_options: Passed to fsspec for a URL, such as credentials or an endpoint.
     """
     if atol is not None and not (isinstance(atol, Real) and atol >= 0):
         raise UnsupportedError(f"atol (--atol) cannot be {atol!r}.", "Give a number of at least 0.")

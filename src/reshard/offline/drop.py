@@ -31,13 +31,17 @@ def drop(
     despite: Despite = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> int:
-    """Remove entries from a DCP folder or a torch.save file, atomically. Returns the bytes freed.
+    """Removes entries from a checkpoint in place, atomically, and returns the number of bytes
+    freed.
+
+    It refuses if an entry that stays is damaged.
 
     Args:
-        path: The checkpoint, as a path or an fsspec URL.
-        entries: Top-level keys such as "optimizer", or dotted paths such as "state.ema".
-        despite: As for `reshard.open`. What stays must be free of problems.
-        storage_options: Passed to fsspec for a URL.
+        path: A DCP folder or a `torch.save` file, as a path or URL.
+        *entries: Top-level keys such as `"optimizer"`, or dotted paths such as `"state.ema"`.
+        despite: Suspected problems that you know to be false alarms, as in `["mixed-saves"]`. The
+            error gives the name to pass. Proven damage cannot be overridden.
+        storage_options: Passed to fsspec for a URL, such as credentials or an endpoint.
     """
     place = locate(path, storage_options)
     if not entries or not all(isinstance(entry, str) for entry in entries):

@@ -21,9 +21,20 @@ Which = int | Literal["best"] | None
 
 @dataclass(frozen=True)
 class SavedStep:
+    """One step of a run, as `steps` lists it and `on_commit` receives it.
+
+    Attributes:
+        step: Its number.
+        path: Its folder or URL.
+        time: When `save` was called, in seconds since 1970. `None` if reshard 0.1.0 saved it, or
+            its index is damaged.
+        nbytes: The size of its files.
+        world_size: The number of ranks that saved it. `None` if its index is damaged.
+        metrics: The `metrics=` of its save, as a dict of floats.
+    """
+
     step: int
     path: str
-    #: Of the call that saved it, in seconds since 1970. None for a step that does not say.
     time: float | None
     nbytes: int
     world_size: int | None
@@ -31,7 +42,12 @@ class SavedStep:
 
 
 def steps(root: Any, *, storage_options: Mapping[str, Any] | None = None) -> list[SavedStep]:
-    """The committed steps of a `Checkpointer`'s folder, oldest first. This needs no torch."""
+    """Lists a run's committed steps as `SavedStep`s, oldest first. It needs no torch.
+
+    Args:
+        root: The run's folder or URL.
+        storage_options: Passed to fsspec for a URL, such as credentials or an endpoint.
+    """
     run = Run(locate(root, storage_options).pinned())
     found = [describe(run, step) for step in run.steps(run.overview()) if step.counts]
     return found[::-1]

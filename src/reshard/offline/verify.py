@@ -35,16 +35,23 @@ _SPAN_BYTES, _LOCAL_SPAN_BYTES = 8 << 20, 1 << 20
 
 @dataclass(frozen=True)
 class Verification:
-    """What `verify` found. It is true if nothing is wrong."""
+    """What `verify` returns. It is true if nothing is wrong.
+
+    Attributes:
+        problems: A sentence for each piece of damage.
+        notes: Sentences on what is worth knowing but is not damage.
+        checked_bytes: How many bytes were compared with a checksum.
+        unchecked_bytes: How many bytes of tensor data have no checksum.
+    """
 
     problems: list[str]
     notes: list[str]
-    #: The bytes that were compared with a checksum, and the tensor data that has none.
     checked_bytes: int = 0
     unchecked_bytes: int = 0
 
     @property
     def ok(self) -> bool:
+        """True if there are no problems."""
         return not self.problems
 
     def __bool__(self) -> bool:
@@ -63,14 +70,30 @@ def verify(
     progress: Progress | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Verification:
-    """Check coverage, lengths, every checksum and every master weight. Damage is not raised.
+    """Checks a checkpoint for damage, and returns a `Verification`.
+
+    Damage is reported, not raised. It checks that no shard is missing, that the files have their
+    lengths and checksums, and that fp32 master weights agree with the model's.
 
     Args:
-        path: A path, a URL or an opened checkpoint.
-        finite: Also look for NaN and infinity in every floating-point tensor.
-        step, model, units, split_dims, despite: As for `reshard.open`.
-        progress: Called with the bytes done and the bytes in all.
-        storage_options: Passed to fsspec for a URL.
+        path: A file, a folder, a glob of per-rank files, a URL, or the result of `open`.
+        step: Which step to read, if the source is a run's folder: a number, or `"best"`. By default
+            the newest.
+        finite: `True` also reports NaN and infinity in each floating-point tensor.
+        model: The module that gives parameters their names. With a `state`, it is for an optimizer
+            whose model is not in it, and may be a list of modules. Without one, pass the module or
+            `(module, optimizer)`, built as when saving, to name FSDP1's flat parameters, stacked
+            layers and optimizer ids. The meta device will do for that.
+        units: The modules that FSDP1 wrapped, by name, glob or class name. It is needed only for
+            flat parameters whose files do not record that.
+        split_dims: For per-rank files of plain tensor-parallel slices: the dimension along which
+            each was split, by name or glob, as in `{"*.wq.weight": 0}`. `None` marks a tensor that
+            every rank holds in full.
+        despite: Suspected problems that you know to be false alarms, as in `["mixed-saves"]`. The
+            error gives the name to pass. Proven damage cannot be overridden.
+        progress: A function that is called with the bytes done and the bytes in all, for this rank.
+            It may be called from any thread.
+        storage_options: Passed to fsspec for a URL, such as credentials or an endpoint.
     """
     hints = {"model": model, "units": units, "split_dims": split_dims, "despite": despite}
     try:

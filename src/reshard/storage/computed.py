@@ -52,11 +52,17 @@ def common(types: Sequence[np.dtype]) -> np.dtype:
 
 
 def elementwise(function: Callable[..., Any], *tensors: Any, dtype: object = None) -> LazyTensor:
-    """The lazy tensor `function(*tensors)`, for a function of numpy arrays.
+    """Returns `function(*tensors)` as a `LazyTensor`, which is computed when it is read.
 
-    It is called on parts of the tensors, from any thread, so each element of its result may
-    depend only on the elements at the same place. Shapes broadcast, and floats come as float32
-    or wider. The result has the floats' own dtype, unless `dtype` or the function gives another.
+    The function is called on parts of the tensors, from any thread. So each element of its result
+    may depend only on the elements at the same position.
+
+    Args:
+        function: Takes a numpy array for each tensor, with floats as float32 or wider. It is first
+            called on ones, to learn the dtype that it returns.
+        *tensors: Lazy, numpy or torch tensors, whose shapes broadcast.
+        dtype: The dtype of the result. By default that of the floating-point inputs, unless the
+            function returns another.
     """
     if not (inputs := [lazy.as_lazy(one) for one in tensors]):
         raise UnsupportedError("elementwise got no tensors.", "Pass them after the function.")

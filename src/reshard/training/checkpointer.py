@@ -38,12 +38,35 @@ _CHASES = 20
 
 
 class Checkpointer:
-    """Keeps a run's checkpoints in `root`, as `step-N`. Every rank of `group` makes each call.
+    """Saves a training run in the background as `root/step-N`, removes old steps, and resumes.
 
-    After each commit it removes all but the `keep_last` newest steps, the multiples of `keep_every`
-    and the best by `keep_best`, such as `("loss", "min", 3)`. With none, it keeps everything.
-    `every_steps`, `every_seconds` and `on_signals` say when `maybe_save` saves. A save that would
-    give the run a second history is refused; `rollback` goes back on purpose.
+    Every rank makes each call. After each save it removes the steps that no `keep_` argument keeps.
+    With none of those, it keeps everything. Use it in a `with` block, which waits for the last save
+    at its end. A failure in the background is raised by the next call that saves, or at the end of
+    the block.
+
+    Args:
+        root: The run's folder or URL.
+        keep_last: Keep this many of the newest steps. The newest one is always kept.
+        keep_every: Keep the steps that are multiples of this.
+        keep_best: Keep the best steps by one of the `metrics=` of `save`. `("loss", "min", 3)`
+            keeps the three with the lowest loss, and `"max"` would keep the highest.
+        every_steps: `maybe_save` saves when the step reaches or passes a multiple of this.
+        every_seconds: `maybe_save` saves this long after the last save or resume, by the first
+            rank's clock.
+        on_signals: `maybe_save` saves once after any of these signals, as in `[signal.SIGTERM]`,
+            and sets `preempted`. The end of the `with` block restores the old handlers.
+        on_commit: A function to call with the `SavedStep` of each finished save, before old steps
+            are removed. It runs on the first rank, in the saving thread, and the next save waits
+            for it. A `load` inside it needs `collective=False`.
+        overlap: `True` returns before the optimizers' parameters and state are copied, and copies
+            them during the next forward and backward pass. Every `optimizer.step()` waits for that
+            copy. The save holds the values at the call, or fails. Do not use it if you keep the
+            `data_ptr()` of a CPU parameter, or run a CPU model on several threads.
+        group: The process group whose ranks make the call together. By default all ranks, once
+            `torch.distributed` is initialised.
+        collective: `False` makes this rank act alone, without the others.
+        storage_options: Passed to fsspec for a URL, such as credentials or an endpoint.
     """
 
     def __init__(
@@ -80,7 +103,9 @@ class Checkpointer:
 
     @property
     def preempted(self) -> bool:
-        """Whether `maybe_save` has saved because of a signal. All ranks see it in the same call."""
+        """True once `maybe_save` has saved because of a signal. All ranks see it after the same
+        call.
+        """
         return self._preempted
 
     def __enter__(self) -> Checkpointer:
@@ -101,7 +126,9 @@ class Checkpointer:
             self._catcher.restore()
 
     def wait(self) -> None:
-        """Return once the last save is committed and the old ones are pruned, or raise."""
+        """Waits until the last save is committed and old steps are removed. It raises if that
+        save failed.
+        """
         while pending := self._pending:
             pending.exception()  # if a signal interrupts this, the save is still pending
             if self._pending is pending:  # or else the signal's handler has been here
@@ -120,7 +147,29 @@ class Checkpointer:
         replicas: Replicas = "equal",
         progress: Progress | None = None,
     ) -> Future[None]:
-        """Start saving `state` as `step`. It returns once training may go on changing the state."""
+        """Starts saving `state` as `step-N`, as `save_async` does, and returns the `Future`.
+
+        Args:
+            step: A whole number, the `N` of `step-N`.
+            state: A module, or a dict of entries such as `{"model": model, "optimizer":
+                optimizer}`.
+            metrics: Numbers or one-element tensors to store with the step, as in `{"loss": loss}`.
+                The first rank's are stored.
+            dtype: Cast the floating-point weights, and EMA copies of them, to this dtype, such as
+                `torch.bfloat16` or `"bf16"`. Optimizer state, counters, and quantised weights with
+                their scales are not cast. Overflow is an error.
+            model: The module that gives parameters their names. With a `state`, it is for an
+                optimizer whose model is not in it, and may be a list of modules. Without one, pass
+                the module or `(module, optimizer)`, built as when saving, to name FSDP1's flat
+                parameters, stacked layers and optimizer ids. The meta device will do for that.
+            shards: Declares plain tensors that you split by hand, as `{name: (full shape, this
+                rank's offsets)}`. A parameter's optimizer state is taken to be split the same way.
+            replicas: `"first"` takes the lowest rank's copy of tensors that differ between ranks.
+                By default, parameters that differ are an error, and a save keeps each rank's
+                buffers and optimizer state.
+            progress: A function that is called with the bytes done and the bytes in all, for this
+                rank. It may be called from any thread.
+        """
         self.wait()
         step, history = whole_number("A step", step, 0), self._history
         # A save that only goes on is checked in the background, where the ranks need not meet.
@@ -149,7 +198,17 @@ class Checkpointer:
         return future
 
     def maybe_save(self, step: int, state: object, **options: Any) -> Future[None] | None:
-        """`save`, if it is time or a signal has come. Otherwise it returns None at once."""
+        """Calls `save` if a save is due, and returns its `Future`. Otherwise it returns `None`.
+
+        Call it on every rank after each training step. `every_steps`, `every_seconds` and
+        `on_signals` say when a save is due.
+
+        Args:
+            step: A whole number, the `N` of `step-N`.
+            state: A module, or a dict of entries such as `{"model": model, "optimizer":
+                optimizer}`.
+            **options: Passed to `save`. A tensor in `metrics=` is read only when a save happens.
+        """
         if not self._schedule.is_set:
             raise UnsupportedError(
                 "Nothing says when maybe_save is to save.",
@@ -172,10 +231,19 @@ class Checkpointer:
         initial: Any = None,
         **options: Any,
     ) -> int | None:
-        """Load the newest checkpoint, or `step`, and return its number. None if there is none.
+        """Loads the run's newest step into `state` and returns its number, or `None` for a new
+        run.
 
-        Damage is an error, unless `fallback` allows an earlier step. While the run has no step,
-        `initial` is loaded or, if it is a function, called. `options` go to `load`.
+        Args:
+            state: A module, or a dict of entries such as `{"model": model, "optimizer":
+                optimizer}`.
+            step: Load this step instead: a number, or `"best"`. The next save then rolls the run
+                back to it.
+            fallback: `True` warns and tries an earlier step if the step is damaged. By default,
+                damage is an error.
+            initial: What a new run starts from: a checkpoint to load, such as a pretrained model,
+                or a function to call. It is not used once the run has a step.
+            **options: Passed to `load`.
         """
         team, run = self._enter(), self._run
         self._schedule.watch(state)
@@ -228,7 +296,13 @@ class Checkpointer:
             load(initial, state, **options)
 
     def rollback(self, step: int) -> None:
-        """Make `step` the run's newest. The later ones are moved to `rolled-back/`."""
+        """Makes `step` the run's newest, by moving the later steps to `rolled-back/`.
+
+        Their numbers can then be saved again. It loads nothing, so call `resume` next.
+
+        Args:
+            step: The number of the step to go back to.
+        """
         on_first(self._enter(), partial(self._history.rollback, whole_number("A step", step, 0)))
 
     def _enter(self) -> Team:

@@ -33,10 +33,14 @@ _ANY_SIZE = (
 
 
 class DataPosition(PerRank):
-    """A data loader's epoch, and how many samples all ranks have taken from it.
+    """An entry of the state that resumes a data loader at any world size and batch size.
 
-    Put it in the state. It counts whether the program iterates `until` or the loader itself.
-    `group` holds the ranks that have a loader, if not all do.
+    It stores the epoch, and how many samples all ranks have taken. It counts whether you iterate
+    `until` or the loader itself.
+
+    Args:
+        loader: A `DataLoader` over a `DistributedSampler`, or torchdata's `StatefulDataLoader`.
+        group: The ranks that have a loader, if not all do.
     """
 
     def __init__(self, loader: DataLoader[Any], *, group: Group = None) -> None:
@@ -59,7 +63,11 @@ class DataPosition(PerRank):
         return self._position.epoch
 
     def until(self, epoch: int) -> Iterator[Any]:
-        """The batches from here to the start of `epoch`. It calls the sampler's `set_epoch`."""
+        """Yields the batches from the current position on, and calls the sampler's `set_epoch`.
+
+        Args:
+            epoch: Stop before this epoch. `until(3)` runs epochs 0, 1 and 2.
+        """
         while self.epoch < epoch:
             yield from islice(self._position.open_pass(), 1)  # a load may come after any batch
 

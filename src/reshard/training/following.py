@@ -45,10 +45,20 @@ def follow(
     storage_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Iterator[int]:
-    """Load the run's newest step into `state` and yield its number, each time that it changes.
+    """Watches a run, loads its newest step into `state` whenever that changes, and yields its
+    number.
 
-    Every rank of `group` iterates, and all get the same steps. It ends once the run has shown
-    nothing new for `timeout` seconds. `options` go to `load`.
+    Every rank iterates, and all get the same steps.
+
+    Args:
+        root: The folder or URL that a `Checkpointer` writes. It need not exist yet.
+        state: A module, or a dict of entries such as `{"model": model, "optimizer": optimizer}`.
+        timeout: End after waiting this many seconds with no new step. By default it waits for ever.
+        group: The process group whose ranks make the call together. By default all ranks, once
+            `torch.distributed` is initialised.
+        collective: `False` makes this rank act alone, without the others.
+        storage_options: Passed to fsspec for a URL, such as credentials or an endpoint.
+        **options: Passed to `load`. `step=` is not allowed.
     """
     if not (timeout is None or (isinstance(timeout, Real) and timeout >= 0)):
         raise UnsupportedError(f"timeout is a number of seconds or None, not {timeout!r:.80}.")

@@ -31,9 +31,27 @@ def state_dict(
     group: Group = None,
     collective: bool = True,
 ) -> Any:
-    """A copy of `state` in the form that `save` stores, with whole tensors. Collective.
+    """Gathers `state` into full CPU tensors under plain names, and returns what `save` would
+    store.
 
-    With `rank0_only`, the other ranks get None and need no memory for it.
+    Every rank calls it. A `PerRank` becomes the list of the ranks' values.
+
+    Args:
+        state: A module, or a dict of entries such as `{"model": model, "optimizer": optimizer}`.
+        rank0_only: `True` gives the result to the first rank only. The others get `None`, and need
+            no memory for it.
+        model: The module that gives parameters their names. With a `state`, it is for an optimizer
+            whose model is not in it, and may be a list of modules. Without one, pass the module or
+            `(module, optimizer)`, built as when saving, to name FSDP1's flat parameters, stacked
+            layers and optimizer ids. The meta device will do for that.
+        shards: Declares plain tensors that you split by hand, as `{name: (full shape, this rank's
+            offsets)}`. A parameter's optimizer state is taken to be split the same way.
+        replicas: `"first"` takes the lowest rank's copy of tensors that differ between ranks. By
+            default, parameters that differ are an error, and a save keeps each rank's buffers and
+            optimizer state.
+        group: The process group whose ranks make the call together. By default all ranks, once
+            `torch.distributed` is initialised.
+        collective: `False` makes this rank act alone, without the others.
     """
     team = team_for(group, collective)
 

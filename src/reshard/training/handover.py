@@ -110,10 +110,28 @@ def transfer(
     progress: Progress | None = None,
     **options: Any,
 ) -> LoadReport:
-    """Fill the live state `target` from the live state `source`, whatever their layouts.
+    """Copies one live state into another, whatever their layouts, and returns a `LoadReport`.
 
-    Every rank of `group` calls it, with None for a state in which it has no part. Each gets only
-    its own boxes, in the target's dtype. `options` go to `load`.
+    Every rank that holds a part of either calls it. No file is written, and each rank receives only
+    its own shards.
+
+    Args:
+        source: The module, or dict of entries, to copy from. A rank that holds none of it passes
+            `None`.
+        target: The module, or dict of entries, to fill. A rank that holds none of it passes `None`.
+        rename: New names for stored weights: a function from the old name to the new, or a dict.
+            Its keys are names, prefixes of whole segments, or compiled regular expressions, as in
+            `{"encoder": "backbone"}`. A new name of `None` skips the weight. Optimizer state and
+            EMA copies are renamed too.
+        shards: Declares the target's plain tensors that you split by hand, as `{name: (full shape,
+            this rank's offsets)}`.
+        source_shards: The same, for the source.
+        group: The process group whose ranks make the call together. By default all ranks, once
+            `torch.distributed` is initialised.
+        collective: `False` makes this rank act alone, without the others.
+        progress: A function that is called with the bytes done and the bytes in all, for this rank.
+            It may be called from any thread.
+        **options: Passed to `load`, such as `strict=`, `at=` and `spelling=`.
     """
     team = team_for(group, collective)
 

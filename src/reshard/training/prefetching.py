@@ -57,9 +57,15 @@ def spare_team(team: Team, group: Group, collective: bool) -> Fetchers:
 
 
 class Stream:
-    """An iterator of names and tensors, and a context manager that ends it."""
+    """What `stream` returns: an iterator of `(name, tensor)` pairs, and a context manager.
 
-    #: The name, shape and dtype of each tensor, in their order.
+    Each tensor is new, and yours to keep or change.
+
+    Attributes:
+        metadata: A `(name, shape, dtype)` named tuple for each tensor, in the order in which they
+            come.
+    """
+
     metadata: list[TensorInfo]
 
     def __init__(

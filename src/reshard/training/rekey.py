@@ -54,11 +54,20 @@ def rekey_optimizer(
     optimizer: object = None,
     optimizer_names: object = None,
 ) -> dict[str, Any]:
-    """The state dict `saved` under plain names, or under the ids of `optimizer`'s own order.
+    """Returns an optimizer's state dict with parameter names in place of ids, or the reverse.
 
-    Only keys change: the tensors are those of `saved`. With more than one group it needs
-    `optimizer`, built as it was when saving, since the model alone does not give the order.
-    `saved` may be a whole checkpoint, whose weights then show whether that order has changed.
+    The tensors are those of `saved`, and are not copied.
+
+    Args:
+        saved: The optimizer's state dict. Pass the whole checkpoint instead to have its weights
+            checked for a changed order of parameters.
+        to: `"names"`, or `"ids"` for what `optimizer.load_state_dict` takes.
+        model: The module that names the parameters.
+        optimizer: The optimizer, built as it was when saving. It is needed if there are several
+            parameter groups, since the model does not show their order.
+        optimizer_names: For optimizer state that is keyed by id: the stored name of each parameter,
+            in the order of the saved groups. `"position"` says instead that the model's parameters
+            are still in the saved order. For several optimizers, pass a dict of these by entry.
     """
     if to not in ("names", "ids"):
         raise UnsupportedError(f'to is "names" or "ids", not {to!r}.')

@@ -70,10 +70,50 @@ def stream(
     collective: bool = True,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Stream:
-    """A context manager that iterates over pairs of a name and a whole tensor, which is new.
+    """Yields a model's weights one by one as full tensors, for an inference engine to load.
 
-    Every rank of `group` calls it and iterates. `source` is a live model, or any source of `load`.
-    The next tensors are fetched while these are used. docs/api.md has each argument.
+    Every rank calls it, and iterates the `Stream` that it returns. The next tensor is fetched while
+    you use this one.
+
+    Args:
+        source: A model in any layout, or anything that `load` reads. A rank that holds no part of
+            it passes `None`.
+        spelling: The spelling to yield. `"hf"` gives the tensors that `save_pretrained` writes. By
+            default they have the model's plain names.
+        dtype: Cast the floating-point weights, and EMA copies of them, to this dtype, such as
+            `torch.bfloat16` or `"bf16"`. Optimizer state, counters, and quantised weights with
+            their scales are not cast. Overflow is an error.
+        device: Where the tensors are put.
+        rank0_only: `True` yields tensors on the first rank only. The others still iterate, to send
+            their shards.
+        step: Which step to read, if the source is a run's folder: a number, or `"best"`. By default
+            the newest.
+        at: Where the model is in the checkpoint, as a dotted path such as `"state.ema"`. It is
+            needed when several entries could be the model. `{"model": ..., "optimizer": ...}`
+            chooses the optimizer too.
+        only: The entries, weights or globs to keep, as in `"model"` or `["layers.0", "*.bias"]`.
+        drop: The entries, weights or globs to leave out, as in `"optimizer"` or `"value_head"`.
+        rename: New names for stored weights: a function from the old name to the new, or a dict.
+            Its keys are names, prefixes of whole segments, or compiled regular expressions, as in
+            `{"encoder": "backbone"}`. A new name of `None` skips the weight. Optimizer state and
+            EMA copies are renamed too.
+        dequantize: `True` turns quantised weights into plain floats: FP8, MXFP4, and torchao's
+            weights and optimizer moments.
+        adapter_name: Merge this LoRA or DoRA adapter of a live PEFT model into the tensors. The
+            model stays as it is.
+        source_spelling: The spelling of the source, such as `"meta"`. It is needed only when the
+            files and the names fit more than one.
+        config_from: The folder or URL whose `config.json` gives the architecture to translate. A
+            checkpoint or run that reshard saved of a transformers model will do too.
+        shards: Declares plain tensors that you split by hand, as `{name: (full shape, this rank's
+            offsets)}`. A parameter's optimizer state is taken to be split the same way.
+        replicas: `"first"` takes the lowest rank's copy of tensors that differ between ranks. By
+            default, parameters that differ are an error, and a save keeps each rank's buffers and
+            optimizer state.
+        group: The process group whose ranks make the call together. By default all ranks, once
+            `torch.distributed` is initialised.
+        collective: `False` makes this rank act alone, without the others.
+        storage_options: Passed to fsspec for a URL, such as credentials or an endpoint.
     """
     team = (in_flight.team_after if is_path(source) else team_for)(group, collective)
     readings: Readings = []

@@ -35,14 +35,17 @@ class Stateful(Protocol):
 
 
 class PerRank:
-    """State that each rank saves for itself and gets back, such as a data loader's position.
+    """Wraps an entry of the state that differs by rank, so that each rank gets its own back.
 
-    An object with `state_dict` and `load_state_dict` is asked at each save and filled at each
-    load. Any other value is replaced, in `.value`.
-
-    `group` holds the ranks among which the value differs; by default, all that take part in the
-    call. `on_resize` says what to do when their number is not the saved one: "error", "fresh"
-    (leave the value as it is), or a function from the list of saved values to this rank's.
+    Args:
+        value: An object with `state_dict` and `load_state_dict`, such as a `StatefulDataLoader`, is
+            saved and loaded through them. Any other value is kept in `.value`, which `load`
+            replaces.
+        group: The ranks among which it differs, such as the data-parallel ones. By default, all
+            that make the call.
+        on_resize: What `load` does if the number of those ranks has changed: `"error"` raises, and
+            `"fresh"` leaves the value as it is. A function gets the list of saved values, and
+            returns this rank's.
     """
 
     def __init__(self, value: object, group: Group = None, on_resize: OnResize = "error") -> None:
@@ -58,9 +61,16 @@ class PerRank:
 
 
 class RNG(PerRank):
-    """The random generators of Python, numpy, torch and this rank's CUDA device.
+    """An entry of the state that holds each rank's random generators.
 
-    At another number of ranks they are left as they are, with a warning.
+    They are those of Python, numpy, torch and the rank's CUDA device. If CUDA has not started,
+    loading its state starts it and sets the generator of every device.
+
+    Args:
+        group: The ranks among which the generators differ. By default, all that make the call.
+        on_resize: What `load` does if the number of those ranks has changed: `"fresh"` leaves the
+            generators as they are and warns, and `"error"` raises. A function gets the list of
+            saved states, and returns this rank's.
     """
 
     def __init__(self, group: Group = None, on_resize: OnResize = "fresh") -> None:

@@ -87,10 +87,76 @@ def load(
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> LoadReport:
-    """Load any checkpoint into `state`, in place, or raise with `state` untouched.
+    """Loads a checkpoint of any format into `state`, in place, and returns a `LoadReport`.
 
-    Every rank of `group` calls it. `source` is a path, a URL, an opened checkpoint or state in
-    memory, which ranks other than the first may give as None. docs/api.md has each argument.
+    Every rank calls it. Names, shapes, dtypes, missing shards, file lengths and tied weights are
+    checked on all ranks before `state` changes, and one error lists every fault. A bad checksum or
+    an overflow shows only during the copy, and the error then has `target_modified` set.
+
+    Args:
+        source: A file, a folder, a glob of per-rank files, a URL, or the result of `open`. It can
+            also be in memory: another state, or a dict of torch, numpy or lazy tensors, `DTensor`s
+            or `ShardedTensor`s. Ranks other than the first may pass `None`.
+        state: What to fill: a module, or a dict of entries such as `{"model": model, "optimizer":
+            optimizer, "step": None}`. Modules, optimizers, tensors and objects with a
+            `load_state_dict` are filled in place. A plain value such as `step` is replaced in the
+            dict.
+        step: Which step to read, if the source is a run's folder: a number, or `"best"`. By default
+            the newest.
+        strict: `False` allows missing and unexpected names, as in `load_state_dict`. An entry that
+            matches nothing at all is still an error.
+        resize: Weights that may load into a larger or smaller tensor, as in
+            `{"*.embed_tokens.weight": "pad"}`. The part that both have is filled, and the rest
+            keeps the target's values. Tied weights are resized too, and so are the optimizer's
+            moments, with zeros in the new part.
+        optional: Keys of `state` that the checkpoint may lack, as in `["ema"]`. Such an entry stays
+            as it is.
+        at: Where the checkpoint has each entry, as in `{"model": "state.ema"}`. A single dotted
+            path is the model's. By default, entries are found by their keys and their weights'
+            names.
+        rename: New names for stored weights: a function from the old name to the new, or a dict.
+            Its keys are names, prefixes of whole segments, or compiled regular expressions, as in
+            `{"encoder": "backbone"}`. A new name of `None` skips the weight. Optimizer state and
+            EMA copies are renamed too.
+        model: The module that gives parameters their names. With a `state`, it is for an optimizer
+            whose model is not in it, and may be a list of modules. Without one, pass the module or
+            `(module, optimizer)`, built as when saving, to name FSDP1's flat parameters, stacked
+            layers and optimizer ids. The meta device will do for that.
+        optimizer_names: For optimizer state that is keyed by id: the stored name of each parameter,
+            in the order of the saved groups. `"position"` says instead that the model's parameters
+            are still in the saved order. For several optimizers, pass a dict of these by entry.
+        adapter_name: Which of the model's PEFT adapters to load the stored adapter into.
+        spelling: The spelling of the target model, such as `"torchtitan-0.4"`. A transformers model
+            needs none. `"stored"` turns translation off.
+        source_spelling: The spelling of the source, such as `"meta"`. It is needed only when the
+            files and the names fit more than one.
+        config_from: The folder or URL whose `config.json` gives the architecture to translate. A
+            checkpoint or run that reshard saved of a transformers model will do too.
+        hyperparameters: `"keep"` loads the optimizer's state but keeps the target's learning rate
+            and other group settings. A scheduler keeps its settings too.
+        device: Where to allocate a target that is on the meta device.
+        shards: Declares plain tensors that you split by hand, as `{name: (full shape, this rank's
+            offsets)}`. A parameter's optimizer state is taken to be split the same way.
+        replicas: `"first"` takes the lowest rank's copy of tensors that differ between ranks. By
+            default, parameters that differ are an error, and a save keeps each rank's buffers and
+            optimizer state.
+        units: The modules that FSDP1 wrapped, by name, glob or class name. It is needed only for
+            flat parameters whose files do not record that.
+        split_dims: For per-rank files of plain tensor-parallel slices: the dimension along which
+            each was split, by name or glob, as in `{"*.wq.weight": 0}`. `None` marks a tensor that
+            every rank holds in full.
+        allow: The classes that may be rebuilt from the file's pickles, as in `[MyConfig]`. That
+            runs their code.
+        despite: Suspected problems that you know to be false alarms, as in `["mixed-saves"]`. The
+            error gives the name to pass. Proven damage cannot be overridden.
+        group: The process group whose ranks make the call together. By default all ranks, once
+            `torch.distributed` is initialised.
+        collective: `False` makes this rank act alone, without the others.
+        share_reads: Whether data that several ranks need is read by one and sent to the others. By
+            default it is for URLs only.
+        storage_options: Passed to fsspec for a URL, such as credentials or an endpoint.
+        progress: A function that is called with the bytes done and the bytes in all, for this rank.
+            It may be called from any thread.
     """
     feed = source if isinstance(source, Feed) else None
     source, team = feed[:2] if feed else (source, in_flight.team_after(group, collective))

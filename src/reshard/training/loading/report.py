@@ -18,27 +18,34 @@ _LISTED_FAULTS = 40
 
 @dataclass(frozen=True)
 class LoadReport:
-    """What a load did, over all ranks. A name starts with its entry's key, as in "model.bias"."""
+    """What `load` and `transfer` return. It is the same on every rank.
 
-    #: Where in the checkpoint each entry came from, as a dotted path.
+    Names in it start with their entry's key, as in `model.head.weight`.
+
+    Attributes:
+        sources: For each entry, the path in the checkpoint that it was loaded from.
+        missing: Names that the checkpoint lacks, which `strict=False` left as they were.
+        unexpected: Stored names that the target lacks, which `strict=False` skipped.
+        renamed: Maps each stored name that differs from the target's to the target's.
+        cast: The stored dtype and the target's, for each tensor that was cast.
+        by_position: Optimizers whose state had no names, and was matched by the order of the
+            parameters.
+        translation: A sentence on the translation that was applied, or `None`.
+        ignored: Stored names that were skipped because transformers ignores them too.
+        left: Entries that were not restored: optional ones that the checkpoint lacks, and a
+            `PerRank` or `RNG` left as it was because the number of ranks changed.
+        resized: The stored shape and the target's, for each tensor that `resize=` changed.
+    """
+
     sources: dict[str, str]
-    #: Names that the checkpoint lacked, and that were left as they were (`strict=False`).
     missing: list[str]
-    #: Stored names that the target has no place for (`strict=False`).
     unexpected: list[str]
-    #: The live name of each stored name that is not spelt the same.
     renamed: dict[str, str]
-    #: The stored and the live dtype of each tensor that was cast.
     cast: dict[str, tuple[str, str]]
-    #: Optimizers whose state had no names, and was matched by position.
     by_position: list[str]
-    #: How the stored weights were translated to the target's spelling, if they were.
     translation: str | None = None
-    #: Stored names that transformers passes over too, such as the masks in GPT-2's file.
     ignored: list[str] = field(default_factory=list)
-    #: Entries that were not restored: optional ones that are absent, and those of another size.
     left: list[str] = field(default_factory=list)
-    #: The stored and the live shape of each tensor that `resize=` cut or padded.
     resized: dict[str, tuple[Shape, Shape]] = field(default_factory=dict)
 
 

@@ -35,14 +35,36 @@ def save_async(
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> Future[None]:
-    """`save`, with training held up only for a copy into host memory. The future has any error.
+    """Starts a `save` in the background, and returns a `concurrent.futures.Future`.
 
-    A save that is still being written is waited for first, so that one copy is all it takes.
-    If that one failed and nobody asked its future, this call raises its error instead.
+    It returns once the state is copied to host memory, so training can go on. The next save or
+    `load` first waits for this one. Call `result()` on every rank after the last save.
 
-    With `overlap`, even the copy of the optimizers' parameters and state runs in the background,
-    during the next forward and backward pass, and `optimizer.step()` waits for it to end. A
-    save never holds later values: where they cannot be kept out, it fails.
+    Args:
+        path: The folder or URL to write. A checkpoint that is there is replaced.
+        state: A module, or a dict of entries such as `{"model": model, "optimizer": optimizer}`.
+        overlap: `True` returns before the optimizers' parameters and state are copied, and copies
+            them during the next forward and backward pass. Every `optimizer.step()` waits for that
+            copy. The save holds the values at the call, or fails. Do not use it if you keep the
+            `data_ptr()` of a CPU parameter, or run a CPU model on several threads.
+        dtype: Cast the floating-point weights, and EMA copies of them, to this dtype, such as
+            `torch.bfloat16` or `"bf16"`. Optimizer state, counters, and quantised weights with
+            their scales are not cast. Overflow is an error.
+        model: The module that gives parameters their names. With a `state`, it is for an optimizer
+            whose model is not in it, and may be a list of modules. Without one, pass the module or
+            `(module, optimizer)`, built as when saving, to name FSDP1's flat parameters, stacked
+            layers and optimizer ids. The meta device will do for that.
+        shards: Declares plain tensors that you split by hand, as `{name: (full shape, this rank's
+            offsets)}`. A parameter's optimizer state is taken to be split the same way.
+        replicas: `"first"` takes the lowest rank's copy of tensors that differ between ranks. By
+            default, parameters that differ are an error, and a save keeps each rank's buffers and
+            optimizer state.
+        group: The process group whose ranks make the call together. By default all ranks, once
+            `torch.distributed` is initialised.
+        collective: `False` makes this rank act alone, without the others.
+        storage_options: Passed to fsspec for a URL, such as credentials or an endpoint.
+        progress: A function that is called with the bytes done and the bytes in all, for this rank.
+            It may be called from any thread.
     """
     describe = partial(prepare, path, state, dtype, model, shards, replicas, storage_options)
     return start(describe, group, collective, overlap, replicas, progress)

@@ -57,14 +57,33 @@ def save(
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> None:
-    """Write `state` to a folder or URL as DCP, atomically. Every rank of `group` calls it.
+    """Writes `state` to a folder or URL, atomically, as a standard DCP checkpoint.
 
-    `state` is a module, or a dict of modules, optimizers, stateful objects, tensors, plain values
-    and `PerRank`s. `model` names the parameters of an optimizer whose model is not in `state`.
-    `shards` maps the name of a tensor that is split by hand to its full shape and this rank's
-    offsets. Buffers and optimizer state that differ between ranks are stored for each. Anything
-    else that does is an error, unless `replicas` is "first", which keeps only the lowest rank's.
-    `dtype` casts the models' floating-point weights in the files, and never optimizer state.
+    Every rank calls it. It changes nothing in the model, the optimizer or the random state.
+
+    Args:
+        path: The folder or URL to write. A checkpoint that is there is replaced.
+        state: A module, or a dict of entries such as `{"model": model, "optimizer": optimizer,
+            "step": 7}`. Entries can be modules, optimizers, objects with a `state_dict`, tensors,
+            plain values and `PerRank`s.
+        dtype: Cast the floating-point weights, and EMA copies of them, to this dtype, such as
+            `torch.bfloat16` or `"bf16"`. Optimizer state, counters, and quantised weights with
+            their scales are not cast. Overflow is an error.
+        model: The module that gives parameters their names. With a `state`, it is for an optimizer
+            whose model is not in it, and may be a list of modules. Without one, pass the module or
+            `(module, optimizer)`, built as when saving, to name FSDP1's flat parameters, stacked
+            layers and optimizer ids. The meta device will do for that.
+        shards: Declares plain tensors that you split by hand, as `{name: (full shape, this rank's
+            offsets)}`. A parameter's optimizer state is taken to be split the same way.
+        replicas: `"first"` takes the lowest rank's copy of tensors that differ between ranks. By
+            default, parameters that differ are an error, and a save keeps each rank's buffers and
+            optimizer state.
+        group: The process group whose ranks make the call together. By default all ranks, once
+            `torch.distributed` is initialised.
+        collective: `False` makes this rank act alone, without the others.
+        storage_options: Passed to fsspec for a URL, such as credentials or an endpoint.
+        progress: A function that is called with the bytes done and the bytes in all, for this rank.
+            It may be called from any thread.
     """
     team = in_flight.team_after(group, collective)
 
