@@ -129,10 +129,9 @@ def diff(
             to each side that has the path.
         as_is: `True` takes the entries and their names exactly as they are stored. It does not look
             for the model, or strip wrappers' prefixes.
-        model: The module that gives parameters their names. With a `state`, it is for an optimizer
-            whose model is not in it, and may be a list of modules. Without one, pass the module or
-            `(module, optimizer)`, built as when saving, to name FSDP1's flat parameters, stacked
-            layers and optimizer ids. The meta device will do for that.
+        model: The module, or `(module, optimizer)`, built as it was when saving, on any device or
+            the meta device. It gives names to FSDP1's flat parameters, stacked layers and optimizer
+            ids.
         optimizer_names: For optimizer state that is keyed by id: the stored name of each parameter,
             in the order of the saved groups. `"position"` says instead that the model's parameters
             are still in the saved order. For several optimizers, pass a dict of these by entry.

@@ -80,10 +80,9 @@ def verify(
         step: Which step to read, if the source is a run's folder: a number, or `"best"`. By default
             the newest.
         finite: `True` also reports NaN and infinity in each floating-point tensor.
-        model: The module that gives parameters their names. With a `state`, it is for an optimizer
-            whose model is not in it, and may be a list of modules. Without one, pass the module or
-            `(module, optimizer)`, built as when saving, to name FSDP1's flat parameters, stacked
-            layers and optimizer ids. The meta device will do for that.
+        model: The module, or `(module, optimizer)`, built as it was when saving, on any device or
+            the meta device. It gives names to FSDP1's flat parameters, stacked layers and optimizer
+            ids.
         units: The modules that FSDP1 wrapped, by name, glob or class name. It is needed only for
             flat parameters whose files do not record that.
         split_dims: For per-rank files of plain tensor-parallel slices: the dimension along which

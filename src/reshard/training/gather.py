@@ -40,10 +40,8 @@ def state_dict(
         state: A module, or a dict of entries such as `{"model": model, "optimizer": optimizer}`.
         rank0_only: `True` gives the result to the first rank only. The others get `None`, and need
             no memory for it.
-        model: The module that gives parameters their names. With a `state`, it is for an optimizer
-            whose model is not in it, and may be a list of modules. Without one, pass the module or
-            `(module, optimizer)`, built as when saving, to name FSDP1's flat parameters, stacked
-            layers and optimizer ids. The meta device will do for that.
+        model: The module, or list of modules, that names the parameters of an optimizer whose model
+            is not in `state`.
         shards: Declares plain tensors that you split by hand, as `{name: (full shape, this rank's
             offsets)}`. A parameter's optimizer state is taken to be split the same way.
         replicas: `"first"` takes the lowest rank's copy of tensors that differ between ranks. By

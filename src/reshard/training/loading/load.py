@@ -118,10 +118,8 @@ def load(
             Its keys are names, prefixes of whole segments, or compiled regular expressions, as in
             `{"encoder": "backbone"}`. A new name of `None` skips the weight. Optimizer state and
             EMA copies are renamed too.
-        model: The module that gives parameters their names. With a `state`, it is for an optimizer
-            whose model is not in it, and may be a list of modules. Without one, pass the module or
-            `(module, optimizer)`, built as when saving, to name FSDP1's flat parameters, stacked
-            layers and optimizer ids. The meta device will do for that.
+        model: The module, or list of modules, that names the parameters of an optimizer whose model
+            is not in `state`.
         optimizer_names: For optimizer state that is keyed by id: the stored name of each parameter,
             in the order of the saved groups. `"position"` says instead that the model's parameters
             are still in the saved order. For several optimizers, pass a dict of these by entry.

@@ -69,10 +69,8 @@ def save(
         dtype: Cast the floating-point weights, and EMA copies of them, to this dtype, such as
             `torch.bfloat16` or `"bf16"`. Optimizer state, counters, and quantised weights with
             their scales are not cast. Overflow is an error.
-        model: The module that gives parameters their names. With a `state`, it is for an optimizer
-            whose model is not in it, and may be a list of modules. Without one, pass the module or
-            `(module, optimizer)`, built as when saving, to name FSDP1's flat parameters, stacked
-            layers and optimizer ids. The meta device will do for that.
+        model: The module, or list of modules, that names the parameters of an optimizer whose model
+            is not in `state`.
         shards: Declares plain tensors that you split by hand, as `{name: (full shape, this rank's
             offsets)}`. A parameter's optimizer state is taken to be split the same way.
         replicas: `"first"` takes the lowest rank's copy of tensors that differ between ranks. By
