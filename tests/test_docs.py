@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import reshard
 
 REPOSITORY = Path(__file__).resolve().parents[1]
-PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+PAGES = [*sorted(REPOSITORY.glob("*.md")), *sorted((REPOSITORY / "docs").glob("*.md"))]
 # The blocks of code in the manual of each release.
 RELEASED = REPOSITORY / "tests/fixtures/manuals"
 # One file of ShardedTensors for each rank of an FSDP1 job.
