@@ -21,11 +21,10 @@ _PLACE = "reshard"
 
 
 def accelerate_state(accelerator: Any) -> dict[str, Any]:
-    """Returns all that `accelerator.save_state` saves, as a state for `save`, `load` and
-    `Checkpointer`.
+    """Returns a dict of all that `accelerator.save_state` saves.
 
-    Its keys are the names of accelerate's files, so the folders that `save_state` wrote load into
-    it too.
+    Pass it as the state to `save`, `load` or a `Checkpointer`. Its keys are the names of
+    accelerate's files, so the folders that `save_state` wrote load into it too.
 
     Args:
         accelerator: An `Accelerator`, after its `prepare` and `register_for_checkpointing`.

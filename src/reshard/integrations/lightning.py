@@ -151,8 +151,7 @@ class LightningCheckpointIO(TorchCheckpointIO):
                 commit.delete(place)
 
     def load_from_checkpoint(self, cls: Any, path: object, **arguments: Any) -> Any:
-        """Use this in place of `cls.load_from_checkpoint(path)`, which cannot open the plugin's
-        folders.
+        """Replaces `cls.load_from_checkpoint(path)`, which cannot open the plugin's folders.
 
         Args:
             cls: The `LightningModule` or `LightningDataModule` class.

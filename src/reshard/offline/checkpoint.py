@@ -103,9 +103,8 @@ def open(
         at: Where the model is in the checkpoint, as a dotted path such as `"state.ema"`. It is
             needed when several entries could be the model. `{"model": ..., "optimizer": ...}`
             chooses the optimizer too.
-        model: The module, or `(module, optimizer)`, built as it was when saving, on any device or
-            the meta device. It gives names to FSDP1's flat parameters, stacked layers and optimizer
-            ids.
+        model: The module, or `(module, optimizer)`, built as it was when saving. It gives names to
+            FSDP1's flat parameters, stacked layers and optimizer ids. It may be on the meta device.
         optimizer_names: For optimizer state that is keyed by id: the stored name of each parameter,
             in the order of the saved groups. `"position"` says instead that the model's parameters
             are still in the saved order. For several optimizers, pass a dict of these by entry.
@@ -118,9 +117,10 @@ def open(
             runs their code.
         despite: Suspected problems that you know to be false alarms, as in `["mixed-saves"]`. The
             error gives the name to pass. Proven damage cannot be overridden.
-        spelling: Show the weights in this spelling, such as `"hf"` or `"transformers"`.
-        source_spelling: The spelling of the source, such as `"meta"`. It is needed only when the
-            files and the names fit more than one.
+        spelling: Show the weights with this library's names and layout, such as `"hf"` or
+            `"transformers"`.
+        source_spelling: Which library's names and layout the source has, such as `"meta"`. It is
+            needed only when the files and the names fit more than one.
         config_from: The folder or URL whose `config.json` gives the architecture to translate. A
             checkpoint or run that reshard saved of a transformers model will do too.
         dequantize: `True` turns quantised weights into plain floats: FP8, MXFP4, and torchao's

@@ -144,9 +144,8 @@ def convert(
         optimizer_keys: `"names"`, which FSDP loads from DCP, or `"ids"`, which
             `optimizer.load_state_dict` takes. Changing them needs `model=`, unless the file has
             both. By default, names where they are known.
-        model: The module, or `(module, optimizer)`, built as it was when saving, on any device or
-            the meta device. It gives names to FSDP1's flat parameters, stacked layers and optimizer
-            ids.
+        model: The module, or `(module, optimizer)`, built as it was when saving. It gives names to
+            FSDP1's flat parameters, stacked layers and optimizer ids. It may be on the meta device.
         optimizer_names: For optimizer state that is keyed by id: the stored name of each parameter,
             in the order of the saved groups. `"position"` says instead that the model's parameters
             are still in the saved order. For several optimizers, pass a dict of these by entry.
@@ -160,10 +159,10 @@ def convert(
         replicas: `"first"` takes the lowest rank's copy of tensors that differ between ranks. By
             default, parameters that differ are an error, and a save keeps each rank's buffers and
             optimizer state.
-        spelling: The spelling of the output. `to="hf"` implies `"hf"`, and `"stored"` turns
-            translation off.
-        source_spelling: The spelling of the source, such as `"meta"`. It is needed only when the
-            files and the names fit more than one.
+        spelling: Write the weights with this library's names and layout, such as `"megatron"`.
+            `to="hf"` implies `"hf"`, and `"stored"` turns translation off.
+        source_spelling: Which library's names and layout the source has, such as `"meta"`. It is
+            needed only when the files and the names fit more than one.
         config_from: The folder or URL with the model's `config.json`. By default the source's own
             is used. `to="hf"` takes the tokenizer from there too.
         dequantize: `True` turns quantised weights into plain floats: FP8, MXFP4, and torchao's

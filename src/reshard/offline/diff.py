@@ -129,9 +129,8 @@ def diff(
             to each side that has the path.
         as_is: `True` takes the entries and their names exactly as they are stored. It does not look
             for the model, or strip wrappers' prefixes.
-        model: The module, or `(module, optimizer)`, built as it was when saving, on any device or
-            the meta device. It gives names to FSDP1's flat parameters, stacked layers and optimizer
-            ids.
+        model: The module, or `(module, optimizer)`, built as it was when saving. It gives names to
+            FSDP1's flat parameters, stacked layers and optimizer ids. It may be on the meta device.
         optimizer_names: For optimizer state that is keyed by id: the stored name of each parameter,
             in the order of the saved groups. `"position"` says instead that the model's parameters
             are still in the saved order. For several optimizers, pass a dict of these by entry.
@@ -142,8 +141,8 @@ def diff(
             every rank holds in full.
         despite: Suspected problems that you know to be false alarms, as in `["mixed-saves"]`. The
             error gives the name to pass. Proven damage cannot be overridden.
-        spelling: Translate both sides to this spelling. By default that is `"hf"` if their files
-            state different spellings.
+        spelling: Translate both sides to this library's names and layout. By default that is `"hf"`
+            if their files state different spellings.
         source_spelling: The spelling of each side whose files state none.
         config_from: The folder or URL whose `config.json` gives the architecture to translate. A
             checkpoint or run that reshard saved of a transformers model will do too.

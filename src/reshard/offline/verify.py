@@ -80,9 +80,8 @@ def verify(
         step: Which step to read, if the source is a run's folder: a number, or `"best"`. By default
             the newest.
         finite: `True` also reports NaN and infinity in each floating-point tensor.
-        model: The module, or `(module, optimizer)`, built as it was when saving, on any device or
-            the meta device. It gives names to FSDP1's flat parameters, stacked layers and optimizer
-            ids.
+        model: The module, or `(module, optimizer)`, built as it was when saving. It gives names to
+            FSDP1's flat parameters, stacked layers and optimizer ids. It may be on the meta device.
         units: The modules that FSDP1 wrapped, by name, glob or class name. It is needed only for
             flat parameters whose files do not record that.
         split_dims: For per-rank files of plain tensor-parallel slices: the dimension along which

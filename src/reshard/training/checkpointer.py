@@ -229,8 +229,7 @@ class Checkpointer:
         initial: Any = None,
         **options: Any,
     ) -> int | None:
-        """Loads the run's newest step into `state` and returns its number, or `None` for a new
-        run.
+        """Loads the newest step into `state` and returns its number, or `None` for a new run.
 
         Args:
             state: A module, or a dict of entries such as `{"model": model, "optimizer":

@@ -45,8 +45,7 @@ def follow(
     storage_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Iterator[int]:
-    """Watches a run, loads its newest step into `state` whenever that changes, and yields its
-    number.
+    """Loads a run's newest step into `state` whenever that changes, and yields its number.
 
     Every rank iterates, and all get the same steps.
 

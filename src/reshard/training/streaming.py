@@ -78,8 +78,8 @@ def stream(
     Args:
         source: A model in any layout, or anything that `load` reads. A rank that holds no part of
             it passes `None`.
-        spelling: The spelling to yield. `"hf"` gives the tensors that `save_pretrained` writes. By
-            default they have the model's plain names.
+        spelling: Yield the weights with this library's names and layout. `"hf"` gives the tensors
+            that `save_pretrained` writes. By default they have the model's plain names.
         dtype: Cast the floating-point weights, and EMA copies of them, to this dtype, such as
             `torch.bfloat16` or `"bf16"`. Optimizer state, counters, and quantised weights with
             their scales are not cast. Overflow is an error.
@@ -101,8 +101,8 @@ def stream(
             weights and optimizer moments.
         adapter_name: Merge this LoRA or DoRA adapter of a live PEFT model into the tensors. The
             model stays as it is.
-        source_spelling: The spelling of the source, such as `"meta"`. It is needed only when the
-            files and the names fit more than one.
+        source_spelling: Which library's names and layout the source has, such as `"meta"`. It is
+            needed only when the files and the names fit more than one.
         config_from: The folder or URL whose `config.json` gives the architecture to translate. A
             checkpoint or run that reshard saved of a transformers model will do too.
         shards: Declares plain tensors that you split by hand, as `{name: (full shape, this rank's

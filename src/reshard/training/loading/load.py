@@ -124,10 +124,10 @@ def load(
             in the order of the saved groups. `"position"` says instead that the model's parameters
             are still in the saved order. For several optimizers, pass a dict of these by entry.
         adapter_name: Which of the model's PEFT adapters to load the stored adapter into.
-        spelling: The spelling of the target model, such as `"torchtitan-0.4"`. A transformers model
-            needs none. `"stored"` turns translation off.
-        source_spelling: The spelling of the source, such as `"meta"`. It is needed only when the
-            files and the names fit more than one.
+        spelling: Which library's names and layout the target model has, such as `"torchtitan-0.4"`.
+            A transformers model needs none. `"stored"` turns translation off.
+        source_spelling: Which library's names and layout the source has, such as `"meta"`. It is
+            needed only when the files and the names fit more than one.
         config_from: The folder or URL whose `config.json` gives the architecture to translate. A
             checkpoint or run that reshard saved of a transformers model will do too.
         hyperparameters: `"keep"` loads the optimizer's state but keeps the target's learning rate
