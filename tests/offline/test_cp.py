@@ -111,13 +111,17 @@ def test_it_goes_on_without_reading_what_has_arrived(tmp_path, receipts, monkeyp
     with pytest.raises(KeyboardInterrupt):
         reshard.cp(RANKS.path, dest, force=force, progress=_stop_at(0.8))
     assert writers.seen(dest, ["ours"]) == ({"ours": 1} if force else {})
-    read, real = [], LocalPlace._read
+    read = []
 
-    def counting(self, start, stop):
-        read.append((stop - start) * self.path.startswith(str(RANKS.path)))
-        return real(self, start, stop)
+    def counting(real):
+        def call(self, start, stop, *more):
+            read.append((stop - start) * self.path.startswith(str(RANKS.path)))
+            return real(self, start, stop, *more)
 
-    monkeypatch.setattr(LocalPlace, "_read", counting)
+        return call
+
+    for method in ("_read", "reader"):
+        monkeypatch.setattr(LocalPlace, method, counting(getattr(LocalPlace, method)))
     done = reshard.cp(RANKS.path, dest, force=force)
     assert sum(read) == done.copied_bytes < done.kept_bytes
     assert files(dest) == files(RANKS.path) and [one.name for one in tmp_path.iterdir()] == ["copy"]

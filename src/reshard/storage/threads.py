@@ -30,13 +30,16 @@ class Lock:
         return Lock, ()
 
 
-def thread_count(remote: bool = False) -> int:
-    """This process's share of the cores; for an object store, enough to hide its latency."""
-    if remote:
-        return _MOST_THREADS
+def core_count() -> int:
+    """This process's share of the cores, for work that never waits."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     share = (cores or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    return min(max(share, 2), _MOST_THREADS)
+    return min(max(share, 1), _MOST_THREADS)
+
+
+def thread_count(remote: bool = False) -> int:
+    """Enough to work while one waits for a disk; for an object store, to hide its latency."""
+    return _MOST_THREADS if remote else max(core_count(), 2)
 
 
 def run_requests(function: Callable[[T], R], jobs: Sequence[T], remote: bool) -> list[R]:

@@ -26,7 +26,7 @@ from reshard.core.errors import ReshardError, listing
 from reshard.core.lazy import LazyTensor
 from reshard.core.packing import Arena
 from reshard.core.pieces import MemoryBlock
-from reshard.storage.threads import run_all, thread_count
+from reshard.storage.threads import core_count, run_all
 from reshard.training.layouts.local import Local
 from reshard.training.live import fingerprints
 from reshard.training.live.capture import Stepped
@@ -254,6 +254,6 @@ def _copy(copies: list[_Copy], ready: list[torch.cuda.Event]) -> int:
             jobs += [(out[box.slices()], source[box.slices()]) for box in boxes]
     device_copies.wait(device_copies.start(from_devices, ready))
     total = sum(copy.out.nbytes for copy in copies)
-    threads = thread_count() if total > _ONE_THREAD_BYTES else 1
+    threads = core_count() if total > _ONE_THREAD_BYTES else 1
     run_all(lambda job: np.copyto(dtypes.as_bits(job[0]), dtypes.as_bits(job[1])), jobs, threads)
     return total
