@@ -57,10 +57,6 @@ def snapshot_load(folder, state):
     torchsnapshot.Snapshot(str(folder)).restore(state)
 
 
-def snapshot_async(folder, state):
-    return torchsnapshot.Snapshot.async_take(str(folder), state).wait
-
-
 def reshard_async(folder, state, overlap=False):
     return reshard.save_async(folder, state, overlap=overlap).result
 

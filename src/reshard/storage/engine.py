@@ -32,8 +32,6 @@ _WINDOW_BYTES = 1 << 20
 _GAP_BYTES = 64 << 10
 # A job of tasks smaller than this, on average, is read in one call.
 _TINY_BYTES = 32 << 10
-# How many jobs ahead the kernel is told what will be read; a cold disk needs a deep queue.
-_JOBS_AHEAD = 8
 
 
 class Stored(NamedTuple):
@@ -133,15 +131,13 @@ def _from_files(reads: Sequence[Read], tick: Tick | None, tally: Tally) -> None:
     jobs = [job for tasks in by_source.values() for job in _jobs(tasks)]
     readers: dict[int, _Reader] = defaultdict(lambda: _Reader(tally))  # by thread
 
-    def run(number: int) -> None:
-        first = number + _JOBS_AHEAD if number else 0
-        for job in jobs[first : number + _JOBS_AHEAD + 1]:
-            job[0].record.source.prefetch(*_span(job))
-        readers[threading.get_ident()].run(jobs[number])
+    def run(job: list[_Task]) -> None:
+        readers[threading.get_ident()].run(job)
         if tick:
-            tick(sum(task.out.nbytes for task in jobs[number]))
+            tick(sum(task.out.nbytes for task in job))
 
-    run_all(run, range(len(jobs)), thread_count(remote))
+    # The kernel's own read-ahead serves a cold disk better than hints do, which fill small pages.
+    run_all(run, jobs, thread_count(remote))
     for source, tasks in by_source.items():
         if tasks[0].record.running is None:  # no block checksum would show a replaced file
             source.confirm()

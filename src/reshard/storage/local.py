@@ -117,11 +117,6 @@ class LocalPlace(Place):
         with self._reading(), self._descriptor() as descriptor:
             yield read_into
 
-    def prefetch(self, start: int, stop: int) -> None:
-        if hasattr(os, "posix_fadvise"):
-            with suppress(OSError), self._descriptor() as descriptor:
-                os.posix_fadvise(descriptor, start, stop - start, os.POSIX_FADV_WILLNEED)
-
     @contextmanager
     def create(self) -> Iterator[Write]:
         written = started = 0

@@ -129,9 +129,6 @@ class Source(ABC):
 
         return nullcontext(read_into)
 
-    def prefetch(self, start: int, stop: int) -> None:  # noqa: B027
-        """A hint that these bytes will be read soon."""
-
     def confirm(self) -> None:  # noqa: B027
         """Raise if the bytes have been replaced since they were first looked at."""
 
