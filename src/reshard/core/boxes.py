@@ -48,9 +48,9 @@ def put(values: tuple, position: int, value: object) -> tuple:
     return (*values[:position], value, *values[position + 1 :])
 
 
-def row_major(shape: Sequence[int]) -> Shape:
-    """The strides, in elements, of a contiguous tensor."""
-    strides, step = [], 1
+def row_major(shape: Sequence[int], itemsize: int = 1) -> Shape:
+    """The strides of a contiguous tensor: in elements or, given their size, in bytes."""
+    strides, step = [], itemsize
     for size in reversed(shape):
         strides.append(step)
         step *= max(size, 1)

@@ -44,7 +44,7 @@ def same(a: object, b: object, *, exact: bool = False, tensors: TensorTest | Non
     return True
 
 
-def all_same(values: Iterable[Any], *, exact: bool = False) -> bool:
+def all_same(values: Iterable[object], *, exact: bool = False) -> bool:
     first, *others = list(values) or [None]
     return all(same(first, other, exact=exact) for other in others)
 

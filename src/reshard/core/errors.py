@@ -11,6 +11,8 @@ Text = str | list[str]
 
 # Enough to see the pattern in a list of names; past it the count says more than the names would.
 _LISTED_NAMES = 64
+#: The remedy where the weights can be read and the optimizer cannot.
+MODEL_ALONE = "Load the model alone (--only model)."
 
 
 class ReshardError(Exception):

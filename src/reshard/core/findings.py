@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from reshard.core import lazy, pieces, tree
 from reshard.core.boxes import Box, Shape
@@ -63,24 +63,15 @@ class _Refused(PieceTable):
         return 0
 
 
-def guarded(root: object, found: Iterable[Finding]) -> Any:
+def guarded(root: tree.Node, found: Iterable[Finding]) -> tree.Node:
     """The tree, in which every tensor and record under a finding's paths refuses to be read."""
     concerned: dict[tree.Path, Finding] = {}
     for finding in found:
         concerned = dict.fromkeys(finding.paths, finding) | concerned
-    above = {path[:depth] for path in concerned for depth in range(len(path))}
-
-    def visit(node: object, path: tree.Path) -> Any:
-        if path in concerned:
-            return _refusing(node, concerned[path])
-        if path not in above or not tree.is_container(node):
-            return node
-        return tree.rebuilt(node, [(k, visit(v, (*path, k))) for k, v in tree.children(node)])
-
-    return visit(root, ())
+    return tree.map_at(root, concerned, lambda path, node: _refusing(node, concerned[path]))
 
 
-def _refusing(node: object, finding: Finding) -> Any:
+def _refusing(node: object, finding: Finding) -> tree.Node:
     """A plain value stays if all files agree on it, so that the tree keeps its structure."""
     if isinstance(node, RankValues | Opaque):
         return Deferred.failing(finding.error)

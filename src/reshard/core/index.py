@@ -11,7 +11,7 @@ from zlib_ng.zlib_ng import crc32
 from reshard.core.boxes import Shape
 from reshard.core.findings import Finding
 from reshard.core.lazy import LazyTensor
-from reshard.core.tree import Path
+from reshard.core.tree import Node, Path
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Index:
     The tree's leaves are `LazyTensor`s, plain values and the classes of `core.values`.
     """
 
-    tree: Any
+    tree: Node
     format: str
     where: str  # the path or URL, for messages
     producer: str | None = None

@@ -1,12 +1,10 @@
-"""`LazyTensor`, and the edits of it that read nothing: index, transpose, reshape, cast, join."""
+"""`LazyTensor`, and the edits of it that read nothing: index, transpose, cast, join."""
 
 from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from itertools import product
 from math import prod
 from typing import TYPE_CHECKING, Any
 
@@ -15,10 +13,11 @@ import numpy as np
 from reshard.core import dtypes, limits, pieces, torch_bridge
 from reshard.core.boxes import Box, Shape, flat_range, intersect, put, row_major, tiling_fault
 from reshard.core.errors import MismatchError, UnsupportedError, damaged
-from reshard.core.pieces import Block, Medium, MemoryBlock, Piece, PieceTable, Read, Tick
+from reshard.core.pieces import Block, Indirect, MemoryBlock, Piece, PieceTable, Read
 
 if TYPE_CHECKING:
     import torch
+    from numpy.typing import DTypeLike
 
 
 class LazyTensor:
@@ -65,13 +64,13 @@ class LazyTensor:
         result, dim = self, 0
         for item in items:
             if item is None:
-                result = _rearranged(result, [*range(dim), None, *range(dim, result.ndim)])
+                result = rearranged(result, [*range(dim), None, *range(dim, result.ndim)])
             elif isinstance(item, slice):
                 result = _sliced(result, dim, _span(item, result.shape[dim]))
             else:
                 at = _position(item, result.shape[dim])
                 kept = [d for d in range(result.ndim) if d != dim]
-                result = _rearranged(_sliced(result, dim, range(at, at + 1)), kept)
+                result = rearranged(_sliced(result, dim, range(at, at + 1)), kept)
                 continue
             dim += 1
         return result
@@ -90,7 +89,7 @@ class LazyTensor:
             order = [swap.get(dim, dim) for dim in range(self.ndim)]
         if sorted(order) != list(range(self.ndim)):
             raise _IndexError(f"transpose takes two dimensions or all {self.ndim}, not {dims}.")
-        return _rearranged(self, order)
+        return rearranged(self, order)
 
     def reshape(self, *shape: Any) -> LazyTensor:
         """Returns the same elements, in row-major order, in another shape.
@@ -98,8 +97,10 @@ class LazyTensor:
         Args:
             *shape: The sizes, or a tuple of them. One may be -1.
         """
+        from reshard.core import reshaping  # which is built on this module
+
         given = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
-        return _reshaped(self, resolved_shape(self.shape, given))
+        return reshaping.reshaped(self, reshaping.resolved_shape(self.shape, given))
 
     def astype(self, dtype: object) -> LazyTensor:
         """Returns a tensor that is cast when it is read.
@@ -138,7 +139,7 @@ class LazyTensor:
         pieces.copy(reads(found, box, out, label_of(self)))
         return out
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("A LazyTensor has no memory to share. Leave copy=False out.")
         return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
@@ -194,7 +195,7 @@ def _sliced(tensor: LazyTensor, dim: int, kept: range) -> LazyTensor:
     return LazyTensor(put(tensor.shape, dim, len(kept)), tensor.dtype, parts, tensor._label)
 
 
-def _rearranged(tensor: LazyTensor, dims: Sequence[int | None]) -> LazyTensor:
+def rearranged(tensor: LazyTensor, dims: Sequence[int | None]) -> LazyTensor:
     """Permute dimensions. None adds one of size 1, and one of size 1 may be left out."""
 
     def pick(values: tuple, new: object) -> tuple:
@@ -207,55 +208,7 @@ def _rearranged(tensor: LazyTensor, dims: Sequence[int | None]) -> LazyTensor:
     return LazyTensor(pick(tensor.shape, 1), tensor.dtype, parts, tensor._label)
 
 
-def resolved_shape(old: Shape, given: Sequence[Any]) -> Shape:
-    """The sizes that were given to `reshape`, with a -1 worked out."""
-    with suppress(TypeError):
-        sizes = list(map(operator.index, given))
-        if sizes.count(-1) == 1 and prod(sizes) < 0:
-            sizes[sizes.index(-1)] = prod(old) // -prod(sizes)
-        if (
-            min(sizes, default=0) >= 0
-            and prod(sizes) == prod(old)
-            and len(sizes) <= limits.DIMENSIONS
-        ):
-            return tuple(sizes)
-    raise MismatchError(f"A tensor of shape {old} cannot be reshaped to {tuple(given)}.")
-
-
-def _reshaped(tensor: LazyTensor, shape: Shape) -> LazyTensor:
-    if shape == tensor.shape:
-        return tensor
-    if not all(shape):
-        return LazyTensor(shape, tensor.dtype, (), tensor._label)
-    dims = [dim for dim, size in enumerate(tensor.shape) if size > 1]
-    sizes = tuple(size for size in shape if size > 1)
-    if sizes != tuple(tensor.shape[dim] for dim in dims):
-        tensor, dims = _regrouped(_rearranged(tensor, dims), sizes), list(range(len(sizes)))
-    return _rearranged(tensor, [dims.pop(0) if size > 1 else None for size in shape])
-
-
-def _regrouped(tensor: LazyTensor, shape: Shape) -> LazyTensor:
-    """[4, 6] to [4, 2, 3] only splits a dimension. To [8, 3], it first merges both into one."""
-    groups = list(_groups(tensor.shape, shape))
-    if any(len(old) > 1 for old, _ in groups):
-        merged = _Merged(tensor, [old for old, _ in groups])
-        tensor = over(merged, tuple(map(prod, merged.groups)), tensor._label)
-    for dim in reversed(range(len(groups))):
-        tensor = _split(tensor, dim, groups[dim][1])
-    return tensor
-
-
-def _groups(old: Shape, new: Shape) -> Iterator[tuple[Shape, Shape]]:
-    """The shortest runs of dimensions that hold the same elements in both shapes."""
-    while old:
-        a = b = 1
-        while (left := prod(old[:a])) != (right := prod(new[:b])):
-            a, b = (a + 1, b) if left < right else (a, b + 1)
-        yield old[:a], new[:b]
-        old, new = old[a:], new[b:]
-
-
-def _split(tensor: LazyTensor, dim: int, sizes: Shape) -> LazyTensor:
+def split_dim(tensor: LazyTensor, dim: int, sizes: Shape) -> LazyTensor:
     """View one dimension as several. A piece's range along it becomes a few boxes."""
 
     def spliced(values: tuple, inner: tuple) -> tuple:
@@ -282,68 +235,6 @@ class Derived(ABC):
     @abstractmethod
     def on(self, inputs: Sequence[LazyTensor]) -> Block:
         """The same block over other inputs."""
-
-
-class _Merged(Derived):
-    """A block that is a tensor with each group of neighbouring dimensions taken as one.
-
-    No piece can step along two dimensions of a block in turn. But the memory that a read fills
-    can always be split, so a read of this block becomes reads of the tensor's own pieces.
-    """
-
-    __slots__ = ("dtype", "groups", "inputs")
-
-    def __init__(self, tensor: LazyTensor, groups: Sequence[Shape]) -> None:
-        self.inputs, self.groups, self.dtype = (tensor,), groups, tensor.dtype
-
-    def on(self, inputs: Sequence[LazyTensor]) -> Block:
-        return _Merged(inputs[0], self.groups)
-
-    @property
-    def medium(self) -> Medium:
-        return _MERGED
-
-    def boxes(self, hull: Box) -> Iterator[tuple[Box, Box]]:
-        """The parts of a box of this block that are boxes of the tensor: as each of the two."""
-        runs = [flat_range(group, at, at + size) for group, at, size in zip(self.groups, *hull)]
-        for parts in product(*runs):
-            starts = (
-                sum(map(operator.mul, part.offsets, row_major(group)))
-                for part, group in zip(parts, self.groups)
-            )
-            inner = Box(sum((p.offsets for p in parts), ()), sum((p.sizes for p in parts), ()))
-            yield Box(tuple(starts), tuple(part.volume for part in parts)), inner
-
-    def reads(self, piece: Piece, out: np.ndarray, label: str) -> Iterator[Read]:
-        moving = [dim for dim, size in enumerate(piece.box.sizes) if size > 1]
-        if strided := [dim for dim in moving if piece.axes[dim][1] != 1]:
-            dim, start = strided[0], piece.box.offsets[strided[0]]
-            for at in range(start, start + piece.box.sizes[dim]):
-                box = piece.box.along(dim, at, 1)
-                yield from self.reads(piece.clip(box), out[box.slices(piece.box)], label)
-            return
-        hull = piece.hull()
-        out = out.transpose(sorted(range(out.ndim), key=piece.axes.__getitem__)).reshape(hull.sizes)
-        for box, inner in self.boxes(hull):
-            found = [p._replace(casts=p.casts + piece.casts) for p in cover(self.inputs[0], inner)]
-            yield from reads(found, inner, out[box.slices(hull)].reshape(inner.sizes), label)
-
-
-class _OfMerged:
-    def check(self, wanted: Sequence[tuple[Piece, str]]) -> None:
-        pieces.check(
-            (inner, label)
-            for piece, label in wanted
-            if isinstance(block := piece.block, _Merged)
-            for _, box in block.boxes(piece.hull())
-            for inner in cover(block.inputs[0], box)
-        )
-
-    def copy(self, wanted: Sequence[Read], tick: Tick | None) -> None:
-        pieces.copy((r for p, out, label in wanted for r in reads([p], p.box, out, label)), tick)
-
-
-_MERGED = _OfMerged()
 
 
 def concat(tensors: Iterable[Any], dim: int = 0) -> LazyTensor:
@@ -415,7 +306,7 @@ def unflatten(flat: LazyTensor, shape: Shape) -> LazyTensor:
     """View a 1-D tensor in `shape`: each of its pieces is a flat range, and so a few boxes."""
     if flat.shape != (prod(shape),):
         raise damaged(label_of(flat), f"{flat!r} does not hold a tensor of shape {shape}")
-    return _split(flat, 0, shape)
+    return split_dim(flat, 0, shape)
 
 
 def checked_shape(sizes: Iterable[Any], dtype: np.dtype, where: object) -> Shape:
@@ -535,7 +426,7 @@ def reads(found: Iterable[Piece], box: Box, out: np.ndarray, label: str) -> Iter
     """The reads that fill `out`, which holds `box`, from pieces that `cover` returned."""
     for piece in found:
         part = out if piece.box == box else out[piece.box.slices(box)]
-        if type(piece.block) is _Merged:
+        if isinstance(piece.block, Indirect):
             yield from piece.block.reads(piece, part, label)
         else:
             yield Read(piece, part, label)

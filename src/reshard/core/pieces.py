@@ -6,7 +6,7 @@ how to get at it. Everything above this module only edits pieces.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple, Protocol
 
@@ -107,6 +107,15 @@ class Read(NamedTuple):
     piece: Piece
     out: np.ndarray  # has the piece's sizes; another dtype means a cast
     label: str  # what errors call the tensor
+
+
+class Indirect:
+    """A block whose reads are, with no copy in between, reads of another tensor's pieces."""
+
+    __slots__ = ()
+
+    def reads(self, piece: Piece, out: np.ndarray, label: str) -> Iterator[Read]:
+        raise NotImplementedError
 
 
 def check(wanted: Iterable[tuple[Piece, str]]) -> None:

@@ -134,7 +134,7 @@ class Reviver:
         return made
 
 
-def _as_torch(value: Size | TorchConstant) -> Any:
+def _as_torch(value: Size | TorchConstant) -> object:
     """The real thing if the program uses torch; importing it for this would take seconds."""
     torch = sys.modules.get("torch")
     if torch is None:

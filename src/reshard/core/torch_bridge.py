@@ -6,6 +6,7 @@ import ctypes
 import sys
 import weakref
 from functools import cache
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -28,7 +29,7 @@ def is_tensor(value: object) -> bool:
     return module is not None and isinstance(value, module.Tensor)
 
 
-def require_torch() -> Any:
+def require_torch() -> ModuleType:
     try:
         import torch
     except ImportError:

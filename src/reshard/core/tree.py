@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any, TypeAlias
 
@@ -20,7 +20,7 @@ _SEQUENCES = (list, tuple, deque, RankValues)
 _SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
 
 
-def dotted(path: Iterable[Any]) -> str:
+def dotted(path: Iterable[object]) -> str:
     return ".".join(map(str, path))
 
 
@@ -71,7 +71,7 @@ def tensors(node: object, path: Path = ()) -> Iterator[tuple[Path, LazyTensor]]:
     return ((at, leaf) for at, leaf in leaves(node, path) if isinstance(leaf, LazyTensor))
 
 
-def rebuilt(node: Node, pairs: Iterable[tuple[Any, Any]]) -> Any:
+def rebuilt(node: Node, pairs: Iterable[tuple[Any, Any]]) -> Node:
     """A container of the same kind as `node` that holds `pairs`."""
     if type(node) is dict:
         return dict(pairs)
@@ -85,14 +85,14 @@ def rebuilt(node: Node, pairs: Iterable[tuple[Any, Any]]) -> Any:
     return deque(values, node.maxlen) if type(node) is deque else type(node)(values)
 
 
-def map_leaves(node: object, function: Callable[[Any], Any]) -> Any:
+def map_leaves(node: object, function: Callable[[Any], Any]) -> Node:
     """A copy of the containers, with `function` applied to each leaf."""
     if not is_container(node):
         return function(node)
     return rebuilt(node, [(key, map_leaves(child, function)) for key, child in children(node)])
 
 
-def map_named(node: object, function: Callable[[Any, str], Any], name: str | None = None) -> Any:
+def map_named(node: object, function: Callable[[Any, str], Any], name: str | None = None) -> Node:
     """As `map_leaves`, with each leaf's dotted path. Containers of numbers and text are kept."""
     if not is_container(node):
         return function(node, name or "")
@@ -101,18 +101,32 @@ def map_named(node: object, function: Callable[[Any, str], Any], name: str | Non
     return rebuilt(node, pairs) if pairs else node
 
 
-def fetched(node: object) -> Any:
+def map_at(root: Node, paths: Collection[Path], function: Callable[[Path, Node], Node]) -> Node:
+    """The tree with `function` applied at `paths`. Only containers on the way are copied."""
+    above = {path[:depth] for path in paths for depth in range(len(path))}
+
+    def visit(node: Node, path: Path) -> Node:
+        if path in paths:
+            return function(path, node)
+        if path not in above or not is_container(node):
+            return node
+        return rebuilt(node, [(k, visit(v, (*path, k))) for k, v in children(node)])
+
+    return visit(root, ())
+
+
+def fetched(node: object) -> Node:
     """A copy of the tree with its deferred values read. Tensors stay lazy."""
     return map_leaves(node, lambda v: fetched(v.value()) if isinstance(v, Deferred) else v)
 
 
-def get(node: Node, path: Path) -> Any:
+def get(node: Node, path: Path) -> Node:
     for key in path:
         node = (node.value() if isinstance(node, Deferred) else node)[key]
     return node
 
 
-def replaced(node: object, path: Path, value: object) -> Any:
+def replaced(node: object, path: Path, value: object) -> Node:
     """A tree with `value` at `path`. Only the containers on the way there are copied."""
     if not path:
         return value
@@ -132,7 +146,7 @@ def nest(items: Iterable[tuple[Path, Any]]) -> dict:
     return root
 
 
-def plain(node: object) -> Any:
+def plain(node: object) -> Node:
     """A tree given by a user, with any kind of `Mapping` in it turned into a dict."""
     if isinstance(node, Mapping) and not isinstance(node, dict):
         node = dict(node)

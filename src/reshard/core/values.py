@@ -8,6 +8,11 @@ from typing import Any
 
 from reshard.core.errors import printable
 
+#: The names of the `TorchConstant`s that are layouts.
+LAYOUTS = {"strided", "jagged", "_mkldnn"} | {
+    f"sparse_{kind}" for kind in ("coo", "csr", "csc", "bsr", "bsc")
+}
+
 
 class Opaque:
     """Stands for a pickled object that was not rebuilt, because that would run its code.
@@ -57,6 +62,11 @@ def fields(record: Opaque) -> dict:
         if isinstance(part, dict):
             found.update(part)
     return found | record._items
+
+
+def qualname(record: Opaque) -> str:
+    """A record's name within its module, such as `Outer.Inner`."""
+    return record.name[len(record._module) + 1 :]
 
 
 def class_name(value: object) -> str | None:

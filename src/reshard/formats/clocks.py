@@ -13,6 +13,7 @@ from reshard.core import findings, tree
 from reshard.core.errors import ReshardError, listing
 from reshard.core.findings import Finding
 from reshard.core.lazy import LazyTensor
+from reshard.core.words import words
 from reshard.formats import replicas
 from reshard.naming import lookup, optimizers
 
@@ -35,11 +36,6 @@ _OF_THE_JOB = _STAGES.union(
     ["lr", "scheduler", "schedulers"],
 )
 _STEPS_SHOWN = 4
-
-
-def words(name: object) -> list[str]:
-    """The words of a key or a file's name, in snake case or camel case."""
-    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", str(name))]
 
 
 def is_clock(key: object) -> bool:

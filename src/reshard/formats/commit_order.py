@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
+from reshard.core.words import natural
 from reshard.formats.dcp.commit import RECEIPT
 from reshard.formats.dcp.contents import METADATA
 from reshard.formats.hugging_face import files
 from reshard.formats.rank_files import numbering
-from reshard.storage.globs import natural
 
 DATA_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".pkl", ".safetensors")
 

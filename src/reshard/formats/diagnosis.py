@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 
 from reshard.core.errors import DamageError, ReshardError, StorageError, UnsupportedError, listing
+from reshard.core.words import natural
 from reshard.formats import safetensors, torch_save
 from reshard.formats.dcp.contents import METADATA
 from reshard.storage import drafts
-from reshard.storage.globs import natural
 from reshard.storage.places import Place
 
 #: Enough of a file to tell what it is.

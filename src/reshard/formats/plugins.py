@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -55,6 +55,6 @@ def _installed(search_path: tuple[str, ...]) -> list[EntryPoint]:
     return sorted(entry_points(group="reshard.formats"), key=lambda plugin: plugin.name)
 
 
-def _leaf(value: object) -> Any:
+def _leaf(value: object) -> object:
     is_tensor = isinstance(value, np.ndarray) and value.dtype in dtypes.BY_NAME.values()
     return lazy.as_lazy(value) if is_tensor or torch_bridge.is_tensor(value) else value

@@ -16,6 +16,7 @@ from reshard.core.errors import MismatchError, count, listing
 from reshard.core.index import Weight
 from reshard.core.lazy import LazyTensor
 from reshard.core.tree import Path, dotted
+from reshard.core.words import natural
 from reshard.naming import evidence, optimizers, positions, renaming
 from reshard.naming.copies import is_buffer
 from reshard.naming.names import owner, plain
@@ -200,8 +201,8 @@ def as_model(average: Average, names: Sequence[str], weights: Mapping[str, Any])
 def is_reordering(table: Table) -> bool:
     """Whether names change places. A shift that keeps the layers' order moves no item."""
     kept = {old: new for old, new in table.items() if new}
-    new = [kept[old] for old in sorted(kept, key=positions.natural)]
-    return bool(renaming.displaced(kept)) and new != sorted(new, key=positions.natural)
+    new = [kept[old] for old in sorted(kept, key=natural)]
+    return bool(renaming.displaced(kept)) and new != sorted(new, key=natural)
 
 
 def renamed(average: Average, names: Sequence[str], table: Table) -> Any:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from reshard.core.words import WORD
 from reshard.naming import evidence, stored_models
 from reshard.naming.names import is_within, join
 
@@ -60,5 +61,5 @@ def is_just_the_model(label: str | None) -> bool:
 
 def _words(label: str) -> set[str]:
     """A place in a list counts from 0, and so is not the number in a key such as `model1`."""
-    words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|#?\d+", re.sub(r"\.(?=\d)", ".#", label))
+    words = re.findall(rf"{WORD}|#?\d+", re.sub(r"\.(?=\d)", ".#", label))
     return {word.lower() for word in words} - _KINDS

@@ -6,7 +6,6 @@ the optimizer is built as it was, from a model whose parameters come in the orde
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from math import prod
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 
 from reshard.core.boxes import Shape
 from reshard.core.errors import MismatchError, count, listing
+from reshard.core.words import natural
 from reshard.naming import evidence, optimizers, renaming
 from reshard.naming.evidence import SORTED, Evidence
 from reshard.naming.matching import Match
@@ -244,11 +244,6 @@ def follows(live: WantedOptimizer, home: Home) -> bool:
     """Whether an optimizer lists its parameters in the order of the model."""
     own = [home.names.get(name) for group in live.groups or () for name in group]
     return own == list(filter(set(own).__contains__, home.model.ties))
-
-
-def natural(name: str) -> list[Any]:
-    """A key that sorts `layers.2` before `layers.10`."""
-    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d{1,18})", name))]
 
 
 def is_imposed(weights: Mapping[str, Any], keys: str = "") -> bool:

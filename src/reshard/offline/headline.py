@@ -11,6 +11,7 @@ from typing import Any
 from reshard.core import tree
 from reshard.core.errors import DamageError, ReshardError, parsing
 from reshard.core.lazy import LazyTensor
+from reshard.core.words import words
 from reshard.formats import clocks
 from reshard.formats.commit_order import is_data
 from reshard.formats.dcp import own
@@ -96,15 +97,15 @@ def _counter(numbers: Numbers, of_epochs: bool) -> float | None:
     """`total_steps` may be where the run is to end, and a scheduler counts its own calls."""
 
     def fits(path: tree.Path) -> bool:
-        words = set(clocks.words(path[-1]))
-        is_plural = bool(words & {"steps", "iters", "iterations", "epochs"}) or "total" in words
-        is_limit = is_plural and not words & {"global", "completed", "done", "taken"}
-        is_kind = bool(words & {"epoch", "epochs"}) == of_epochs
+        said = set(words(path[-1]))
+        is_plural = bool(said & {"steps", "iters", "iterations", "epochs"}) or "total" in said
+        is_limit = is_plural and not said & {"global", "completed", "done", "taken"}
+        is_kind = bool(said & {"epoch", "epochs"}) == of_epochs
         is_own = path[-1] not in ("last_epoch", "_step_count")
         return is_kind and is_own and not is_limit and clocks.is_of_the_job(path[:-1])
 
     paths = [path for path in numbers if clocks.is_clock(path[-1]) and fits(path)]
-    paths.sort(key=lambda path: ("global" not in clocks.words(path[-1]), len(path)))
+    paths.sort(key=lambda path: ("global" not in words(path[-1]), len(path)))
     found = number(numbers[paths[0]]) if paths else None
     return found if found is not None and for_json(found) == found else None
 
@@ -114,7 +115,7 @@ def _losses(numbers: Numbers) -> Mapping[str, float]:
     found = {
         str(path[-1]): value
         for path, value in sorted(numbers.items(), key=lambda item: -len(item[0]))
-        if set(clocks.words(path[-1])) - _KINDS_OF_LOSS == {"loss"}
+        if set(words(path[-1])) - _KINDS_OF_LOSS == {"loss"}
     }
     return {name: loss for name, value in found.items() if (loss := number(value)) is not None}
 

@@ -12,6 +12,7 @@ from typing import Any
 from reshard.core.errors import DamageError, ReshardError
 from reshard.core.findings import Finding
 from reshard.core.progress import Meter, Progress, phase
+from reshard.core.words import natural
 from reshard.formats import diagnosis
 from reshard.formats.commit_order import is_data
 from reshard.formats.hugging_face import files
@@ -20,7 +21,7 @@ from reshard.offline.remarks import Remarks
 from reshard.offline.runs import ROLLED_BACK, STEP, Run
 from reshard.offline.statistics import Measure
 from reshard.storage import folders
-from reshard.storage.globs import expand, natural
+from reshard.storage.globs import expand
 from reshard.storage.locating import locate
 from reshard.storage.places import Place
 

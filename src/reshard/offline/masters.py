@@ -15,7 +15,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from reshard.core import dtypes, findings, lazy, packing, tree
 from reshard.core.boxes import Box, split
-from reshard.core.errors import DamageError, ReshardError, UnsupportedError, count, listing
+from reshard.core.errors import (
+    MODEL_ALONE,
+    DamageError,
+    ReshardError,
+    UnsupportedError,
+    count,
+    listing,
+)
 from reshard.core.findings import Finding
 from reshard.core.index import Index, Masters
 from reshard.core.lazy import LazyTensor
@@ -38,7 +45,6 @@ _BLOCK = 32
 # Remainders are spread evenly over int16, unless a chunk has never been updated.
 _REMAINDER_CHUNKS = 64
 _NAMES_SHOWN = 4
-_ALONE = "Load the model alone (--only model)."
 _UNREADABLE = DamageError, UnsupportedError
 
 
@@ -196,7 +202,7 @@ def decided(index: Index) -> Index:
         f"its masters agree with the weights in {len(passing) or 'none'} of them. The model's own "
         "weights are read.",
         "If the order of model= or of the target is not the run's, convert the checkpoint without "
-        f"it first. {_ALONE}",
+        f"it first. {MODEL_ALONE}",
         index.where,
     )
     doubted = replace(index, notes=(*index.notes, refusal.summary), masters=None)
@@ -212,7 +218,7 @@ def settled(index: Index, differing: list[Doubt], despite: Collection[str]) -> I
         refusal = UnsupportedError(
             "the optimizer keeps only the low bits of its masters, so nothing shows whether its "
             "state lies where it belongs. The model's own weights are read.",
-            f"{masters.advice} {_ALONE}",
+            f"{masters.advice} {MODEL_ALONE}",
             index.where,
         )
         return _rejected(replace(index, notes=(*index.notes, refusal.summary)), masters, refusal)
@@ -244,7 +250,7 @@ def _finding(masters: Masters, doubts: list[Doubt], where: str) -> Finding:
         findings.WRONG_MASTERS,
         f"the optimizer's masters {fault}, so the model's own weights are read and the optimizer "
         "is refused.",
-        f"{remedy} {_ALONE}",
+        f"{remedy} {MODEL_ALONE}",
         where,
         (),
         warns=True,

@@ -8,6 +8,7 @@ from typing import Any
 
 from reshard.core import tree
 from reshard.core.errors import MismatchError, listing
+from reshard.core.words import natural
 from reshard.naming import averages, evidence, names, optimizers, positions, renaming
 from reshard.naming.names import join
 from reshard.naming.optimizers import StoredOptimizer
@@ -169,8 +170,8 @@ class _Follower:
         table = self._table
         has_gaps = None in table.values()
         if (moved := renaming.displaced(table)) and (stored.state or len(stored.groups) > 1):
-            new = [table[old] or "" for old in sorted(table, key=positions.natural)]
-            if has_gaps or new != sorted(new, key=positions.natural):
+            new = [table[old] or "" for old in sorted(table, key=natural)]
+            if has_gaps or new != sorted(new, key=natural):
                 raise MismatchError(
                     f"the optimizer state is keyed by position, and rename (--rename) gives "
                     f"{listing(moved)} the names of other weights.",

@@ -6,10 +6,10 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from reshard.core.words import natural
 from reshard.formats.commit_order import is_data
 from reshard.formats.dcp.contents import METADATA
 from reshard.formats.rank_files import numbering
-from reshard.storage.globs import natural
 
 #: A folder with one of these is one checkpoint, whatever its entries are called.
 INDEXES = (METADATA, ".snapshot_metadata")

@@ -21,7 +21,7 @@ from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
 from reshard.core.errors import ReshardError, StorageError, damaged, parsing, printable
-from reshard.storage.places import Place, ReadOnlyPlace, Source, tidy
+from reshard.storage.places import Entries, Place, ReadOnlyPlace, Source, tidy
 from reshard.storage.spool import Spool
 from reshard.storage.tally import Tally
 
@@ -48,7 +48,7 @@ class Archive(ABC):
         self._passes: dict[str, tuple[Tally, int]] = {}
         with parsing(file, f"{self.protocol} archive"):
             self.sizes = self._index()
-        self.folders: dict[str, dict[str, int | None]] = {"": {}}
+        self.folders: dict[str, Entries] = {"": {}}
         for path, size in self.sizes.items():
             while path:
                 path, _, name = path.rpartition("/")
@@ -208,7 +208,7 @@ class ArchivePlace(ReadOnlyPlace):
         is_folder = self.path in self._archive.folders or self.path in self._archive.sizes
         return "folder" if is_folder else None
 
-    def entries(self) -> dict[str, int | None]:
+    def entries(self) -> Entries:
         return tidy(self._archive.folders.get(self.path, {}))
 
     def _read(self, start: int, stop: int) -> bytes:
@@ -227,7 +227,9 @@ def _plain(name: str) -> str:
     return posixpath.normpath(f"/{name.lstrip('/')}").lstrip("/")
 
 
-def _followed(member: Any, listed: dict[str, tarfile.TarInfo]) -> tarfile.TarInfo | None:
+def _followed(
+    member: tarfile.TarInfo | None, listed: dict[str, tarfile.TarInfo]
+) -> tarfile.TarInfo | None:
     for _ in range(_MOST_LINKS):
         if member is None or not (member.issym() or member.islnk()):
             return member

@@ -12,13 +12,13 @@ import tempfile
 from collections.abc import Hashable
 from contextlib import AbstractContextManager, suppress
 from functools import cache
-from typing import Any, Literal
+from typing import Literal
 
 from reshard.core.errors import ReshardError
 from reshard.storage import drafts
 from reshard.storage.access import Access
 from reshard.storage.local import LocalPlace
-from reshard.storage.places import Place, Write
+from reshard.storage.places import Entries, Place, Write
 from reshard.storage.threads import Lock
 
 # As large as one of the engine's requests.
@@ -96,7 +96,7 @@ class CachedPlace(Place):
     def pinned(self, survey: object = None) -> CachedPlace:
         return self._around(self.inner.pinned(survey))
 
-    def survey(self) -> Any:
+    def survey(self) -> object:
         return self.inner.survey()
 
     def _stat(self) -> tuple[int, Hashable]:
@@ -108,7 +108,7 @@ class CachedPlace(Place):
     def kind(self) -> Literal["file", "folder"] | None:
         return self.inner.kind()
 
-    def entries(self) -> dict[str, int | None]:
+    def entries(self) -> Entries:
         return self.inner.entries()
 
     def links(self) -> list[str]:
@@ -148,7 +148,7 @@ class CachedPlace(Place):
         self.inner.sync_folder()
 
 
-def cache_folder(storage: Any) -> Place:
+def cache_folder(storage: str | list[str] | tuple[str, ...]) -> Place:
     """For fsspec's `cache_storage`: a folder, several of which the last is written, or "TMP"."""
     storage = storage[-1] if isinstance(storage, list | tuple) else storage
     return LocalPlace.from_path(_temporary().name if storage == "TMP" else storage)

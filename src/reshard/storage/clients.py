@@ -65,7 +65,7 @@ class Client:
     def __init__(self, fs: AbstractFileSystem, secrets: frozenset[str] = frozenset()) -> None:
         self.fs, self.traits, self.secrets = fs, _traits(fs), secrets
 
-    def turn(self) -> AbstractContextManager[Any]:
+    def turn(self) -> AbstractContextManager[object]:
         """Every use of `fs`, or of a file that it opened, lies inside this."""
         if self.traits.parallel:
             return nullcontext()

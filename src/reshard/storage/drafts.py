@@ -18,7 +18,7 @@ from typing import Literal
 from reshard.core.errors import ReshardError, StorageError, UnsupportedError, extended
 from reshard.storage import folders
 from reshard.storage.access import Access
-from reshard.storage.places import Place, Write, appeared, cannot_replace
+from reshard.storage.places import Entries, Place, Write, appeared, cannot_replace
 
 # Leaves room for the rest of a draft's name within the 255 bytes that file systems allow.
 _STEM_LENGTH = 48
@@ -127,7 +127,7 @@ def _beside(place: Place) -> Place:
     return _fresh(place)
 
 
-def _drafts_beside(place: Place) -> dict[str, int | None]:
+def _drafts_beside(place: Place) -> Entries:
     found = place.parent.entries().items()
     return {n: size for n, size in found if n.startswith(_start(place)) and n.endswith(".draft")}
 

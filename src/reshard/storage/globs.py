@@ -8,6 +8,7 @@ from __future__ import annotations
 import re
 from fnmatch import fnmatchcase
 
+from reshard.core.words import natural
 from reshard.storage.places import Place
 
 
@@ -24,8 +25,3 @@ def expand(pattern: Place) -> list[Place]:
         for name in sorted(folder.entries(), key=natural)
         if fnmatchcase(name, pattern.name) and (name[0] != "." or pattern.name[0] == ".")
     ]
-
-
-def natural(name: str) -> list[str | int]:
-    """A sort key under which `step-9` comes before `step-10`."""
-    return [int(part) if at % 2 else part for at, part in enumerate(re.split("([0-9]+)", name))]

@@ -8,11 +8,11 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Literal
 
 from reshard.storage.local import LocalPlace
-from reshard.storage.places import Place
+from reshard.storage.places import Entries, Place
 
 #: By path: the descriptor of each file, and the entries of each folder.
 _Files = dict[str, int]
-_Folders = dict[str, dict[str, int | None]]
+_Folders = dict[str, Entries]
 
 
 @contextmanager
@@ -49,7 +49,7 @@ class _Held(LocalPlace):
     def kind(self) -> Literal["file", "folder"] | None:
         return "folder" if self.path in self._folders else super().kind()
 
-    def entries(self) -> dict[str, int | None]:
+    def entries(self) -> Entries:
         return dict(self._folders[self.path]) if self.path in self._folders else super().entries()
 
     def _status(self) -> os.stat_result:

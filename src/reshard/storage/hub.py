@@ -21,7 +21,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_ba
 from reshard.core.errors import StorageError
 from reshard.core.progress import log
 from reshard.storage.clients import Client
-from reshard.storage.places import Place, tidy
+from reshard.storage.places import Entries, Place, tidy
 from reshard.storage.remote import RemotePlace
 from reshard.storage.threads import Lock
 
@@ -154,7 +154,7 @@ class PinnedPlace(HubPlace):
             return {"type": "directory"}
         return {"type": "file", "size": file[0], "blob_id": file[1]}
 
-    def entries(self) -> dict[str, int | None]:
+    def entries(self) -> Entries:
         with self._errors("list"):
             listed = self._listing(self._inside)
         return tidy({name: file[0] if file else None for name, file in listed.items()})

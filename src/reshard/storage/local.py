@@ -18,6 +18,7 @@ from reshard.storage.access import Access
 from reshard.storage.places import (
     LACKING,
     Buffer,
+    Entries,
     Place,
     ReadInto,
     Write,
@@ -86,8 +87,8 @@ class LocalPlace(Place):
             return "folder" if stat.S_ISDIR(self._status().st_mode) else "file"
         return None
 
-    def entries(self) -> dict[str, int | None]:
-        found: dict[str, int | None] = {}
+    def entries(self) -> Entries:
+        found: Entries = {}
         with self._errors("list"), suppress(FileNotFoundError), os.scandir(self.path) as listed:
             for entry in listed:
                 with suppress(FileNotFoundError):  # just removed, or a dangling link

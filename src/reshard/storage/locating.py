@@ -45,7 +45,7 @@ def pinned_together(source: object, storage_options: Mapping[str, Any] | None, t
         return source
     mine: Place | None = None
 
-    def pin() -> tuple[str, Any]:
+    def pin() -> tuple[str, object]:
         nonlocal mine
         mine = locate(source, storage_options) if is_path(source) else None
         if team.rank or mine is None:

@@ -221,8 +221,9 @@ class Place(Source):
         """
         return self
 
-    def survey(self) -> Any:
+    def survey(self) -> object:
         """What spares other processes from asking the storage about a pinned place again."""
+        return None
 
     def confirm(self) -> None:
         with self._reading():
@@ -264,7 +265,7 @@ class Place(Source):
     def kind(self) -> Literal["file", "folder"] | None: ...
 
     @abstractmethod
-    def entries(self) -> dict[str, int | None]:
+    def entries(self) -> Entries:
         """The folder's content now, by name: a file's size, or None for a folder. See `tidy`."""
 
     def listings(self) -> dict[str, Entries]:
@@ -362,7 +363,7 @@ class ReadOnlyPlace(Place):
     create = move = remove = make_folder = _refuse
 
 
-def tidy(found: dict[str, int | None]) -> dict[str, int | None]:
+def tidy(found: Entries) -> Entries:
     """A listing as `entries` gives it: sorted, and without the files that macOS adds."""
     return {name: found[name] for name in sorted(found) if not _CLUTTER.fullmatch(name)}
 

@@ -14,7 +14,7 @@ from typing import Any, Literal
 from reshard.core import secrecy
 from reshard.core.errors import ReshardError, printable
 from reshard.storage.clients import Client
-from reshard.storage.places import Buffer, Place, Write, cannot_replace, tidy
+from reshard.storage.places import Buffer, Entries, Place, Write, cannot_replace, tidy
 
 # One part of an upload through a client's own file object.
 _PART_BYTES = 16 << 20
@@ -75,8 +75,8 @@ class RemotePlace(Place):
             return "folder" if self._info()["type"] == "directory" else "file"
         return None
 
-    def entries(self) -> dict[str, int | None]:
-        found: dict[str, int | None] = {}
+    def entries(self) -> Entries:
+        found: Entries = {}
         with self._errors("list"), suppress(FileNotFoundError):
             for info in self.client.fresh("ls", self.path, detail=True):
                 if (path := info["name"].rstrip("/")) == self.path:

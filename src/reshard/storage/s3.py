@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal, NamedTuple
 
+from fsspec import AbstractFileSystem
 from fsspec.asyn import sync
 
 from reshard.storage import places, s3_objects
@@ -25,7 +26,7 @@ _RANGES, _LEAST_RANGE_BYTES = 4, 1 << 20
 _PARALLEL_COPY_BYTES = 256 << 20
 
 
-def with_connections(fs: Any) -> Any:
+def with_connections(fs: AbstractFileSystem) -> AbstractFileSystem:
     """The same client with more connections, unless the user has said how many."""
     if "max_pool_connections" in fs.config_kwargs:
         return fs

@@ -12,6 +12,8 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
+from fsspec.asyn import AsyncFileSystem
+
 from reshard.core.errors import UnsupportedError
 from reshard.storage.places import Buffer, Place, SizedWrite
 
@@ -61,7 +63,7 @@ def _slots(process: int) -> _Slots:
 
 
 @contextmanager
-def writing(fs: Any, place: Place) -> Iterator[Upload]:
+def writing(fs: AsyncFileSystem, place: Place) -> Iterator[Upload]:
     """The object shows when the block ends. If that raises, no part of it is left."""
     upload = Upload(fs, place)
     try:
@@ -76,7 +78,7 @@ def writing(fs: Any, place: Place) -> Iterator[Upload]:
 
 
 class Upload(SizedWrite):
-    def __init__(self, fs: Any, place: Place) -> None:
+    def __init__(self, fs: AsyncFileSystem, place: Place) -> None:
         bucket, key, _ = fs.split_path(place.path)
         self._fs, self._place, self._object = fs, place, {"Bucket": bucket, "Key": key}
         acl = fs.s3_additional_kwargs.get("acl")

@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 from fsspec.asyn import sync
 
 from reshard.storage.clients import Client
-from reshard.storage.places import ReadOnlyPlace, tidy
+from reshard.storage.places import Entries, ReadOnlyPlace, tidy
 from reshard.storage.remote import RemotePlace
 from reshard.storage.spool import Spool
 from reshard.storage.threads import Lock, run_requests
@@ -57,8 +57,8 @@ class WebPlace(ReadOnlyPlace, RemotePlace):
                 size = self._whole.size() if self._whole else 0
         return size, version
 
-    def entries(self) -> dict[str, int | None]:
-        def look(name: str) -> dict[str, int | None]:
+    def entries(self) -> Entries:
+        def look(name: str) -> Entries:
             with suppress(FileNotFoundError):
                 try:
                     return {unquote(name): (self / name)._stat()[0]}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from reshard.core import dtypes, lazy
+from reshard.core import dtypes, lazy, reshaping
 from reshard.core.boxes import Shape, put
 from reshard.core.errors import MismatchError
 from reshard.core.lazy import LazyTensor
@@ -61,7 +61,7 @@ class Term(NamedTuple):
 
     def reshape(self, *sizes: int) -> Term:
         try:
-            shape = lazy.resolved_shape(self.shape, sizes)
+            shape = reshaping.resolved_shape(self.shape, sizes)
         except MismatchError:
             raise self._misfit(f"cannot be reshaped to {sizes}") from None
         inner = self.inputs[0] if self.op == "reshape" else self

@@ -11,22 +11,25 @@ import struct
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from reshard.core import dtypes, lazy, limits, torch_bridge
+from reshard.core import dtypes, lazy, limits, torch_bridge, values
 from reshard.core.arrays import Array
 from reshard.core.boxes import Shape, row_major
 from reshard.core.errors import ReshardError, UnsupportedError
 from reshard.core.lazy import LazyTensor
 from reshard.core.subclasses import packed, recutting
-from reshard.core.values import Deferred, Opaque, RankValues, Size, TorchConstant, Whole
+from reshard.core.values import LAYOUTS, Deferred, Opaque, RankValues, Size, TorchConstant, Whole
 from reshard.formats.codecs import subclass_records
+
+if TYPE_CHECKING:
+    import torch
 
 PROTOCOL_2 = pickle.PROTO + b"\2"
 # Other dtypes are younger than typed storages, and lie in an untyped one.
-_STORAGES = {
+STORAGES = {
     "float64": "Double",
     "float32": "Float",
     "float16": "Half",
@@ -44,12 +47,6 @@ _QUANTIZED_STORAGES = {"int8": "QInt8", "uint8": "QUInt8", "int32": "QInt32"}
 #: The module under which an original names reshard's own kinds of value. Nothing imports it.
 OWN = "reshard.original"
 QUANTIZED = "torch._utils._rebuild_qtensor"
-LAYOUTS = (
-    "strided",
-    "jagged",
-    "_mkldnn",
-    *(f"sparse_{k}" for k in ["coo", "csr", "csc", "bsr", "bsc"]),
-)
 
 
 def name(module: str, qualname: str) -> bytes:
@@ -99,8 +96,8 @@ def tensor(
 ) -> bytes:
     """The opcodes for a dense tensor that is all of the archive's record `data/<number>`."""
     dtype_name = dtypes.name_of(dtype)
-    if dtype_name in _STORAGES:
-        cls, length = name("torch", f"{_STORAGES[dtype_name]}Storage"), prod(shape)
+    if dtype_name in STORAGES:
+        cls, length = name("torch", f"{STORAGES[dtype_name]}Storage"), prod(shape)
         rebuild, last = "_rebuild_tensor_v2", b""
     else:
         cls, length = name("torch.storage", "UntypedStorage"), prod(shape) * dtype.itemsize
@@ -280,9 +277,9 @@ class _Pickler(pickle._Pickler):
             self.write(_NO_HOOKS + pickle.TUPLE + pickle.REDUCE)
         self.memoize(value)
 
-    def _save_permuted(self, value: Any, requires_grad: bool) -> None:
+    def _save_permuted(self, value: torch.Tensor, requires_grad: bool) -> None:
         """In the order that it has in memory, on which the rounding of a product depends."""
-        order = sorted(range(value.ndim), key=lambda dim: -value.stride(dim))
+        order = sorted(range(value.ndim), key=lambda dim: -value.stride()[dim])
         stored = lazy.as_lazy(value.detach().permute(order))
         strides = tuple(row_major(stored.shape)[order.index(dim)] for dim in range(value.ndim))
         shape, number = tuple(value.shape), len(self.tensors)
@@ -294,7 +291,7 @@ class _Pickler(pickle._Pickler):
         self.write(pickle.BINPERSID)
 
     def _save_record(self, record: Opaque) -> None:
-        self._save_name(record._module, record.name[len(record._module) + 1 :])
+        self._save_name(record._module, values.qualname(record))
         if record.args is not None:
             args = tuple(record.args)
             self.save((_QuantizedStorage(args[0]), *args[1:]) if is_quantized(record) else args)
@@ -371,5 +368,5 @@ _SAVERS: dict[type, Any] = {
     Opaque: _Pickler._save_record,
     Reference: _Pickler._save_reference,
     Whole: lambda pickler, whole: pickler.save(whole.value),
-    RankValues: lambda pickler, values: pickler.save(list(values)),
+    RankValues: lambda pickler, by_rank: pickler.save(list(by_rank)),
 }

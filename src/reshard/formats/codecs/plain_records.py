@@ -9,7 +9,7 @@ from __future__ import annotations
 import datetime
 from argparse import Namespace
 from collections import Counter, OrderedDict, deque
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from enum import Enum
 from pathlib import PurePath
 from types import SimpleNamespace
@@ -24,9 +24,9 @@ from reshard.core.lazy import LazyTensor
 from reshard.core.subclasses import packed, recutting
 from reshard.core.subclasses.packed import Packed
 from reshard.core.tree import Path
-from reshard.core.values import Deferred, Opaque, RankValues, Size, TorchConstant
+from reshard.core.values import LAYOUTS, Deferred, Opaque, RankValues, Size, TorchConstant
 from reshard.formats.codecs import pickle_writer, subclass_records
-from reshard.formats.codecs.pickle_writer import LAYOUTS, Pickled
+from reshard.formats.codecs.pickle_writer import Pickled
 
 #: Where something was replaced, and the name of its class.
 Replaced = list[tuple[Path, str]]
@@ -134,7 +134,7 @@ class _Converter:
             vars(made).update(self.convert(vars(value), path, depth))
         return made
 
-    def _keys(self, keys: Any, path: Path, depth: int) -> list:
+    def _keys(self, keys: Iterable[object], path: Path, depth: int) -> list:
         found = [_hashable(self.convert(key, path, depth)) for key in keys]
         if len(set(found)) < len(found):
             raise UnsupportedError(
@@ -146,7 +146,7 @@ class _Converter:
         return found
 
 
-def _hashable(value: Any) -> Any:
+def _hashable(value: Any) -> Hashable:
     if isinstance(value, dict):
         return tuple((key, _hashable(item)) for key, item in value.items())
     if isinstance(value, set):

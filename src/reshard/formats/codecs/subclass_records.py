@@ -7,19 +7,19 @@ from reshard.core.boxes import row_major
 from reshard.core.lazy import LazyTensor
 from reshard.core.subclasses import packed, schemes
 from reshard.core.subclasses.packed import Packed
-from reshard.core.values import Opaque, TorchConstant, class_name, fields
+from reshard.core.values import Opaque, TorchConstant, class_name, fields, qualname
 
-# `rank_files` places these by what their other attributes say.
-_DISTRIBUTED = ("DTensor", "ShardedTensor")
+#: `rank_files` places these by what their other attributes say.
+DISTRIBUTED = ("DTensor", "ShardedTensor")
 
 
 def as_tensor(record: Opaque, where: object) -> LazyTensor | None:
     """For a record of the class, with the arguments of `_rebuild_wrapper_subclass`."""
-    if class_name(record) in _DISTRIBUTED or not record.args:
+    if class_name(record) in DISTRIBUTED or not record.args:
         return None
     saved, (_, dtype, sizes, *_) = fields(record), record.args
     inner = {key: one for key, one in saved.items() if isinstance(one, LazyTensor)}
-    if not inner or any(class_name(one) in _DISTRIBUTED for one in saved.values()):
+    if not inner or any(class_name(one) in DISTRIBUTED for one in saved.values()):
         return None
     if dtype.name not in dtypes.BY_NAME or any(type(key) is not str for key in saved):
         return None
@@ -28,8 +28,7 @@ def as_tensor(record: Opaque, where: object) -> LazyTensor | None:
     if (values := inner.get(schemes.values_in(record.name))) is not None and values.shape == shape:
         return values
     context = {key: value for key, value in saved.items() if key not in inner}
-    module, qualname = record._module, record.name[len(record._module) + 1 :]
-    return Packed(module, qualname, shape, dtype, inner, context).whole()
+    return Packed(record._module, qualname(record), shape, dtype, inner, context).whole()
 
 
 def as_record(shard: Packed) -> Opaque:
@@ -52,7 +51,7 @@ def is_harmless(shard: Packed) -> bool:
     while waiting:
         for _, one in tree.leaves(waiting.pop()):
             if isinstance(one, Opaque) and id(one) not in seen:
-                name = one.name[len(one._module) + 1 :]
+                name = qualname(one)
                 if not (
                     schemes.is_torchaos(one.name) and name.isidentifier() and name[0].isupper()
                 ):

@@ -7,6 +7,7 @@ from reshard.core.findings import Finding
 from reshard.core.index import Index
 from reshard.formats import lengths
 from reshard.formats.dcp import commit, foreign, own
+from reshard.formats.dcp.contents import METADATA, RANK_METADATA
 from reshard.storage.places import Place, at_a_glance
 from reshard.storage.threads import run_requests
 
@@ -29,7 +30,7 @@ def wrong_lengths(place: Place) -> tuple[Finding, ...]:
 
 def folder_of(file: Place) -> Place | None:
     """The checkpoint that a metadata or data file is part of."""
-    if file.name == ".metadata" or foreign.RANK_METADATA.fullmatch(file.name):
+    if file.name == METADATA or RANK_METADATA.fullmatch(file.name):
         return file.parent
     if not file.name.endswith(_DATA_SUFFIX):
         return None
@@ -86,7 +87,7 @@ def _listed(folder: Place) -> commit.Listing:
 
 
 def _is_committed(folder: Place) -> bool:
-    return any((folder / name).kind() for name in (".metadata", "__0.metadata"))
+    return any((folder / name).kind() for name in (METADATA, "__0.metadata"))
 
 
 def _has_data(folder: Place) -> bool:

@@ -22,7 +22,7 @@ from zlib_ng.zlib_ng import crc32
 
 from reshard.core.errors import ReshardError, StorageError, UnsupportedError, count, listing
 from reshard.core.progress import log
-from reshard.formats.dcp.contents import METADATA
+from reshard.formats.dcp.contents import METADATA, RANK_METADATA
 from reshard.storage import access
 from reshard.storage.places import Buffer, Place, at_a_glance
 from reshard.storage.threads import run_all, run_requests, thread_count
@@ -33,7 +33,6 @@ RECEIPT = "committed"
 _UNSAFE = re.compile(r"[^A-Za-z0-9_-]")
 _FOLDER_LENGTH = 64
 _DATA_FILE = re.compile(r"__\d+_\d+\.([0-9a-f]{16})([0-9a-f]{8})\.distcp")
-_STOCK_METADATA = re.compile(r"__\d+\.metadata")
 _STOCK_FILE = re.compile(r"__\d+_\d+\.distcp|(__\d+)?\.metadata\.tmp|__\d+\.metadata")
 _DRAFT = re.compile(r"\.metadata\.[0-9a-f]{16}\.tmp")
 _CLAIM = re.compile(r"\.metadata\.(?P<turn>\d{1,18})\.(?P<token>[0-9a-f]{16})\.(?P<by>save|step)")
@@ -275,7 +274,7 @@ def has_stock_files(found: Listing) -> bool:
 
 
 def has_metadata(found: Listing) -> bool:
-    return METADATA in found or any(map(_STOCK_METADATA.fullmatch, found))
+    return METADATA in found or any(map(RANK_METADATA.fullmatch, found))
 
 
 def is_claimed(found: Listing) -> bool:
@@ -346,7 +345,7 @@ def delete(place: Place) -> None:
 
 
 def remove_files(place: Place, found: Listing) -> None:
-    for name in (*filter(_STOCK_METADATA.fullmatch, found), METADATA):
+    for name in (*filter(RANK_METADATA.fullmatch, found), METADATA):
         (place / name).remove()
     place.sync_folder()  # no crash may bring the commit back without its files
     claims = [claim[0] for claim in _claims(found)]

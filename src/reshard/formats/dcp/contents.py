@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import pickle
+import re
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ from reshard.storage.places import Buffer, Source
 from reshard.storage.records import BLOCK_BYTES, crc_of
 
 METADATA = ".metadata"
+#: What each rank of stock DCP writes instead when it saves with `use_collectives=False`.
+RANK_METADATA = re.compile(r"__([0-9]{1,7})\.metadata")
 # The newest. A file states version 1 unless it has copies or tensor subclasses.
 VERSION = 2
 #: A subclass around sharded tensors, which are its children. Its form is a pickle of the rest.

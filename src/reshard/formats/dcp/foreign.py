@@ -10,7 +10,7 @@ from typing import Any
 
 from zlib_ng.zlib_ng import crc32
 
-from reshard.core import limits, tree
+from reshard.core import lazy, limits, tree
 from reshard.core.boxes import Box
 from reshard.core.collector import collector_paused
 from reshard.core.errors import ReshardError, count, damaged, listing
@@ -21,12 +21,11 @@ from reshard.core.pieces import Piece
 from reshard.core.tree import Path
 from reshard.core.values import Deferred, RankValues
 from reshard.formats import clocks, lengths
+from reshard.formats.dcp.contents import METADATA, RANK_METADATA
 from reshard.formats.dcp.foreign_chunks import StockItems
 from reshard.formats.dcp.foreign_metadata import Location, Metadata, TensorItem, read_metadata
 from reshard.storage.places import Place
 
-#: What each rank writes in place of `.metadata` when it saves with `use_collectives=False`.
-RANK_METADATA = re.compile(r"__([0-9]{1,7})\.metadata")
 _DATA_FILE = re.compile(r"__([0-9]{1,7})_[0-9]+(\.[0-9a-f]{24})?\.distcp")
 # Flattening drops the empty dicts in a list. More gaps than this mean that it is not a list.
 _MOST_GAPS = 64
@@ -42,8 +41,8 @@ def read(folder: Place) -> Index | None:
 def read_parts(folder: Place) -> list[Metadata]:
     """The folder's one metadata file, or else each rank's, or else nothing."""
     names = folder.entries()
-    if ".metadata" in names:
-        return [read_metadata(folder / ".metadata")]
+    if METADATA in names:
+        return [read_metadata(folder / METADATA)]
     ranks = {int(match[1]) for name in names if (match := RANK_METADATA.fullmatch(name))}
     if not ranks:
         return []
@@ -103,7 +102,9 @@ def _leaf(items: StockItems, key: str, item: _Item) -> LazyTensor | Deferred:
     return LazyTensor(shape, dtype, pieces, key)
 
 
-def _merged(items: StockItems, key: str, found: list[_Item], parts: Sequence[Metadata]) -> Any:
+def _merged(
+    items: StockItems, key: str, found: list[_Item], parts: Sequence[Metadata]
+) -> LazyTensor | Deferred | RankValues:
     """One key of ranks that did not coordinate: each wrote all that it held, replicas too."""
     tensors = [item for item in found if isinstance(item, TensorItem)]
     try:
@@ -137,7 +138,7 @@ def _crc(items: StockItems, key: str, location: Location) -> int:
     return crc32(source.read(start, start + length))
 
 
-def _eagerly(value: object) -> Any:
+def _eagerly(value: object) -> object:
     try:
         return value.value() if isinstance(value, Deferred) else value
     except ReshardError as error:
@@ -169,7 +170,7 @@ def _nested(flat: Mapping[str, Any], paths: Mapping[str, Path]) -> dict:
     return {key: _with_lists(child) for key, child in root.items()}
 
 
-def _with_lists(node: object) -> Any:
+def _with_lists(node: object) -> object:
     if type(node) is not _Branch:
         return node
     made = {key: _with_lists(child) for key, child in node.items()}
@@ -195,7 +196,7 @@ def _ends(folder: Place, parts: Sequence[Metadata]) -> list[tuple[Place, int]]:
 def _uncovered(folder: Place, flat: Mapping[str, Any]) -> Iterator[Finding]:
     for key, tensor in flat.items():
         if isinstance(tensor, LazyTensor):
-            held = sum([piece.box.volume for piece in tensor._pieces])
+            held = sum([piece.box.volume for piece in lazy.pieces_of(tensor)])
             if held != prod(tensor.shape):
                 cause = (
                     f"the chunks of {key} hold {count(held, 'element')}, and its shape "

@@ -165,7 +165,7 @@ class _Walk:
         self.opaque += [(path, name) for name in _opaque_classes(pickled)]
         return pickled
 
-    def _key(self, key: object, path: Path) -> Any:
+    def _key(self, key: object, path: Path) -> object:
         return key if type(key) in _JSON_KEYS else (str(key), self._pickled(key, path).data.hex())
 
     def _picklable(self, value: object, path: Path) -> Any:

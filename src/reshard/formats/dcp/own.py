@@ -200,7 +200,7 @@ class _Chunks(PieceTable):
 def _chunk_between(first: int, last: int, shape: Shape, itemsize: int) -> tuple[Box, Shape, int]:
     """A chunk's box, its strides and its bytes. Corners that make no box give no bytes."""
     box = box_between(first, last, shape)
-    strides = tuple(stride * itemsize for stride in row_major(box.sizes))
+    strides = row_major(box.sizes, itemsize)
     return box, strides, prod(max(size, 0) for size in box.sizes) * itemsize
 
 

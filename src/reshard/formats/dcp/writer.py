@@ -160,7 +160,7 @@ class Worker:
         return receipt
 
 
-def _portable(key: object) -> Any:
+def _portable(key: object) -> object:
     return key if type(key) in (str, int) else str(key)
 
 

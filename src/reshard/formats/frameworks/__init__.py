@@ -9,7 +9,7 @@ from importlib import import_module
 from reshard.core.errors import ReshardError, StorageError
 from reshard.core.index import Index
 from reshard.formats.frameworks.producers import CONSOLIDATED, annotate, other_folders
-from reshard.storage.places import Place
+from reshard.storage.places import Entries, Place
 
 __all__ = ["annotate", "read", "read_files", "would_claim"]
 
@@ -29,7 +29,7 @@ _READERS = {
 _PREFERRED = re.compile(r"consolidated(-\d+-of-\d+)?\.safetensors")
 
 
-def read(place: Place, entries: dict[str, int | None]) -> Index | None:
+def read(place: Place, entries: Entries) -> Index | None:
     """The index of a folder that a framework wrote, or None if it is not one."""
     if (index := _by_names(place, entries)) is None and other_folders(entries):
         from reshard.formats.frameworks import deepspeed
@@ -39,7 +39,7 @@ def read(place: Place, entries: dict[str, int | None]) -> Index | None:
     return index
 
 
-def _by_names(place: Place, entries: dict[str, int | None]) -> Index | None:
+def _by_names(place: Place, entries: Entries) -> Index | None:
     for module, pattern in _READERS.items():
         if any(map(re.compile(pattern).fullmatch, entries)):
             index = import_module(f"{__name__}.{module}").read(place, entries)
@@ -48,7 +48,7 @@ def _by_names(place: Place, entries: dict[str, int | None]) -> Index | None:
     return None
 
 
-def would_claim(folder: Place, entries: dict[str, int | None], beside_dcp: bool) -> bool:
+def would_claim(folder: Place, entries: Entries, beside_dcp: bool) -> bool:
     """Whether a framework would read its own files here, whatever is written beside them."""
     is_stock_dcp = any(name.startswith("__") and name.endswith(".distcp") for name in entries)
     if any(map(_PREFERRED.fullmatch, entries)) or (is_stock_dcp and "meta.pt" in entries):

@@ -13,11 +13,10 @@ from reshard.core.values import Deferred
 from reshard.formats import dcp, hugging_face, rank_files, torch_save
 from reshard.formats.codecs import json_reader
 from reshard.formats.frameworks import common, deepspeed
-from reshard.formats.frameworks.common import Entries
 from reshard.formats.hugging_face import parts as hugging_face_parts
 from reshard.formats.hugging_face.files import CONFIG, has_whole_set
 from reshard.naming.live_averages import SETTINGS
-from reshard.storage.places import Place
+from reshard.storage.places import Entries, Place
 
 # In each pattern the first group is the object's number, and the second a rank's.
 _FSDP_MODEL = r"pytorch_model_fsdp(?:_(\d+))?(?:_rank(\d+))?(?:\.bin)?"
@@ -78,7 +77,7 @@ def read(folder: Place, entries: Entries) -> Index | None:
     return common.combined(replace(whole, has_parts=bool(several or not models)), parts)
 
 
-def without_loose_state(entries: Entries) -> dict[str, int | None]:
+def without_loose_state(entries: Entries) -> Entries:
     """Where no model lies, files of these names are a program's own, which `read` leaves to DCP."""
     has_model = any(re.fullmatch(f"{_FSDP_MODEL}|{_MODEL}", name) for name in entries)
     if has_model or has_whole_set(entries):

@@ -9,13 +9,13 @@ from reshard.core.errors import UnsupportedError, parsing
 from reshard.core.index import Index
 from reshard.core.values import fields
 from reshard.formats.dcp import foreign
+from reshard.formats.dcp.contents import METADATA
 from reshard.formats.dcp.foreign_chunks import Chunk, StockItems, checked
 from reshard.formats.dcp.foreign_metadata import Metadata, read_metadata
 from reshard.formats.frameworks import common
-from reshard.formats.frameworks.common import Entries
 from reshard.formats.torch_save.containers import read_over
 from reshard.storage.engine import Stored
-from reshard.storage.places import Place
+from reshard.storage.places import Entries, Place
 from reshard.storage.records import Record
 
 # The pickle names its class first.
@@ -24,7 +24,7 @@ _CLASS_WITHIN_BYTES = 64
 
 
 def read(folder: Place, entries: Entries) -> Index | None:
-    if ".metadata" in entries:
+    if METADATA in entries:
         return _entry(folder) if _is_entry(folder) else None
     folder, entries = common.tracked(folder, entries, "global_step_{}".format)
     names = [name for name in ("model", "optimizer") if name in entries]
@@ -45,15 +45,15 @@ def read(folder: Place, entries: Entries) -> Index | None:
 
 
 def _is_entry(folder: Place) -> bool:
-    file = folder / ".metadata"
+    file = folder / METADATA
     return file.kind() == "file" and _CLASS in file.head(_CLASS_WITHIN_BYTES)
 
 
 def _entry(folder: Place) -> Index:
-    if (folder / ".metadata").kind() != "file":
+    if (folder / METADATA).kind() != "file":
         raise common.unfinished(folder)
-    metadata = read_metadata(folder / ".metadata")
-    with parsing(folder / ".metadata", "ByteCheckpoint metadata file"):
+    metadata = read_metadata(folder / METADATA)
+    with parsing(folder / METADATA, "ByteCheckpoint metadata file"):
         index = foreign.index_of(folder, [metadata], _RawItems(folder, metadata))
         version = fields(metadata.record).get("bytecheckpoint_version") or ""
     for path, _ in tree.tensors(index.tree):
@@ -80,6 +80,6 @@ class _RawItems(StockItems):
 
     def find(self, chunk: Chunk) -> Stored:
         source, start, length = self.opened(chunk.key, chunk.location, 0)
-        with parsing(self.folder / ".metadata", f"ByteCheckpoint metadata file, at {chunk.key!r}"):
+        with parsing(self.folder / METADATA, f"ByteCheckpoint metadata file, at {chunk.key!r}"):
             data = self._pickles[chunk.key, chunk.box.offsets]
             return checked(read_over(data, Record(source, start, length)), chunk)

@@ -16,10 +16,8 @@ from reshard.core.index import Hints, Index, fingerprint_of
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred, RankValues
 from reshard.formats import torch_save
-from reshard.storage.places import Place
+from reshard.storage.places import Entries, Place
 from reshard.storage.threads import run_requests
-
-Entries = Mapping[str, int | None]
 
 # No job has this many ranks; a larger claim would only make the list of missing files endless.
 MOST_RANKS = 1 << 20

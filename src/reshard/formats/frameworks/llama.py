@@ -12,10 +12,9 @@ from reshard.core.index import Hints, Index
 from reshard.core.lazy import concat
 from reshard.formats.codecs import json_reader
 from reshard.formats.frameworks import common, slices
-from reshard.formats.frameworks.common import Entries
 from reshard.formats.frameworks.producers import CONSOLIDATED
 from reshard.naming import evidence
-from reshard.storage.places import Place
+from reshard.storage.places import Entries, Place
 from reshard.translation.records import META, Record
 
 _EXPORTED = r"(model\.safetensors|pytorch_model\.bin)(\.index\.json)?"

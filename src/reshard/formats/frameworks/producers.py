@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +11,7 @@ from reshard.core.index import Index
 from reshard.core.values import Deferred
 from reshard.formats import torch_save
 from reshard.formats.frameworks import common
-from reshard.storage.places import Place
+from reshard.storage.places import Entries, Place
 
 CONSOLIDATED = r"consolidated\.(\d+)\.pth?"
 LIGHTNING_VERSION = "pytorch-lightning_version"
@@ -21,7 +20,7 @@ _CHECKPOINT_FILES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".metadata"
 _FOLDERS_SEARCHED = 8
 
 
-def other_folders(entries: Mapping[str, int | None]) -> list[str]:
+def other_folders(entries: Entries) -> list[str]:
     """The first few subfolders of a folder that has no checkpoint's files itself."""
     folders = sorted(name for name, size in entries.items() if size is None and name[0] != ".")
     files = (name for name, size in entries.items() if size is not None)

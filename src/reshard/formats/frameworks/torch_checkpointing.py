@@ -20,10 +20,10 @@ from reshard.core.lazy import LazyTensor
 from reshard.formats import rank_files, safetensors, torch_save
 from reshard.formats.codecs import json_reader
 from reshard.formats.frameworks import common
-from reshard.formats.frameworks.common import MOST_RANKS, Entries
+from reshard.formats.frameworks.common import MOST_RANKS
 from reshard.formats.rank_files import files, shards
 from reshard.formats.rank_files.files import RankFile
-from reshard.storage.places import Place
+from reshard.storage.places import Entries, Place
 from reshard.storage.threads import run_requests
 
 METADATA = "metadata.pkl"

@@ -18,9 +18,8 @@ from reshard.core.values import Deferred
 from reshard.formats import lengths, torch_save
 from reshard.formats.codecs import json_reader
 from reshard.formats.frameworks import common
-from reshard.formats.frameworks.common import Entries
 from reshard.storage.engine import FileBlock, Stored
-from reshard.storage.places import Place
+from reshard.storage.places import Entries, Place
 from reshard.storage.records import Record
 
 Entry = Mapping[str, Any]
@@ -125,7 +124,7 @@ def _raw(file: Place, entry: Entry, path: str) -> LazyTensor:
     start, stop = entry.get("byte_range") or (0, length)
     if type(start) is not int or stop - start != length:
         raise damaged(file, f"the bytes of {path} do not fit its shape {shape}")
-    strides = tuple(stride * dtype.itemsize for stride in row_major(shape))
+    strides = row_major(shape, dtype.itemsize)
     block = FileBlock(dtype, file, Stored(Record(file, start, length), 0, strides))
     return lazy.over(block, shape, path)
 

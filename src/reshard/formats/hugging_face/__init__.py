@@ -14,22 +14,21 @@ from reshard.core.errors import DamageError, UnsupportedError, count, damaged, l
 from reshard.core.findings import Finding
 from reshard.core.index import Index, fingerprint_of
 from reshard.core.lazy import LazyTensor
+from reshard.core.words import natural
 from reshard.formats import clocks, diagnosis, lengths, safetensors, torch_save
 from reshard.formats.codecs import json_reader
 from reshard.formats.hugging_face import ties
 from reshard.formats.hugging_face.files import CONFIG, INDEX, USUAL, WEIGHT_FILE, has_whole_set
-from reshard.formats.safetensors import ARCHITECTURE, HOST
+from reshard.formats.safetensors import ARCHITECTURE, HOST, VERSIONS
 from reshard.naming import evidence
 from reshard.storage import drafts
-from reshard.storage.globs import natural
 from reshard.storage.places import Place
 from reshard.storage.threads import run_requests
 from reshard.translation import records
 
 FORMAT = "Hugging Face"
 _SHARDING = "DCP_SHARDING_INFO"
-_VERSIONS = "torch_metadata"
-_NO_FREE_TEXT = (_SHARDING, _VERSIONS, ARCHITECTURE, HOST, "DCP_VERSION", "format")
+_NO_FREE_TEXT = (_SHARDING, VERSIONS, ARCHITECTURE, HOST, "DCP_VERSION", "format")
 _FILE_NAME = re.compile(
     r"(?:shard-(?P<rank>[0-9]{1,6})-)?(?P<stem>.+?)(?:-(?P<part>[0-9]{1,6})-of-(?P<parts>[0-9]{1,6}))?"
     r"(?P<suffix>\.safetensors|\.bin)(?:\.index\.json)?"
@@ -73,7 +72,7 @@ def read(folder: Place, alone: bool = True) -> Index | None:
     others = [name for name in files if name.endswith(_OTHER_CHECKPOINTS) and name not in chosen]
     note = f"Also in the folder, and read only when opened by their own paths: {listing(others)}."
     notes = (note,) if others and alone else ()
-    return _configured(replace(index, notes=index.notes + notes), folder, "config.json" in files)
+    return _configured(replace(index, notes=index.notes + notes), folder, CONFIG in files)
 
 
 def require_finished(folder: Place) -> None:
@@ -138,7 +137,7 @@ def read_index_file(place: Place) -> Index | None:
     if (listed := _parse_index(place)) is None:
         return None
     index = _read_listed(place.parent, place.name, *listed)
-    return _configured(index, place.parent, (place.parent / "config.json").kind() == "file")
+    return _configured(index, place.parent, (place.parent / CONFIG).kind() == "file")
 
 
 def _parse_index(place: Place) -> tuple[dict[str, str], dict[str, Any]] | None:
@@ -243,7 +242,7 @@ def _index(
 ) -> Index:
     limits.check(where, "the number of tensors", len(tensors), limits.TENSORS)
     header = {k: v for shard in shards for k, v in (shard.header or {}).items()}
-    versions = _versions(header.get(_VERSIONS, "{}"))
+    versions = _versions(header.get(VERSIONS, "{}"))
     versions |= {k: v for shard in shards for k, v in evidence.of(shard.tensors).metadata.items()}
     model = {"architecture": header.get(ARCHITECTURE, ""), "host": header.get(HOST, "")}
     header = {key: text for key, text in header.items() if key not in _NO_FREE_TEXT}

@@ -10,7 +10,7 @@ from contextlib import suppress
 from reshard.core import limits
 from reshard.core.errors import DamageError, parsing
 from reshard.formats.codecs import json_reader
-from reshard.storage.places import Place
+from reshard.storage.places import Entries, Place
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -56,8 +56,6 @@ _FREELY_NAMED = re.compile(r"\w+_vocab\..*|dict\.txt|.*\.(tokenizer|tiktoken|spm
 _RELATIVE_IMPORT = re.compile(
     r"^[ \t]*from[ \t]+(\.+)([\w.]*)[ \t]+import[ \t]+(\([^)]*\)|.*)", re.MULTILINE
 )
-
-Entries = Mapping[str, int | None]
 
 
 def side_names(folder: Place) -> list[str]:

@@ -15,7 +15,7 @@ from reshard.formats import torch_save
 from reshard.formats.rank_files import numbering, shards
 from reshard.formats.rank_files.shards import Share
 from reshard.naming import optimizers
-from reshard.storage.places import Place
+from reshard.storage.places import Entries, Place
 from reshard.storage.threads import run_requests
 
 # A subfolder with one of these is a checkpoint of another format, or an export.
@@ -61,7 +61,7 @@ def _weights(node: object, path: tree.Path = ()) -> Iterator[tuple[tree.Path, An
             yield from _weights(child, (*path, key))
 
 
-def in_folder(folder: Place, entries: Mapping[str, int | None]) -> dict[str, Place]:
+def in_folder(folder: Place, entries: Entries) -> dict[str, Place]:
     return {
         name: folder / name
         for name, size in entries.items()
@@ -69,7 +69,7 @@ def in_folder(folder: Place, entries: Mapping[str, int | None]) -> dict[str, Pla
     }
 
 
-def in_subfolders(folder: Place, entries: Mapping[str, int | None]) -> dict[str, Place]:
+def in_subfolders(folder: Place, entries: Entries) -> dict[str, Place]:
     names = [name for name, size in entries.items() if size is None and _is_candidate(name)]
     listed = run_requests(lambda name: (folder / name).entries(), names, folder.remote)
     return {

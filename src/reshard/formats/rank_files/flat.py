@@ -137,7 +137,7 @@ def _holds_weights(node: dict) -> bool:
 
 
 def _check_shapes(model: SavedModel, node: dict, where: str) -> None:
-    saved = {names.plain(key): value for key, value in node.items() if isinstance(key, str)}
+    saved = flat_weights.by_plain_name(node)
     for weight in model.parameters:
         value = saved.get(model.saved_name(names.plain(weight.name)))
         if value is not None and getattr(value, "shape", None) != weight.shape:

@@ -12,7 +12,7 @@ from math import prod
 from typing import Any
 
 from reshard.core import lazy
-from reshard.core.errors import MismatchError, count, damaged, printable
+from reshard.core.errors import MODEL_ALONE, MismatchError, count, damaged, printable
 from reshard.core.index import Weight
 from reshard.core.lazy import LazyTensor
 from reshard.formats.rank_files import flat_weights, units
@@ -160,7 +160,7 @@ def _size(values: dict, key: object, where: str) -> int | None:
         raise _refusal(
             where,
             f"the state of id {key} is not one number for each element",
-            "Load the model alone.",
+            MODEL_ALONE,
         )
     return sizes.pop() if sizes else None
 

@@ -26,7 +26,7 @@ def managed(model: SavedModel, weights: Mapping) -> SavedModel:
     """Without the parameters that FSDP was told to ignore, which are saved whole."""
     if _has_slices(model, weights):
         return model
-    saved = _by_plain_name(weights)
+    saved = by_plain_name(weights)
     kept = [w for w in model.parameters if model.saved_name(names.plain(w.name)) not in saved]
     return replace(model, parameters=tuple(kept))
 
@@ -69,7 +69,9 @@ def unflattened(
     return whole | {key: value for key, value in rest.items() if key not in replaced}
 
 
-def carve(flat: LazyTensor, members: Sequence[Weight], starts: Sequence[int]) -> dict[str, Any]:
+def carve(
+    flat: LazyTensor, members: Sequence[Weight], starts: Sequence[int]
+) -> dict[str, LazyTensor]:
     return {
         weight.name: lazy.unflatten(flat[start : start + prod(weight.shape)], weight.shape)
         for weight, start in zip(members, starts)
@@ -84,13 +86,13 @@ def starts_of(members: Sequence[Weight], alignment: int = 1) -> tuple[int, ...]:
     return tuple(starts)
 
 
-def _by_plain_name(weights: Mapping) -> dict[str, Any]:
+def by_plain_name(weights: Mapping) -> dict[str, Any]:
     return {names.plain(key): value for key, value in weights.items() if isinstance(key, str)}
 
 
 def _has_slices(model: SavedModel, weights: Mapping) -> bool:
     """Whether each parameter's slice is saved beside the flat one, as use_orig_params=True does."""
-    saved = _by_plain_name(weights)
+    saved = by_plain_name(weights)
     return all(model.saved_name(names.plain(w.name)) in saved for w in model.parameters)
 
 

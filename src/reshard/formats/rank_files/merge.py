@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from reshard.core import lazy, tree
-from reshard.core.errors import MismatchError, ReshardError, UnsupportedError, damaged
+from reshard.core.errors import MODEL_ALONE, MismatchError, ReshardError, UnsupportedError, damaged
 from reshard.core.findings import Finding
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred, RankValues
@@ -149,7 +149,7 @@ class Merger:
                     MismatchError(
                         "the optimizer state is keyed by position, so split_dims= does not say how "
                         "it was cut.",
-                        "Load the model alone.",
+                        MODEL_ALONE,
                         where,
                     )
                 )
@@ -200,7 +200,7 @@ class Merger:
         rest = {rank: {"state": one.state | one.loose, **one.extras} for rank, one in named.items()}
         placed = (group for one in named.values() for group in enumerate(one.groups))
         try:
-            joined = groups.joined(placed, where, "Load the model alone.")
+            joined = groups.joined(placed, where, MODEL_ALONE)
         except MismatchError as error:
             return unavailable(error)
         return self._by_key(rest, path) | {"param_groups": joined}

@@ -13,6 +13,7 @@ from reshard.core.errors import MismatchError, ReshardError, UnsupportedError, l
 from reshard.core.findings import Finding
 from reshard.core.index import Hints, Index, fingerprint_of
 from reshard.core.values import Deferred, RankValues
+from reshard.core.words import words
 from reshard.formats import clocks
 from reshard.formats.frameworks.common import unavailable
 from reshard.formats.frameworks.slices import Dims
@@ -56,7 +57,7 @@ def _are_parts(held: Sequence[RankFile]) -> bool:
         return False
     # `model_10.pt` does not go with `optimizer_20.pt`, nor `best.pt` with the last optimizer.
     numbers = {tuple(re.findall("[0-9]+", file.name)) for file in models + stepped}
-    return len(numbers) == 1 and not any(map(_CHOSEN.fullmatch, clocks.words(models[0].name)))
+    return len(numbers) == 1 and not any(map(_CHOSEN.fullmatch, words(models[0].name)))
 
 
 def read_files(places: Sequence[Place], where: str) -> Index:
@@ -201,7 +202,7 @@ def _arranged(group: Namesakes, groups: Sequence[Namesakes], where: str) -> Rank
         return error
 
 
-def _unreadable(error: ReshardError, held: Sequence[RankFile]) -> Any:
+def _unreadable(error: ReshardError, held: Sequence[RankFile]) -> dict[str, Deferred] | Deferred:
     return unavailable(error) if _kind(held) == "optimizer" else Deferred.failing(error)
 
 

@@ -16,6 +16,7 @@ from reshard.core.errors import damaged, parsing
 from reshard.core.lazy import LazyTensor
 from reshard.core.placements import Split, local_cuts
 from reshard.core.values import Opaque, class_name, fields
+from reshard.formats.codecs.subclass_records import DISTRIBUTED
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,11 +52,7 @@ class Mesh(NamedTuple):
 
 
 def is_sharded(value: object) -> bool:
-    return (
-        isinstance(value, Opaque)
-        and class_name(value) in ("ShardedTensor", "DTensor")
-        and value.args is not None
-    )
+    return isinstance(value, Opaque) and class_name(value) in DISTRIBUTED and value.args is not None
 
 
 def interpret(root: object, where: object) -> Any:

@@ -18,6 +18,8 @@ from reshard.storage.records import Record
 
 #: Keys of a header's free text, for the fields of `Evidence` that have these names.
 ARCHITECTURE, HOST = "reshard_architecture", "reshard_host"
+#: The key there for a state dict's `_metadata`.
+VERSIONS = "torch_metadata"
 #: The format's name for each dtype, and ours.
 DTYPES = {
     "F64": "float64",
@@ -111,6 +113,6 @@ def _tensor(source: Source, body: int, name: str, entry: dict[str, Any]) -> Lazy
     low, high = entry["data_offsets"]
     if type(low) is not int or type(high) is not int or high - low != nbytes or odd:
         raise damaged(source, f"the bytes of {name!r} do not match its shape {shape} and dtype")
-    strides = tuple([stride * dtype.itemsize for stride in row_major(shape)])
+    strides = row_major(shape, dtype.itemsize)
     stored = Stored(Record(source, body + low, high - low), 0, strides)
     return lazy.over(FileBlock(dtype, source, stored), shape, name)

@@ -10,7 +10,7 @@ from reshard.core import dtypes, lazy, limits
 from reshard.core.errors import UnsupportedError
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import Tick
-from reshard.formats.safetensors import ARCHITECTURE, DTYPES, HOST
+from reshard.formats.safetensors import ARCHITECTURE, DTYPES, HOST, VERSIONS
 from reshard.naming import evidence
 from reshard.storage import stream
 from reshard.storage.places import Write
@@ -22,7 +22,6 @@ _ALIGNMENT = 8
 # The safetensors library reads no longer one.
 _HEADER_BYTES = 100_000_000
 _SCALARS = (str, int, float, bool, type(None))
-VERSIONS = "torch_metadata"
 
 
 def write(

@@ -25,6 +25,11 @@ def is_torch_save(source: Source) -> bool:
     return source.head(_START_BYTES).startswith(STARTS)
 
 
+def is_zip(source: Source) -> bool:
+    """Whether it is of the kind that torch has written since 1.6."""
+    return source.head(_START_BYTES).startswith(zip_reader.SIGNATURE)
+
+
 def read_tree(source: Source, start: int = 0, length: int | None = None) -> Any:
     """What was saved in bytes [start, start + length) of a source. Tensors are not read."""
     return _read(source, start, source.size() if length is None else start + length)[0]
@@ -107,7 +112,7 @@ def _index(
 def holds_live_objects(source: Source) -> bool:
     """Whether it has a pickled module or the like, which is read as the state that it holds."""
     with parsing(source, "torch.save file"):
-        if source.head(_START_BYTES).startswith(zip_reader.SIGNATURE):
+        if is_zip(source):
             value = containers.read_zip(zip_reader.Archive(source, 0, source.size()))[0]
         else:
             value = containers.read_legacy(source, 0, source.size())[0]
@@ -116,7 +121,7 @@ def holds_live_objects(source: Source) -> bool:
 
 def require_checksums(source: Source) -> None:
     """For a file that goes to `torch.load`, which checks none."""
-    if source.head(_START_BYTES).startswith(zip_reader.SIGNATURE):
+    if is_zip(source):
         archive = zip_reader.Archive(source)
         for name, member in archive.members.items():
             deque(archive.record(member).parts(name), maxlen=0)
@@ -125,5 +130,4 @@ def require_checksums(source: Source) -> None:
 def has_stand_ins(source: Source) -> bool:
     """Whether `torch.load` would give plain data in the place of what `convert` has recorded."""
     with parsing(source, "torch.save file"):
-        is_zip = source.head(_START_BYTES).startswith(zip_reader.SIGNATURE)
-        return is_zip and originals.is_in(zip_reader.Archive(source))
+        return is_zip(source) and originals.is_in(zip_reader.Archive(source))

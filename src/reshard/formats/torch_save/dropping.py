@@ -44,7 +44,7 @@ def drop(file: Place, paths: _Paths, meter: Meter) -> None:
             f"To change the file behind it, pass {os.path.realpath(file.path)}.",
             file,
         )
-    rewrite = _zip if file.head(4) == zip_reader.SIGNATURE else _legacy
+    rewrite = _zip if torch_save.is_zip(file) else _legacy
     with whole_file(file.afresh()) as write:
 
         def counted(data: Buffer) -> None:

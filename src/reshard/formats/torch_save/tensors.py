@@ -15,6 +15,7 @@ from reshard.core.lazy import LazyTensor
 from reshard.core.values import TorchConstant, class_name
 from reshard.formats.codecs import subclass_records
 from reshard.formats.codecs.pickle_reader.objects import Builder, Objects
+from reshard.formats.codecs.pickle_writer import STORAGES
 from reshard.storage.engine import FileBlock, Stored
 from reshard.storage.places import Source
 from reshard.storage.records import Record
@@ -22,18 +23,7 @@ from reshard.storage.records import Record
 _STORAGE_DTYPES = {
     f"{kind}Storage": dtypes.BY_NAME[name]
     for kind, name in {
-        "Double": "float64",
-        "Float": "float32",
-        "Half": "float16",
-        "BFloat16": "bfloat16",
-        "Long": "int64",
-        "Int": "int32",
-        "Short": "int16",
-        "Char": "int8",
-        "Byte": "uint8",
-        "Bool": "bool",
-        "ComplexDouble": "complex128",
-        "ComplexFloat": "complex64",
+        **{kind: name for name, kind in STORAGES.items()},
         "Untyped": "uint8",
         "_Untyped": "uint8",
         # The integers of quantized tensors, which themselves stay records.

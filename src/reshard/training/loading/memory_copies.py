@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 
 from zlib_ng.zlib_ng import crc32
@@ -70,8 +70,8 @@ def pool(
         is_pooled = all(values[rank] is not Elsewhere for rank in holders)
         return _copies(values, holders) if is_pooled else values[team.rank]  # in unequal lists
 
-    pooled, offered = pooling.pool(team, lambda: _with(root, differing, apart))
-    return _with(pooled, differing, joined), offered, repeated
+    pooled, offered = pooling.pool(team, lambda: tree.map_at(root, differing, apart))
+    return tree.map_at(pooled, differing, joined), offered, repeated
 
 
 def compare(team: Team, repeated: Repeated) -> tuple[dict[_Key, Hashable], set[Path]]:
@@ -149,17 +149,3 @@ def _copies(values: RankValues, said: dict[int, _Said]) -> Copies:
         }
         lowest = lazy.Spread(lowest.shape, lowest.dtype, [*parts.values()], lazy.label_of(lowest))
     return Copies(role, len(values), held, lowest, [rank for rank in said if said[rank][2]])
-
-
-def _with(root: Node, paths: Collection[Path], function: Callable[[Path, Node], Node]) -> Node:
-    """The tree with `function` applied at some paths."""
-    above = {path[:depth] for path in paths for depth in range(len(path))}
-
-    def visit(node: Node, path: Path) -> Node:
-        if path in paths:
-            return function(path, node)
-        if path not in above or not tree.is_container(node):
-            return node
-        return tree.rebuilt(node, [(k, visit(v, (*path, k))) for k, v in tree.children(node)])
-
-    return visit(root, ())

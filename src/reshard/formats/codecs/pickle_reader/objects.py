@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from reshard.core import dtypes, limits
-from reshard.core.values import Opaque, TorchConstant
+from reshard.core.values import Opaque, TorchConstant, qualname
 
 T = TypeVar("T")
 #: Takes the `Objects` and the call's arguments. It returns `NotImplemented` to leave a record.
@@ -85,7 +85,7 @@ class Objects:
         return record
 
     def member(self, owner: Opaque, name: str) -> Any:
-        return self.named(owner._module, f"{owner.name[len(owner._module) + 1 :]}.{name}")
+        return self.named(owner._module, f"{qualname(owner)}.{name}")
 
     def finish(self, record: Opaque) -> Any:
         if type(record.state) is not tuple:

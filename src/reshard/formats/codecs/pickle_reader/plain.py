@@ -9,7 +9,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from types import SimpleNamespace
 from typing import Any
 
-from reshard.core.values import Opaque, Size, TorchConstant
+from reshard.core.values import LAYOUTS, Opaque, Size, TorchConstant
 from reshard.formats.codecs.pickle_reader.objects import Builder, Objects
 
 _SEQUENCES = (list, tuple)
@@ -18,9 +18,6 @@ FACTORIES: dict[str, Any] = {
     f"builtins.{t.__name__}": t for t in (list, dict, set, tuple, int, float, str, bool)
 }
 FACTORIES |= {f"collections.{t.__name__}": t for t in (OrderedDict, Counter, deque)}
-_LAYOUTS = {"strided", "jagged", "_mkldnn"} | {
-    f"sparse_{kind}" for kind in ("coo", "csr", "csc", "bsr", "bsc")
-}
 _PATHS = {
     "Path": pathlib.Path,
     "PosixPath": pathlib.Path,
@@ -126,7 +123,7 @@ def _device(_: Objects, kind: object, number: object = None) -> Any:
 
 def _layout(_: Objects, name: Any) -> Any:
     name = str.removeprefix(name, "torch.")
-    return TorchConstant("attribute", name) if name in _LAYOUTS else NotImplemented
+    return TorchConstant("attribute", name) if name in LAYOUTS else NotImplemented
 
 
 BUILDERS: dict[str, Builder] = {

@@ -6,17 +6,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from reshard.core.errors import DamageError, ReshardError, UnsupportedError, parsing
+from reshard.core.errors import MODEL_ALONE, DamageError, ReshardError, UnsupportedError, parsing
 from reshard.core.index import Hints, Index, Masters
 from reshard.core.lazy import LazyTensor, concat
 from reshard.core.values import Deferred, RankValues
 from reshard.formats import clocks, hugging_face
 from reshard.formats.frameworks import common, slices
-from reshard.formats.frameworks.common import Entries
 from reshard.formats.frameworks.deepspeed import universal, variants, zero
 from reshard.formats.frameworks.deepspeed.files import OWN, Files, ModelRank, tag_folder
+from reshard.formats.frameworks.producers import LIGHTNING_VERSION
 from reshard.naming import evidence
-from reshard.storage.places import Place
+from reshard.storage.places import Entries, Place
 
 _CLOCK = "global_steps"
 _APART = "The files may be from two saves, or the program changed its weights after the last step."
@@ -88,7 +88,7 @@ def _described(files: Files, parts: Sequence[ModelRank]) -> Index:
         if key not in _LAYOUT
     }
     producer = f"DeepSpeed {states[0].get('ds_version') or ''}".strip() + f" ({first.kind})"
-    if lightning := rest.get("pytorch-lightning_version"):
+    if lightning := rest.get(LIGHTNING_VERSION):
         producer = f"Lightning {lightning} with {producer}"
     notes = [note for part in parts for note in part.notes]
     if isinstance(first.optimizer, ReshardError):
@@ -120,15 +120,16 @@ def _masters(
     return Masters((_model_key(base),), pairs, own, advice) if pairs else None
 
 
-def _holding(base: Index, weights: dict[str, Any], optimizer: Any) -> Index:
-    found = {_model_key(base): weights}
+def _holding(base: Index, weights: dict[str, Any], optimizer: object) -> Index:
+    found: dict[str, object] = {_model_key(base): weights}
     if optimizer is not None:
-        failed = isinstance(optimizer, ReshardError)
-        found["optimizer"] = common.unavailable(optimizer) if failed else optimizer
+        found["optimizer"] = (
+            common.unavailable(optimizer) if isinstance(optimizer, ReshardError) else optimizer
+        )
     return replace(base, tree=found | base.tree)
 
 
-def _joined_optimizer(parts: Sequence[ModelRank], joined: slices.Joined, where: str) -> Any:
+def _joined_optimizer(parts: Sequence[ModelRank], joined: slices.Joined, where: str) -> object:
     """Moments are cut as their parameters are."""
     saved: list[Any] = [part.optimizer for part in parts]
     if not all(isinstance(one, dict) for one in saved):
@@ -137,7 +138,7 @@ def _joined_optimizer(parts: Sequence[ModelRank], joined: slices.Joined, where: 
         return joined.error
     refusal = UnsupportedError(
         "the optimizer state of these tensor-parallel ranks cannot be put together by name.",
-        "Load the model alone (--only model).",
+        MODEL_ALONE,
         where,
     )
     state: dict[str, dict[str, Any]] = {}

@@ -12,9 +12,8 @@ from reshard.core.errors import MismatchError, ReshardError, StorageError, damag
 from reshard.core.findings import Finding
 from reshard.core.index import Index
 from reshard.formats.frameworks import common
-from reshard.formats.frameworks.common import Entries
 from reshard.formats.frameworks.producers import other_folders
-from reshard.storage.places import Place
+from reshard.storage.places import Entries, Place
 
 OWN = re.compile(r".*mp_rank_\d+_(model|optim)_states\.pt|layer_\d+.*model_states\.pt")
 _ENGINE = r"(?:(?:bf16_)?zero_pp_rank_\d+_?)?mp_rank_(\d+)_(?:model|optim)_states\.pt"

@@ -7,7 +7,7 @@ from math import prod
 from typing import Any
 
 from reshard.core import lazy
-from reshard.core.errors import ReshardError, UnsupportedError, damaged, listing
+from reshard.core.errors import MODEL_ALONE, ReshardError, UnsupportedError, damaged, listing
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred, RankValues
 from reshard.formats.frameworks import common
@@ -17,7 +17,7 @@ from reshard.formats.frameworks.deepspeed.weights import (
     rounded_copies,
     state_dict,
 )
-from reshard.formats.frameworks.deepspeed.zero import ALONE, named_groups
+from reshard.formats.frameworks.deepspeed.zero import named_groups
 from reshard.storage.places import Place
 
 KIND = "Universal"
@@ -76,7 +76,7 @@ def _stored(files: Files, shapes: Mapping[str, Any], sliced: bool) -> dict[str, 
     return found
 
 
-def _unmerged(name: str, states: Sequence[Mapping[str, Any]], where: object) -> Any:
+def _unmerged(name: str, states: Sequence[Mapping[str, Any]], where: object) -> object:
     """What the converter left as each tensor-parallel rank saved it."""
     value = common.agreed([state["module"].get(name) for state in states])
     buffer = name in states[0]["buffer_names"]
@@ -107,7 +107,7 @@ def _optimizer(
         return UnsupportedError(
             "the pipeline stages had different optimizer groups, and the settings of only one were "
             "kept.",
-            ALONE,
+            MODEL_ALONE,
             root,
         )
     members = [{k: v for one in group for k, v in one.items()} for group in zip(*shapes)]

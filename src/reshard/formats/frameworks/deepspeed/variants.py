@@ -6,11 +6,17 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from reshard.core.errors import DamageError, UnsupportedError, damaged, listing, parsing
+from reshard.core.errors import (
+    MODEL_ALONE,
+    DamageError,
+    UnsupportedError,
+    damaged,
+    listing,
+    parsing,
+)
 from reshard.formats.frameworks import common
 from reshard.formats.frameworks.deepspeed.files import Files, ModelRank
 from reshard.formats.frameworks.deepspeed.weights import parameter_shapes
-from reshard.formats.frameworks.deepspeed.zero import ALONE
 
 _PIPELINE = "pipeline parallelism"
 _EXPERTS = "expert parallelism (MoE)"
@@ -54,7 +60,7 @@ def read(files: Files, variant: str) -> list[ModelRank]:
             "Load it with DeepSpeed and save the whole model, as with save_16bit_model.",
         )
     refusal = UnsupportedError(
-        f"{lead}, whose optimizer state and fp32 masters are not supported.", ALONE
+        f"{lead}, whose optimizer state and fp32 masters are not supported.", MODEL_ALONE
     )
     return [ModelRank(variant, weights, refusal) for weights in found]
 

@@ -7,7 +7,7 @@ from math import prod
 from typing import Any
 
 from reshard.core import lazy
-from reshard.core.errors import DamageError, ReshardError, UnsupportedError, damaged
+from reshard.core.errors import MODEL_ALONE, DamageError, ReshardError, UnsupportedError, damaged
 from reshard.core.findings import Finding
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Opaque, RankValues, fields
@@ -27,8 +27,6 @@ from reshard.storage.engine import FileBlock
 #: Cuts flat partition `number` into parameters, given each rank's tensor and what they are.
 Cutter = Callable[[int, Sequence[LazyTensor], str], dict[str, LazyTensor]]
 
-ALONE = "Load the model alone (--only model)."
-
 
 def read(files: Files) -> list[ModelRank]:
     """One part for each model-parallel rank."""
@@ -45,7 +43,9 @@ def read(files: Files) -> list[ModelRank]:
 def _module_alone(state: Mapping[str, Any], error: DamageError) -> ModelRank:
     """Stages 1 and 2, when the optimizer's files cannot be put together."""
     cause = f"{error.cause} The model's own weights are read in the place of the fp32 masters."
-    lost = DamageError(cause.splitlines(), f"{error.remedy} {ALONE}".splitlines(), error.where)
+    lost = DamageError(
+        cause.splitlines(), f"{error.remedy} {MODEL_ALONE}".splitlines(), error.where
+    )
     kind = f"ZeRO stage {zero_setting(state, 'stage')}"
     return ModelRank(kind, dict(state["module"]), lost, problems=[Finding(lost, warns=True)])
 
@@ -123,7 +123,7 @@ def _fused(kind: str, state: Mapping[str, Any], where: object) -> ModelRank:
             refusal = UnsupportedError(
                 "the state of DeepSpeed's fused FP16_Optimizer is flat, and these files do not say "
                 "where each parameter lies.",
-                ALONE,
+                MODEL_ALONE,
                 where,
             )
             return ModelRank(kind, module, refusal)
@@ -226,6 +226,6 @@ def _not_elementwise(where: object, kind: str) -> ReshardError:
     return UnsupportedError(
         f"{kind} of this optimizer is not one value for each element of a ZeRO partition (8-bit, "
         "Muon or factored), so it cannot be cut into parameters.",
-        ALONE,
+        MODEL_ALONE,
         where,
     )

@@ -17,10 +17,9 @@ from reshard.core.values import Deferred
 from reshard.formats import dcp, torch_save
 from reshard.formats.codecs import json_reader
 from reshard.formats.frameworks import common
-from reshard.formats.frameworks.common import Entries
 from reshard.formats.frameworks.megatron import buckets, groups, orders, stacks
 from reshard.naming import lookup, names
-from reshard.storage.places import Place
+from reshard.storage.places import Entries, Place
 from reshard.translation import megatron
 from reshard.translation.records import MEGATRON, Record
 
