@@ -76,7 +76,7 @@ def test_a_config_that_disagrees_about_the_tie_loses_no_weight(saved, tmp_path):
         _llama(not tied).config.save_pretrained(tmp_path / "base")
         done = reshard.convert(saved(model.state_dict()), out, "hf", config_from=tmp_path / "base")
         assert "lm_head.weight" in _names(out)
-        assert ["no longer ties" in note for note in done.notes] == ([] if tied else [True])
+        assert ["is now false" in note for note in done.notes] == ([] if tied else [True])
         (loaded := _loaded(out)).tie_weights()
         assert torch.equal(loaded(TOKENS).logits, model(TOKENS).logits)
 

@@ -55,6 +55,7 @@ def before_writing(where: object) -> Iterator[None]:
     except ReshardError as error:
         raise UnsupportedError(
             f"this could not be read back: {error.cause}",
-            "Nothing was replaced. Leave it out, or store it in a simpler form or in parts.",
+            "Nothing was replaced. Leave this value out, or save it in a simpler form or in "
+            "smaller parts.",
             where,
         ) from None

@@ -57,7 +57,10 @@ def mixed_saves(trees: Sequence[Any], where: str, entry: tree.Path = ()) -> tupl
             label = tree.dotted((*entry, *path))
             label = f"the step of {label or 'the optimizer'}" if _steps(held[0]) else label
             shown = listing(sorted(stated)[:_STEPS_SHOWN]) + ", ..." * (len(stated) > _STEPS_SHOWN)
-            cause = f"{label} differs between the files ({shown}), so they seem to be of two saves."
+            cause = (
+                f"{label} differs between the files ({shown}), so they seem to come from "
+                "different saves."
+            )
             remedy = "Use a checkpoint that every rank finished."
             return (findings.inferred(findings.MIXED_SAVES, cause, remedy, where, [()]),)
     return ()

@@ -78,7 +78,7 @@ def elementwise(function: Callable[..., Any], *tensors: Any, dtype: object = Non
     def applied(arrays: list[np.ndarray], sizes: Shape) -> np.ndarray:
         if (result := np.asarray(function(*arrays))).shape != sizes:
             raise MismatchError(
-                f"the function made the shape {result.shape} of parts whose shape is {sizes}.",
+                f"The function returned the shape {result.shape} for inputs of shape {sizes}.",
                 "Give elementwise a function that keeps each element in its place.",
             )
         return result

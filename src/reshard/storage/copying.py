@@ -55,7 +55,8 @@ class FileCopy:
             self.tick(0)
         if (written.size(), crc) != (self.source.size(), self._crc):
             raise StorageError(
-                f"the copy does not read back as {self.source} was read.",
+                f"the copy does not read back the same as {self.source}: its size or checksum "
+                "differs.",
                 "Check the storage, and run the command again.",
                 written,
             )

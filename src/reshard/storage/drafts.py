@@ -293,7 +293,7 @@ class FileSet:
         if not (self.folder if self.where == "beside" else self._mark("claim")).kind():
             raise StorageError(
                 "another write has taken over this folder.",
-                "Nothing was replaced by this one. Let one at a time write here.",
+                "This call replaced nothing. Let only one job at a time write to the folder.",
                 self.place,
             )
 

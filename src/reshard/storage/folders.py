@@ -81,10 +81,16 @@ def files(folder: Place, wanted: Callable[[str], bool] = lambda _: True) -> dict
         real, key = inner.behind_links().path, above.removesuffix("/")
         entries = listings[key] if key in listings else inner.entries()
         if real in around:
-            raise StorageError("this link leads to a folder around it.", "Remove the link.", inner)
+            raise StorageError(
+                "this symbolic link points to one of its own parent folders.",
+                "Remove the link.",
+                inner,
+            )
         for name in tidy(dict.fromkeys(inner.links())):
             if name not in entries and wanted(above + name):
-                remedy = "Restore what it names, as by downloading it again, or remove the link."
+                remedy = (
+                    "Restore its target, for example by downloading it again, or remove the link."
+                )
                 raise DamageError("this link leads nowhere.", remedy, inner / name)
         for name, size in entries.items():
             if wanted(path := above + name):

@@ -376,7 +376,7 @@ def lacks_rename(error: Exception) -> bool:
 
 def appeared(target: Place) -> StorageError:
     return StorageError(
-        "it has appeared while the new one was being written, and is unchanged.",
+        "another process created this path while reshard was writing. It was left unchanged.",
         "Write somewhere else, or pass force=True (--force) to replace it.",
         target,
     )

@@ -107,7 +107,10 @@ def other_way(block: Packed) -> str:
     """The remedy that is left where the inner tensors will not do."""
     if schemes.scheme_of(block.kind):
         return "For its values, use reshard.open(path, dequantize=True) (--dequantize)."
-    return "Only its own code can give its values."
+    return (
+        "reshard cannot dequantize this class: for plain values, convert the loaded tensor with "
+        "its own library."
+    )
 
 
 def revealed(found: Iterable[Piece], look: bool = False) -> list[Piece]:

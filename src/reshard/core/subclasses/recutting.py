@@ -63,8 +63,8 @@ def refusal(found: Sequence[Piece], box: Box, label: str, why: str) -> MismatchE
     assert shard
     stored = dict.fromkeys(str(p.block.shape) for p in found if isinstance(p.block, Packed))
     return MismatchError(
-        f"{label} is stored as {shard.name}, in shards of shape {listing(stored)}, which do not "
-        f"give the cut {box}: {why}.",
+        f"{label} is stored as {shard.name}, in shards of shape {listing(stored)}, and the cut "
+        f"{box} cannot be made from them: {why}.",
         f"Load it in the layout, and with the settings, that saved it. {packed.other_way(shard)}",
     )
 
@@ -92,7 +92,7 @@ class _Cutter:
         shards = [one.shard for one in self._overlaps]
         forms = [(s.kind, {k: (v.dtype, v.ndim) for k, v in s.inner.items()}) for s in shards]
         if any(form != forms[0] for form in forms):
-            raise _Misfit("its shards are not of one kind")
+            raise _Misfit("its shards differ in class, or in the inner tensors that they have")
         inner = {name: self._inner(name) for name in self._first.inner}
         made = replace(self._first, shape=self._shape, inner=inner, context=self._context(inner))
         return Recut(made, self._equal, self._assumed)
@@ -112,7 +112,10 @@ class _Cutter:
             elif not all_same(v for v, _ in pairs):
                 raise _Misfit(f"its shards differ in {key}")
             elif not (self._scheme or self._like) and type(value) is int and self._is_size(value):
-                raise _Misfit(f"its {key} may be a size of the shard")
+                raise _Misfit(
+                    f"its attribute {key} may be a size of the shard, which would then have to "
+                    "change"
+                )
             else:
                 made[key] = value
         return made
@@ -261,7 +264,7 @@ def _run(box: Box, shape: Shape) -> Box:
 
 
 def _unknown(name: str) -> _Misfit:
-    return _Misfit(f"nothing says how its {name} follows a cut")
+    return _Misfit(f"reshard does not know how to slice its inner tensor {name}")
 
 
 def _inside(name: str, block: int) -> _Misfit:
@@ -270,7 +273,7 @@ def _inside(name: str, block: int) -> _Misfit:
 
 def unequal(name: str) -> str:
     """The reason for a `refusal`, where tensors of `Recut.equal` differ."""
-    return f"one {name} would have to serve parts that have different ones"
+    return f"the result can have only one {name}, and the stored shards have different ones"
 
 
 def joined(tensor: LazyTensor, label: str, by_shapes: bool = False) -> Packed:
@@ -282,7 +285,13 @@ def joined(tensor: LazyTensor, label: str, by_shapes: bool = False) -> Packed:
     found = packed.revealed(lazy.cover(tensor, box, label), look=True)
     made = recut(found, box, label)
     if made.assumed and not by_shapes:
-        raise refusal(found, box, label, "only its class can confirm a cut, as it does in a load")
+        raise refusal(
+            found,
+            box,
+            label,
+            "reshard does not know this class, and can reshard it only in a load into a live "
+            "tensor",
+        )
     for name, alike in made.equal:
         if not all_same(alike):
             raise refusal(found, box, label, unequal(name))

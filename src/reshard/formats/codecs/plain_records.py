@@ -138,8 +138,8 @@ class _Converter:
         found = [_hashable(self.convert(key, path, depth)) for key in keys]
         if len(set(found)) < len(found):
             raise UnsupportedError(
-                f"two keys of {tree.dotted(path)} are objects that would become the same plain "
-                "value.",
+                f"two keys of {tree.dotted(path)} are objects that would be equal once they are "
+                "turned into plain data.",
                 "Leave this entry out.",
                 self._where,
             )

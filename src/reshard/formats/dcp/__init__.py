@@ -62,7 +62,7 @@ def lacks_metadata(folder: Place) -> DamageError:
     if _has_data(folder) and _is_committed(folder.parent):
         return DamageError(
             "it has data files and no .metadata, so it is an unfinished save or one entry of the "
-            "checkpoint around it.",
+            "checkpoint in its parent folder.",
             f"Open {folder.parent} instead.",
             folder,
         )

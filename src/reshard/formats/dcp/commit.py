@@ -123,7 +123,8 @@ class Attempt:
         claims = _claims(found)
         if not claims or claims[-1][0] != self._claim.name:
             raise StorageError(
-                "another save has taken over this folder, or a later step of its run.",
+                "another save has taken over this folder, or has begun a later step of the same "
+                "run.",
                 "Nothing was committed. Let one job at a time save here.",
                 self.place,
             )
@@ -196,8 +197,8 @@ def require_seen(place: Place, files: Mapping[str, int], found: Mapping[str, int
     """Raise unless a listing shows each of `files` at its size."""
     if absent := [name for name, size in files.items() if found.get(name) != size]:
         raise StorageError(
-            f"the committing rank does not see {count(len(absent), 'data file')} as written: "
-            f"{listing(absent[:4])}.",
+            f"the committing rank does not see {count(len(absent), 'data file')} of this save, or "
+            f"sees another size: {listing(absent[:4])}.",
             "Nothing was committed. Every rank must save to the same shared folder, and no other "
             "save to it may run at the same time.",
             place,

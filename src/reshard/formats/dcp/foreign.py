@@ -92,7 +92,9 @@ def _flat_items(items: StockItems, parts: Sequence[Metadata]) -> dict[str, Any]:
 
 def _leaf(items: StockItems, key: str, item: _Item) -> LazyTensor | Deferred:
     if item is None:
-        return Deferred.failing(damaged(items.folder, f"the metadata does not place {key!r}"))
+        return Deferred.failing(
+            damaged(items.folder, f"the metadata does not say which file holds {key!r}")
+        )
     if isinstance(item, Location):
         return Deferred(partial(items.value, key, item), item.length)
     shape, dtype, chunks = item

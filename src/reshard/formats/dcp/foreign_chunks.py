@@ -102,7 +102,10 @@ class StockItems:
             self._blobs[blob] = tensors, hugging_face.saved_offsets(metadata)
         tensors, offsets = self._blobs[blob]
         if tuple(offsets.get(chunk.key) or chunk.box.offsets) != chunk.box.offsets:
-            raise damaged(source, f"it holds another part of {chunk.key!r} than {chunk.box}")
+            raise damaged(
+                source,
+                f"it should hold the part {chunk.box} of {chunk.key!r}, and holds another part",
+            )
         return tensors[chunk.key]
 
 
@@ -140,7 +143,8 @@ def checked(tensor: Any, chunk: Chunk) -> Stored:
     """Where the chunk's elements are, provided that it is what the metadata says."""
     if isinstance(tensor, Opaque):
         raise UnsupportedError(
-            f"{chunk.key!r} was saved as {tensor.name}, whose values only its own code can give.",
+            f"{chunk.key!r} was saved as {tensor.name}, a class that reshard cannot read without "
+            "running its code.",
             "Load it with stock DCP, turn it into a plain tensor, and save that.",
             chunk.source,
         )

@@ -62,7 +62,9 @@ def prepared(
         answer.states.append(CHANGED if has_changed(path) else UNCHANGED)
         if named in request.unlike:
             if holdings.is_split(value):
-                raise plan.replicas_differ([tree.dotted(path)], "sharded, and not of one shape")
+                raise plan.replicas_differ(
+                    [tree.dotted(path)], "it is sharded, and its shape differs between ranks"
+                )
             answer.values[named] = len(items)
             items.append(pickle_writer.dumps(value, tree.dotted(path)))
     rows = np.concatenate([held.rows, np.zeros((len(answer.values), 4), np.int64)])

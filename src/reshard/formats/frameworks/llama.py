@@ -48,7 +48,10 @@ def read(folder: Place, entries: Entries) -> Index | None:
         if ranks and (error := common.missing_ranks(folder, found, name_of, ranks)):
             raise error
         known = _published_dims(parts, params) if ranks == len(parts) else {}
-    inferred = f"Nothing confirms that rank {len(parts) - 1} was the last, so shapes are inferred."
+    inferred = (
+        f"The files do not record the number of ranks. Rank {len(parts) - 1} is taken to be the "
+        "last, so shapes are inferred."
+    )
 
     def index(hints: Hints) -> tuple[Index, slices.Joined]:
         joined = slices.Joined(parts[0], {}, None)

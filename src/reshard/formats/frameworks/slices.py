@@ -89,7 +89,7 @@ def _ask(where: str, unsettled: Mapping[str, LazyTensor], ranks: int, hints: Hin
     else:
         lead = "Give the dimension of each split tensor, by name or glob pattern. For example,"
         if hints.model is None:
-            lead = f"With model= (--model), this message suggests the dimensions. {lead}"
+            lead = f"Pass model= (--model) to have the dimensions suggested. {lead}"
         example = max(unsettled, key=lambda name: (name.endswith("weight"), unsettled[name].ndim))
         dims = {_glob(example): 0}
     split = {key: dim for key, dim in dims.items() if dim is not None}

@@ -116,7 +116,11 @@ def _rank_file(
         held, _ = safetensors.read_tensors(file)
         fingerprint = safetensors.fingerprint(held)
     else:
-        raise UnsupportedError(f"{kind!r:.80} is not supported.", "Read this file itself.", file)
+        raise UnsupportedError(
+            f"{kind!r:.80} is not supported.",
+            "Read this file with the library that wrote it.",
+            file,
+        )
 
     placed = tree.map_named(
         held, lambda leaf, key: _share(leaf, described.get(key, []), rank, file)

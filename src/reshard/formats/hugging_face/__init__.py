@@ -280,7 +280,7 @@ def _joined(shards: Sequence[_Shard], where: str) -> Index:
                 corner = lazy.checked_shape(offsets or [0] * part.ndim, part.dtype, shard.place)
                 parts.setdefault(name, []).append((Box(corner, part.shape), part))
     if len({name for shard in shards for name in shard.tensors}) != len(parts):
-        raise damaged(where, f"{_SHARDING} does not place every tensor")
+        raise damaged(where, f"{_SHARDING} does not give the offsets of every tensor")
     tensors = {name: _whole(name, boxes, where) for name, boxes in parts.items()}
     index = _index(shards, tensors, where, {})
     ranks = {int(m["rank"]) for s in shards if (m := _FILE_NAME.match(s.place.name)) and m["rank"]}

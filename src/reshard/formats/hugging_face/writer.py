@@ -97,7 +97,10 @@ def plan(
         # In T5 and its kin the setting also scales the logits, so there it is not ours to change.
         if untied and not config.get("is_encoder_decoder"):
             config, aliases = _untied(config), {}
-            notes.append(f"{listing(untied)} is not the embedding, so {CONFIG} no longer ties it.")
+            notes.append(
+                f"{listing(untied)} differs from the embedding, so tie_word_embeddings in "
+                f"{CONFIG} is now false."
+            )
         if config != stated:
             side[CONFIG] = _json(config)
     # The config says what is tied here.
@@ -108,8 +111,8 @@ def plan(
         return Folder({_ADAPTER: kept}, {_ADAPTER: text | aliases}, side, {}, notes)
     if config is None:
         notes.append(
-            f"No {CONFIG} was found, and transformers needs one. Name the folder that has it "
-            "with --config-from."
+            f"No {CONFIG} was found, and transformers needs one. Name the folder that has it with "
+            "config_from= (--config-from)."
         )
     groups = list(packing.batches(kept.items(), lambda item: item[1].nbytes, shard_bytes))
     if len(groups) <= 1:

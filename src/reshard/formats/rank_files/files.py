@@ -111,7 +111,9 @@ def read_all(places: Mapping[str, Place]) -> dict[str, RankFile]:
     patterns = set(map(numbering.pattern, found))
     for name in names:
         if name not in found and numbering.pattern(name) in patterns:
-            error = damaged(places[name], "unlike its namesakes, this is not a torch.save file")
+            error = damaged(
+                places[name], "this is not a torch.save file, though the other ranks' files are"
+            )
             found[name] = RankFile(name, None, {}, [], error=error)
     return found
 

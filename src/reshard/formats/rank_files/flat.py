@@ -105,8 +105,8 @@ def _weights(node: dict, outline: Outline, hints: Hints, where: str) -> dict:
     model = units.line_up(outline, node, where)
     if model is None:
         raise MismatchError(
-            f"the flat parameters {listing(filter(units.is_flat, node))} are from a model with "
-            "other modules than this one.",
+            f"the flat parameters {listing(filter(units.is_flat, node))} are from a model whose "
+            "modules differ from this one's.",
             "Pass the model that was saved as model=.",
             where,
         )

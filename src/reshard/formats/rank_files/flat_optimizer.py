@@ -34,13 +34,15 @@ def by_name(slices: Slices, model: SavedModel, hints: Sequence[str] | None) -> d
     if not slices.job.by_rows:
         raise _refusal(
             where,
-            "the flat parameters were made of tensor-parallel shards, which they do not describe",
+            "those were made of tensor-parallel shards whose layout the files do not record",
             "Load the model alone, or save the optimizer with get_state_dict or reshard.save.",
         )
     ranks = [optimizers.read(node, where) for node in slices.nodes]
     settings = [(one.groups, one.extras, one.loose) for one in ranks]
     if not all(equal(settings[0], other) for other in settings[1:]):
-        raise damaged(where, "the ranks' groups differ, so their files are not all from one save")
+        raise damaged(
+            where, "the ranks' param_groups differ, so their files are not all from one save"
+        )
     failures, joined = [], []
     for copies in _arrangements(ranks, slices.job.slots):
         try:
@@ -137,7 +139,10 @@ def _concatenated(ranks: Sequence[StoredOptimizer], key: object) -> dict:
     held = [one.state[key] for one in ranks if one.state.get(key)]
     held = [v for v in held if _size(v, key, ranks[0].where) != 0] or held
     if any(values.keys() != held[0].keys() for values in held):
-        raise damaged(ranks[0].where, f"the ranks hold different kinds of state for id {key}")
+        raise damaged(
+            ranks[0].where,
+            f"the ranks hold different kinds of optimizer state for parameter id {key}",
+        )
     joined = {}
     for name, value in held[0].items() if held else ():
         parts = [values[name] for values in held]
@@ -148,8 +153,8 @@ def _concatenated(ranks: Sequence[StoredOptimizer], key: object) -> dict:
         else:
             raise damaged(
                 ranks[0].where,
-                f"{printable(name)} of id {key} differs by rank, so the files are not all from "
-                "one save",
+                f"{printable(name)} of parameter id {key} differs by rank, so the files are not "
+                "all from one save",
             )
     return joined
 
@@ -159,7 +164,7 @@ def _size(values: dict, key: object, where: str) -> int | None:
     if len(sizes) > 1:
         raise _refusal(
             where,
-            f"the state of id {key} is not one number for each element",
+            f"the state of parameter id {key} is not one number for each element",
             MODEL_ALONE,
         )
     return sizes.pop() if sizes else None
@@ -199,7 +204,8 @@ def _as_parameters(stored: StoredOptimizer, sizes: dict, model: SavedModel) -> M
             would_be = f"{weight.name}, of shape {weight.shape}" if weight else "no parameter"
             raise _refusal(
                 stored.where,
-                f"id {key} has {count(size or 0, 'element')} but would be {would_be}",
+                f"parameter id {key} has {count(size or 0, 'element')}, but in this model it would "
+                f"be {would_be}",
                 "Pass model= with the model and optimizer that were saved, and every rank's file.",
             )
     return {key: (found[key],) for key in sizes}

@@ -135,7 +135,11 @@ class Merger:
             copies.append(lazy.assemble(first.shape, first.dtype, parts, where))
             wholes.update(dict.fromkeys(ranks, copies[-1]))
         if not copies:
-            return self._fail(damaged(where, "no file here is from a rank of this tensor's mesh"))
+            return self._fail(
+                damaged(
+                    where, "none of the files was written by a rank in this tensor's device mesh"
+                )
+            )
         return agreed(copies) or RankValues(wholes[rank] for rank in members)
 
     def _optimizer(self, held: Held, path: tree.Path) -> Any:
@@ -189,8 +193,8 @@ class Merger:
             if not one.by_name and names is None:
                 return unavailable(
                     MismatchError(
-                        "the ranks hold different parameters, and each keys its optimizer state by "
-                        "position, so nothing says whose state is whose.",
+                        "the ranks hold different parameters, and each keys its optimizer state "
+                        "by position, so the state cannot be matched to parameter names.",
                         "Load the model alone, or save the optimizer by name, as reshard.save "
                         "does.",
                         where,

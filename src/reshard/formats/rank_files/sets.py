@@ -162,7 +162,10 @@ def arrange(group: Namesakes, siblings: Sequence[Namesakes], where: str) -> Rank
     if len(numbers[0]) > 1 and stated and None not in stated.values():
         ranks = [stated[number] or 0 for number in numbers]
     elif len(numbers[0]) > 1:
-        doubt = "two numbers vary in the files' names, and nothing says which counts first"
+        doubt = (
+            "two numbers vary in the files' names, and the files do not say how these combine "
+            "into a rank"
+        )
     elif any(stated.get(number) not in (None, rank) for number, rank in zip(numbers, ranks)):
         doubt = f"{listing(guides[0].names)} were not written by the ranks that their names give"
     namesakes = [g for g in siblings if g.named.word == group.named.word]
@@ -172,8 +175,9 @@ def arrange(group: Namesakes, siblings: Sequence[Namesakes], where: str) -> Rank
     if known or world == 1:
         return RankSet(files, world, doubt=doubt)
     note = (
-        f"Nothing in {listing(group.names[:1])} and its set states the number of ranks. It is "
-        f"taken to be {world}, so shapes are inferred, and a missing last file would not show."
+        f"Neither {listing(group.names[:1])} nor the other ranks' files record the number of "
+        f"ranks. It is taken to be {world}, so shapes are inferred, and a missing last file would "
+        "go unnoticed."
     )
     return RankSet(files, world, (note,), doubt)
 

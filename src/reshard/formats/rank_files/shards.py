@@ -126,7 +126,9 @@ def placed(
             dim, factor = range(len(shape))[own["dim"]], int(own.get("split_factor", 1))
             splits[along] = Split(dim, mesh.shape[along], mesh.coordinate[along], factor)
         elif kind != "Replicate":
-            cause = f"it has the placement {kind}, so the ranks hold terms of it and not parts."
+            cause = (
+                f"it has the placement {kind}, so each rank holds unreduced values and not a shard."
+            )
             return share(fault=(cause, "Redistribute it to Shard or Replicate before saving."))
     if splits and not mesh.in_order:
         return share(
@@ -152,8 +154,8 @@ def placed(
     if cuts is None:
         return share(
             fault=(
-                f"rank {mesh.rank} holds {held!r}, which its placements do not make of a tensor "
-                f"of shape {shape}.",
+                f"rank {mesh.rank} holds {held!r}, which is not the shard that its placements give "
+                f"for a tensor of shape {shape}.",
                 "Give DTensor.from_local the true shape, and split as torch.chunk does.",
             ),
         )

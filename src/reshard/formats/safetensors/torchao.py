@@ -125,7 +125,7 @@ def _described(shard: Packed, name: str) -> dict[str, Any]:
         data = {key: _as_json(known[key]) for key in keys if key in known}
     except (KeyError, TypeError, AttributeError, RecursionError):
         raise UnsupportedError(
-            f"{name} is stored as {shard.name}, for which safetensors has no form.",
+            f"{name} is stored as {shard.name}, which cannot be written to safetensors.",
             f"Convert to torch or dcp, or leave it out (--drop). {packed.other_way(shard)}",
         ) from None
     return {"_type": shard.name, "_data": data, "_tensor_data_names": list(shard.inner)}

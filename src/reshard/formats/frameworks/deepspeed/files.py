@@ -56,7 +56,7 @@ def tag_folder(folder: Place, entries: Entries) -> tuple[Place, Entries] | None:
         raise damaged(folder, f"the file {tracker} names the tag {tag}, whose files are missing")
     if len(tags) > 1:
         raise MismatchError(
-            "there are several DeepSpeed tags, and no file latest to choose one: "
+            "there are several DeepSpeed tags, and no `latest` file that names one: "
             f"{listing((tag.name for tag, _ in tags))}.",
             "Open the folder of the one that you want.",
             folder,
@@ -117,7 +117,9 @@ class Files:
         states = [saved["optimizer_state_dict"] for saved in self.trees(places)]
         for place, state in zip(places, states):
             if _partition_count(state) != size:
-                raise damaged(place, f"it is not from the same save as rank 0's, which had {size}")
+                raise damaged(
+                    place, f"it is not from the same save as rank 0's file, which had {size} ranks"
+                )
         return states
 
     def _partitions(self, mp_rank: int) -> int | None:

@@ -46,7 +46,7 @@ def cut_parameters(
 
 
 def _misfit(where: object, kind: str, held: int, needed: int) -> Exception:
-    cause = f"a partition of {kind} has {held:,} elements where {needed:,} belong"
+    cause = f"a ZeRO partition of {kind} has {held:,} elements and should have {needed:,}"
     return damaged(where, f"{cause}, so the files are not all from one save")
 
 

@@ -25,7 +25,9 @@ from reshard.translation.records import MEGATRON, Record
 
 _OPTIMIZER = re.compile(r"(?:chained_\d+\.)*optimizer\.(?:state\.(\w+)\.(.+)|.*)", re.DOTALL)
 _MASTERS = {"fp32_param", buckets.MASTER}
-_STACKED = "Layers are stacked: pass model= (--model) to name them."
+_STACKED = (
+    "Layers are stacked into one tensor: pass model= (--model) to get each under its own name."
+)
 _FROM_MASTERS = "The weights are the optimizer's fp32 masters."
 _LOW_BITS = "The optimizer keeps only the low bits of its masters, which are not read."
 _SHIFTED = (
@@ -167,10 +169,16 @@ class _Contents:
         ):
             state = buckets.named(layout, tensors)
             if len(pairs := common.rounded_pairs(_masters(state), own)) < len(state):
-                return self._refused(own, "and no whole masters show whose state lies where")
+                return self._refused(
+                    own,
+                    "which lack the full fp32 master weights that would show which parameter "
+                    "each part belongs to",
+                )
             readings.append(self._index(own, state, pairs))
         if not readings or not (masters := readings[0].masters):
-            return self._refused(own, "which no known order of the parameters fills", _OTHER_ORDER)
+            return self._refused(
+                own, "whose sizes fit no known order of the parameters", _OTHER_ORDER
+            )
         return replace(readings[0], masters=replace(masters, rivals=readings[1:]))
 
     def _refused(self, own: dict[str, Any], fault: str, *remedies: str) -> Index:
