@@ -54,6 +54,9 @@ SCHEDULES = {
     "warm-up not stretched": lambda o, n: transformers.get_linear_schedule_with_warmup(
         o, 5, 20 * n
     ),
+    "in a fixed warm-up": lambda o, n: transformers.get_cosine_schedule_with_warmup(o, 12, 20 * n),
+    "warm-up alone": lambda o, n: transformers.get_constant_schedule_with_warmup(o, 12),
+    "stairs": lambda o, n: lr_scheduler.LambdaLR(o, lambda t: 0.5 ** (t // 5)),
 }
 
 
@@ -103,7 +106,8 @@ def _rates(
         *((name, 2, "reshard", True) for name in ("cosine", "plateau first", "sequence", "root")),
         *((name, None, "reshard", False) for name in ("sequence", "root", "warm-up not stretched")),
         *((name, None, "accelerate", True) for name in ("cosine", "constant", "step")),
-        ("linear", 2, "accelerate", True),
+        *((name, 2, "accelerate", True) for name in ("linear", "warm-up alone", "stairs")),
+        ("in a fixed warm-up", None, "accelerate", False),
         *((name, None, "accelerate", False) for name in ("plateau first", "sequence", "root")),
     ],
 )
@@ -112,7 +116,7 @@ def test_the_rate_goes_on_or_the_scheduler_is_refused(ranks, tmp_path, name, str
     assert ranks(2).run(_rates, name, stretch, tmp_path / "4", steps=(4, 4))[0] == truth[4:]
     found = ranks(3).run(_rates, name, stretch, tmp_path / "4", tmp_path / "7", steps=(4, 7))
     if not goes_on:
-        assert all('"scheduler" took 2 ticks for each step, and takes 3' in one for one in found)
+        assert all('stepped "scheduler" 2 times' in one and "3 times now" in one for one in found)
         return
     assert found == [pytest.approx(truth[4:], rel=1e-9)] * 3
     assert ranks(3).run(_rates, name, stretch, tmp_path / "7", steps=(7, 7))[0] == found[0][3:]

@@ -129,21 +129,24 @@ def _going(accelerator: Any, key: str, wrapper: Any, stored: Stored) -> Going:
         return Going(saved["pace"])
     going = paces.continued(wrapper.scheduler, state, saved["pace"], usual, saved["curves"])
     if stored.keeps_settings:
-        cause = 'Under hyperparameters="keep", nothing says which position is meant.'
+        cause = 'With hyperparameters="keep", it is unclear at which step it should go on.'
     elif going is None and saved["curves"] is not None:
-        cause = "At neither pace does its schedule give the saved job's rates."
+        cause = "Its schedule gives other learning rates than the saved job's, either way."
     elif going is None:
-        cause = "The one rate that is stored does not show how its schedule was to go on."
+        cause = (
+            "save_state stored only its last learning rate, which does not show whether the "
+            "schedule's lengths depend on num_processes."
+        )
     elif is_sure or going.position is not None:
         return going
     else:
-        cause = "Or else it had more processes, and only the first called save_state."
+        cause = "But that job may have had more processes, if only the first called save_state."
     raise MismatchError(
-        f'"{key}" took {count(saved["pace"], "tick")} for each step, and takes {usual} now. '
-        f"{cause}",
-        "Resume with the saved number of processes, and save with accelerate_state. A schedule "
-        "then resumes at any size if its lengths stay as they are, or are all multiples of "
-        f'num_processes. To start the schedule again, leave "{key}" out of the state.',
+        f'accelerate stepped "{key}" {count(saved["pace"], "time")} for each optimizer step in the '
+        f"saved job, and steps it {count(usual, 'time')} now. {cause}",
+        "Resume with the saved number of processes, and save with accelerate_state. That "
+        "checkpoint resumes at any size, if you multiply all of the schedule's lengths by "
+        f'num_processes or none. To start the schedule again, leave "{key}" out of the state.',
     )
 
 

@@ -11,6 +11,7 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any
 
@@ -25,6 +26,8 @@ Rates = list[float] | None
 # The numbers of steps from now at which two schedules are compared: each of the next few, and
 # then every tenth further, up to a million.
 _AHEAD = sorted({0, *(int(1.1**power) for power in range(146))})
+# A rate this far below an earlier one has decayed by more than rounding, so it shows how fast.
+_DECAYED = 1 - 1e-5
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ def continued(
     """The way that gives the rates of the saved job, whose pace was `old`. None if there is none.
 
     `saved` is that job's `curves`. Without them only its last rate is known, which has to tell
-    the two ways apart.
+    the two ways apart, and rule out a schedule that is stretched only after its warm-up.
     """
     trials = _open_ended(scheduler, state)
     if saved is not None and len(saved) != len(trials):
@@ -58,10 +61,28 @@ def continued(
         position, rest = divmod(max(trial.last_epoch, 0) * new, old)
         kept, stretched = _curve(trial, trial.last_epoch, old), _curve(trial, position, new)
         is_kept, is_stretched = _agree(kept, known), _agree(stretched, known)
-        if saved is None and is_kept and is_stretched and not _agree(kept, stretched):
-            return None
+        if saved is None and is_kept:
+            is_open = not _agree(kept, stretched) if is_stretched else _is_before_decay(trial, kept)
+            if is_open:
+                return None
         keeps, stretches = keeps and is_kept, stretches and is_stretched and not rest
     return Going(old) if keeps else Going(new, position) if stretches else None
+
+
+def _is_before_decay(trial: LRScheduler, ahead: Sequence[Rates]) -> bool:
+    """A rate from the warm-up shows that its length is the saved one, and nothing of the decay."""
+    now = max(trial.last_epoch, 0)
+    earlier = sorted({0, *(now - back for back in _AHEAD if back < now)})
+    return _falls(ahead) and not _falls([_rates(copy.copy(trial), at) for at in earlier])
+
+
+def _falls(curve: Sequence[Rates]) -> bool:
+    """Whether any group's rate is ever below its peak so far."""
+    return any(
+        rate < peak * _DECAYED
+        for group in zip(*filter(None, curve))
+        for rate, peak in zip(group, accumulate(group, max))
+    )
 
 
 def _open_ended(scheduler: Any, state: object) -> list[Any]:
