@@ -30,7 +30,7 @@ def collector_paused() -> Iterator[None]:
 
 
 def end_pause() -> None:
-    """Before data goes through a network client, which leaves its buffers in cycles."""
+    """Before work that may leave cycles for long: a network client's, or a program's own code."""
     if _pauses:
         gc.enable()
 

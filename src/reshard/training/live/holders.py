@@ -17,7 +17,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from reshard.core import tree
+from reshard.core import collector, tree
 from reshard.core.errors import UnsupportedError
 from reshard.core.tree import Path, dotted
 from reshard.training.live import objects, usage
@@ -271,7 +271,7 @@ class Holder:
         own = self.references.resolved(own) if self.is_stepper else own
         with lending() as lend:
             if is_stateful(self.target):
-                self.target.load_state_dict(self._with_parts(own, lend))
+                self._call_load(self._with_parts(own, lend))
             else:
                 for name, value in self._with_parts(own, lend).items():
                     Attribute(self.target, name).put(value)
@@ -290,7 +290,12 @@ class Holder:
         core = self.module or next(filter(is_zero, asked), asked[0])
         if core is not self.target:
             with lending() as lend:
-                self.target.load_state_dict(lend(core))
+                self._call_load(lend(core))
+
+    def _call_load(self, state: object) -> None:
+        if not is_torchs(self.target):  # it may replay a data loader for minutes
+            collector.end_pause()
+        self.target.load_state_dict(state)
 
 
 def _is_code(value: object) -> bool:

@@ -17,6 +17,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from reshard.core import collector
 from reshard.core.boxes import Shape
 from reshard.core.equality import same
 from reshard.core.errors import UnsupportedError, listing
@@ -133,6 +134,7 @@ class Hooked:
         state._metadata = self.metadata
         load: Any = nn.Module.load_state_dict if self.prefix else type(self.module).load_state_dict
         options = {"strict": False} if _takes_strict(load) else {}
+        collector.end_pause()
         result = load(self.module, state, **options)
         return getattr(result, "missing_keys", []), getattr(result, "unexpected_keys", [])
 

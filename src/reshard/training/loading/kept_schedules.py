@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
-from reshard.core import tree
+from reshard.core import collector, tree
 from reshard.core.values import Opaque, fields
 from reshard.naming import lookup
 from reshard.training.live import objects, usage
@@ -32,6 +32,7 @@ class Replay:
         return sum(one.last_epoch for one in self.counting)
 
     def run(self) -> None:
+        collector.end_pause()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that the optimizer has not stepped
             for _ in range(int(self.position - self.now)):  # each step counts once at least

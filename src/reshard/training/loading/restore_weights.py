@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from reshard.core import dtypes, tree
+from reshard.core import collector, dtypes, tree
 from reshard.core.errors import MismatchError, count, listing
 from reshard.core.lazy import LazyTensor
 from reshard.naming import lookup, names
@@ -87,6 +87,7 @@ def _extra_state(plan: Plan, holder: object, mapping: Any, name: str, leaf: Leaf
             else (holder, partial(mapping.__setitem__, name))
         )
         built = Rebuilder(plan)(leaf.value, leaf.stored, like, (name,))
+        plan.then(Stage.MODEL, collector.end_pause)
         plan.then(Stage.MODEL, partial(put, built))
 
 
