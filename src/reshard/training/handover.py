@@ -140,7 +140,7 @@ def transfer(
             raise UnsupportedError("transfer takes live state.", "Pass a path to reshard.load.")
         call = _Call(rename)
         call.add_arguments(options | {"ranks": (team.rank, team.size)})
-        call.add_state(source, source_shards)
+        call.add_state(source, source_shards, is_source=True)
         call.add_state(target, shards)
         devices.synchronize()
         return call
@@ -194,7 +194,7 @@ class _Call:
         if (folder := options.get("config_from")) is not None:
             self.form.append(configs.given(configs.named(folder, options.get("storage_options"))))
 
-    def add_state(self, state: object, shards: Shards | None) -> None:
+    def add_state(self, state: object, shards: Shards | None, is_source: bool = False) -> None:
         self.form.append(state is None)
         if state is None:
             return
@@ -203,6 +203,7 @@ class _Call:
             self.only_weights &= described.paths == list(described.weights)
             for path, weights in described.weights.items():
                 self.only_weights &= not (weights.hooked or weights.holder)
+                self.only_weights &= not (is_source and weights.has_copies)  # to compare anew
                 self.form += path, evidence.of(weights.mapping), transformers_models.stamp(weights)
                 self.form += [(name, self._form_of(one)) for name, one in weights.items()]
         except ReshardError:  # the load will say so, or needs its other arguments for it

@@ -7,6 +7,7 @@ import pytest
 import tinylm
 import torch
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 import reshard
 
@@ -130,6 +131,51 @@ def test_pipeline_chunks_can_be_split_anew(tmp_path):
     for name, layer in layers.items():
         assert torch.equal(others[name].weight, layer.weight)
         live.assert_same(new[others[name].weight], old[layer.weight])
+
+
+def _tied_chunks(seed, is_sharded, optimizers):
+    """Two virtual stages, each with its own copy of the embedding, after one step."""
+    torch.manual_seed(seed)
+    embedding = nn.Embedding(4, 3)
+    chunks = [
+        nn.ModuleDict({"embed": copy.deepcopy(embedding), f"layer{n}": nn.Linear(3, 3)})
+        for n in (0, 1)
+    ]
+    for chunk in chunks if is_sharded else ():
+        fully_shard(chunk)
+    own = [list(chunk.parameters()) for chunk in chunks]
+    for one in own[0] + own[1]:
+        one.grad = one.detach().clone()
+    stepping = [torch.optim.Adam(one) for one in (own if optimizers == 2 else [own[0] + own[1]])]
+    for optimizer in stepping:
+        optimizer.step()
+    return {"model": chunks, "optimizer": stepping}
+
+
+def _of_chunks(state):
+    moments = {p: s for one in state["optimizer"] for p, s in one.state.items()}
+    held = [v for c in state["model"] for p in c.parameters() for v in (p, *moments[p].values())]
+    return [(one.to_local() if hasattr(one, "to_local") else one).detach() for one in held]
+
+
+def _copies_in_chunks(path, is_sharded, optimizers):
+    saved, target = (_tied_chunks(seed, is_sharded, optimizers) for seed in (0, 1))
+    reshard.save(path, saved)
+    reshard.load(path, target)
+    torch.testing.assert_close(_of_chunks(target), _of_chunks(saved), rtol=0, atol=0)
+    reshard.transfer(saved["model"], target["model"])
+    with torch.no_grad():
+        saved["model"][1]["embed"].weight.add_(1)
+    with pytest.raises(reshard.MismatchError, match="embed.weight, with different values"):
+        reshard.save(path, saved)
+    with pytest.raises(reshard.MismatchError, match="embed.weight, with different values"):
+        reshard.transfer(saved["model"], target["model"])
+
+
+@pytest.mark.parametrize("optimizers", [1, 2])
+def test_chunks_may_hold_equal_copies_of_a_tied_weight(ranks, tmp_path, optimizers):
+    _copies_in_chunks(tmp_path / "plain", False, optimizers)
+    ranks(2).run(_copies_in_chunks, tmp_path / "sharded", True, optimizers)
 
 
 def _position_into_pipeline(source, names, expected):

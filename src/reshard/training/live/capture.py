@@ -24,6 +24,7 @@ from reshard.naming.evidence import Evidence
 from reshard.naming.names import join
 from reshard.offline.checkpoint import Checkpoint
 from reshard.training.layouts.local import Local
+from reshard.training.layouts.subclass import Wrapper
 from reshard.training.layouts.tensors import is_distributed, local_of, tie_key
 from reshard.training.live import (
     census,
@@ -34,6 +35,7 @@ from reshard.training.live import (
     transformers_models,
 )
 from reshard.training.live.entries import Entries, Weights
+from reshard.training.live.fingerprints import bits
 from reshard.training.live.holders import Holder, Scope
 from reshard.training.live.live_optimizers import LiveOptimizer, Parameter
 from reshard.training.live.models import Slot
@@ -321,13 +323,35 @@ def _state_of(holder: Holder) -> Any:
 
 
 def _put(found: dict, name: object, value: object, path: Path) -> None:
-    if name in found and not same(found[name], value):
+    if name in found and not _are_copies(found[name], value):
         raise MismatchError(
             f"Two members of the list {dotted(path)!r} both have {name}, with different values.",
-            "A list is merged by name, as pipeline chunks are. Give independent models or "
-            "optimizers a key each.",
+            "A list is merged by name, as pipeline chunks are. Keep the copies of a tied weight "
+            "equal, and give independent models or optimizers a key each.",
         )
     found.setdefault(name, value)
+
+
+def _are_copies(a: object, b: object) -> bool:
+    """The first and the last chunk of a pipeline may each hold their own tied embedding."""
+    if isinstance(a, Local) and isinstance(b, Local):
+        return a is b or _hold_the_same(a, b)
+    if not (tree.is_container(a) and tree.is_container(b)):
+        return same(a, b)
+    ours, theirs = dict(tree.children(a)), dict(tree.children(b))
+    return ours.keys() == theirs.keys() and all(_are_copies(ours[k], theirs[k]) for k in ours)
+
+
+def _hold_the_same(a: Local, b: Local) -> bool:
+    """On this rank, bit for bit. Tensors on the meta device are dealt with by `to_lazy`."""
+    if (type(a), a.shape, a.dtype, a.boxes) != (type(b), b.shape, b.dtype, b.boxes):
+        return False
+    if isinstance(a, Wrapper) and isinstance(b, Wrapper):
+        return same(a.context, b.context) and _are_copies(a.inner, b.inner)
+    return all(
+        x.is_meta == y.is_meta and (x.is_meta or torch.equal(bits(x), bits(y).to(x.device)))
+        for (_, x), (_, y) in zip(a.parts, b.parts)
+    )
 
 
 def summary(captured: Captured) -> tuple[bytes, set[str]]:

@@ -44,6 +44,17 @@ class Weights:
             if not isinstance(value, torch.Tensor):
                 yield name, value
 
+    def slots(self) -> Iterator[tuple[str, Slot]]:
+        """Those of the `items` that are tensors."""
+        return ((name, one) for name, one in self.items() if isinstance(one, Slot))
+
+    @property
+    def has_copies(self) -> bool:
+        """Whether two chunks each have a tensor of their own under one name."""
+        first: dict[str, Slot] = {}
+        slots = self.slots() if len(self.models) > 1 else ()
+        return any(first.setdefault(name, slot).key != slot.key for name, slot in slots)
+
 
 @dataclass(frozen=True)
 class Entries:

@@ -17,14 +17,19 @@ def sample(array: np.ndarray) -> bytes:
     return array.flat[:: array.size // _SAMPLES | 1].tobytes()
 
 
+def bits(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor's values as one row of integers, on its device."""
+    values = tensor.resolve_conj().resolve_neg().contiguous().view(-1)
+    return values.view(_WORDS[tensor.element_size()])
+
+
 def sums(tensor: torch.Tensor) -> torch.Tensor:
     """The sums of the rows and of the columns of a tensor's bits, laid out as a square.
 
     Integers wrap around, so every device gets the same. Changes go unseen only if they cancel in
     each row and each column. The width is odd, so that the same change to all elements does not.
     """
-    values = tensor.resolve_conj().resolve_neg().contiguous().view(-1)
-    words = values.view(_WORDS[tensor.element_size()])
+    words = bits(tensor)
     width = isqrt(len(words)) | 1
     height = len(words) // width
     square, rest = words[: height * width].view(height, width), words[height * width :]
