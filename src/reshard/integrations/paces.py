@@ -39,13 +39,13 @@ class Going:
     position: int | None = None
 
 
-def curves(scheduler: Any, state: object, pace: int) -> list[list[Rates]]:
+def curves(scheduler: object, state: object, pace: int) -> list[list[Rates]]:
     """The rates to come, of each scheduler in this one that may depend on more than its state."""
     return [_curve(one, one.last_epoch, pace) for one in _open_ended(scheduler, state)]
 
 
 def continued(
-    scheduler: Any, state: object, old: int, new: int, saved: Sequence[Sequence[Rates]] | None
+    scheduler: object, state: object, old: int, new: int, saved: Sequence[Sequence[Rates]] | None
 ) -> Going | None:
     """The way that gives the rates of the saved job, whose pace was `old`. None if there is none.
 
@@ -85,7 +85,7 @@ def _falls(curve: Sequence[Rates]) -> bool:
     )
 
 
-def _open_ended(scheduler: Any, state: object) -> list[Any]:
+def _open_ended(scheduler: object, state: object) -> list[LRScheduler]:
     """Copies, as a load of `state` would leave them."""
     found = objects.within(_restored(scheduler, state))
     return [
@@ -109,7 +109,7 @@ def _restored(live: Any, stored: Any) -> Any:
     return trial
 
 
-def _curve(trial: Any, position: int, pace: int) -> list[Rates]:
+def _curve(trial: LRScheduler, position: int, pace: int) -> list[Rates]:
     return [_rates(copy.copy(trial), max(position, 0) + pace * ahead) for ahead in _AHEAD]
 
 

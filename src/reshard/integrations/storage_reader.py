@@ -191,7 +191,7 @@ def _lacking(index: Index, keys: list[str]) -> MismatchError:
     )
 
 
-def _described(leaf: object) -> Any:
+def _described(leaf: object) -> dcp.BytesStorageMetadata | dcp.TensorStorageMetadata:
     # DCP would compare the shapes itself, but one element may go into a scalar, and a weight
     # with none has a better error.
     if not isinstance(leaf, LazyTensor) or leaf.shape in ((0,), (1,)):

@@ -226,7 +226,7 @@ class Checkpointer:
         *,
         step: Which = None,
         fallback: bool = False,
-        initial: Any = None,
+        initial: object = None,
         **options: Any,
     ) -> int | None:
         """Loads the newest step into `state` and returns its number, or `None` for a new run.
@@ -282,7 +282,7 @@ class Checkpointer:
         self._start(state, initial, options, team)
         return None
 
-    def _start(self, state: object, initial: Any, options: dict[str, Any], team: Team) -> None:
+    def _start(self, state: object, initial: object, options: dict[str, Any], team: Team) -> None:
         if initial is None:
             weights = fresh_start.weight_names(state)
             on_first(team, partial(fresh_start.require_no_other_run, self._run.root, weights))

@@ -15,12 +15,9 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from reshard.core.errors import MismatchError, UnsupportedError, count
-from reshard.training.live.per_rank import (
-    PerRank,
-    is_stateful,
-    own_iterator,
-    resume_without_drawing,
-)
+from reshard.training.live.loaders import own_iterator, resume_without_drawing
+from reshard.training.live.objects import is_stateful
+from reshard.training.live.per_rank import PerRank
 from reshard.training.signals import Shield, held_back
 from reshard.training.transport.teams import Group
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
 
 from reshard.core import tree
 from reshard.core.errors import ReshardError, StorageError, printable
@@ -75,7 +74,7 @@ def call(initial: Callable[..., object], state: object) -> None:
         initial()
 
 
-def beside_models(state: Any) -> list[str]:
+def beside_models(state: object) -> list[str]:
     """The entries that the source of a new run, such as a published model, need not have."""
     models = {path[0] for path in entries.describe(state).weights if path}
     return [str(key) for key in state if key not in models] if isinstance(state, Mapping) else []

@@ -63,7 +63,7 @@ def state_dict(
     plan = Plan("the state", subclass.classes_in(source.index.tree))
     made: dict[int, torch.Tensor] = {}
 
-    def copy_of(leaf: object, tied: bool) -> Any:
+    def copy_of(leaf: object, tied: bool) -> object:
         if not isinstance(leaf, LazyTensor):
             return tree.fetched(leaf)
         if id(leaf) not in made or not tied:

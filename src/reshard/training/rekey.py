@@ -21,7 +21,7 @@ from reshard.naming.resolution import Resolution
 from reshard.naming.targets import MODEL, OPTIMIZER, Target
 from reshard.offline import checkpoint
 from reshard.training.live import census, entries
-from reshard.training.live.per_rank import is_stateful
+from reshard.training.live.objects import is_stateful
 
 _WHERE = "rekey_optimizer"
 _SLICES = (

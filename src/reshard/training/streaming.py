@@ -31,6 +31,7 @@ from reshard.offline.renamed import renamed
 from reshard.offline.selection import Patterns, Selection
 from reshard.offline.steps import Which, meant_together
 from reshard.storage.locating import is_path
+from reshard.training.layouts.local import Device
 from reshard.training.live import entries, peft_models
 from reshard.training.live.entries import Weights
 from reshard.training.live.models import Shards
@@ -53,7 +54,7 @@ def stream(
     *,
     spelling: str | None = None,
     dtype: Any = None,
-    device: Any = "cpu",
+    device: Device = "cpu",
     rank0_only: bool = False,
     step: Which = None,
     at: At = None,

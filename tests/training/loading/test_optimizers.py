@@ -166,9 +166,9 @@ def _copies_in_chunks(path, is_sharded, optimizers):
     reshard.transfer(saved["model"], target["model"])
     with torch.no_grad():
         saved["model"][1]["embed"].weight.add_(1)
-    with pytest.raises(reshard.MismatchError, match="embed.weight, with different values"):
+    with pytest.raises(reshard.MismatchError, match="weight, with different values"):
         reshard.save(path, saved)
-    with pytest.raises(reshard.MismatchError, match="embed.weight, with different values"):
+    with pytest.raises(reshard.MismatchError, match="weight, with different values"):
         reshard.transfer(saved["model"], target["model"])
 
 

@@ -21,7 +21,7 @@ from reshard.training.layouts.local import (
     Part,
     dense,
     internals_of,
-    is_a,
+    is_pending,
     unknown_internals,
 )
 
@@ -62,8 +62,7 @@ def _inside(tensor: Any) -> tuple[torch.Tensor, Any]:
         local, spec = tensor._local_tensor, tensor._spec
     except AttributeError as error:
         raise unknown_internals("DTensor", error) from error
-    waits = "torch.distributed._functional_collectives", "AsyncCollectiveTensor"
-    return local.wait() if type(local) is not torch.Tensor and is_a(local, *waits) else local, spec
+    return local.wait() if type(local) is not torch.Tensor and is_pending(local) else local, spec
 
 
 def around(shard: torch.Tensor, like: Any) -> torch.Tensor:

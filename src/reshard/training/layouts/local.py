@@ -17,6 +17,8 @@ from reshard.core.lazy import LazyTensor, Spread
 from reshard.core.pieces import Block, Piece
 from reshard.core.subclasses import schemes
 
+Device = torch.device | str | int
+
 
 class Part(NamedTuple):
     box: Box  # in the whole tensor
@@ -106,6 +108,11 @@ def is_a(value: object, module: str, name: str) -> bool:
     """`isinstance`, without importing a part of torch that the program does not use."""
     cls: Any = getattr(sys.modules.get(module), name, None)
     return cls is not None and isinstance(value, cls)
+
+
+def is_pending(tensor: object) -> bool:
+    """Whether it stands for the result of a collective that may still be running."""
+    return is_a(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor")
 
 
 @contextmanager

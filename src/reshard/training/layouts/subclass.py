@@ -23,7 +23,7 @@ from reshard.core.subclasses.packed import Packed
 from reshard.core.values import Opaque
 from reshard.formats.codecs import pickle_reader, pickle_writer
 from reshard.naming import stored_models
-from reshard.training.layouts.local import Local, is_a, kind_of
+from reshard.training.layouts.local import Device, Local, is_pending, kind_of
 
 
 @dataclass(eq=False, kw_only=True)
@@ -68,8 +68,7 @@ def is_wrapper(tensor: Any) -> bool:
     """A DTensor is one too, so ask about that first. What a collective has yet to fill is none."""
     if not hasattr(tensor, "__tensor_flatten__") or torch_bridge.is_plain(tensor):
         return False
-    is_pending = is_a(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor")
-    return tensor.layout is torch.strided and not is_pending
+    return tensor.layout is torch.strided and not is_pending(tensor)
 
 
 def inner_of(tensor: Any) -> dict[str, torch.Tensor]:
@@ -171,7 +170,7 @@ def assembled(
     cls: type[torch.Tensor],
     shape: Shape,
     dtype: torch.dtype,
-    device: torch.device | str | int,
+    device: Device,
     attributes: Mapping[str, object],
 ) -> torch.Tensor:
     """An instance with these attributes. None of the class's own code runs."""
@@ -185,7 +184,7 @@ def assembled(
 
 
 def like(
-    tensor: torch.Tensor, device: Any, make: Callable[[torch.Tensor], torch.Tensor]
+    tensor: torch.Tensor, device: Device, make: Callable[[torch.Tensor], torch.Tensor]
 ) -> torch.Tensor:
     """One with the same context on `device`, around what `make` gives for each inner tensor."""
     found = _attributes(tensor) | inner_of(tensor)

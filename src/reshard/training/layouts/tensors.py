@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from reshard.core.subclasses import schemes
 from reshard.training.layouts import dtensor, sharded_tensor, subclass
-from reshard.training.layouts.local import Local, dense, memory_key, unwrapped, whole
+from reshard.training.layouts.local import Device, Local, dense, memory_key, unwrapped, whole
 
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 
@@ -73,7 +73,7 @@ def bare(tensor: torch.Tensor) -> torch.Tensor:
     return sharded_like(tensor, values.detach())
 
 
-def empty_like(tensor: torch.Tensor, device: torch.device | str | int) -> torch.Tensor:
+def empty_like(tensor: torch.Tensor, device: Device) -> torch.Tensor:
     """A subclass need not implement `torch.empty_like`."""
     if not is_packed(tensor):
         return torch.empty_like(tensor, device=device)

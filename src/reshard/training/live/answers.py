@@ -24,7 +24,7 @@ from reshard.naming.names import EXTRA_STATE
 from reshard.training.layouts import fsdp1, wrappers, zero
 from reshard.training.layouts.dtensor import is_dtensor
 from reshard.training.live import objects
-from reshard.training.live.per_rank import is_stateful
+from reshard.training.live.objects import is_stateful
 
 _HOOK_TABLES = (
     "_optimizer_state_dict_pre_hooks",
@@ -54,7 +54,7 @@ class Answer:
         return node is self.result or node.get("param_groups", 0) is self.result.get("param_groups")
 
 
-class Watch:
+class Recorder:
     """Stands in for an object's `state_dict`, and notes what that returns."""
 
     def __init__(self, value: Any, answers: list[Answer]) -> None:
@@ -78,7 +78,7 @@ def record(target: Any, watched: Iterable[object]) -> tuple[Any, list[Answer]]:
     # A data loader draws a seed if asking for its state is what starts it.
     with torch.random.fork_rng(devices=[]), ExitStack() as undo:
         for one in {id(x): x for found in layers for x in found if is_stateful(x)}.values():
-            undo.enter_context(objects.replacing(one, "state_dict", Watch(one, answers)))
+            undo.enter_context(objects.replacing(one, "state_dict", Recorder(one, answers)))
         return _outside_fsdp1(target).state_dict(), answers
 
 

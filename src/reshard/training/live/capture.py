@@ -39,9 +39,13 @@ from reshard.training.live.fingerprints import bits
 from reshard.training.live.holders import Holder, Scope
 from reshard.training.live.live_optimizers import LiveOptimizer, Parameter
 from reshard.training.live.models import Slot
-from reshard.training.live.per_rank import PerRank, is_stateful
+from reshard.training.live.objects import is_stateful
+from reshard.training.live.per_rank import PerRank
 from reshard.training.live.roles import Roles
 from reshard.training.transport.teams import position_in
+
+#: A rank's pickled `Shared`, and the names in `shards=` that it does not have.
+Summary = tuple[bytes, set[str]]
 
 
 @dataclass
@@ -56,7 +60,7 @@ class Shared:
     def into(self, root: object, only: Shared | None = None) -> Any:
         """The tree with these, or with those at the paths of `only`."""
 
-        def as_lazy(value: object) -> Any:
+        def as_lazy(value: object) -> object:
             return local_of(value, "a setting").lazy() if torch.is_tensor(value) else value
 
         for path in (only or self).groups:
@@ -239,7 +243,7 @@ class _Capture:
             self.result.shared.evidence[path] = Evidence(model=dotted(*homes))
         stepped, renormed = self.result.stepped, _renormed(self._entries)
         for one in live:
-            self._keyed = shard_state.Keyer(one)
+            keyed = shard_state.Keyer(one)
             is_graphed = any(group.get("capturable") for group in one.optimizer.param_groups)
             of_state = Stepped.UNANNOUNCED if is_graphed else Stepped.STATE
             for parameter, state in one.states():
@@ -249,7 +253,8 @@ class _Capture:
                         Stepped.PARAMETER if is_quiet else Stepped.UNANNOUNCED
                     )
                     if state and parameter.has_state_here:
-                        values = dict(self._state(parameter, slot, state, (*path, "state", name)))
+                        at = *path, "state", name
+                        values = dict(self._state(keyed, parameter, slot, state, at))
                         _put(found["state"], name, optimizers.unboxed(values), path)
                         stepped |= {v: of_state for v in values.values() if isinstance(v, Local)}
             self.result.shared.groups[path] += enumerate(_groups(one))
@@ -259,7 +264,7 @@ class _Capture:
         return found
 
     def _state(
-        self, parameter: Parameter, slot: Slot, state: Mapping[Any, Any], path: Path
+        self, keyed: shard_state.Keyer, parameter: Parameter, slot: Slot, state: Mapping, path: Path
     ) -> Iterator[tuple[Any, Any]]:
         for key, value in layout_notes.of_parameter(state, parameter.tensor).items():
             leaves = () if isinstance(value, torch.Tensor) else tree.leaves(value)
@@ -271,7 +276,7 @@ class _Capture:
                 )
             is_alike = parameter.is_laid_out_alike(key, value)
             if not is_alike and getattr(value, "ndim", None) != 0 and slot.is_split:
-                value = self._keyed(value, key, parameter, slot)
+                value = keyed(value, key, parameter, slot)
             if is_alike:
                 local = slot.carve(value)
             elif isinstance(value, torch.Tensor):
@@ -302,7 +307,7 @@ def _groups(live: LiveOptimizer) -> Iterator[dict[str, Any]]:
         yield saved | {key: list(names) for key in optimizers.MEMBER_KEYS if key in group}
 
 
-def _on_host(value: object) -> Any:
+def _on_host(value: object) -> object:
     if isinstance(value, torch.Tensor):
         return value.detach().to("cpu", copy=True)
     return copy.deepcopy(value)
@@ -354,12 +359,12 @@ def _hold_the_same(a: Local, b: Local) -> bool:
     )
 
 
-def summary(captured: Captured) -> tuple[bytes, set[str]]:
+def summary(captured: Captured) -> Summary:
     """What rank 0 needs from each rank for `merge`."""
     return pickle.dumps(captured.shared), captured.unused_shards
 
 
-def merge(summaries: list[tuple[bytes, set[str]]], replicas: str = "equal") -> Shared:
+def merge(summaries: list[Summary], replicas: str = "equal") -> Shared:
     require_used([unused for _, unused in summaries])
     merged = Shared()
     for packed in dict.fromkeys(packed for packed, _ in summaries):

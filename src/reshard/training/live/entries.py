@@ -19,7 +19,8 @@ from reshard.training.live.holders import Form, Holder, Scope
 from reshard.training.live.hooks import Hooked
 from reshard.training.live.live_optimizers import LiveOptimizer
 from reshard.training.live.models import Declared, Model, Shards, Slot
-from reshard.training.live.per_rank import PerRank, is_stateful
+from reshard.training.live.objects import is_stateful
+from reshard.training.live.per_rank import PerRank
 
 
 @dataclass(frozen=True)

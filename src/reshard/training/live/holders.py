@@ -23,7 +23,7 @@ from reshard.core.tree import Path, dotted
 from reshard.training.live import objects, usage
 from reshard.training.live.answers import (
     Answer,
-    Watch,
+    Recorder,
     has_groups,
     is_inherited,
     is_zero,
@@ -31,6 +31,7 @@ from reshard.training.live.answers import (
     record,
     sharing,
 )
+from reshard.training.live.objects import is_stateful
 from reshard.training.live.omitted import (
     KEY,
     Attribute,
@@ -40,7 +41,7 @@ from reshard.training.live.omitted import (
     covered,
     is_torchs,
 )
-from reshard.training.live.per_rank import PerRank, is_stateful
+from reshard.training.live.per_rank import PerRank
 
 
 class Form(Enum):
@@ -118,7 +119,7 @@ class Holder:
             if path and answer and answer.is_just(node) and objects.holds_trained(answer.value):
                 parts[path] = Part(answer.value, Form.STATE, self._holder(answer.value))
             elif tree.is_container(node):
-                pairs = ((k, v) for k, v in tree.children(node) if not isinstance(v, Watch))
+                pairs = ((k, v) for k, v in tree.children(node) if not isinstance(v, Recorder))
                 return tree.rebuilt(node, [(k, visit(v, (*path, k))) for k, v in pairs])
             elif objects.holds_trained(node) or (is_plain and is_live(node)):
                 holder = None if self._is_elsewhere(node) else self._holder(node)

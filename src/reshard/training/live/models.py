@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from reshard.core.boxes import Shape
 from reshard.core.errors import UnsupportedError
-from reshard.naming.names import EXTRA_STATE, join
+from reshard.naming.names import EXTRA_STATE, is_within, join
 from reshard.training.layouts import fsdp1, fsdp2, offload, wrappers
 from reshard.training.layouts.local import Local
 from reshard.training.layouts.tensors import is_distributed, local_of, tie_key
@@ -112,6 +112,13 @@ class Model:
     broadcast: set[str] = field(default_factory=set)  # buffers that DDP keeps alike
     #: The outermost wrapper of each module that has one.
     wrapped: dict[nn.Module, nn.Module] = field(default_factory=dict)
+
+    def outermost(self, is_wanted: Callable[[nn.Module], object]) -> Iterator[str]:
+        """The names of the wanted modules that lie in no other wanted one."""
+        last = None
+        for name, module in self.modules.items():
+            if (last is None or not is_within(name, last)) and is_wanted(module):
+                yield (last := name)
 
 
 def describe(root: nn.Module, entry: str, declared: Declared) -> Model:

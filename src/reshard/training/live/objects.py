@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol, TypeGuard
 
 import torch
 from torch import nn
@@ -26,6 +26,17 @@ from reshard.offline.checkpoint import Checkpoint
 _OBJECTS, _CONTAINERS, _ITEMS = 4, 3, 100
 _DATA = (str, int, float, bytes, type(None), torch.Tensor, LazyTensor, Opaque, Checkpoint)
 _CLOSED = (*_DATA, type, ModuleType, nn.Module, DataLoader, Dataset)
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+
+    def load_state_dict(self, state: object, /) -> object: ...
+
+
+def is_stateful(value: object) -> TypeGuard[Stateful]:
+    methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
+    return not isinstance(value, type) and all(map(callable, methods))
 
 
 def attributes(value: Any) -> dict[str, Any]:

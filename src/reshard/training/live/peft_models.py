@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Iterator
 from functools import cache, partial
 from typing import Any
 
@@ -22,7 +21,7 @@ def adapters(weights: Weights) -> list[Adapter]:
     return [
         Adapter(name, host, cache(partial(spelling, model, host, name)))
         for model in (weights.models if "peft" in sys.modules else ())
-        for host in _hosts(model)
+        for host in model.outermost(_configs)
         for name in _configs(model.modules[host])
     ]
 
@@ -35,21 +34,17 @@ def config_to_merge(weights: Weights, adapter: str) -> dict[str, Any] | None:
                 "The model's base weights hold an adapter already, which would be added twice.",
                 "Call unmerge_adapter() first.",
             )
-    configs = (_configs(model.modules[host]) for model in weights.models for host in _hosts(model))
+    configs = (
+        _configs(model.modules[host])
+        for model in weights.models
+        for host in model.outermost(_configs)
+    )
     return next((one[adapter].to_dict() for one in configs if adapter in one), None)
 
 
 def _configs(module: object) -> dict[str, Any]:
     found = getattr(module, "peft_config", None)
     return found if isinstance(found, dict) else {}
-
-
-def _hosts(model: Model) -> Iterator[str]:
-    """The outermost modules that have adapters."""
-    last = None
-    for name, module in model.modules.items():
-        if (last is None or not is_within(name, last)) and _configs(module):
-            yield (last := name)
 
 
 def spelling(model: Model, host: str, adapter: str, embeddings: bool | str = False) -> Spelling:

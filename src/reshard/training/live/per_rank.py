@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
-from itertools import islice
-from typing import Any, Literal, Protocol, TypeGuard
+from collections.abc import Callable
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -17,8 +14,6 @@ from reshard.training.transport.teams import Group
 
 OnResize = Literal["error", "fresh"] | Callable[[list[Any]], Any]
 
-# How far to look for data loaders inside a stateful object, which may also hold a whole data set.
-_LOADER_DEPTH, _LOADER_BREADTH = 3, 100
 # The key of each generator: ours, and then the Trainer's and accelerate's where they differ.
 _GENERATORS = {
     "python": ("python", "random_state"),
@@ -26,12 +21,6 @@ _GENERATORS = {
     "torch": ("torch", "cpu", "torch_manual_seed"),
     "cuda": ("cuda", "torch_cuda_manual_seed"),
 }
-
-
-class Stateful(Protocol):
-    def state_dict(self) -> Any: ...
-
-    def load_state_dict(self, state: object, /) -> object: ...
 
 
 class PerRank:
@@ -123,50 +112,3 @@ def generators_in(state: object, where: str = "") -> dict[str, Any]:
             where,
         )
     return found
-
-
-def is_stateful(value: object) -> TypeGuard[Stateful]:
-    methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
-    return not isinstance(value, type) and all(map(callable, methods))
-
-
-def resume_without_drawing(value: object) -> None:
-    """Keep a restored data loader from drawing a seed that the saved run had already drawn.
-
-    A loader draws from torch's generator whenever it makes an iterator. The saved run had its
-    iterator, so making the one that takes its place would shift every later dropout mask.
-    """
-    for loader in _loaders_in(value, _LOADER_DEPTH):
-        # An object may hold loaders that it does not restore, such as one for validation.
-        if loader is value or getattr(loader, "next_iter_state", None):
-            loader._get_iterator = partial(_first_iterator, loader)
-
-
-def resume_with_drawing(loader: object) -> None:
-    """Undo `resume_without_drawing`, if the loader has made no iterator since."""
-    vars(loader).pop("_get_iterator", None)
-
-
-def _first_iterator(loader: Any) -> Any:
-    del loader._get_iterator
-    with torch.random.fork_rng(devices=[]):
-        return loader._get_iterator()
-
-
-@contextmanager
-def own_iterator(loader: Any) -> Iterator[None]:
-    """`iter(loader)` makes a new iterator here, and leaves alone the one that the loader keeps."""
-    kept, loader._iterator = loader._iterator, None
-    try:
-        yield
-    finally:
-        loader._iterator = kept
-
-
-def _loaders_in(value: object, depth: int) -> Iterator[Any]:
-    if isinstance(value, torch.utils.data.DataLoader):
-        yield value
-    elif depth:
-        held = value if isinstance(value, dict | list | tuple) else getattr(value, "__dict__", ())
-        for inner in islice(held.values() if isinstance(held, dict) else held, _LOADER_BREADTH):
-            yield from _loaders_in(inner, depth - 1)

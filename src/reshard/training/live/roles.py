@@ -22,7 +22,6 @@ from reshard.training.layouts.tensors import is_packed, local_of
 from reshard.training.live import fingerprints, omitted
 from reshard.training.live.entries import Entries, Weights
 from reshard.training.live.live_optimizers import LiveOptimizer
-from reshard.training.live.models import Slot
 
 #: For each key of a parameter's state, a checksum of what a load left there.
 Loaded = dict[Hashable, int]
@@ -100,8 +99,7 @@ def _roles(weights: Weights) -> dict[str, Role]:
     broadcast = {name for model in weights.models for name in model.broadcast}
     return {
         name: UNDECLARED if slot.is_parameter else BROADCAST if name in broadcast else BUFFER
-        for name, slot in weights.items()
-        if isinstance(slot, Slot)
+        for name, slot in weights.slots()
     }
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -88,16 +88,12 @@ def computed(model: Model, empty: Mapping[str, torch.Tensor]) -> dict[str, torch
     return found
 
 
-def _outermost(model: Model) -> Iterator[str]:
-    last = None
-    for name, module in model.modules.items() if "transformers" in sys.modules else ():
-        if (last is None or not is_within(name, last)) and transformers_rules.is_model(module):
-            yield (last := name)
+def _outermost(model: Model) -> Iterable[str]:
+    return model.outermost(transformers_rules.is_model) if "transformers" in sys.modules else ()
 
 
 def _shapes(weights: Weights, host: str) -> Shapes:
-    slots = ((name, one) for name, one in weights.items() if isinstance(one, Slot))
-    found = {inside(name, host): one.shape for name, one in slots if is_within(name, host)}
+    found = {inside(n, host): one.shape for n, one in weights.slots() if is_within(n, host)}
     return {name: shape for name, shape in found.items() if shape is not None}
 
 

@@ -15,7 +15,6 @@ from reshard.core.pieces import MemoryBlock
 from reshard.core.torch_bridge import DeviceBlock
 from reshard.training.layouts.tensors import is_packed
 from reshard.training.live.entries import Weights
-from reshard.training.live.models import Slot
 
 _watches: WeakSet[Watch] = WeakSet()
 
@@ -27,8 +26,8 @@ class Watch:
         self._by_address = {
             view.data_ptr(): (slot, slot.tensor._version)
             for weights in models
-            for _, slot in weights.items()
-            if isinstance(slot, Slot) and (slot.is_parameter or weights.mapping)
+            for _, slot in weights.slots()
+            if slot.is_parameter or weights.mapping
             if not (slot.tensor.is_inference() or is_packed(slot.tensor))
             for _, view in slot.carve(slot.tensor).parts
         }

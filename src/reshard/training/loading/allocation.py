@@ -18,11 +18,12 @@ from reshard.core.subclasses import packed
 from reshard.naming import lookup
 from reshard.naming.names import inside
 from reshard.training.layouts.dtensor import is_dtensor
+from reshard.training.layouts.local import Device
 from reshard.training.layouts.tensors import bare, local_of, sharded_like
 from reshard.training.live import layout_notes
 from reshard.training.live.layout_notes import Note, Order, shards_of
 from reshard.training.loading import restore_subclasses
-from reshard.training.loading.plan import Device, Plan
+from reshard.training.loading.plan import Plan
 
 
 @dataclass

@@ -67,7 +67,7 @@ def _needs_the_program(scheduler: LRScheduler) -> bool:
     return bool(usage.at_work(type(scheduler)).advanced - stepping.assigned - stepping.edited)
 
 
-def _positions(node: object, seen: set[int]) -> list[Any]:
+def _positions(node: object, seen: set[int]) -> list[float]:
     if id(node := lookup.read(node)) in seen:
         return []
     seen.add(id(node))

@@ -27,6 +27,7 @@ from reshard.naming.targets import MODEL, Target
 from reshard.offline import configs, respelt
 from reshard.offline.opening import Despite
 from reshard.offline.steps import Which, meant_together
+from reshard.training.layouts.local import Device
 from reshard.training.layouts.tensors import local_of
 from reshard.training.live import capture, census, entries, roles, transformers_models
 from reshard.training.live.entries import Entries, Weights
@@ -34,7 +35,7 @@ from reshard.training.live.models import Shards
 from reshard.training.loading import resizing, restore_objects, restore_subclasses, sources
 from reshard.training.loading.plan import Plan
 from reshard.training.loading.planning import Planner
-from reshard.training.loading.report import LoadReport, judge
+from reshard.training.loading.report import Findings, LoadReport, Verdict, judge
 from reshard.training.loading.sources import Given, Pooled
 from reshard.training.saving import in_flight
 from reshard.training.transport import comparing, devices, exchange, sharing, transfer
@@ -74,7 +75,7 @@ def load(
     source_spelling: str | None = None,
     config_from: object = None,
     hyperparameters: Literal["load", "keep"] = "load",
-    device: Any = None,
+    device: Device | None = None,
     shards: Shards | None = None,
     replicas: Replicas = "equal",
     units: Sequence[str] | None = None,
@@ -240,15 +241,15 @@ def load(
     return verdict.report
 
 
-def _summary(described: tuple[Entries, Target, Given]) -> tuple[Target, Any]:
+def _summary(described: tuple[Entries, Target, Given]) -> tuple[Target, sources.Summary]:
     return replace(described[1], lists={}, adapters={}), described[2].summary()
 
 
-def _merge(ranks: list[tuple[Target, Any]]) -> tuple[Target, sources.Agreement]:
+def _merge(ranks: list[tuple[Target, sources.Summary]]) -> tuple[Target, sources.Agreement]:
     return census.union(one for one, _ in ranks), sources.compare([one for _, one in ranks])
 
 
-def _judge(ranks: list[Any], found: Pooled, strict: bool) -> Any:
+def _judge(ranks: list[tuple[Findings, set[str]]], found: Pooled, strict: bool) -> Verdict:
     capture.require_used([unused for _, unused in ranks])
     index = found.index
     return judge([findings for findings, _ in ranks], index.where, strict, index.problems)

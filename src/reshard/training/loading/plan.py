@@ -24,7 +24,7 @@ from reshard.core.values import Opaque, class_name
 from reshard.naming import lookup, scales
 from reshard.naming.copies import Chooser, Reader
 from reshard.training.layouts import overlap, tensors
-from reshard.training.layouts.local import Local, memory_key, whole
+from reshard.training.layouts.local import Device, Local, memory_key, whole
 from reshard.training.layouts.subclass import Wrapper
 from reshard.training.live import layout_notes
 from reshard.training.live.models import Slot
@@ -35,7 +35,6 @@ from reshard.training.transport import transfer
 from reshard.training.transport.exchange import Batch
 from reshard.training.transport.transfer import Want
 
-Device = torch.device | str | int
 Resize = Callable[[LazyTensor, Local], tuple[LazyTensor, Local]]
 
 _CHECK_BYTES = 8 << 20

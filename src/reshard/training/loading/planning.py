@@ -33,7 +33,7 @@ from reshard.training.loading import (
 )
 from reshard.training.loading.plan import Plan, Stage
 from reshard.training.loading.restore_objects import ObjectRestorer
-from reshard.training.loading.restore_optimizer import Restorer, by_position
+from reshard.training.loading.restore_optimizer import OptimizerRestorer, by_position
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class Planner:
             is_shared = everyone.stages_agree and has_kept
             if named.has_lost_stages and not (self.keep_settings or is_shared):
                 raise group_settings.lost_stages(named.stored)
-            Restorer(self.plan, live, named, entry, label).restore(
+            OptimizerRestorer(self.plan, live, named, entry, label).restore(
                 self.keep_settings, bool(schedulers), self._around(path)
             )
             is_owner = partial(self._is_owner, label, named)

@@ -15,7 +15,6 @@ from reshard.naming.names import join
 from reshard.naming.targets import Target, WantedOptimizer
 from reshard.training.layouts.local import Local, Part
 from reshard.training.live.entries import Entries
-from reshard.training.live.models import Slot
 
 _PAD = "pad"
 
@@ -43,14 +42,8 @@ def chosen(resize: Mapping[str, str], everyone: Target) -> Names:
 
 def keys_of(names: Names, entries: Entries) -> set[Hashable]:
     """Those of this rank's slots."""
-    own = (pair for path in names if path in entries.weights for pair in _slots(entries, path))
-    return {slot.key for path, name, slot in own if name in names[path]}
-
-
-def _slots(entries: Entries, path: Path) -> list[tuple[Path, str, Slot]]:
-    return [
-        (path, name, one) for name, one in entries.weights[path].items() if isinstance(one, Slot)
-    ]
+    own = ((path, entries.weights[path]) for path in names if path in entries.weights)
+    return {slot.key for path, one in own for name, slot in one.slots() if name in names[path]}
 
 
 def unshaped(target: Target, names: Names) -> Target:

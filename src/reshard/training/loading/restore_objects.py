@@ -24,8 +24,9 @@ from reshard.naming.names import inside, join
 from reshard.training.live import layout_notes, omitted
 from reshard.training.live.entries import Entries
 from reshard.training.live.holders import Form, Holder
+from reshard.training.live.loaders import resume_without_drawing
 from reshard.training.live.models import Declared
-from reshard.training.live.per_rank import is_stateful, resume_without_drawing
+from reshard.training.live.objects import is_stateful
 from reshard.training.loading import kept_schedules
 from reshard.training.loading.allocation import Allocator
 from reshard.training.loading.plan import Plan

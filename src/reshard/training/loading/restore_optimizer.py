@@ -27,7 +27,7 @@ from reshard.training.loading.restore_state import StateRestorer, other_kind, sh
 from reshard.training.loading.restore_values import Rebuilder
 
 
-class Restorer:
+class OptimizerRestorer:
     def __init__(
         self, plan: Plan, live: LiveOptimizer, named: Named, entry: str, label: str
     ) -> None:

@@ -18,13 +18,14 @@ from reshard.core.lazy import LazyTensor
 from reshard.naming.names import join
 from reshard.naming.optimizer_ids import Named
 from reshard.naming.optimizers import is_count
+from reshard.training.layouts.local import Device
 from reshard.training.layouts.tensors import bare, is_distributed, local_of, memory_of
 from reshard.training.live import layout_notes, shard_state
 from reshard.training.live.live_optimizers import Parameter
 from reshard.training.live.models import Slot
 from reshard.training.loading import resizing, torch_steps, underflow
 from reshard.training.loading.allocation import Allocator, unshaped
-from reshard.training.loading.plan import Device, Plan
+from reshard.training.loading.plan import Plan
 from reshard.training.loading.restore_moments import Moments
 from reshard.training.loading.restore_values import Rebuilder
 from reshard.training.transport import devices
@@ -73,7 +74,9 @@ class StateRestorer:
         for key in keys:
             values = {name: found[key] for name, found in stored.items()}
             piece = _Piece(parameter, key, values, before.get(key), sample.get(key), allocate)
-            built[key] = self._elementwise(piece) if self._is_alike(piece) else self._other(piece)
+            built[key] = (
+                self._elementwise(piece) if self._is_alike(piece) else self._not_elementwise(piece)
+            )
         self._plan.readings += underflow.checks(self._plan.wants[start:], self._plan.where)
         return built
 
@@ -130,7 +133,7 @@ class StateRestorer:
             plan.fill(target, self._live_name(name, piece.key), value, label, resize=resize)
         return tensor
 
-    def _other(self, piece: _Piece) -> object:
+    def _not_elementwise(self, piece: _Piece) -> object:
         """A counter, or state of the optimizer's own design."""
         plan, key, before = self._plan, piece.key, piece.before
         (name, value), *others = piece.values.items()

@@ -25,12 +25,12 @@ from reshard.core.values import Opaque
 from reshard.formats.safetensors import torchao
 from reshard.naming.targets import Target
 from reshard.training.layouts import subclass
-from reshard.training.layouts.local import kind_of
+from reshard.training.layouts.local import Device, kind_of
 from reshard.training.layouts.subclass import Wrapper
 from reshard.training.loading.trial_cuts import Trial
 
 if TYPE_CHECKING:
-    from reshard.training.loading.plan import Device, Plan
+    from reshard.training.loading.plan import Plan
 
 _CHECK_ELEMENTS = 1 << 20
 

@@ -19,10 +19,11 @@ from reshard.naming import lookup, names, optimizers
 from reshard.naming.live_averages import FRESH
 from reshard.naming.lookup import Found
 from reshard.naming.names import join
+from reshard.training.layouts.local import Device
 from reshard.training.live import generators, objects
 from reshard.training.live.entries import Entries
 from reshard.training.live.models import Declared, Slot
-from reshard.training.loading.plan import Device, Plan, Stage
+from reshard.training.loading.plan import Plan, Stage
 
 #: Makes the tensor that will hold a stored one, which has a label, on a device. The flag says
 #: that the target has a plain tensor in its place.

@@ -36,7 +36,7 @@ def restore(
     """`ties` has the names of all ranks. Names with the same value are one tensor."""
     by_tie = {ties[name]: leaf for name, leaf in match.pairs.items()}
     leaves = {name: by_tie[tie] for name, tie in ties.items() if tie in by_tie} | match.pairs
-    tensors = {name: one.tensor for name, one in weights.items() if isinstance(one, Slot)}
+    tensors = {name: one.tensor for name, one in weights.slots()}
     views = match.views(tensors, is_view_of)
     leaves = {name: leaf for name, leaf in leaves.items() if name not in views}
     # On the meta device, each tensor gets memory of its own.

@@ -58,6 +58,10 @@ class _Stamp(NamedTuple):
         return _Stamp(index.where, index.fingerprint, url, adapter, index.format != "memory")
 
 
+#: What a rank tells the first of its argument.
+Summary = tuple[_Stamp | None, capture.Summary | None]
+
+
 @dataclass(frozen=True)
 class Given:
     """What one rank made of its argument. With neither field, it passed None."""
@@ -65,9 +69,9 @@ class Given:
     opened: Opened | None = None
     captured: Captured | None = None
 
-    def summary(self) -> Any:
-        stamp = self.opened and _Stamp.of(self.opened)
-        return stamp, self.captured and capture.summary(self.captured)
+    def summary(self) -> Summary:
+        stamp = _Stamp.of(self.opened) if self.opened else None
+        return stamp, capture.summary(self.captured) if self.captured else None
 
 
 @dataclass(frozen=True)
@@ -137,7 +141,7 @@ def of_this_process(state: object) -> tuple[Any, Outline | None]:
     return shared.into(capture.to_lazy(captured.tree, whole)), model if is_one_pair else None
 
 
-def compare(summaries: list[Any]) -> Agreement:
+def compare(summaries: list[Summary]) -> Agreement:
     stamps = [stamp for stamp, _ in summaries if stamp]
     trees = [captured for _, captured in summaries if captured]
     if not stamps and not trees:
@@ -225,7 +229,7 @@ def _apart_from(root: object, targets: Iterable[torch.Tensor]) -> Any:
             return torch_bridge.block_of(block.tensor.clone())
         return block
 
-    def visit(leaf: object) -> Any:
+    def visit(leaf: object) -> object:
         if isinstance(leaf, np.ndarray):
             return leaf.copy() if is_written(leaf.ctypes.data) else leaf
         return moved.tensor(leaf) if isinstance(leaf, LazyTensor) else leaf

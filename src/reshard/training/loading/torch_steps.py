@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from reshard.core.boxes import Shape
 from reshard.naming.group_settings import TARGET_SETTINGS
 from reshard.naming.optimizers import MEMBER_KEYS
-from reshard.training.loading.plan import Device
+from reshard.training.layouts.local import Device
 
 
 def kind_of(optimizer: Optimizer) -> type[Optimizer] | None:

@@ -18,6 +18,7 @@ from reshard.core.boxes import Shape, put
 from reshard.core.subclasses import recutting
 from reshard.core.subclasses.packed import Packed
 from reshard.training.layouts import subclass
+from reshard.training.layouts.local import Device
 
 # The blocks in a sample, of small ones and of large. These numbers suit the usual tilings, and
 # their middle thirds, of 43 and of 3 blocks, suit none.
@@ -41,7 +42,7 @@ class Trial:
     cls: type[torch.Tensor]
     shard: Packed
     context: Mapping[str, object]
-    device: torch.device | str | int
+    device: Device
 
     def confirms(self, dim: int, axes: Mapping[str, int]) -> bool:
         """Whether a cut along `dim` cuts these inner tensors along these axes, and no others."""

@@ -90,7 +90,7 @@ def pool(team: Team, own: Callable[[], Any]) -> tuple[Any, list[LazyTensor]]:
 
 
 def _skeleton(root: object, rank: int, offered: list[LazyTensor], made: dict[int, _Stub]) -> Any:
-    def strip(leaf: object) -> Any:
+    def strip(leaf: object) -> object:
         if isinstance(leaf, Deferred):
             try:
                 return _skeleton(leaf.value(), rank, offered, made)
@@ -119,7 +119,7 @@ def _skeleton(root: object, rank: int, offered: list[LazyTensor], made: dict[int
     return tree.map_leaves(root, strip)
 
 
-def _merge_all(skeletons: list[Any]) -> Any:
+def _merge_all(skeletons: list[tree.Node]) -> tree.Node:
     return _merge(skeletons, {})
 
 
