@@ -129,7 +129,7 @@ def test_rivals_need_at_and_a_stored_tensor_serves_one_entry(tmp_path):
 
 def test_an_optimizers_own_state_dict(tmp_path):
     expected = _old_file(tmp_path / "old.pt")
-    assert "no room" in _message(live.build(), tmp_path / "old.pt")
+    assert "state dict is empty" in _message(live.build(), tmp_path / "old.pt")
     _load(state := live.trained(steps=1), tmp_path / "old.pt")
     live.assert_same(live.values(state), expected[0])
     reshard.save(tmp_path / "named", state)

@@ -266,7 +266,7 @@ def test_an_unfinished_folder_is_neither_resumed_nor_counted(tmp_path, stock, lo
         path.unlink() if path.is_file() else shutil.rmtree(path)
     with pytest.raises(reshard.ReshardError):
         _train(tmp_path, unfinished)
-    with pytest.warns(UserWarning, match="checkpoint-80 is passed over"):
+    with pytest.warns(UserWarning, match="checkpoint-80 is skipped"):
         _assert_same(_train(tmp_path, True, save_total_limit=2), stock(), exact=True)
     assert _folders(tmp_path) == ["6", "8"]
 
@@ -408,6 +408,6 @@ def test_rng_takes_the_trainers_random_state_and_refuses_any_other(stock):
     reshard.load(folder, {"rng": reshard.RNG()}, at={"rng": "rng_state"})
     stored = torch.load(folder / "rng_state.pth", weights_only=False)
     assert torch.equal(torch.get_rng_state(), stored["cpu"])
-    with pytest.raises(reshard.MismatchError, match="no random state") as caught:
+    with pytest.raises(reshard.MismatchError, match="not a random state") as caught:
         reshard.load(folder, {"rng": reshard.RNG()}, at={"rng": "scheduler"})
     assert not caught.value.target_modified

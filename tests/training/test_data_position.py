@@ -131,7 +131,7 @@ def test_from_two_real_ranks_to_one(ranks, tmp_path):
     first = torch.cat(ranks(2).run(_save_on_ranks, tmp_path))
     reshard.load(tmp_path, {"data": (data := reshard.DataPosition(_loader(1, 0, 5)))})
     assert sorted(torch.cat([first, *data.until(1)]).tolist()) == list(range(SAMPLES))
-    with pytest.raises(reshard.MismatchError, match="another number"):
+    with pytest.raises(reshard.MismatchError, match="world size has changed"):
         reshard.load(tmp_path, {"own": reshard.DataPosition(_own_state())})
 
 

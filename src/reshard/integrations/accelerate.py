@@ -27,12 +27,13 @@ def accelerate_state(accelerator: Any) -> dict[str, Any]:
     """
     if (engine := accelerator.distributed_type.value) in ("DEEPSPEED", "MEGATRON_LM", "XLA"):
         raise UnsupportedError(
-            f"Under {engine}, the training state is out of reshard's reach.",
+            f"Under {engine}, the engine keeps the training state, and reshard cannot save it.",
             "Use accelerator.save_state.",
         )
     if not (accelerator._models or accelerator._optimizers):
         raise UnsupportedError(
-            "The accelerator has nothing yet.", "Call accelerate_state after accelerator.prepare."
+            "The accelerator has no model or optimizer yet.",
+            "Call accelerate_state after accelerator.prepare.",
         )
     if accelerator._save_model_state_pre_hook or accelerator._load_model_state_pre_hook:
         notices.warn(
@@ -89,9 +90,9 @@ class _Counters(Companion):
         ]
         if stored.own and stored.own["loses_order"]:
             stored.warn(
-                "a prepared loader shuffled in an order that cannot be repeated. Give the "
-                "Accelerator a DataLoaderConfiguration with use_seedable_sampler=True, and call "
-                "accelerate_state before the first batch."
+                "a prepared data loader shuffled without a seed, so the resumed job gets its "
+                "samples in another order. Give the Accelerator a DataLoaderConfiguration with "
+                "use_seedable_sampler=True, and call accelerate_state before the first batch."
             )
 
         def apply() -> None:
@@ -129,7 +130,7 @@ def _going(accelerator: Any, key: str, wrapper: Any, stored: Stored) -> Going:
     if stored.keeps_settings:
         cause = 'With hyperparameters="keep", it is unclear at which step it should go on.'
     elif going is None and saved["curves"] is not None:
-        cause = "Its schedule gives other learning rates than the saved job's, either way."
+        cause = "The schedule that it was built with cannot give the saved job's learning rates."
     elif going is None:
         cause = (
             "save_state stored only its last learning rate, which does not show whether the "

@@ -75,9 +75,9 @@ class Loader:
             return {key: first[key] for key in first.keys() & {_PLACE}}
         if batch is None or first.get(_PLACE, {}).get("batch") != batch:
             raise MismatchError(
-                f"{count(len(saved), 'rank')} saved a data loader within an epoch, and there "
-                "is another number now. Only one that accelerate_state has saved goes on then, "
-                "with the same global batch, over a data set with an index.",
+                f"{count(len(saved), 'rank')} saved a data loader within an epoch, and the world "
+                "size has changed. That needs the same global batch size, a map-style data set, "
+                "and a checkpoint saved with accelerate_state.",
                 "Leave dl_state_dict out of the state, and use accelerator.skip_first_batches.",
             )
         return first

@@ -131,7 +131,8 @@ class LightningCheckpointIO(TorchCheckpointIO):
         except pickle.UnpicklingError as error:
             if torch_save.holds_live_objects(source):
                 raise UnsupportedError(
-                    "it holds an object such as a module, which only code can rebuild.",
+                    "it holds a pickled object such as a module, and loading that runs code from "
+                    "the file.",
                     "If you trust the file, pass weights_only=False, or its classes in allow=.",
                     source,
                 ) from error

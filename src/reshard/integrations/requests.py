@@ -159,7 +159,10 @@ class _Asked:
         """The stored values, under the dotted keys by which the program asks for them."""
         stored = named.stored
         if stored.state and not self.state.state:
-            cause = "the optimizer's state dict is empty, so it has no room for the stored state."
+            cause = (
+                "the optimizer's state dict is empty, and dcp.load fills only the tensors that it "
+                "is given."
+            )
             raise MismatchError(cause, GET_STATE_DICT, stored.where)
         for name, values in stored.state.items():
             for at, value in flattened(optimizers.unboxed(values)):

@@ -208,7 +208,7 @@ def _paths(planner: Any) -> dict[str, Path]:
     if own := [m for m in _BYPASSED if getattr(type(planner), m, None) is not getattr(default, m)]:
         raise UnsupportedError(
             f"{type(planner).__name__} has its own {listing(own)}, which reshard.StorageReader "
-            "would pass over.",
+            "would never call.",
             "Use the default planner, or convert the checkpoint to DCP and read that with DCP's "
             "own reader.",
         )

@@ -150,7 +150,7 @@ class TrainerMixin(_Trainer):
         stored, state = _decided(partial(_keys, checkpoint)), _training_state(self)
         if "optimizer" not in stored and not self.args.save_only_model:
             raise MismatchError(
-                "it holds no optimizer, so training would not go on as it was.",
+                "it holds no optimizer state, so training cannot resume exactly.",
                 "To resume with a new optimizer and schedule, set save_only_model=True. To start "
                 "a run from these weights, call reshard.load(folder, model) and then train().",
                 checkpoint,
@@ -208,8 +208,9 @@ def _require_same_place(trainer: Any, source: str, steps_in_epoch: int | None) -
         return
     raise MismatchError(
         f"{cause}, so samples would be repeated or skipped after step {step}.",
-        "Keep the data, and the product of the world size, per_device_train_batch_size and "
-        "gradient_accumulation_steps. Or set ignore_data_skip=True, to begin an epoch anew.",
+        "Keep the data set and the global batch size (world size * per_device_train_batch_size * "
+        "gradient_accumulation_steps) as they were. Or set ignore_data_skip=True, to resume from "
+        "the start of an epoch.",
         source,
     )
 
@@ -255,14 +256,14 @@ def _newest(run: Path) -> str | None:
     for _, path in trainer_folders.numbered(run):
         if trainer_folders.is_finished(path):
             return str(path)
-        notices.warn(f"{path} is passed over, since its save never finished.")
+        notices.warn(f"{path} is skipped, since its save never finished.")
     return None
 
 
 def _require_finished(path: Path) -> None:
     if path.is_dir() and not (path / trainer_folders.STATE).is_file():
         raise DamageError(
-            f"it has no {trainer_folders.STATE}, so it is no Trainer's checkpoint, or its save "
+            f"it has no {trainer_folders.STATE}, so it is not a Trainer checkpoint, or its save "
             "never finished.",
             "Pass resume_from_checkpoint=True for the newest finished one in output_dir.",
             path,

@@ -88,7 +88,9 @@ class Checkpointer:
         self._best = None if keep_best is None else Criterion.of(keep_best)
         kept = _count("keep_last", keep_last), _count("keep_every", keep_every), self._best
         if not (every_seconds is None or (isinstance(every_seconds, Real) and every_seconds > 0)):
-            raise UnsupportedError(f"every_seconds is above 0, not {every_seconds!r:.80}.")
+            raise UnsupportedError(
+                f"every_seconds must be a number above 0, not {every_seconds!r:.80}."
+            )
         self._run = Run(locate(root, storage_options))
         self._history = History(self._run, Retention(*kept))  # only the first rank's is used
         self._group, self._collective, self._overlap = group, collective, overlap
@@ -209,7 +211,7 @@ class Checkpointer:
         """
         if not self._schedule.is_set:
             raise UnsupportedError(
-                "Nothing says when maybe_save is to save.",
+                "maybe_save does not know when to save.",
                 "Give the Checkpointer every_steps=, every_seconds= or on_signals=.",
             )
         is_due, is_signalled = self._schedule.due(whole_number("A step", step, 0), state)

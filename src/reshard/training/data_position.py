@@ -24,8 +24,8 @@ from reshard.training.transport.teams import Group
 # A subclass from elsewhere that has its own `__iter__` may deal out the samples in any way.
 _KNOWN_ORDERS = ("torch.utils.data.", "torchdata.stateful_dataloader.")
 _ANY_SIZE = (
-    "A loader resumes at any size if it makes batches, in order, over a DistributedSampler. To "
-    "start the epoch again, leave this entry out of the load."
+    "A loader resumes at any world size if it has a DistributedSampler, a batch_size and "
+    "in_order=True. To start the epoch again, leave this entry out of the load."
 )
 
 
@@ -45,8 +45,8 @@ class DataPosition(PerRank):
             raise UnsupportedError(f"DataPosition takes a DataLoader, not {loader!r:.80}.")
         if type(loader) is not loader.__class__:
             raise UnsupportedError(
-                f"DataPosition cannot count the batches of a {type(loader).__name__}, which only "
-                "stands in for a DataLoader.",
+                f"DataPosition cannot count the batches of a {type(loader).__name__}, which wraps "
+                "a DataLoader, as the result of accelerator.prepare does.",
                 "Give the loader a DistributedSampler, and do not prepare it. accelerate_state "
                 "restores one that was prepared with use_stateful_dataloader=True.",
             )
@@ -73,7 +73,7 @@ def _at_another_size(saved: list[dict[str, Any]]) -> dict[str, Any]:
     first = saved[0]
     if any(one["loader"] is not None and one["samples"] for one in saved):
         cause = f"{count(len(saved), 'rank')} saved a data loader's own state within an epoch"
-        raise MismatchError(f"{cause}, and there is another number of them now.", _ANY_SIZE)
+        raise MismatchError(f"{cause}, and the world size has changed.", _ANY_SIZE)
     if len({(one["epoch"], one["samples"]) for one in saved}) > 1:
         raise MismatchError("The ranks had saved different positions in the data.", _ANY_SIZE)
     return first | {"loader": None}

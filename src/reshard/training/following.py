@@ -60,7 +60,7 @@ def follow(
         **options: Passed to `load`. `step=` is not allowed.
     """
     if not (timeout is None or (isinstance(timeout, Real) and timeout >= 0)):
-        raise UnsupportedError(f"timeout is a number of seconds or None, not {timeout!r:.80}.")
+        raise UnsupportedError(f"timeout must be a number of seconds or None, not {timeout!r:.80}.")
     if "step" in options:
         raise UnsupportedError("follow takes no step=.", "To load one step, call reshard.load.")
     run = Run(locate(root, storage_options))
@@ -145,6 +145,6 @@ def _require_folder_of_steps(root: Place) -> None:
     if root.kind() == "file" or (root / METADATA).kind():
         raise UnsupportedError(
             "this is one checkpoint, and follow takes a run's folder of step-N folders.",
-            "Save the steps with a reshard.Checkpointer, and name its root.",
+            "Save the steps with a reshard.Checkpointer, and pass its root to follow.",
             root,
         )

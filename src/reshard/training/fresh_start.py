@@ -32,8 +32,8 @@ def require_no_other_run(root: Place, weights: Collection[str]) -> None:
             found = "is a checkpoint" if place is root else f"holds {printable(place.name)}"
             raise StorageError(
                 f"the run has no step-N, but its folder {found} of this model.",
-                "To go on from that, pass it to resume as initial=. For a new run, use another "
-                "folder.",
+                "To continue from that checkpoint, pass it to resume as initial=. For a new run, "
+                "use another folder.",
                 root,
             )
 

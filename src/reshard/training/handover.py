@@ -137,7 +137,10 @@ def transfer(
 
     def describe() -> _Call:
         if is_path(source):
-            raise UnsupportedError("transfer takes live state.", "Pass a path to reshard.load.")
+            raise UnsupportedError(
+                "transfer takes live state as its source, such as a module, and not a path.",
+                "Pass a path to reshard.load.",
+            )
         call = _Call(rename)
         call.add_arguments(options | {"ranks": (team.rank, team.size)})
         call.add_state(source, source_shards, is_source=True)
@@ -147,7 +150,9 @@ def transfer(
 
     def choose(ranks: list[tuple[bool, set[str]]]) -> str | None:
         if not any(has_target for has_target, _ in ranks):
-            raise UnsupportedError("The target is None on every rank.", "Pass it on one at least.")
+            raise UnsupportedError(
+                "The target is None on every rank.", "Pass it on at least one rank."
+            )
         return min(set.intersection(*(names for _, names in ranks)), default=None)
 
     with collector_paused():

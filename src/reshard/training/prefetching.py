@@ -112,7 +112,7 @@ class Stream:
             self._leave()
             self._batch.clear()
             self._end = self._end or ReshardError(
-                "The stream's with block has ended.", "Take the tensors inside it."
+                "The stream's with block has ended.", "Iterate the stream inside that block."
             )
 
 
@@ -209,8 +209,8 @@ class _Fetcher:
             if left := [rank for rank, (_, has_left) in enumerate(votes) if has_left]:
                 raise ReshardError(
                     f"The stream was left before its end, on rank {listing(left)}.",
-                    "Its consumer raised or stopped there. Let every rank take all the tensors, or "
-                    "pass rank0_only=True.",
+                    "The loop over it raised or stopped there. Let every rank take all the "
+                    "tensors, or pass rank0_only=True.",
                 )
             return [all(is_ready for is_ready, _ in votes)] * len(votes)
 

@@ -70,14 +70,18 @@ def rekey_optimizer(
             are still in the saved order. For several optimizers, pass a dict of these by entry.
     """
     if to not in ("names", "ids"):
-        raise UnsupportedError(f'to is "names" or "ids", not {to!r}.')
+        raise UnsupportedError(f'to= must be "names" or "ids", not {to!r}.')
     described = entries.describe({MODEL: model} | ({OPTIMIZER: optimizer} if optimizer else {}))
     if optimizer is None:
         target, own = targets.of_outline(census.outline_of([model])), None
     elif stepping := described.optimizers.get((OPTIMIZER,)):
         target, own = census.target_of(described), stepping[0].optimizer.param_groups
     else:
-        raise UnsupportedError("optimizer= is not an optimizer of torch's kind.", where=_WHERE)
+        raise UnsupportedError(
+            'optimizer= must be a torch optimizer, whose state dict has "state" and '
+            '"param_groups".',
+            where=_WHERE,
+        )
     try:
         stored = _named(_resolution(saved), target, optimizer_names, own is None, to)
     except MismatchError as error:
@@ -88,7 +92,9 @@ def rekey_optimizer(
     if to == "ids":
         if (live := target.optimizers[OPTIMIZER,]).groups is None:
             raise UnsupportedError(
-                "ids belong to one optimizer.", "Rekey for each in turn.", _WHERE
+                'to="ids" takes one optimizer, and optimizer= has several.',
+                "Call rekey_optimizer once for each.",
+                _WHERE,
             )
         stored = group_settings.with_ids(stored, live, own)
     return Reviver({}, lambda tensor: tensor.torch())(stored.as_tree(), _WHERE)
@@ -114,8 +120,8 @@ def _named(
         has_names = stored.by_name or given or any("param_names" in g for g in stored.groups)
         if len(stored.groups) > 1 and (to == "ids" or not has_names):
             raise MismatchError(
-                f"the state has {count(len(stored.groups), 'group')}, and ids run group by group, "
-                "in an order that the model does not show.",
+                f"the state has {count(len(stored.groups), 'group')}, and the model does not show "
+                "which parameter has which id.",
                 "Pass optimizer=, built as it was when saving.",
                 _WHERE,
             )

@@ -203,7 +203,7 @@ def _fitted(weights: Tensors, where: str, is_part: bool) -> tuple[Tensors, Mappi
     """An engine passes over a name that it does not know, and keeps what it is not given."""
     if merging.holds_adapter(weights):
         raise MismatchError(
-            'the model has a LoRA adapter, for which the "hf" spelling has no place.',
+            'the model has a LoRA adapter, which spelling="hf" cannot express.',
             "Merge it with adapter_name=, or from files with reshard.open(path, adapter=). For "
             'the tensors as they are, pass spelling="stored".',
             where,
@@ -226,8 +226,9 @@ def _adapter_config(models: Iterable[Weights], name: str, team: Team) -> Config:
 
     if not (config := next(filter(None, team.share(own)), None)):
         raise UnsupportedError(
-            f"The source is no live PEFT model with an adapter {name!r:.80}.",
-            'Its usual name is "default". To merge files, pass reshard.open(path, adapter=folder).',
+            f"The source is not a live PEFT model with an adapter {name!r:.80}.",
+            'adapter_name= is usually "default". To merge files, pass reshard.open(path, '
+            "adapter=folder).",
         )
     return config
 

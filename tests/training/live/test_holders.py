@@ -113,7 +113,7 @@ def test_inner_state_goes_by_name(tmp_path, kind):
 @pytest.mark.parametrize("kind", [wrapped.ByPosition, wrapped.Lookahead, wrapped.Forgetful])
 def test_state_by_position_is_tied_to_the_order(tmp_path, kind):
     reshard.save(tmp_path, _trained(kind))
-    with pytest.raises(reshard.MismatchError, match="by position"):
+    with pytest.raises(reshard.MismatchError, match="depends on that order"):
         reshard.load(tmp_path, _with(kind, 1, order=-1))
 
 
@@ -203,7 +203,7 @@ def test_regrouping_is_refused_under_a_wrapped_scheduler():
         optimizer = Adam(groups[::order])
         return dict(enumerate(_accelerated(model, optimizer, lr_scheduler.StepLR(optimizer, 1))))
 
-    with pytest.raises(reshard.MismatchError, match="position of a group"):
+    with pytest.raises(reshard.MismatchError, match="order of the groups"):
         reshard.load(build(1), build(-1))
 
 
@@ -421,7 +421,7 @@ class Pair(NamedTuple):
 def test_a_named_tuple_is_filled_as_far_as_it_can_be():
     reshard.load({"pair": Pair(mlp(0), 5)}, {"pair": (target := Pair(mlp(1), 5))})
     assert_same_weights(target.model, mlp(0))
-    with pytest.raises(reshard.MismatchError, match="no dict of the attributes of a Pair"):
+    with pytest.raises(reshard.MismatchError, match="not a dict of the attributes of a Pair"):
         reshard.load({"pair": 5, "model": mlp(0)}, {"pair": target})
     with pytest.raises(reshard.UnsupportedError, match=r"pair\.step"):
         reshard.load({"pair": Pair(mlp(0), 5)}, {"pair": Pair(mlp(1), 0)})

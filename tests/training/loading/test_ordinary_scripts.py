@@ -125,7 +125,7 @@ def test_a_scheduler_of_two_groups_does_not_steer_one_of_a_list(tmp_path):
     reshard.save(tmp_path, saved | {"scheduler": optim.lr_scheduler.StepLR(saved["optimizer"], 1)})
     target = _pair(lambda model: [optim.Adam([part]) for part in parts(model)])
     target["scheduler"] = optim.lr_scheduler.StepLR(target["optimizer"][1], 1)
-    with pytest.raises(reshard.MismatchError, match="position of a group"):
+    with pytest.raises(reshard.MismatchError, match="order of the groups"):
         reshard.load(tmp_path, target)
 
 

@@ -64,7 +64,7 @@ def test_resize_under_fsdp2(ranks, tmp_path):
 
 def test_what_cannot_be_resized_is_refused(tmp_path):
     reshard.save(tmp_path, _trained(kind=torch.optim.Adafactor))
-    with pytest.raises(reshard.MismatchError, match="cannot follow resize"):
+    with pytest.raises(reshard.MismatchError, match="resize= cannot pad"):
         reshard.load(tmp_path, _state(9, kind=torch.optim.Adafactor), resize=_PAD)
     with pytest.raises(reshard.MismatchError, match="matches no weight"):
         reshard.load(tmp_path, _state(9)["model"], resize={"wte.weight": "pad"})

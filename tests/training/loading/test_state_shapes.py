@@ -131,7 +131,9 @@ def test_a_history_of_all_parameters_is_tied_to_their_order(tmp_path):
 
     (saved := build(1))["optimizer"].step(loss)
     reshard.save(tmp_path, saved)
-    with pytest.raises(reshard.MismatchError, match=r"state\.0\.weight\.d\b.*by position"):
+    with pytest.raises(
+        reshard.MismatchError, match=r"state\.0\.weight\.d\b.*depends on that order"
+    ):
         reshard.load(tmp_path, build(-1))
 
 

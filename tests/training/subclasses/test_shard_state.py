@@ -82,7 +82,7 @@ def test_it_resumes_in_the_same_layout(ranks, tmp_path, layout, kind):
 
 def _refuse(path, layout):
     before = bits(state := _state(1, layout, "blockwise"))
-    with pytest.raises(reshard.MismatchError, match=r"weight\.top is not shaped.*the cut \["):
+    with pytest.raises(reshard.MismatchError, match=r"weight\.top is not shaped.*the shard \["):
         reshard.load(path, state)
     assert_bits(bits(state), before)
 

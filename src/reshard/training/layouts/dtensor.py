@@ -109,8 +109,7 @@ def cuts_of(spec: Any, local_shape: Shape, name: str) -> tuple[Shape, Sequence[C
     shape, kinds = tuple(spec.shape), [type(placement).__name__ for placement in spec.placements]
     if not all(kind in _KNOWN for kind in kinds):
         raise UnsupportedError(
-            f"{name} has the placements {spec.placements}, so no rank holds its values as they "
-            "are.",
+            f"{name} has the placements {spec.placements}, so no rank holds its final values.",
             "Redistribute it to Shard or Replicate placements first.",
         )
     if spec.mesh.get_coordinate() is None:

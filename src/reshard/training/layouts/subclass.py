@@ -128,7 +128,7 @@ def _as_stored(context: dict[str, object], name: str) -> dict[str, object]:
     pickled = pickle_writer.dumps(context, f"The context of {name}")
     if pickled.tensors:
         raise UnsupportedError(
-            f"{name} holds tensors inside an attribute, hidden from __tensor_flatten__.",
+            f"{name} holds tensors inside an attribute that its __tensor_flatten__ does not list.",
             "Give each an attribute of its own, and list it there.",
         )
     return pickle_reader.unpickle(pickled.data, name)

@@ -125,7 +125,8 @@ def _filled(part: Any) -> Iterator[Any]:
                 return nn.modules.module._IncompatibleKeys([], [])
             if not is_intact or is_zero(part):
                 raise UnsupportedError(
-                    f"A load_state_dict resets a {type(part).__name__} that is filled already.",
+                    f"A load_state_dict resets a {type(part).__name__} that reshard has already "
+                    "loaded.",
                     "Take the reset out, or put that object in the state by itself.",
                 )
         return load(state_dict, *args, **kwargs)

@@ -38,7 +38,8 @@ def require_storage(name: str, slot: Slot, stored: np.dtype, where: str) -> None
     if torch_bridge.numpy_dtype(slot.tensor.dtype) != stored:
         raise MismatchError(
             f"{name} has 4-bit codes, which are stored in elements of {dtypes.name_of(stored)}.",
-            "Build the layer with that quant_storage.",
+            "Build the layer with that dtype as its quant_storage (bnb_4bit_quant_storage in "
+            "transformers).",
             where,
         )
 

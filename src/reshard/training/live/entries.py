@@ -83,7 +83,8 @@ def describe(state: object, model: object = None, shards: Shards | None = None) 
     describing.add_all(dict(_walk(state, ())))
     if () in entries.values or () in entries.tensors:
         raise UnsupportedError(
-            f"The state is a module, or a dict of things to save, not a {type(state).__name__}.",
+            "The state must be a module, or a dict of things to save, not a "
+            f"{type(state).__name__}.",
             'Put it in a dict: {"name": value}.',
         )
     describing.name_parameters(model)

@@ -34,7 +34,10 @@ def require_alike(saved: Any, live: Any, where: str) -> None:
         return *classes_of(one), getattr(getattr(one, "device", None), "type", None)
 
     if type(saved) is not type(live) or kind(saved) != kind(live):
-        cause = f"it is stored as a {type(saved).__name__}, which is not this kind of generator."
+        cause = (
+            f"it is stored as a {type(saved).__name__}, which does not fit the target's random "
+            "generator."
+        )
         raise MismatchError(
             cause, "Use the kind that was saved, on the same kind of device.", where
         )

@@ -245,7 +245,8 @@ class Holder:
             return self.own
         if any(map(is_zero, self.layers)):
             raise UnsupportedError(
-                "A ZeroRedundancyOptimizer is saved only by the names of its parameters.",
+                "A ZeroRedundancyOptimizer cannot be saved or loaded without the names of its "
+                "parameters.",
                 "Put its model in the state, and take it out of any PerRank.",
             )
         return self.target.state_dict()

@@ -116,7 +116,7 @@ def _names(
     if nameless := len(stepped) - len({id(slot.tensor) for _, slot in named}):
         raise MismatchError(
             f"The optimizer {entry!r} has {count(nameless, 'parameter')} that no model in the "
-            "state has, and its state is kept by name.",
+            "state has, so reshard has no names for them.",
             "Put the model in the state too, or pass it as model=. Build the optimizer after "
             "wrapping the model. For fp32 master copies, add a dict of them, under the model's "
             "names, to the state.",
@@ -161,7 +161,7 @@ def _require_no_extras(saved: dict[str, Any]) -> None:
     extras = {key: value for key, value in saved.items() if key not in ("state", "param_groups")}
     if any(isinstance(value, list | torch.Tensor) for value in extras.values()):
         raise UnsupportedError(
-            f"The optimizer keeps {', '.join(map(str, extras))} beside its state, by FSDP's flat "
-            "parameters, which have no names.",
+            f"The optimizer keeps {', '.join(map(str, extras))} beside its state, in the order of "
+            "FSDP's flat parameters, which have no names.",
             "Wrap with use_orig_params=True.",
         )

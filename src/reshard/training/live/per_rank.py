@@ -40,7 +40,7 @@ class PerRank:
     def __init__(self, value: object, group: Group = None, on_resize: OnResize = "error") -> None:
         if not callable(on_resize) and on_resize not in ("error", "fresh"):
             raise UnsupportedError(
-                'on_resize is "error", "fresh" or a function of the saved values, not '
+                'on_resize must be "error", "fresh" or a function of the saved values, not '
                 f"{on_resize!r}."
             )
         self.value, self.group, self.on_resize = value, group, on_resize
@@ -107,8 +107,10 @@ def generators_in(state: object, where: str = "") -> dict[str, Any]:
     found = {own: stored[key] for own, keys in _GENERATORS.items() for key in keys if key in stored}
     if absent := [own for own in _GENERATORS if own not in found and own != "cuda"]:
         raise MismatchError(
-            f"it is no random state that RNG knows, since it has none for {listing(absent)}.",
-            "RNG takes its own, the Trainer's and accelerate's. Load any other into a PerRank.",
+            "it is not a random state that RNG can load, since it has no state for "
+            f"{listing(absent)}.",
+            "RNG loads what it saved itself, and the random state of the Trainer and of "
+            "accelerate. Load any other into a PerRank.",
             where,
         )
     return found

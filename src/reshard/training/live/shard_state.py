@@ -80,8 +80,8 @@ def own(stored: dict, parameter: Parameter, label: str, where: str) -> object:
     if (key := key_of(parameter)) not in stored:
         shards = listing(str(one).removeprefix(_PREFIX) for one in stored)
         raise MismatchError(
-            f"{label} is not shaped like its parameter. It belongs to the shards {shards}, and the "
-            f"target has the cut {key.removeprefix(_PREFIX)}.",
+            f"{label} is not shaped like its parameter. It was saved for the shards {shards}, and "
+            f"this rank has the shard {key.removeprefix(_PREFIX)}.",
             "Load it in the layout that saved it, or leave the optimizer out of the state.",
             where,
         )

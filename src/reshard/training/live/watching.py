@@ -43,8 +43,8 @@ class Watch:
             slot, version = self._by_address.get(address, (None, 0))
             if slot and (slot.tensor._version != version or id(slot.tensor) in self.stepped):
                 raise ReshardError(
-                    f"{slot.name} was changed before the stream had fetched it, so the tensors "
-                    "would be of two versions of the model.",
+                    f"{slot.name} was changed before the stream had fetched it, so the stream "
+                    "would mix two versions of the model.",
                     "Train once the stream has ended, or stream reshard.state_dict(model).",
                 )
 

@@ -126,7 +126,8 @@ class Allocator:
 
 def unshaped(label: str, where: str) -> UnsupportedError:
     return UnsupportedError(
-        f"the state {label} is not shaped like its parameter, so nothing says how to shard it.",
+        f"the state {label} is not shaped like its parameter, so reshard cannot tell how to shard "
+        "it.",
         "Load it into an unsharded model, or load the weights alone.",
         where,
     )

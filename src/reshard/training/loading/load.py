@@ -162,7 +162,9 @@ def load(
 
     def describe() -> tuple[Entries, Target, Given]:
         if hyperparameters not in ("load", "keep"):
-            raise UnsupportedError(f'hyperparameters is "load" or "keep", not {hyperparameters!r}.')
+            raise UnsupportedError(
+                f'hyperparameters must be "load" or "keep", not {hyperparameters!r}.'
+            )
         takes_first(replicas)
         options: dict[str, Any] = {"despite": despite, "storage_options": storage_options}
         options["shards"] = feed and feed.shards

@@ -182,7 +182,8 @@ class Plan:
         shape = self.tensor(stored, label).shape
         if slot.tensor.is_meta and any(map(operator.gt, slot.shape or (), shape)):
             raise MismatchError(
-                f"{name} is on the meta device, so its new part would have no values.",
+                f"{name} is on the meta device, so the part that resize= adds would have no "
+                "values.",
                 "Give the model memory and initialise it, and then load with resize=.",
                 self.where,
             )
@@ -212,7 +213,7 @@ class Plan:
             return lazy.as_lazy(np.asarray(stored))
         kind = stored.name if isinstance(stored, Opaque) else type(stored).__name__
         raise UnsupportedError(
-            f"{label} is a {kind}, and no plain tensor.",
+            f"{label} is a {kind}, not a plain tensor.",
             "Save it as a plain tensor, or leave it out with rename= and strict=False.",
             self.where,
         )
@@ -301,7 +302,7 @@ class Plan:
         ]
         if lost:
             raise MismatchError(
-                "it holds float8 codes that mean nothing without their scales, and the target "
+                "it holds float8 weights that mean nothing without their scales, and the target "
                 f"does not take {listing(lost)}.",
                 "Load it into a float8 model that has these scales, or load "
                 "reshard.open(path, dequantize=True).",

@@ -190,8 +190,8 @@ def _tensor_problems(ranks: list[Findings], where: str) -> Iterable[ReshardError
         ),
         "dtype": (
             _union(findings.mistyped for findings in ranks),
-            "Other types than floats are converted only where no value changes. Change the "
-            "target's dtype, or cast the stored tensor with LazyTensor.astype.",
+            "A cast to or from an integer or bool dtype is made only if no value changes. Change "
+            "the target's dtype, or cast the stored tensor with LazyTensor.astype.",
         ),
     }
     for kind, (faults, remedy) in kinds.items():

@@ -36,7 +36,7 @@ def chosen(resize: Mapping[str, str], everyone: Target) -> Names:
         found[path] = {name for name, tie in model.ties.items() if tie in ties}
     if unused:
         cause = f"resize= names {listing(unused)}, which matches no weight of the state."
-        raise MismatchError(cause, "It takes the target's names, or globs over them.")
+        raise MismatchError(cause, "Use the target's weight names, or globs over them.")
     return found
 
 

@@ -58,7 +58,8 @@ class ObjectRestorer:
         has_names = isinstance(stored, dict) and all(isinstance(key, str) for key in stored)
         if not (has_names or is_stateful(holder.target)):
             raise MismatchError(
-                f"{found.label} is no dict of the attributes of a {type(holder.target).__name__}.",
+                f"{found.label} is not a dict of the attributes of a "
+                f"{type(holder.target).__name__}.",
                 "Say where they are with at=, or put the object's parts in the state one by one.",
                 self.plan.where,
             )
@@ -97,8 +98,8 @@ class ObjectRestorer:
                 self._miss(path, key)
             elif key not in saved and not isinstance(attribute.value, bool | None):
                 self.plan.findings.warnings.append(
-                    f"{self.plan.where}: {join(dotted(path), key)} may be state, which the "
-                    "checkpoint lacks. It stays as it is."
+                    f"{self.plan.where}: {join(dotted(path), key)} may be state that changes in "
+                    "training, and the checkpoint lacks it. It keeps its current value."
                 )
         values = {key: one.value for key, one in holder.omitted.attributes.items()}
         return like | {omitted.KEY: holder.references.written(values)} if saved else like

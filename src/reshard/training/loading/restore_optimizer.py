@@ -96,7 +96,7 @@ class OptimizerRestorer:
         if spanning := [*spanning, *around]:
             raise MismatchError(
                 "the optimizer's parameters are not the saved ones in the saved order, and "
-                f"{listing(spanning[:3])} has them by position.",
+                f"{listing(spanning[:3])} depends on that order.",
                 "Give the optimizer its parameters as they were saved, or leave it out of the "
                 "state.",
                 stored.where,
@@ -110,7 +110,7 @@ class OptimizerRestorer:
             if moved or len(groups) != len(stored.groups):
                 raise MismatchError(
                     "the parameters are not grouped as they were saved, and the scheduler's state "
-                    "goes by the position of a group.",
+                    "depends on the order of the groups.",
                     "Group them as they were saved, or leave the scheduler out and build it after "
                     "the load.",
                     stored.where,

@@ -63,7 +63,10 @@ def restore(
     if marked.on_resize == "fresh":
         plan.findings.left.append(entry)
         if isinstance(marked, RNG):
-            plan.findings.warnings.append(f"{plan.where}: {change}, so it is not restored.")
+            plan.findings.warnings.append(
+                f"{plan.where}: {change}, so it is not restored. The random generators keep their "
+                "current state."
+            )
         return
     resize = marked.on_resize
     every = [

@@ -149,7 +149,7 @@ class StateRestorer:
             raise unshaped(label, plan.where)
         if is_sized and self._saved_shape(slot):
             raise MismatchError(
-                f"{label} is not shaped like its parameter, and so cannot follow resize=.",
+                f"{label} is not shaped like its parameter, so resize= cannot pad or cut it.",
                 "Leave the optimizer out of the state.",
                 plan.where,
             )

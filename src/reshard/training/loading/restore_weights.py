@@ -185,7 +185,7 @@ class _Offer:
             names = listing(join(self._entry, self.hooked.prefix, name) for name in lost)
             raise MismatchError(
                 f"a state-dict hook saves {names}, and no load hook takes that back, so the "
-                "target has kept other values than the stored ones.",
+                "target's values differ from the stored ones.",
                 "Give the module a load hook that restores or discards it, or rename it to None "
                 "with rename=.",
                 self._plan.where,

@@ -113,7 +113,7 @@ def open_source(
     state = tree.plain(source)
     if not (isinstance(state, dict | list | tuple) or holders.is_live(state)):
         raise UnsupportedError(
-            f"A source is a path, a URL, an opened checkpoint or a dict, not {source!r:.80}."
+            f"The source must be a path, a URL, an opened checkpoint or a dict, not {source!r:.80}."
         )
     return Given(captured=capture.capture(entries.describe(state, None, shards), team, True))
 
@@ -145,7 +145,7 @@ def compare(summaries: list[Summary]) -> Agreement:
     stamps = [stamp for stamp, _ in summaries if stamp]
     trees = [captured for _, captured in summaries if captured]
     if not stamps and not trees:
-        raise UnsupportedError("The source is None on every rank.", "Pass it on rank 0 at least.")
+        raise UnsupportedError("The source is None on every rank.", "Pass it on at least rank 0.")
     seen: dict[str, int] = {}
     for where, fingerprint, url, *_ in stamps:
         if seen.setdefault(url or where, fingerprint) != fingerprint:

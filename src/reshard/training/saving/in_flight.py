@@ -93,7 +93,8 @@ def _belated(failure: _Failure) -> ReshardError:
     error = failure.error
     return extended(
         error if isinstance(error, ReshardError) else ReshardError(repr(error)),
-        "This is the error of an earlier background save, whose future was never asked for it.",
+        "This is the error of an earlier background save, on whose future result() was never "
+        "called.",
     )
 
 

@@ -164,8 +164,8 @@ class Snapshot:
             self._from_clones, self._checks = [], []
         if changed:
             raise ReshardError(
-                f"{listing(changed)} changed outside an optimizer's step before the copy had been "
-                "made, so nothing was saved.",
+                f"{listing(changed)} changed outside an optimizer's step before the background "
+                "save had copied it, so nothing was saved.",
                 "Save this model without overlap=True.",
             )
 

@@ -59,7 +59,8 @@ class _Elsewhere:
 
     def copy(self, reads: Sequence[Read], tick: Tick | None) -> None:
         raise UnsupportedError(
-            f"{reads[0].label} lies on another rank, inside an object that has to be built whole.",
+            f"{reads[0].label} lies on another rank, inside an object that cannot be sent between "
+            "ranks.",
             "Pass the source on every rank.",
         )
 

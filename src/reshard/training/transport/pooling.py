@@ -161,7 +161,7 @@ def _merge_stubs(stubs: list[_Stub]) -> _Stub | _Unreadable:
         return _Unreadable(
             MismatchError(
                 f"{first.label} has different shapes or dtypes on different ranks of the source, "
-                "so it is no whole tensor.",
+                "so its parts cannot be joined.",
                 "Pass the model and optimizer themselves as the source, or their sharded state "
                 "dicts.",
             )
