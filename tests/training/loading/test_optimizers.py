@@ -1,6 +1,7 @@
 """Optimizer state: the inputs on which other tools go wrong."""
 
 import copy
+from collections import OrderedDict
 
 import live
 import pytest
@@ -138,7 +139,7 @@ def _tied_chunks(seed, is_sharded, optimizers):
     torch.manual_seed(seed)
     embedding = nn.Embedding(4, 3)
     chunks = [
-        nn.ModuleDict({"embed": copy.deepcopy(embedding), f"layer{n}": nn.Linear(3, 3)})
+        nn.Sequential(OrderedDict({"embed": copy.deepcopy(embedding), f"fc{n}": nn.Linear(3, 3)}))
         for n in (0, 1)
     ]
     for chunk in chunks if is_sharded else ():
@@ -165,7 +166,7 @@ def _copies_in_chunks(path, is_sharded, optimizers):
     torch.testing.assert_close(_of_chunks(target), _of_chunks(saved), rtol=0, atol=0)
     reshard.transfer(saved["model"], target["model"])
     with torch.no_grad():
-        saved["model"][1]["embed"].weight.add_(1)
+        saved["model"][1].embed.weight.add_(1)
     with pytest.raises(reshard.MismatchError, match="weight, with different values"):
         reshard.save(path, saved)
     with pytest.raises(reshard.MismatchError, match="weight, with different values"):
