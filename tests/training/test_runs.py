@@ -49,6 +49,13 @@ def test_the_best_and_the_newest_outlive_restarts(tmp_path):
     assert _numbers(tmp_path) == [2, 3]
 
 
+def test_a_step_from_another_writer_does_not_lose_the_best(tmp_path):
+    _run(tmp_path, {1: 1.0, 2: 2.0}, keep_best=("loss", "min", 1))
+    reshard.convert(tmp_path / "step-2", tmp_path / "step-3")
+    _run(tmp_path, {4: 4.0}, keep_last=1)
+    assert reshard.open(tmp_path, step="best")["step"] == 1
+
+
 def test_the_best_is_never_on_an_abandoned_branch(tmp_path):
     _run(tmp_path, {1: 3.0, 2: 1.0}, keep_best=("loss", "min", 2))
     with reshard.Checkpointer(tmp_path) as run:

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from reshard.core.errors import ReshardError, StorageError, printable
+from reshard.core.progress import Progress
 
 FINE, FOUND, FAILED = range(3)
 #: Raised whenever a key of the `--json` output changes its meaning or goes away.
@@ -67,7 +68,7 @@ def report(
 
 
 @contextmanager
-def progress(verb: str, shown: bool = True) -> Iterator[Any]:
+def progress(verb: str, shown: bool = True) -> Iterator[Progress]:
     """A `progress=` callback. Through it, every working thread learns of a signal."""
 
     def check(done: int, total: int) -> None:

@@ -398,6 +398,10 @@ def identity(tensor: LazyTensor) -> Hashable:
     return key
 
 
+def are_tied(a: object, b: object) -> bool:
+    return isinstance(a, LazyTensor) and isinstance(b, LazyTensor) and identity(a) == identity(b)
+
+
 def untied(tensor: LazyTensor) -> LazyTensor:
     """The same values, as a tensor that is tied to no other."""
     return LazyTensor(tensor.shape, tensor.dtype, _Untied(tensor._pieces), tensor._label)

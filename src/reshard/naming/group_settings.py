@@ -20,7 +20,9 @@ TARGET_SETTINGS = ("fused", "foreach", "capturable")
 _RATES = {"base_lrs": "initial_lr", "_last_lr": "lr"}
 
 
-def for_schedulers(named: Named, groups: Sequence[Sequence[str]], states: Sequence[Any]) -> Named:
+def for_schedulers(
+    named: Named, groups: Sequence[Sequence[str]], states: Sequence[object]
+) -> Named:
     """`named` without the groups of other optimizers, which a list is merged with on saving.
 
     That holds only if the stored `states` of this one's schedulers show just the groups left.

@@ -61,6 +61,11 @@ def read(node: object) -> Any:
     return node
 
 
+def first_rank(value: object) -> object:
+    """Of a value that differs by rank, the first rank's. It shows the kind and the shape of all."""
+    return value[0] if isinstance(value, RankValues) and value else value
+
+
 def contents(root: object) -> str:
     """A sentence that says what a tree has at its top, for an error."""
     heads = dict.fromkeys(str(key).partition(".")[0] for key, _ in tree.children(root))

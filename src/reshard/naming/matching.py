@@ -12,7 +12,7 @@ from reshard.core.errors import MismatchError, listing
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import RankValues
 from reshard.naming import evidence, names, optimizers, renaming
-from reshard.naming.lookup import Found
+from reshard.naming.lookup import Found, first_rank
 from reshard.naming.names import EXTRA_STATE, WRAPPERS, inside, join, plain
 from reshard.naming.optimizers import StoredOptimizer
 from reshard.naming.renaming import Renamer
@@ -50,7 +50,7 @@ class Translated(NamedTuple):
     moves_values: bool
     #: For an optimizer, `optimizer_names=` and the model's entry: the state under the live names,
     #: or None if it is to be taken as stored.
-    optimizer: Callable[[StoredOptimizer, Any, str], StoredOptimizer | None]
+    optimizer: Callable[[StoredOptimizer, object, str], StoredOptimizer | None]
 
 
 @dataclass(frozen=True)
@@ -208,11 +208,7 @@ class Search:
             if leaf.dropped or leaf.tied_to in gone:
                 continue
             if named.setdefault(name, leaf) is not leaf and leaf.tied_to is None:
-                raise MismatchError(
-                    f"{listing([named[name].stored, leaf.stored])} would both be {name}.",
-                    "Rename one of them to None, with rename=.",
-                    self.where,
-                )
+                raise renaming.twice(name, [named[name].stored, leaf.stored], self.where)
         paired = names.pair(named, self.wanted, self.where)
         pairs = {live: named[name] for live, name in paired.items()}
         depth = max((len(leaf.owners) for leaf in pairs.values()), default=len(prefix))
@@ -257,5 +253,4 @@ class Search:
 
 
 def _is_weight(key: str, value: object) -> bool:
-    value = value[0] if isinstance(value, RankValues) and value else value
-    return isinstance(value, LazyTensor) or "." in key or key == EXTRA_STATE
+    return isinstance(first_rank(value), LazyTensor) or "." in key or key == EXTRA_STATE

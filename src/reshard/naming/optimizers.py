@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import permutations
@@ -231,7 +231,9 @@ def stated_names(stored: StoredOptimizer, given: Any = None) -> dict[Any, str] |
     return dict(zip(ids, names))
 
 
-def misfit_of(stored: StoredOptimizer, key: Any, shape: Shape | None, total: int = 0) -> Any | None:
+def misfit_of(
+    stored: StoredOptimizer, key: Hashable, shape: Shape | None, total: int = 0
+) -> Hashable | None:
     """A kind of state under `key` that shows it to belong to a parameter of another shape.
 
     What can be made of the parameter's shape is no such sign, and neither is anything beside a
@@ -252,7 +254,7 @@ def misfit_of(stored: StoredOptimizer, key: Any, shape: Shape | None, total: int
     if sorted((prod(shape[:1]), prod(shape[1:]))) in map(sorted, products):
         return None
 
-    def fits(kind: Any, got: Shape) -> bool:
+    def fits(kind: Hashable, got: Shape) -> bool:
         is_reduced = len(got) == len(shape) and all(a in (1, b) for a, b in zip(got, shape))
         is_square = (
             len(got) == 2 and got[0] == got[1] and got[0] in shape and len(sized) == len(shape)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from reshard.core.words import WORD
 from reshard.naming import evidence, stored_models
@@ -25,7 +24,7 @@ class Twins:
     labels: Collection[str]
 
     @staticmethod
-    def of(root: object, models: Mapping[str, Iterable[Any]]) -> Twins:
+    def of(root: object, models: Mapping[str, Iterable[object]]) -> Twins:
         """`models` has the tensors of each, by its label."""
         found = [one for own in models.values() for one in stored_models.copies_of(root, own)]
         return Twins(list(models), list(dict.fromkeys(found)))

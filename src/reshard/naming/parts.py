@@ -115,11 +115,11 @@ def _recognised(
 def _most_alike(
     weights: Weights,
     examples: Mapping[str, Mapping[str, Any]],
-    mark: Callable[[str, Any], Hashable],
+    mark: Callable[[str, object], Hashable],
 ) -> list[str]:
     """The parts that have the largest share of their tensors in common, if that is most."""
 
-    def marks(pairs: Iterable[tuple[str, Any]]) -> Counter[Hashable]:
+    def marks(pairs: Iterable[tuple[str, object]]) -> Counter[Hashable]:
         return Counter(mark(*pair) for pair in pairs)
 
     own, theirs = marks(weights.items()), {key: marks(one.items()) for key, one in examples.items()}

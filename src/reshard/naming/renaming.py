@@ -197,6 +197,11 @@ def _has_result(name: str, replacement: str | None) -> bool:
     return replacement is not None and all(p in name for p in _GROUP_REFERENCE.split(replacement))
 
 
+def twice(name: str, stored: Iterable[str], where: str = "") -> MismatchError:
+    remedy = "Rename one of them to None, with rename=."
+    return MismatchError(f"{listing(stored)} would both be {name}.", remedy, where)
+
+
 def unused(rules: Collection[str], stored: Iterable[str], where: str) -> MismatchError:
     return MismatchError(
         f"these rules of rename= (--rename) match no name: {listing(rules)}.",

@@ -217,7 +217,7 @@ class Resolution:
             raise MismatchError(cause, FACTORY, stored.where)
         live, _ = self._given
         has_optimizer = self.outline and self.outline.groups is not None
-        own: Any = [{} for _ in live.groups or ()] if has_optimizer else None
+        own = [dict[str, object]() for _ in live.groups or ()] if has_optimizer else None
         return group_settings.with_ids(self._onto_given(stored).stored, live, own)
 
     @property

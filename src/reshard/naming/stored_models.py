@@ -50,8 +50,7 @@ class StoredModel:
     @property
     def tensors(self) -> dict[str, LazyTensor]:
         """For one that differs by rank, the first rank's: it has a size, though no one value."""
-        values = ((name, value) for name, (_, value) in self.members.items())
-        found = ((name, v[0] if isinstance(v, RankValues) and v else v) for name, v in values)
+        found = ((name, lookup.first_rank(value)) for name, (_, value) in self.members.items())
         return {name: value for name, value in found if isinstance(value, LazyTensor)}
 
     @property
@@ -129,7 +128,7 @@ def networks(root: object, keys: Collection[str] = ()) -> list[StoredModel]:
     return [model for model in found if _is_network(model) or model.label in keys]
 
 
-def copies_of(root: object, tensors: Iterable[Any]) -> list[str]:
+def copies_of(root: object, tensors: Iterable[object]) -> list[str]:
     """The labels of the mappings that have a twin for most of these tensors, their own included."""
     own = [tensor for tensor in tensors if isinstance(tensor, LazyTensor)]
     return [model.label for model in _mappings(root, ()) if _is_copy(model, own)]

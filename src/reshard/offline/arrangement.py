@@ -29,7 +29,7 @@ class Arranged:
     #: None where the checkpoint has none, or it was not selected.
     weights: dict[str, Any] | None
     #: The optimizer's tree, perhaps still deferred so that only what needs it can fail on it.
-    optimizer: Any
+    optimizer: tree.Node
     rest: dict[Any, Any]
     #: The weights that the selection took out of a model that is otherwise kept.
     removed: Collection[str] = ()

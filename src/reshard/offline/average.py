@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from reshard.core import dtypes, lazy, tree
+from reshard.core import lazy, tree
 from reshard.core.boxes import Box
 from reshard.core.errors import MismatchError, UnsupportedError, count, listing
 from reshard.core.index import Index, fingerprint_of
@@ -24,6 +24,7 @@ from reshard.offline import checkpoint, respelt
 from reshard.offline.checkpoint import Checkpoint
 from reshard.offline.opening import Despite, Opened
 from reshard.offline.runs import Run
+from reshard.offline.statistics import is_inexact
 from reshard.offline.steps import whole_number
 from reshard.storage import computed
 from reshard.storage.computed import FLOAT64, Fetch
@@ -160,9 +161,7 @@ def _model(source: Opened) -> dict[str, Any]:
 
 
 def _is_averaged(value: object) -> bool:
-    return isinstance(value, LazyTensor) and (
-        dtypes.is_float(value.dtype) or value.dtype.kind == "c"
-    )
+    return isinstance(value, LazyTensor) and is_inexact(value.dtype)
 
 
 def _require_alike(

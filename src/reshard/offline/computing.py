@@ -33,7 +33,7 @@ def folded(source: Opened) -> Opened:
     """The source with one tensor for each subclass that safetensors holds as several."""
     if torchao.folded_within(source.index.tree) is source.index.tree:
         return source
-    return _with_tree(source, torchao.folded_within(source.admitted.tree))
+    return source.with_tree(torchao.folded_within(source.admitted.tree))
 
 
 def _unpacked(source: Opened) -> Opened:
@@ -42,13 +42,7 @@ def _unpacked(source: Opened) -> Opened:
         return source
     pairs = zip(tree.tensors(root), tree.tensors(source.admitted.tree))
     changed = sum(new is not old for (_, new), (_, old) in pairs)
-    return _with_tree(source, root, f"Dequantised {count(changed, 'tensor')}.")
-
-
-def _with_tree(source: Opened, root: tree.Node, *notes: str) -> Opened:
-    index = source.admitted
-    index = replace(index, tree=root, notes=(*index.notes, *notes), refine=None, masters=None)
-    return replace(source, index=index, settled=True)
+    return source.with_tree(root, f"Dequantised {count(changed, 'tensor')}.")
 
 
 def _dequantized(source: Opened) -> Opened:

@@ -18,7 +18,12 @@ from reshard.core.progress import Meter, Progress, phase
 from reshard.formats import commit_order, diagnosis, hugging_face
 from reshard.formats.dcp.commit import RECEIPT
 from reshard.offline import series, steps
-from reshard.offline.destination import CopiedFile, CopiedFolder, require_apart, require_one_run
+from reshard.offline.copy_destination import (
+    CopiedFile,
+    CopiedFolder,
+    require_apart,
+    require_one_run,
+)
 from reshard.offline.runs import Run
 from reshard.offline.steps import Which
 from reshard.storage import drafts, folders

@@ -286,7 +286,9 @@ class _Pair:
     b: LazyTensor
 
 
-def _walk(a: object, b: object, path: tree.Path, found: list, atol: float | None) -> int:
+def _walk(
+    a: object, b: object, path: tree.Path, found: list[Difference | _Pair], atol: float | None
+) -> int:
     """Add what differs, and the tensors that have to be read to tell. Counts common leaves."""
     name = tree.dotted(path)
     if path[:-1] == _SETTINGS and isinstance(a, dict) and isinstance(b, dict):

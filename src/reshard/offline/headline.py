@@ -85,9 +85,8 @@ def _numbers(root: object) -> Numbers:
 
 
 def _mark(opened: Opened) -> Mark:
-    is_own = opened.index.format == "dcp" and (opened.index.producer or "").startswith("reshard")
     with suppress(DamageError):
-        if is_own and opened.place and (items := own.open_items(opened.place)):
+        if opened.is_own_dcp and opened.place and (items := own.open_items(opened.place)):
             with parsing(items.metadata, "index"):
                 return Mark.from_json(items.contents.mark or {})
     return Mark()

@@ -12,7 +12,6 @@ from reshard.core.errors import DamageError, MismatchError, ReshardError, Storag
 from reshard.core.progress import log
 from reshard.formats.dcp import commit
 from reshard.formats.dcp.commit import RECEIPT
-from reshard.formats.dcp.contents import METADATA
 from reshard.offline import destination
 from reshard.offline.marks import Criterion, Mark
 from reshard.offline.runs import Overview, Run, Status, Step
@@ -44,13 +43,7 @@ class History:
     @cached_property
     def criterion(self) -> Criterion | None:
         """A job that has none takes over the run's, so that a restart cannot lose the best."""
-        if self._retention.keep_best:
-            return self._retention.keep_best
-        for step in self.run.steps(self.run.overview()):
-            with suppress(DamageError):
-                if METADATA in step.found:
-                    return self.run.facts(step)[0].best
-        return None
+        return self._retention.keep_best or self.run.criterion()
 
     def mark(self, number: int, metrics: Mapping[str, float]) -> Mark:
         """A step that is saved again keeps its other metrics, by which it may be the best."""

@@ -46,6 +46,16 @@ class Opened:
     def remote(self) -> bool:
         return bool(self.place and self.place.remote)
 
+    @property
+    def is_own_dcp(self) -> bool:
+        return self.index.format == "dcp" and (self.index.producer or "").startswith("reshard")
+
+    def with_tree(self, root: tree.Node, note: str = "") -> Opened:
+        """The source with a tree that is made of the admitted one's leaves."""
+        notes = (*self.admitted.notes, *filter(None, [note]))
+        index = replace(self.admitted, tree=root, notes=notes, refine=None, masters=None)
+        return replace(self, index=index, settled=True)
+
     def compared(self, differing: list[masters.Doubt], warn: bool = True) -> Opened:
         """The source, once it is known which weights differ from their masters."""
         index = masters.settled(self.index, differing, self.despite)
@@ -114,8 +124,7 @@ class Opened:
         """All that shows short of `verify`. This may list files, which a load need not."""
         from reshard.formats import dcp
 
-        own = self.index.format == "dcp" and (self.index.producer or "").startswith("reshard")
-        lengths = dcp.wrong_lengths(self.place) if own and self.place else ()
+        lengths = dcp.wrong_lengths(self.place) if self.is_own_dcp and self.place else ()
         return tuple(one for one in (*self._found, *lengths) if one.name not in self.despite)
 
     def require(self, node: object) -> None:

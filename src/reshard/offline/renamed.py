@@ -31,11 +31,13 @@ def renamed(source: Resolution, arranged: Arranged, rename: Rename | None, whole
     if not whole:
         return result
     shapes = {name: getattr(value, "shape", None) for name, value in source.weights.items()}
-    follower = _Follower(source, table, arranged.removed, result.notes)
+    renamer = _OptimizerRenamer(source, table, arranged.removed, result.notes)
     if stored := arranged.stored_optimizer():
         if rename and not source.weights and stored.by_name:
-            follower = _Follower(source, _by_rule(stored.members, rename, where), (), result.notes)
-        node = evidence.of(tree.fetched(arranged.optimizer)).on(follower(stored).as_tree())
+            renamer = _OptimizerRenamer(
+                source, _by_rule(stored.members, rename, where), (), result.notes
+            )
+        node = evidence.of(tree.fetched(arranged.optimizer)).on(renamer(stored).as_tree())
         result = replace(result, optimizer=with_own_state(node))
     if not (rename or arranged.removed):
         return result
@@ -49,9 +51,8 @@ def renamed(source: Resolution, arranged: Arranged, rename: Rename | None, whole
         stored = source.named(optimizers.read(node, f"{where}: {tree.dotted(path)}"), path)
         if _could_step(stored, shapes, source.model.label):
             is_own = evidence.of(node).model in ("", MODEL)
-            moved = _Follower(source, table, arranged.removed if is_own else (), result.notes)(
-                stored
-            )
+            removed = arranged.removed if is_own else ()
+            moved = _OptimizerRenamer(source, table, removed, result.notes)(stored)
             if stored.by_name and moved.members != stored.members:
                 rest = tree.replaced(
                     rest, path, evidence.of(node).on(with_own_state(moved.as_tree()))
@@ -142,8 +143,10 @@ def _could_step(stored: StoredOptimizer, shapes: Mapping[str, Any], label: str) 
     return keys.keys() <= shapes.keys() and not positions.misfit(stored, keys, shapes)
 
 
-class _Follower:
-    def __init__(self, source: Resolution, table: Table, removed: Any, notes: list[str]) -> None:
+class _OptimizerRenamer:
+    def __init__(
+        self, source: Resolution, table: Table, removed: Iterable[str], notes: list[str]
+    ) -> None:
         self._source, self._notes = source, notes
         self._table = {**table, **dict.fromkeys(removed)}
 

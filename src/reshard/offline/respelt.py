@@ -51,16 +51,14 @@ def beside_model(source: Opened) -> Any:
 
 def with_model(source: Opened, weights: dict[str, Any], note: str, rest: object = None) -> Opened:
     """The source with other weights where its model lies, and with `rest` around them."""
-    model, index = source.names.model, source.admitted
+    model = source.names.model
     rest = beside_model(source) if rest is None else rest
     new = {name: names.join(model.prefix, name) for name in weights}
     beside = {k: value for k, value in tree.children(_node_at(rest, model.path)) if k not in new}
     said = evidence.of(weights)
     said = said.renamed(new | {copy: names.join(model.prefix, copy) for copy in said.ties})
     root = tree.replaced(rest, model.path, said.on({new[n]: weights[n] for n in new} | beside))
-    notes = (*index.notes, *filter(None, [note]))
-    index = replace(index, tree=root, notes=notes, refine=None, masters=None)
-    return replace(source, index=index, settled=True)
+    return source.with_tree(root, note)
 
 
 def _named(source: Resolution, path: tree.Path) -> StoredOptimizer:

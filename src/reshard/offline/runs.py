@@ -14,7 +14,7 @@ from reshard.formats.dcp import commit, own
 from reshard.formats.dcp.commit import RECEIPT, Listing
 from reshard.formats.dcp.contents import METADATA
 from reshard.offline import opening
-from reshard.offline.marks import Mark
+from reshard.offline.marks import Criterion, Mark
 from reshard.storage import drafts, folders
 from reshard.storage.places import Place
 
@@ -202,6 +202,14 @@ class Run:
                 with suppress(DamageError):
                     self._marks[number] = self.facts(step)[0]
         return {number: self._marks[number] for number in seen.numbers if number in self._marks}
+
+    def criterion(self) -> Criterion | None:
+        """That of the newest step with a mark. One that another writer has added has none."""
+        for step in self.steps(self.overview()):
+            with suppress(DamageError):
+                if (mark := self.facts(step)[0]).time is not None:
+                    return mark.best
+        return None
 
     def forget_marks(self) -> None:
         self._marks.clear()

@@ -71,15 +71,13 @@ def whole_number(what: str, value: Any, least: int) -> int:
 
 def best(run: Run, given: Criterion | None = None) -> int:
     """By the criterion that is given, or else by the one that the run last stored."""
-    marks = run.marks(run.overview())
-    stored = next((mark.best for mark in marks.values() if mark.best), None)
-    if (criterion := given or stored) is None:
+    if (criterion := given or run.criterion()) is None:
         raise UnsupportedError(
             "the run does not say which of its steps is best.",
             "Give its Checkpointer keep_best=, or choose a step by its number.",
             run.root,
         )
-    if not (ranked := criterion.ranked(marks)):
+    if not (ranked := criterion.ranked(run.marks(run.overview()))):
         raise StorageError(
             f'no step of the run has a number for the metric "{printable(criterion.metric)}".',
             "Pass it in metrics= when saving, or choose a step by its number.",

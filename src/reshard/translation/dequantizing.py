@@ -30,7 +30,7 @@ _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], FLOAT32)
 _NIBBLES = np.concatenate([_E2M1, -_E2M1])
 #: The two values in each byte of MXFP4, the low nibble's first.
 _PAIRS = np.stack([np.tile(_NIBBLES, 16), np.repeat(_NIBBLES, 16)], axis=1)
-_ITS_LIBRARY = "Dequantise it with the library that quantised it."
+ITS_LIBRARY = "Dequantise it with the library that quantised it."
 
 
 def dequantized(weights: dict[str, Any], config: Config, where: str) -> dict[str, Any]:
@@ -76,11 +76,11 @@ def _block_sizes(scheme: Config, where: str) -> set[Shape]:
     """The sizes of block that a scheme states. Raises unless codes and scales are all it has."""
     if scheme and (method := scheme.get("quant_method")) not in _METHODS:
         cause = f"it is quantised with {method!r:.40}, and reshard dequantises {listing(_METHODS)}."
-        raise UnsupportedError(cause, _ITS_LIBRARY, where)
+        raise UnsupportedError(cause, ITS_LIBRARY, where)
     groups = [group.get("weights") or {} for group in (scheme.get("config_groups") or {}).values()]
     if others := list(_other_compression(scheme, groups)):
         cause = f"its weights have {listing(others)}, which reshard does not undo."
-        raise UnsupportedError(cause, _ITS_LIBRARY, where)
+        raise UnsupportedError(cause, ITS_LIBRARY, where)
     stated = [scheme.get("weight_block_size"), *(group.get("block_structure") for group in groups)]
     stated += [(1, group["group_size"]) for group in groups if (group.get("group_size") or 0) > 0]
     return {tuple(max(int(size), 1) for size in sizes) for sizes in stated if sizes}
@@ -106,7 +106,7 @@ def _require_plain(weights: Mapping[str, Any], is_quantized: bool, where: str) -
         raise UnsupportedError(
             "these hold quantisation codes whose scales are absent, or of an unknown scheme: "
             f"{listing(dict.fromkeys(left))}.",
-            ["If its config.json lies elsewhere, pass config_from= (--config-from).", _ITS_LIBRARY],
+            ["If its config.json lies elsewhere, pass config_from= (--config-from).", ITS_LIBRARY],
             where,
         )
 
@@ -135,9 +135,7 @@ def _fp8(
     codes: LazyTensor, scale: LazyTensor, blocks: set[Shape], dtype: np.dtype, where: str
 ) -> LazyTensor:
     if not (dtypes.is_float(scale.dtype) or scale.dtype == dtypes.UINT8):
-        raise UnsupportedError(
-            f"its scales are {dtypes.name_of(scale.dtype)}.", _ITS_LIBRARY, where
-        )
+        raise UnsupportedError(f"its scales are {dtypes.name_of(scale.dtype)}.", ITS_LIBRARY, where)
     if scale.nbytes == scale.dtype.itemsize:
         scale = scale.reshape(())
     scale = scale.reshape(scale.shape + (1,) * (codes.ndim - scale.ndim))
@@ -181,7 +179,7 @@ def _mxfp4(blocks: LazyTensor, scale: LazyTensor, dtype: np.dtype, where: str) -
     are_bytes = blocks.dtype == scale.dtype == dtypes.UINT8
     if not (are_bytes and blocks.ndim == 4 and scale.shape == blocks.shape[:3]):
         cause = f"{blocks!r} with the scales {scale!r} is not how MXFP4 stores experts."
-        raise UnsupportedError(cause, _ITS_LIBRARY, where)
+        raise UnsupportedError(cause, ITS_LIBRARY, where)
     experts, rows, groups, nbytes = blocks.shape
 
     def formula(box: Box, fetch: Fetch) -> np.ndarray:

@@ -82,12 +82,6 @@ def require_no_gaps(names: Collection[str]) -> None:
         )
 
 
-def twice(name: str, stored: Sequence[str]) -> MismatchError:
-    return MismatchError(
-        f"{listing(stored)} would both be {name}.", "Rename one of them to None, with rename=."
-    )
-
-
 def unconvertible(name: str, stored: Sequence[str], error: Exception) -> MismatchError:
     return MismatchError(
         f"transformers cannot make {name} of {some(stored)}: {error}",

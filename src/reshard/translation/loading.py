@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 from reshard.core import tree
 from reshard.core.errors import MismatchError, ReshardError, listing
@@ -183,7 +182,7 @@ class _Stored:
         )
 
     def _optimizer(
-        self, steps: Sequence[Respelt], stored: StoredOptimizer, given: Any, entry: str
+        self, steps: Sequence[Respelt], stored: StoredOptimizer, given: object, entry: str
     ) -> StoredOptimizer | None:
         """None if it is to be taken as it is stored."""
         if all(step.architecture.record.trained_as == step.chosen.result for step in steps):

@@ -140,15 +140,10 @@ def merged(base: dict[str, Any], adapter: Adapter) -> dict[str, Any]:
     ties = {
         copy: one
         for copy, one in said.ties.items()
-        if copy not in result or one not in result or _is_one(result[copy], result[one])
+        if copy not in result or one not in result or lazy.are_tied(result[copy], result[one])
     }
     result = {name: v for name, v in result.items() if name not in implied or name not in ties}
     return replace(said, ties=ties).on(result)
-
-
-def _is_one(first: object, second: object) -> bool:
-    are_tensors = isinstance(first, LazyTensor) and isinstance(second, LazyTensor)
-    return are_tensors and lazy.identity(first) == lazy.identity(second)  # type: ignore[arg-type]
 
 
 def _require_base(base: Mapping[str, Any], adapter: Adapter) -> None:

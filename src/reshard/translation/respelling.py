@@ -10,13 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from reshard.core import lazy
-from reshard.core.boxes import Shape
 from reshard.core.collector import collector_paused
 from reshard.core.equality import same
 from reshard.core.errors import MismatchError, ReshardError, listing, printable
 from reshard.core.lazy import LazyTensor
-from reshard.core.values import RankValues
-from reshard.naming import evidence, positions, scales
+from reshard.naming import evidence, lookup, positions, scales
 from reshard.naming.evidence import KEPT, SORTED
 from reshard.naming.names import inside, is_within, join, plain
 from reshard.naming.optimizers import StoredOptimizer
@@ -162,13 +160,10 @@ def respelt(
 
 def shapes_of(weights: Mapping[str, Any], host: str = "") -> Shapes:
     """Those of the tensors within a module, by their names there."""
-    found = {inside(name, host): _shape(v) for name, v in weights.items() if is_within(name, host)}
-    return {name: shape for name, shape in found.items() if shape is not None}
-
-
-def _shape(value: object) -> Shape | None:
-    value = value[0] if isinstance(value, RankValues) and value else value
-    return value.shape if isinstance(value, LazyTensor) else None
+    found = {
+        inside(n, host): lookup.first_rank(v) for n, v in weights.items() if is_within(n, host)
+    }
+    return {name: one.shape for name, one in found.items() if isinstance(one, LazyTensor)}
 
 
 def applied(weights: dict[str, Any], translation: Translation) -> dict[str, Any]:
@@ -186,16 +181,11 @@ def applied(weights: dict[str, Any], translation: Translation) -> dict[str, Any]
     ties = {
         copy: one
         for copy, one in {**said.ties, **translation.ties}.items()
-        if one in made and (copy not in made or _are_one(made[copy], made[one]))
+        if one in made and (copy not in made or lazy.are_tied(made[copy], made[one]))
     }
     kept = sorted((name for name in made if name not in ties), key=lambda name: place[first[name]])
     ties = {copy: one for copy, one in ties.items() if one not in ties}
     return replace(said, ties=ties, keys=keys).on({name: made[name] for name in kept})
-
-
-def _are_one(a: object, b: object) -> bool:
-    are_tensors = isinstance(a, LazyTensor) and isinstance(b, LazyTensor)
-    return are_tensors and lazy.identity(a) == lazy.identity(b)  # type: ignore[arg-type]
 
 
 def _require_scales(weights: Mapping[str, Any], translation: Translation) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from reshard.core.errors import MismatchError, listing
+from reshard.naming.renaming import twice
 from reshard.translation import fitting, terms
 from reshard.translation.decoders import EMBEDDING, HEAD, Heads
 from reshard.translation.edits import Shapes, Translation
@@ -112,7 +113,7 @@ class Table:
             if (rule := by_name.get(pattern)) and not self.unused(name):
                 for new, term in _unpacked(rule, terms.named(name, shape), numbers):
                     if made.setdefault(new, term) is not term:
-                        raise fitting.twice(new, [next(made[new].sources()).args[0], name])
+                        raise twice(new, [next(made[new].sources()).args[0], name])
         return _whole(shapes, made, {HEAD: EMBEDDING} if self.is_tied else {}, ignored)
 
     def from_hf(self, shapes: Shapes, wanted: Shapes) -> Translation:

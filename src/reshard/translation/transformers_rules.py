@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Any
 
 from reshard.core.errors import ReshardError, UnsupportedError
 from reshard.naming.names import plain
+from reshard.naming.renaming import twice
 from reshard.translation import fitting, recording, terms
 from reshard.translation.edits import Shapes, Translation
 from reshard.translation.fitting import Misfit
@@ -356,7 +357,7 @@ class _Reading:
             elif new not in made:
                 made[new] = terms.named(name, shapes[name])
             else:
-                raise fitting.twice(new, [str(made[new].name), name])
+                raise twice(new, [str(made[new].name), name])
         for patterns in groups.values():
             fitting.require_no_gaps(patterns if len(patterns) > 1 else ())
         found = {new: self._convert(new, patterns, shapes) for new, patterns in groups.items()}
@@ -367,7 +368,7 @@ class _Reading:
                 found[new] = self._convert(new, groups[new], shapes, always=True)
         for new, term in (pair for group in found.values() for pair in group.items()):
             if made.setdefault(new, term) is not term:
-                raise fitting.twice(new, [str(next(t.sources()).name) for t in (made[new], term)])
+                raise twice(new, [str(next(t.sources()).name) for t in (made[new], term)])
         return made, spare
 
     def _place(self, name: str) -> tuple[str, str | None]:

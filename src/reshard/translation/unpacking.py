@@ -16,11 +16,11 @@ from reshard.core.subclasses import packed, schemes
 from reshard.core.subclasses.packed import Packed
 from reshard.storage import computed
 from reshard.storage.computed import FLOAT32, Fetch
+from reshard.translation.dequantizing import ITS_LIBRARY
 
 #: Gives, for each element of a box, the element of an inner tensor that belongs to it.
 _Lookup = Callable[[str], np.ndarray]
 _TABLES = ("qmap", "nf4")
-_ITS_LIBRARY = "Dequantise it with the library that quantised it."
 
 
 def everywhere(root: tree.Node) -> tree.Node:
@@ -50,10 +50,10 @@ def unpacked(tensor: LazyTensor, label: str) -> LazyTensor:
 def _values(shard: Packed, label: str) -> LazyTensor:
     if (scheme := schemes.scheme_of(shard.kind)) is None:
         cause = f"{label} is stored as {shard.name}, whose values only its own code can give."
-        raise UnsupportedError(cause, _ITS_LIBRARY)
+        raise UnsupportedError(cause, ITS_LIBRARY)
     if schemes.OF_INPUTS in shard.inner:
         cause = f"{label} scales its input as well, which no plain weight would."
-        raise UnsupportedError(cause, _ITS_LIBRARY)
+        raise UnsupportedError(cause, ITS_LIBRARY)
     inner, size = dict(shard.inner), prod(shard.shape)
     for name, one in shard.inner.items():
         if name in scheme.flat:
