@@ -68,7 +68,7 @@ def test_the_commands_lead_to_the_first_bad_step_and_tensor_without_torch(diverg
     root, truth = diverged
     step, tensor = _first_bad(truth)
     text = process("ls", root, "--stats", status=1).out
-    assert f"is at {root}/step-{step}, in {tensor}." in text and "model.mask: as many" in text
+    assert f"is at {root}/step-{step}, in {tensor}." in text and "model.mask: the same" in text
     diff, inspect = (shlex.split(line)[1:] for line in text.split("\n") if "  reshard " in line)
     assert diff[1:3] == [f"{root}/step-4", f"{root}/step-5"]
     assert process(*diff, status=1).out.splitlines()[1].startswith("model.1.")

@@ -160,10 +160,10 @@ def test_sorted_keys_show_no_order(path):
     sorted_save(path, saved := job("cab"))
     reshard.load(path, live := job("cab"))
     same(live["ema"].by_name(), saved["ema"].by_name())
-    with pytest.raises(MismatchError, match=r"list by position.*\n.*optimizer_names"):
+    with pytest.raises(MismatchError, match=r"without names.*\n.*optimizer_names"):
         reshard.load(path, job("cab"), rename=SWAP)
     for options in ({"rename": SWAP}, {"at": "ema"}):
-        with pytest.raises(MismatchError, match=r"list by position.*\n.*model="):
+        with pytest.raises(MismatchError, match=r"without names.*\n.*model="):
             reshard.convert(path, path.with_name("out.pt"), **options)
     reshard.load(path, live, rename=SWAP, optimizer_names={"ema": saved["ema"].names})
     same(live["ema"].by_name(), moved(saved["ema"].by_name(), SWAP))
@@ -209,7 +209,7 @@ def test_one_that_is_stored_by_name_fills_the_list(path):
 def test_a_translation_that_moves_values_refuses_it(path, tmp_path):
     model = architectures.build("LlamaForCausalLM")
     reshard.save(path, {"model": model, "ema": Average(model)})
-    with pytest.raises(MismatchError, match=r"list by position.*rearranged"):
+    with pytest.raises(MismatchError, match=r"without names.*permutes"):
         reshard.convert(path, tmp_path / "titan", spelling="torchtitan-0.4")
     reshard.convert(path, tmp_path / "hf", to="hf", at="ema")
     assert json.loads((tmp_path / "hf/config.json").read_text())["model_type"] == "llama"

@@ -385,7 +385,7 @@ def test_names_reach_each_of_several_optimizers_in_a_conversion(path, others):
     torch.save(tree | {"net": dict(sorted(tree["net"].items()))}, path)
     given = {"matrices": ["b.weight", "a.weight"], "vectors": ["b.bias", "a.bias"]}
     for options, words in [
-        ({"optimizer_names": given["matrices"]}, "whose it has"),
+        ({"optimizer_names": given["matrices"]}, "which one the names are for"),
         ({"optimizer_names": {"matrix": given["matrices"]}}, "no such optimizer"),
         ({"optimizer_names": given, "as_is": True}, "one or the other"),
     ]:

@@ -302,7 +302,7 @@ def test_every_verb_passes_an_inference_by_its_name(make, path):
         live.assert_same(verb(path, despite=[MIXED]), truth)
     for arguments in (["inspect"], ["verify"], ["convert", path.parent / "a.pt"]):
         done = command(arguments[0], path, *arguments[1:], "--despite", MIXED)
-        assert "Passed on request" in done.out
+        assert "Ignored on request" in done.out
     command("diff", path, path.parent / "a.pt", "--despite", MIXED)
 
 

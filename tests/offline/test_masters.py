@@ -141,7 +141,7 @@ def test_verify_compares_everything_and_despite_passes_it(tmp_path, master):
     (problem,) = reshard.verify(_megatron(tmp_path, master, copy)).problems
     assert STACK in problem and "--despite wrong-masters" in problem
     passed = reshard.verify(tmp_path, despite=["wrong-masters"])
-    assert passed.ok and any("Passed on request" in note for note in passed.notes)
+    assert passed.ok and any("Ignored on request" in note for note in passed.notes)
 
 
 def test_despite_reads_the_masters_and_the_optimizer(tmp_path, master):

@@ -304,7 +304,7 @@ def test_a_job_that_outlives_a_rollback_does_not_bring_its_branch_back(tmp_path)
         old.save(step, {"n": step})
     reshard.Checkpointer(tmp_path).rollback(1)
     _run_of(tmp_path, [2], "new")
-    with pytest.raises(reshard.MismatchError, match="another has rolled back"), old:
+    with pytest.raises(reshard.MismatchError, match="another job has rolled back"), old:
         old.save(3, {"n": 3})
     with old:
         assert old.resume({"n": None}) == 2
@@ -431,7 +431,7 @@ def test_a_job_that_outlives_a_rollback_does_not_save_its_step_again(tmp_path, t
     reshard.Checkpointer(tmp_path).rollback(1)
     _run_of(tmp_path, theirs, "new")
     before = stored.files(tmp_path)
-    with pytest.raises(reshard.MismatchError, match="another has rolled back"), old:
+    with pytest.raises(reshard.MismatchError, match="another job has rolled back"), old:
         old.save(2, {"n": 2})
     assert stored.files(tmp_path) == before
 
@@ -496,5 +496,5 @@ def test_a_run_with_only_rolled_back_steps_does_not_start_afresh(tmp_path):
     _run_of(tmp_path, [1, 2])
     reshard.Checkpointer(tmp_path).rollback(1)
     shutil.rmtree(tmp_path / "step-1")
-    with pytest.raises(reshard.DamageError, match="rolled back, and no other"):
+    with pytest.raises(reshard.DamageError, match="steps were rolled back"):
         reshard.Checkpointer(tmp_path).resume({"n": None})

@@ -111,7 +111,7 @@ def test_a_runs_folder_stands_for_a_step(tmp_path):
     command("diff", out, run, "--step", "9")
     assert "step-10" in command("inspect", run, "--step", "10").out
     assert "no committed step 12" in command("verify", run, "--step", "12", status=2).err
-    assert "no run's folder" in command("inspect", out, "--step", "9", status=2).err
+    assert "not a run's folder" in command("inspect", out, "--step", "9", status=2).err
     assert "step-11" in command("drop", run, "step", status=2).err
 
 

@@ -193,7 +193,7 @@ def test_a_rename_by_hand_does_not_pass_for_a_translation(pair, name):
 
     with pytest.raises(reshard.MismatchError, match="source_spelling"):
         reshard.load(source, model := _fresh(hf), rename=by_hand)
-    with pytest.raises(reshard.MismatchError, match="no place for"):
+    with pytest.raises(reshard.MismatchError, match="no rule for"):
         reshard.load(source, model, rename=by_hand, source_spelling=PAIRS[name])
     mended = {f"old.{key}": one for key, one in _read(source).items()}
     reshard.load(mended, model, rename={"old": ""}, source_spelling=PAIRS[name])

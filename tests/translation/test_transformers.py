@@ -358,12 +358,12 @@ def test_saving_draws_no_random_number(tmp_path):
 
 MISFITS = {
     "a dropped weight": ({"drop": "model.norm.weight"}, {}, "1 missing weight: model.norm"),
-    "a foreign name": ({"rename": {"lm_head": "head"}}, {}, "1 foreign name: head.weight"),
+    "a foreign name": ({"rename": {"lm_head": "head"}}, {}, "1 unexpected weight: head.weight"),
     "another vocabulary": ({}, {"vocab_size": 99}, r"is \(101, 32\) and not \(99, 32\)"),
     "more experts": ({}, {"num_local_experts": 12, "num_experts": 12}, "wrong shape"),
     "more layers": ({}, {"num_hidden_layers": 3}, r"missing weights: model\.layers\.2"),
     "another head": ({}, {"architectures": ["Qwen3MoeForTokenClassification"]}, "score.weight"),
-    "quantisation": ({}, {"quantization_config": {"quant_method": "fp8"}}, "nothing is at hand"),
+    "quantisation": ({}, {"quantization_config": {"quant_method": "fp8"}}, "cannot be checked"),
     "an unknown type": ({}, {"model_type": "new", "architectures": ["New"]}, "no model of type"),
 }
 

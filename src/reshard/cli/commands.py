@@ -67,7 +67,7 @@ def _version(ctx: click.Context, _: click.Parameter, asked: bool) -> None:
     "--version", is_flag=True, callback=_version, is_eager=True, help="Print the version."
 )
 def app(version: bool) -> None:
-    """Look into, convert, compare, check, copy and slim PyTorch checkpoints, without torch.
+    """Inspect, convert, compare, verify and copy PyTorch checkpoints, without torch.
 
-    Exit status: 0 fine, 1 differences or damage found, 2 could not do it.
+    Exit status: 0 on success, 1 if differences or damage were found, 2 if the command failed.
     """

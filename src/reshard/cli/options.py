@@ -46,18 +46,31 @@ def switch(flags: str, help: str) -> Parameter:
 
 
 SOURCE, DEST = argument("source", "SRC"), argument("dest", "DST")
-STEP = option("--step", "N|best", "Of a run. By default the newest.")
-AT = repeatable("--at", "PATH", "Where the model lies, as in state.ema; or optimizer=PATH.")
-ONLY = repeatable("--only", "NAME", "Only this entry, weight or glob.")
-DROP = repeatable("--drop", "NAME", "Not this entry, weight or glob.")
-AS_IS = switch("--as-is", "Take the tree and its names as they are stored.")
+STEP = option(
+    "--step",
+    "N|best",
+    "Which step to read, if the source is a run's folder. By default the newest.",
+)
+AT = repeatable(
+    "--at",
+    "PATH",
+    "Where the model is in the checkpoint, as in state.ema. optimizer=PATH chooses the optimizer.",
+)
+ONLY = repeatable("--only", "NAME", "Keep only this entry, weight or glob.")
+DROP = repeatable("--drop", "NAME", "Leave out this entry, weight or glob.")
+AS_IS = switch("--as-is", "Take the entries and their names exactly as they are stored.")
 OPTIMIZER_NAMES = option(
     "--optimizer-names",
     "position|FILE",
-    "Whose each optimizer id is: the model's order, or a file with one name a line.",
+    "For optimizer state that is keyed by id. FILE has the stored name of each parameter, one a "
+    "line, in the order of the saved groups. position says that the parameters of --model are "
+    "still in the saved order.",
 )
 DESPITE = repeatable(
-    "--despite", "NAME", "Pass an inferred problem that you know to be a false alarm."
+    "--despite",
+    "NAME",
+    "Go on despite a suspected problem that you know to be a false alarm. The error gives its "
+    "name.",
 )
 #: For files that do not describe themselves.
 HINTS = (
@@ -72,34 +85,42 @@ HINTS = (
     repeatable(
         "--split-dim split_dims",
         "NAME=DIM",
-        "How an unmarked tensor-parallel slice was cut. NAME may be a glob.",
+        "For per-rank files of tensor-parallel slices: the dimension along which NAME was split, "
+        "or none. NAME may be a glob.",
     ),
     DESPITE,
 )
 CONFIG_FROM = option(
-    "--config-from", "FOLDER", "Take the config here, and for an export the tokenizer."
+    "--config-from",
+    "FOLDER",
+    "The folder with the model's config.json. An export to hf takes the tokenizer from there too.",
 )
 #: For another view of the weights than the stored one.
 VIEWS = (
     option(
         "--spelling",
         "NAME",
-        "Translate to this spelling, such as hf or megatron. stored translates nothing.",
+        "Translate to this library's names and layout, such as hf or megatron. stored turns "
+        "translation off.",
     ),
     option(
         "--source-spelling",
         "NAME",
-        "The source's spelling, where its files and names leave it open.",
+        "Which library's names and layout the source has, if its files fit more than one.",
     ),
     CONFIG_FROM,
-    switch("--dequantize", "Turn quantised weights into the values that they stand for."),
-    option("--adapter", "PATH", "Merge this LoRA adapter's folder."),
+    switch("--dequantize", "Turn FP8, MXFP4 or torchao's quantised weights into plain floats."),
+    option("--adapter", "PATH", "Merge the LoRA adapter in this folder into the weights."),
 )
-TO = option("--to", "dcp|torch|safetensors|hf", "By default DST's suffix, and else dcp.")
-DTYPE = option("--dtype", "DTYPE", "Cast floating-point weights: bf16, fp16, ...")
+TO = option(
+    "--to",
+    "dcp|torch|safetensors|hf",
+    "The format to write. By default the suffix of DST decides, and no suffix means dcp.",
+)
+DTYPE = option("--dtype", "DTYPE", "Cast the floating-point weights to this type, such as bf16.")
 SIZES = (
-    option("--max-shard-size", "SIZE", "For hf. By default 5GB."),
-    option("--max-memory", "SIZE", "Tensor data held at once. By default 128MiB."),
+    option("--max-shard-size", "SIZE", "The largest file of an export to hf. By default 5GB."),
+    option("--max-memory", "SIZE", "The most tensor data to hold at once. By default 128MiB."),
 )
 FORCE = switch("--force", "Replace what is at DST.")
 JSON = switch("--json as_json", "Print the result as JSON.")

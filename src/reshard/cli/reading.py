@@ -16,7 +16,7 @@ from reshard.core import secrecy
 from reshard.core.errors import DamageError, ReshardError, UnsupportedError
 from reshard.core.progress import Meter
 
-_STATS = switch("--stats", "Read the tensors: norms, NaN and infinity.")
+_STATS = switch("--stats", "Read the tensors, and report their norms, NaN and infinity.")
 
 
 @verb(
@@ -86,7 +86,8 @@ def _require_patterns(paths: list[str], facts: dict[str, Any]) -> None:
     for path in paths:
         if not matching(rows, [path], facts["model"]):
             raise UnsupportedError(
-                "inspect takes one checkpoint, and this is a path that names nothing inside it.",
+                "inspect takes one checkpoint, and this looks like a second path. As a pattern, it "
+                "matches nothing.",
                 "For several, use `reshard ls`, `verify` or `diff`. Quote a pattern, so that the "
                 "shell leaves it alone.",
                 path,
@@ -99,8 +100,13 @@ def _require_patterns(paths: list[str], facts: dict[str, Any]) -> None:
     shared.STEP,
     shared.ONLY,
     shared.DROP,
-    option("--atol", "X", "Accept numbers this close. By default, bits count.", type=float),
-    option("--top", "N", "Only the N tensors that differ most for their size.", type=int),
+    option(
+        "--atol",
+        "X",
+        "Accept numbers within X of each other. By default they must be equal bit for bit.",
+        type=float,
+    ),
+    option("--top", "N", "Show only the N tensors with the largest relative difference.", type=int),
     shared.AT,
     shared.AS_IS,
     shared.OPTIMIZER_NAMES,
@@ -114,7 +120,7 @@ def _require_patterns(paths: list[str], facts: dict[str, Any]) -> None:
     ],
 )
 def diff(a: str, b: str, as_json: bool, **given: Any) -> None:
-    """Compare two checkpoints by plain name, whatever their formats.
+    """Compare two checkpoints by tensor name, whatever their formats.
 
     A and B are each a file, a folder, a quoted glob of per-rank files, or a URL.
     """
@@ -138,7 +144,7 @@ def diff(a: str, b: str, as_json: bool, **given: Any) -> None:
     examples=["reshard verify run/step-*", "reshard verify last.ckpt --finite"],
 )
 def verify(sources: Sequence[str], as_json: bool, **given: Any) -> None:
-    """Check that every tensor is all there, and every checksum holds.
+    """Check for missing shards, short files and bad checksums.
 
     Each SRC is a file, a folder, a quoted glob of per-rank files, or a URL.
     """

@@ -21,14 +21,27 @@ from reshard.core import secrecy
     shared.AT,
     shared.ONLY,
     shared.DROP,
-    switch("--flat", "The model alone, with no nesting."),
+    switch("--flat", "Write the model's state dict alone, and not under the key model."),
     shared.AS_IS,
-    repeatable("--rename", "OLD=NEW", "Replace leading segments, or re:PATTERN=NEW."),
+    repeatable(
+        "--rename",
+        "OLD=NEW",
+        "Replace the prefix OLD of weight names. re:PATTERN=NEW substitutes a regular expression.",
+    ),
     shared.DTYPE,
-    option("--optimizer-keys", "names|ids", "By default, names where known."),
+    option(
+        "--optimizer-keys",
+        "names|ids",
+        "Key the optimizer's state by parameter name or by id. By default by name, where the names "
+        "are known.",
+    ),
     shared.OPTIMIZER_NAMES,
     *shared.HINTS,
-    option("--replicas", "equal|first", "first: the lowest rank's copy of what differs."),
+    option(
+        "--replicas",
+        "equal|first",
+        "first takes the lowest rank's copy of tensors that differ between ranks.",
+    ),
     *shared.VIEWS,
     *shared.SIZES,
     shared.FORCE,
@@ -61,8 +74,13 @@ def _write(source: object, dest: str, as_json: bool, options: dict[str, Any]) ->
 @verb(
     argument("sources", "SRC..."),
     shared.DEST,
-    option("--last", "N", "The newest N steps of the run.", type=int),
-    repeatable("--weight weights", "X", "How much a source counts: one for each.", type=float),
+    option("--last", "N", "Average the newest N steps of the run SRC.", type=int),
+    repeatable(
+        "--weight weights",
+        "X",
+        "How much a source counts. Give one for each source, in order.",
+        type=float,
+    ),
     shared.AT,
     shared.DESPITE,
     shared.TO,
@@ -90,7 +108,7 @@ def average(sources: Sequence[str], dest: str, as_json: bool, **given: Any) -> N
 @verb(
     shared.SOURCE,
     shared.DEST,
-    option("--step", "N|best", "Only this step of a run."),
+    option("--step", "N|best", "Copy only this step of a run."),
     shared.FORCE,
     shared.JSON,
     examples=[
@@ -100,9 +118,10 @@ def average(sources: Sequence[str], dest: str, as_json: bool, **given: Any) -> N
     ],
 )
 def cp(source: str, dest: str, as_json: bool, **given: Any) -> None:
-    """Copy a checkpoint or a run byte for byte, checked. Run it again to go on.
+    """Copy a checkpoint or a run byte for byte, and check the copy.
 
-    SRC and DST are paths or URLs. DST is the copy itself, and not a folder to put it in.
+    SRC and DST are paths or URLs. DST is the name of the copy, but a single file goes inside DST if
+    that is a folder. After an interruption, run the command again to continue.
     """
     from reshard.cli import reports
 

@@ -68,7 +68,7 @@ class Average:
         label = dotted(self.path)
         names = f'optimizer_names={{"{label}": names}} with the stored name of each of its items'
         return MismatchError(
-            f"the average is a list by position, and {cause}.",
+            f"the EMA is a list of tensors without names, and {cause}.",
             remedy or f"Pass {names}, or leave it out.",
             f"{self.where}: {label}" if label else self.where,
         )
@@ -140,8 +140,8 @@ def stated(average: Average, given: object, weights: Mapping[str, Any]) -> list[
         return None
     names = [name if name in weights else plain(str(name)) for name in given]
     if not len(set(names)) == len(names) == len(average.items):
-        cause = f"{count(len(set(names)), 'distinct name')} were given for its {len(average.items)}"
-        raise average.refusal(cause)
+        number = count(len(set(names)), "distinct name")
+        raise average.refusal(f"{number} were given for its {len(average.items)} items")
     found = [getattr(weights.get(name), "shape", None) for name in names]
     if wrong := [n for n, a, b in zip(names, found, average.shapes) if weights and a != b]:
         raise average.refusal(f"its items are not shaped like the weights {listing(wrong)}")
@@ -181,7 +181,7 @@ def settled(
         return placed
     moved = listing(a for a, b in zip(shown, placed) if a != b)
     raise average.refusal(
-        f"the stored weights have {moved} in another order, which fits as well",
+        f"the stored weights have {moved} in another order, and its shapes fit both",
         'Pass optimizer_names="position" if the order has not changed, or else '
         f'optimizer_names={{"{dotted(average.path)}": names}} with the stored name of each item.',
     )

@@ -40,7 +40,7 @@ _STATISTICS = frozenset({"running_mean", "running_var", "num_batches_tracked"})
 
 def takes_first(replicas: object) -> bool:
     if replicas not in ("equal", "first"):
-        raise UnsupportedError(f'replicas is "equal" or "first", not {replicas!r}.')
+        raise UnsupportedError(f'replicas must be "equal" or "first", not {replicas!r}.')
     return replicas == "first"
 
 
@@ -233,10 +233,11 @@ class Chooser:
 
 def refusal(name: str, where: str) -> MismatchError:
     return MismatchError(
-        f"each rank saved a different {name}, so no one of them is the value.",
-        "Optimizer state returns to its ranks in the layout that saved it. Declare slices with "
-        "shards= or split_dims=, show buffers with model=, or load other state into a "
-        'reshard.PerRank. replicas="first" (--replicas first) takes the lowest rank\'s.',
+        f"each rank saved a different {name}, so there is no single value to read.",
+        "If it is optimizer state, load it with the ranks and layout that saved it. For "
+        "tensor-parallel slices, pass shards= or split_dims=. For a buffer, pass model=. Load "
+        'other state into a reshard.PerRank. replicas="first" (--replicas first) takes the lowest '
+        "rank's copy.",
         where,
     )
 

@@ -43,7 +43,8 @@ def lost_stages(stored: StoredOptimizer) -> MismatchError:
     return MismatchError(
         "the checkpoint has the group settings of only one pipeline stage, as stock DCP keeps "
         "them, and the stages here are not known to share their settings.",
-        'Pass hyperparameters="keep" to reshard.load, for the moments alone.',
+        'Pass hyperparameters="keep" to reshard.load, to load the moments and keep the '
+        "optimizer's own settings.",
         stored.where,
     )
 
@@ -77,7 +78,8 @@ def group_sources(
 def ungrouped(stored: StoredOptimizer) -> MismatchError:
     return MismatchError(
         "the checkpoint does not say which group each parameter was in.",
-        'Pass hyperparameters="keep" to reshard.load, for the moments alone.',
+        'Pass hyperparameters="keep" to reshard.load, to load the moments and keep the '
+        "optimizer's own settings.",
         stored.where,
     )
 
@@ -95,8 +97,8 @@ def settings_of(stored: StoredOptimizer, sources: Sequence[int], number: int) ->
         raise MismatchError(
             f"group {number} of the optimizer holds parameters from the saved groups "
             f"{listing(sources)}, which differ in {listing(torn)}.",
-            'Group the parameters as they were saved, or pass hyperparameters="keep" for the '
-            "moments alone.",
+            'Group the parameters as they were saved, or pass hyperparameters="keep" to load the '
+            "moments and keep the optimizer's own settings.",
             stored.where,
         )
     return found[0] if found else {}
@@ -115,7 +117,11 @@ def with_ids(
     sources = group_sources(stored, groups)
     absent = [name for group in groups for name in group if name not in known | live.frozen]
     if sources is None or (absent and "params" in stored.groups[0]):
-        cause = f"it has nothing for {listing(absent)}" if absent else "its groups list no members"
+        cause = (
+            f"the stored optimizer has nothing for {listing(absent)}"
+            if absent
+            else "its groups do not list their parameters"
+        )
         raise MismatchError(
             f"{cause}.",
             "Pass the optimizer that it was saved from, or use reshard.load with strict=False or "

@@ -63,7 +63,10 @@ class Follower:
         given = self.choices.names_of_average(stored.path)
         found = [_moved(stored, own, one.weights, one.match, given) for one in homes if one.match]
         if len({tuple(map(id, items or stored.items)) for items in found}) > 1:
-            raise stored.refusal("it may be that of several models, whose weights move differently")
+            raise stored.refusal(
+                "it could belong to several models, whose weights are renamed or ordered "
+                "differently"
+            )
         return next(iter(found), None)
 
     def _settings(self, label: str, live: object, own: Average) -> tuple[dict, list[str]]:
@@ -83,7 +86,7 @@ class Follower:
         raise own.refusal(
             f"the stored one lacks {listing(absent)}"
             if absent
-            else "the stored one has names, which no model in the state gives its items",
+            else "no model in the state shows which stored weight belongs to each item",
             "Put the model that it averages in the state, or pass that as model=.",
         )
 
@@ -107,7 +110,9 @@ def _moved(
     if (how := match.translated) and how.moves_values:
         before = [getattr(leaf.value, "shape", None) for leaf in how.stored.values()]
         if all(shape in before for shape in stored.shapes):
-            raise stored.refusal("its parameters are cut, joined or rearranged", "Leave it out.")
+            raise stored.refusal(
+                "the translation splits, fuses or permutes its parameters", "Leave it out."
+            )
     sources = {live: old for live, old in match.sources.items() if old in match.stored}
     table = dict.fromkeys(match.stored) | {old: live for live, old in sources.items()}
     is_swap = averages.is_reordering({plain(old): new for old, new in table.items()})
@@ -120,7 +125,7 @@ def _moved(
         raise stored.refusal(f"rename= gives {moved} the names of other weights")
     is_same = all(table.values()) and all(w.name in match.pairs or w.tied_to for w in model)
     if stored.shapes != own.shapes and not is_same:
-        raise stored.refusal("the model has other parameters than it had")
+        raise stored.refusal("the model's parameters have changed since it was saved")
     return None
 
 

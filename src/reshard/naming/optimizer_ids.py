@@ -76,7 +76,8 @@ def name(
     match = search.within(Found("", {text: _Key(key) for key, text in texts.items()}))
     if match is None and spelt and live.shapes:
         raise MismatchError(
-            f"none of the optimizer's parameters is there; it has {listing(spelt.values())}.",
+            "the stored optimizer has none of this optimizer's parameters. It has "
+            f"{listing(spelt.values())}.",
             "Check that this is the right optimizer, or pass rename=.",
             stored.where,
         )

@@ -222,7 +222,9 @@ class _Placer:
         if not match:
             stored = [dotted(at) for at, _ in tree.tensors((found or everything).node)]
             hint = f"It needs names such as {listing(list(ties)[:3])}"
-            hint += f", and the checkpoint has such as {listing(stored[:3])}." if stored else "."
+            hint += (
+                f", and the checkpoint has names such as {listing(stored[:3])}." if stored else "."
+            )
             raise self._absent(path, hint)
         self._result.models[path] = match
         self._result.served[path] = {leaf.stored for leaf in _leaves_of(match)}
@@ -327,9 +329,17 @@ class _Placer:
             return found
         if own or free:
             raise self._anothers({at: owners[at] for at in own or free}, models)
-        served = f"Its optimizers serve other entries: {listing(every)}."
-        hint = served if every else "It holds no optimizer state."
+        hint = self._all_taken(path, every) if every else "It holds no optimizer state."
         raise self._absent(path, " ".join([hint, *self._index.notes]))
+
+    def _all_taken(self, path: Path, labels: Collection[str]) -> str:
+        takers = listing(
+            f'"{dotted(other)}"'
+            for other, served in self._result.served.items()
+            if other != path and any(_lies_in(label, served) for label in labels)
+        )
+        what = "only optimizer was" if len(labels) == 1 else "optimizers were"
+        return f"The checkpoint's {what} matched to {takers}, so none is left for this entry."
 
     def _fitting(
         self, path: Path, live: WantedOptimizer, found: dict[str, Any]
@@ -383,7 +393,7 @@ class _Placer:
     def _anothers(self, owners: Mapping[str, str | None], loaded: Collection[str]) -> MismatchError:
         found = listing(f'"{label}" was saved with "{model}"' for label, model in owners.items())
         return MismatchError(
-            f"the optimizer {found}, and its model here is loaded from {listing(loaded)}.",
+            f"the optimizer {found}, but its model in the state is loaded from {listing(loaded)}.",
             "Leave the optimizer out of the state, or name a stored one in at= to take it anyway.",
             self._where,
         )

@@ -28,7 +28,10 @@ _NAMES = (
 _REBUILD = f"Use an optimizer built as it was when saving, or pass {_NAMES}."
 _VOUCH = f'Pass optimizer_names="position" if the order has not changed, or else {_NAMES}.'
 
-GET_STATE_DICT = "Take it with get_state_dict, or load with reshard.load."
+GET_STATE_DICT = (
+    "Build the state dict with torch's get_state_dict, which keys it by name, or pass the "
+    "optimizer itself to reshard.load."
+)
 
 Keys = dict[Any, str]  # the name of each id
 
@@ -88,13 +91,15 @@ def _in_order(
 ) -> Keys:
     if len(groups) != len(stored.groups):
         number = count(len(stored.groups), "group")
-        raise _refusal(stored, f"it has {number} against {len(groups)} here")
+        raise _refusal(stored, f"it has {number} where this optimizer has {len(groups)}")
     keys: Keys = {}
     for at, (saved, members) in enumerate(zip(stored.groups, groups)):
         ids, trainable = saved.get("params", []), [name for name in members if name not in frozen]
         if len(ids) not in (len(members), len(trainable)):
             number = count(len(ids), "parameter")
-            raise _refusal(stored, f"its group {at} has {number} against {len(members)} here")
+            raise _refusal(
+                stored, f"its group {at} has {number} where this optimizer's has {len(members)}"
+            )
         keys.update(zip(ids, members if len(ids) == len(members) else trainable))
     if strays := [key for key in stored.state if key not in keys]:
         raise _refusal(stored, f"it holds state for ids that are in no group: {listing(strays)}")
@@ -116,7 +121,7 @@ def _require_own_places(stored: StoredOptimizer, homes: Sequence[Home]) -> None:
     table = {home.match.label: home.entry for home in homes}
     spans = any(name != own for home in homes for name, own in home.names.items())
     if spans and (moved := renaming.displaced(table)):
-        raise _doubt(stored, f"at= gives {listing(moved)} one another's places")
+        raise _doubt(stored, f"at= swaps the models {listing(moved)}")
 
 
 def _require_same_order(stored: StoredOptimizer, home: Home, vouched: bool) -> None:
@@ -217,7 +222,7 @@ def _require_order(
         for other in rivals(ranks):
             if not misfit(stored, other, live.shapes):
                 cause = f"the stored weights have {listing(other.values())} in another order"
-                raise _doubt(stored, f"{cause}, which fits as well", _VOUCH)
+                raise _doubt(stored, f"{cause}, and the state's shapes fit both", _VOUCH)
 
 
 def _by_module(names: Iterable[str], modules: Iterable[str]) -> dict[str, int]:
@@ -292,7 +297,7 @@ def _require_predecessors(stored: StoredOptimizer, fresh: Keys, home: Home) -> N
         if plain(name) not in known and owner(name) not in match.modules
     ]
     if new:
-        cause = f"nothing shows that the saved model had {listing(new)} in the same place"
+        cause = f"{listing(new)} may be new, which would shift the ids of the other parameters"
         raise _doubt(stored, cause, _VOUCH)
 
 

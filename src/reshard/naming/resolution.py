@@ -109,7 +109,7 @@ class Resolution:
             len(found[k]) == len(average.items) for k in rivals
         )
         if len(rivals) > 1 and not is_all:
-            cause = f"it could be that of any of {listing(rivals)}"
+            cause = f"it could belong to any of {listing(rivals)}"
             raise average.refusal(
                 cause, "Leave the others out first, with convert's drop= (--drop)."
             )
@@ -195,7 +195,8 @@ class Resolution:
         if OPTIMIZER in self.choices.at:
             return None
         raise MismatchError(
-            "there are several optimizers, and optimizer_names= does not say whose it has.",
+            "there are several optimizers, and optimizer_names= does not say which one the names "
+            "are for.",
             f'Pass a dict such as {{"{label}": names}}.',
             self.index.where,
         )
@@ -213,7 +214,10 @@ class Resolution:
     def with_ids(self, stored: StoredOptimizer) -> StoredOptimizer:
         """A named optimizer under the ids of `model=`. Savers sort names, so theirs show none."""
         if not self.knows_groups(stored):
-            cause = "the optimizer state is keyed by name, and ids need the optimizer's own order."
+            cause = (
+                "the optimizer state is keyed by name, and keying it by id needs the order of the "
+                "optimizer's parameters."
+            )
             raise MismatchError(cause, FACTORY, stored.where)
         live, _ = self._given
         has_optimizer = self.outline and self.outline.groups is not None

@@ -100,8 +100,8 @@ def _several(kind: type[SeveralModels], rivals: list[StoredModel], where: str) -
     shown = [f'"{label}"' for label in labels]
     error = kind(
         f"several entries could be the model: {listing(shown)}.",
-        f"Choose one with at={shown[0]} (--at on the command line), or take the tree as stored "
-        "(--as-is).",
+        f"Choose one with at={shown[0]} (--at on the command line), or keep all entries as they "
+        "are stored (--as-is).",
         where,
     )
     error.rivals = labels
@@ -309,8 +309,8 @@ def checked_weights(
             raise refusal(name, where)
         raise UnsupportedError(
             f"the weight {name} is a {record.name}, and not a plain tensor.",
-            "Take the record from the tree as stored, or on the command line leave it out "
-            "(--drop).",
+            "Read it by its stored key from reshard.open(path), or leave it out of a conversion "
+            "with drop= (--drop).",
             where,
         )
     return found

@@ -55,7 +55,10 @@ def has_model(source: Resolution, tolerated: type[SeveralModels]) -> bool:
 
 def as_stored(source: Resolution, selection: Selection) -> Arranged:
     """For a checkpoint of several networks, of which none is the model."""
-    note = "No one entry is the model, so all keep their keys. Choose one with at= (--at)."
+    note = (
+        "Several entries could be the model, so all keep their stored keys. Choose one with at= "
+        "(--at)."
+    )
     return Arranged(
         source.index.where, None, None, selection.apply(_named(source), {}), notes=[note]
     )

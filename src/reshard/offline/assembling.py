@@ -45,7 +45,7 @@ def of(source: Opened, place: Place) -> Assembly | None:
         if source.config_from and not given and all(part.path for part in own.parts):
             raise MismatchError(
                 "the source has several parts, and config_from (--config-from) has one model.",
-                "Choose its part with at= (--at), or leave config_from out.",
+                "Choose the part to export with at= (--at), or leave config_from out.",
                 source.index.where,
             )
         return Assembly(source, place, own, own, given or (None if is_whole else own))
@@ -183,10 +183,10 @@ class Assembly:
             what = f"the weights at {labels}" if labels else "the source's weights"
             keys = [part.key for part in self.layout.weighted]
             raise MismatchError(
-                f"{what} are like none of the parts {listing(keys)}.",
-                'Say whose they are with rename={"": PART} (--rename =PART), or '
-                "leave them out (--drop). For a model by itself, pass at= (--at), and its own "
-                "folder as config_from=.",
+                f"{what} match none of the parts {listing(keys)}.",
+                'Say which part they are with rename={"": PART} (--rename =PART), or leave them '
+                "out (--drop). For a model by itself, pass at= (--at), and its own folder as "
+                "config_from=.",
                 self._where,
             )
 

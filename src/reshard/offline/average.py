@@ -114,7 +114,7 @@ def _last_steps(root: object, last: int, options: Mapping[str, Any] | None) -> l
     if len(steps) < last:
         raise MismatchError(
             f"the run has {count(len(steps), 'step')}, and last (--last) asks for {last}.",
-            "Name a Checkpointer's folder that has as many, or list the checkpoints.",
+            "Only a Checkpointer's step-N folders count. Ask for fewer, or list the checkpoints.",
             run.root,
         )
     for step in steps:
@@ -128,7 +128,7 @@ def _shares(weights: Iterable[float] | None, sources: int) -> list[float]:
     if len(given) != sources or not are_numbers or not fsum(given):
         raise UnsupportedError(
             f"weights (--weight) cannot be {given!r:.80}.",
-            f"Give {count(sources, 'number')} whose sum is not 0.",
+            f"Give {count(sources, 'number')}, one for each source, whose sum is not 0.",
         )
     return list(map(float, given))
 
@@ -151,7 +151,7 @@ def _model(source: Opened) -> dict[str, Any]:
         records.of(source.names.weights, where).config
     ):
         raise UnsupportedError(
-            "its weights are quantised, and a mean of codes means nothing.",
+            "its weights are quantised, and quantised values cannot be averaged.",
             "Average reshard.open(path, dequantize=True), or convert it with --dequantize first.",
             where,
         )
@@ -174,7 +174,7 @@ def _require_alike(
     if odd := odd or [name for name in last if form(model[name]) != form(last[name])]:
         raise MismatchError(
             f"it is not the same model as {other}. They differ in {listing(odd)}.",
-            "If only the spellings differ, open each with the same spelling=.",
+            "If they only use different libraries' names, open each with the same spelling=.",
             where,
         )
 

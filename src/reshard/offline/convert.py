@@ -181,7 +181,8 @@ def convert(
     if len(set(team.share(prepare))) > 1:
         raise MismatchError(
             "the ranks do not all see the same checkpoint here.",
-            "Put it on storage that they share, and let no save replace it meanwhile.",
+            "Put it on storage that all ranks share, and do not save over it during the "
+            "conversion.",
             source,
         )
     ((content, world_size),) = prepared
@@ -197,7 +198,9 @@ def _check_options(shaper: Shaper, at: At, rename: Rename | None, config_from: o
         reshaping = {"at": at, "flat": shaper.flat, "rename": rename}
         require_unchanged({**reshaping, "optimizer_keys": keys, "spelling": spelling})
     if keys not in (None, "names", "ids"):
-        raise UnsupportedError(f'optimizer_keys is "names" or "ids", not {keys!r}.')
+        raise UnsupportedError(
+            f'optimizer_keys (--optimizer-keys) must be "names" or "ids", not {keys!r}.'
+        )
     if config_from is not None and shaper.kind != "hf" and not spelling:
         raise UnsupportedError(
             "config_from (--config-from) is for a Hugging Face folder or a translation, and the "

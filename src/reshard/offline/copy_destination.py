@@ -36,7 +36,9 @@ def require_apart(source: Place, place: Place) -> None:
     ours, theirs = real_paths(place), real_paths(source)
     if lies_in(ours, theirs) or lies_in(theirs, ours):
         remedy = "Copy somewhere else; a source is never changed."
-        raise StorageError("this is the source, lies inside it, or holds it.", remedy, place)
+        raise StorageError(
+            "the destination is the source, lies inside it, or holds it.", remedy, place
+        )
 
 
 def require_one_run(place: Place, steps: list[str], force: bool) -> None:
@@ -45,7 +47,8 @@ def require_one_run(place: Place, steps: list[str], force: bool) -> None:
     newest = max((series.position(name).order for name in steps), default=())
     if later := [name for name in there if series.position(name).order > newest]:
         raise StorageError(
-            f"it holds {listing(later)}, from which a job would resume in place of the copy.",
+            f"it holds {listing(later)}, newer than any step of the source, so a job would resume "
+            "from there and not from the copy.",
             "Name another folder, or move those away first.",
             place,
         )

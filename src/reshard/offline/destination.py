@@ -54,7 +54,8 @@ def format_of(place: Place, to: str | None) -> str:
 def begin_save(place: Place) -> commit.Attempt:
     if place.name.endswith(".safetensors") and place.kind() is None:
         raise UnsupportedError(
-            "save writes a folder, which nothing that reads safetensors could open.",
+            "the path ends in .safetensors, but save writes a folder, which no safetensors reader "
+            "can open.",
             "For one file, call reshard.convert(state, path). Otherwise name a folder.",
             place,
         )
@@ -110,11 +111,11 @@ class Destination:
         leftovers = [self.place / name for name in found if drafts.is_leftover(name)]
         sources, changed = real_paths(*origins), real_paths(*at_stake, *leftovers)
         if sources & here or lies_in(sources, changed):
-            return "this is the source, or holds it"
+            return "the destination is the source, or holds it"
         # The index shows every safetensors file that the source uses, but no file of mere values.
         unknown = [one for one in at_stake if not files.is_safetensors(one.name)]
         if lies_in(real_paths(*unknown), sources):
-            return "this exists inside the source, and may be part of it"
+            return "the destination exists inside the source, and may be part of it"
         by_content = source.index.format not in _LISTING_THEIR_FILES
         if by_content and self.format in FILES and sources & real_paths(self.place.parent):
             return "a new file in the source's folder would change how that folder is read"
@@ -210,7 +211,7 @@ class Destination:
 
 def require_kind(place: Place, kind: str | None, wanted: str, what: str) -> None:
     if kind is None and wanted == "folder" and place.is_link():
-        remedy = "Create the folder that it names, or remove the link."
+        remedy = "Create the folder that it points to, or remove the link."
         raise StorageError("this is a link that leads nowhere.", remedy, place)
     if kind not in (None, wanted):
         other = ", or choose another format with to= (--to)" * (what in FILES)

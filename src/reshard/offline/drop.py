@@ -107,7 +107,7 @@ def _paths(index: Index, entry: str) -> list[_Keys]:
     if len(exact) > 1:
         raise MismatchError(
             f'"{entry}" could mean any of {listing(map(list, exact))}.',
-            "Drop the entry that holds them, or none.",
+            "Their dotted paths are the same, so you can only drop an entry that holds them.",
             index.where,
         )
     if found := exact or list(_matches(index.tree, entry, (), prefix=True)):

@@ -145,7 +145,7 @@ def of_host(weights: dict[str, LazyTensor], where: str) -> dict[str, LazyTensor]
     host = evidence.of(weights).host
     if outside := [name for name in weights if not is_within(name, host)]:
         raise MismatchError(
-            f"the model that the config describes is {host}, and other weights lie beside it: "
+            f"the config describes only the submodule {host}, and these weights are outside it: "
             f"{listing(outside)}.",
             'Leave them out with drop= (--drop), or keep them with spelling="stored". If they '
             "are parts of a pipeline or an embedder, name its folder as config_from=.",

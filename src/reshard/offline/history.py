@@ -109,7 +109,7 @@ class History:
             return
         if _turns_of(own, self.run.set_aside(seen) - self._set_aside):
             raise MismatchError(
-                f"this job goes on from step {own}, which another has rolled back.",
+                f"this job continues from step {own}, which another job has rolled back.",
                 "Nothing was saved. Call resume, to go on from the run's newest step.",
                 self.run.root,
             )

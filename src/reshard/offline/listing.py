@@ -81,7 +81,10 @@ class _Survey:
         run = Run(self._root)
         seen = run.overview()
         if aside := len(run.set_aside(seen)) + len(seen.abandoned):
-            self.notes.append(f"Steps that were rolled back ({aside}) belong in {ROLLED_BACK}/.")
+            self.notes.append(
+                f"Steps that were rolled back ({aside}) are not listed. They are kept in "
+                f"{ROLLED_BACK}/."
+            )
         for step in run.steps(seen):
             if step.is_unfinished:
                 self._uncommitted.add(step.place.name)
@@ -164,8 +167,9 @@ def _diagnosis(items: list[_Item], notes: list[str]) -> dict[str, Any]:
     constant = _constant([item.not_finite or {} for item in measured])
     if constant:
         notes.append(
-            f"{constant[0]}{f' and {len(constant) - 1} more' * (len(constant) > 1)}: as many "
-            "infinite values in every checkpoint, as in a mask. They are not counted."
+            f"{constant[0]}{f' and {len(constant) - 1} more' * (len(constant) > 1)}: the same "
+            "number of infinite values in every checkpoint, as in a mask. They do not count as "
+            "divergence."
         )
     first_bad = before = None
     for item in measured:

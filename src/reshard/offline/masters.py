@@ -199,10 +199,10 @@ def decided(index: Index) -> Index:
         return passing[0]
     refusal = UnsupportedError(
         "the files do not name the optimizer's state. Several orders of the parameters fit it, and "
-        f"its masters agree with the weights in {len(passing) or 'none'} of them. The model's own "
-        "weights are read.",
-        "If the order of model= or of the target is not the run's, convert the checkpoint without "
-        f"it first. {MODEL_ALONE}",
+        f"its master weights agree with the model's in {len(passing) or 'none'} of them. The "
+        "model's own weights are read.",
+        "If model= or the target has its parameters in another order than the saved model, convert "
+        f"the checkpoint without model= first. {MODEL_ALONE}",
         index.where,
     )
     doubted = replace(index, notes=(*index.notes, refusal.summary), masters=None)
@@ -216,8 +216,8 @@ def settled(index: Index, differing: list[Doubt], despite: Collection[str]) -> I
         return index
     if _are_remainders(masters):
         refusal = UnsupportedError(
-            "the optimizer keeps only the low bits of its masters, so nothing shows whether its "
-            "state lies where it belongs. The model's own weights are read.",
+            "the optimizer keeps only the low bits of its master weights, so reshard cannot check "
+            "which parameter its state belongs to. The model's own weights are read.",
             f"{masters.advice} {MODEL_ALONE}",
             index.where,
         )
@@ -248,8 +248,8 @@ def _finding(masters: Masters, doubts: list[Doubt], where: str) -> Finding:
         remedy = "Restore that file."
     return findings.inferred(
         findings.WRONG_MASTERS,
-        f"the optimizer's masters {fault}, so the model's own weights are read and the optimizer "
-        "is refused.",
+        f"the optimizer's master weights {fault}, so the model's own weights are read and the "
+        "optimizer is refused.",
         f"{remedy} {MODEL_ALONE}",
         where,
         (),

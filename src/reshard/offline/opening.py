@@ -97,7 +97,9 @@ class Opened:
         """The index in which the problems have become parts that raise."""
         standing = [one for one in self._found if self.gated and one.name not in self.despite]
         passed = [
-            f"Passed on request: {f.error.summary}" for f in self._found if f.name in self.despite
+            f"Ignored on request (despite=): {f.error.summary}"
+            for f in self._found
+            if f.name in self.despite
         ]
         index = self.sampled.index
         root, notes = findings.guarded(index.tree, standing), (*index.notes, *passed)
@@ -157,8 +159,9 @@ class Opened:
         named: list[Any] = list(despite or ()) if is_list else [despite]
         if unknown := [name for name in named if name not in findings.INFERENCES]:
             raise UnsupportedError(
-                f"despite (--despite) cannot pass {listing(map(repr, unknown))}.",
-                f"It takes the names of inferred problems: {listing(findings.INFERENCES)}.",
+                f"despite (--despite) does not accept {listing(map(repr, unknown))}.",
+                "It accepts only problems that are suspected and not proven: "
+                f"{listing(findings.INFERENCES)}.",
             )
         return replace(self, despite=self.despite.union(named))
 

@@ -72,7 +72,10 @@ def _with_averages(source: Resolution, arranged: Arranged, table: Table) -> Arra
         except MismatchError:
             if is_swap or given:
                 raise
-            note = "is a list by position, and so still has the dropped weights."
+            note = (
+                "is a list of tensors without names, so the dropped weights could not be removed "
+                "from it."
+            )
             arranged.notes.append(f"{tree.dotted(one.path)} {note}")
         else:
             rest = tree.replaced(rest, one.path, averages.renamed(one, named, table))
@@ -183,6 +186,7 @@ class _OptimizerRenamer:
                 )
         if has_gaps:
             self._notes.append(
-                "The optimizer is keyed by position, and so still has the dropped weights. To key "
-                "it by name, pass --model pkg.mod:factory and --optimizer-keys names."
+                "The optimizer is keyed by position, so it still has state for the dropped "
+                "weights. To key it by name, pass --model pkg.mod:factory and --optimizer-keys "
+                "names."
             )

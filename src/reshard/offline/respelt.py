@@ -34,7 +34,9 @@ def view(source: Opened, spelling: str | None) -> Opened:
         return source
     found, where = source.names, source.index.where
     if not found.model.tensors:
-        raise MismatchError(f'there is no model to give the "{spelling}" spelling.', "", where)
+        raise MismatchError(
+            f'there is no model to translate to the "{spelling}" spelling.', "", where
+        )
     source.warn_of_copies(found.weights)
     done = respelling.respelt(found.weights, request_for(source, spelling), where)
     rest = _with_copies(beside_model(source), found.weights, done)
@@ -158,7 +160,7 @@ def _with_copies(node: tree.Node, weights: Mapping[str, Any], done: Respelt) -> 
     for one in averages.find(node, done.architecture.where) if moves_values else ():
         if one.share_of(shapes.values()) and set(one.shapes) <= set(shapes.values()):
             remedy = "Leave it out (--drop), or translate it as the model, with at= (--at)."
-            error = one.refusal("its parameters are cut, joined or rearranged", remedy)
+            error = one.refusal("the translation splits, fuses or permutes its parameters", remedy)
             node = tree.replaced(node, one.path, Deferred.failing(error))
     return node
 

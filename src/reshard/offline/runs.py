@@ -136,7 +136,7 @@ class Run:
             if seen.numbers == now[0] and (now == before or not numbers):
                 if not found and below is None and self.set_aside(seen):
                     raise DamageError(
-                        "the run has steps that were rolled back, and no other.",
+                        "all of the run's steps were rolled back.",
                         f"Move one back out of {ROLLED_BACK}/, or remove that to start afresh.",
                         self.root,
                     )
@@ -149,7 +149,7 @@ class Run:
         if step and step.counts:
             return step
         others = listing(other for other in seen.numbers if other != number)
-        remedy = f"Its newest folders are those of {others}." if others else "It has no steps."
+        remedy = f"It has folders for these steps: {others}." if others else "It has no steps."
         raise StorageError(f"the run has no committed step {number}.", remedy, self.root)
 
     def is_whole(self, step: Step) -> bool:
@@ -298,7 +298,7 @@ def _require_reachable(root: Place) -> None:
 
 def _leads_nowhere(link: Place) -> ReshardError:
     return StorageError(
-        "this link leads nowhere, so nothing shows what the run has saved there.",
+        "this link leads nowhere, so the steps that were saved there cannot be listed.",
         "Mount the volume that it leads to or, if that is gone for good, remove the link.",
         link,
     )

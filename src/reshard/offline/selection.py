@@ -63,7 +63,8 @@ class Selection:
         if self._unused:
             raise MismatchError(
                 f"nothing matches {listing(p.text for p in self._unused)}.",
-                f"The entries are {listing(self._heads)}; `reshard inspect` shows their names.",
+                f"Check only= (--only) and drop= (--drop). The entries are {listing(self._heads)}; "
+                "`reshard inspect` shows their names.",
                 where,
             )
 

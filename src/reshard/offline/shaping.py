@@ -92,7 +92,7 @@ class Shaper:
         content = self._shaped(opened, Selection(), None, unrenamed, part)
         notes = list(content.notes)
         if content.left_out:
-            notes.append(f"Left out, as no tensor: {listing(content.left_out)}.")
+            notes.append(f"Left out, because they are not tensors: {listing(content.left_out)}.")
         return replace(content.root, notes=notes)
 
     def _shaped(

@@ -66,20 +66,20 @@ def whole_number(what: str, value: Any, least: int) -> int:
     with suppress(TypeError):
         if (number := operator.index(value)) >= least:
             return number
-    raise UnsupportedError(f"{what} is a whole number from {least} up, not {value!r:.80}.")
+    raise UnsupportedError(f"{what} must be a whole number from {least} up, not {value!r:.80}.")
 
 
 def best(run: Run, given: Criterion | None = None) -> int:
     """By the criterion that is given, or else by the one that the run last stored."""
     if (criterion := given or run.criterion()) is None:
         raise UnsupportedError(
-            "the run does not say which of its steps is best.",
+            'step="best" needs a run that was saved with keep_best=.',
             "Give its Checkpointer keep_best=, or choose a step by its number.",
             run.root,
         )
     if not (ranked := criterion.ranked(run.marks(run.overview()))):
         raise StorageError(
-            f'no step of the run has a number for the metric "{printable(criterion.metric)}".',
+            f'no step of the run has a value for the metric "{printable(criterion.metric)}".',
             "Pass it in metrics= when saving, or choose a step by its number.",
             run.root,
         )
@@ -109,7 +109,7 @@ def _number(place: Place, step: Which) -> int | None:
 
 def not_a_run(source: object) -> UnsupportedError:
     return UnsupportedError(
-        "step (--step) chooses among a run's steps, and this is no run's folder.",
+        "step (--step) chooses among a run's steps, and this is not a run's folder.",
         "Name the folder that holds the step-N folders, or leave step out.",
         source if is_path(source) else "",
     )

@@ -120,7 +120,7 @@ class _Audit:
         self._unchecked = 0
 
     def _note(self, error: ReshardError) -> None:
-        self._remarks.meet(error, "This was not checked as tensors. ")
+        self._remarks.meet(error, "The tensors in this part were not checked. ")
 
     def find_tensors(self) -> None:
         found: dict[Hashable, tuple[LazyTensor, str]] = {}

@@ -48,7 +48,7 @@ def names_a_model(config: Mapping[str, object]) -> bool:
 def require_like(weights: Weights, base: Base, where: str) -> None:
     """For a config that names no model, as of sentence-transformers' `Dense`."""
     if (beside := base.weights()) and (m := Misfit.of(shapes_of(weights), shapes_of(beside), {})):
-        cause = ["the weights are not those that lie beside the config:", *m.lines()]
+        cause = ["the weights do not match those in the config's folder:", *m.lines()]
         raise MismatchError(cause, _ON_PURPOSE, where)
 
 
@@ -60,11 +60,13 @@ def require_fit(architecture: Architecture, weights: Weights, base: Base) -> Fit
     last = [*[_UNQUANTIZED] * ("quantization_config" in config), _ON_PURPOSE]
     misfit = next(_verdicts(architecture, weights, base, silent), None)
     if misfit is None and "auto_map" in config:
-        return Fit({}, ["The config has code of its own, so the weights were not checked."])
+        return Fit(
+            {}, ["The config names custom code (auto_map), so the weights were not checked."]
+        )
     if misfit is None:
         raise MismatchError(
             [
-                "nothing is at hand to check the weights against their config.",
+                "the weights cannot be checked against their config.",
                 *(error.cause for error in silent),
             ],
             ["Name a folder that has the config and its weights (--config-from).", *last],
@@ -76,7 +78,7 @@ def require_fit(architecture: Architecture, weights: Weights, base: Base) -> Fit
         raise MismatchError(
             ["the weights do not fit the config:", *misfit.lines(), *notes],
             [
-                "Give this model's config with config_from= (--config-from), or mend the names "
+                "Give this model's config with config_from= (--config-from), or correct the names "
                 "with at=, rename= or drop=.",
                 *last,
             ],

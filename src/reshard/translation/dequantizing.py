@@ -104,7 +104,7 @@ def _require_plain(weights: Mapping[str, Any], is_quantized: bool, where: str) -
         left += [tree.dotted(at) for at, one in tree.tensors(weights) if _is_codes(at, one)]
     if left:
         raise UnsupportedError(
-            "these hold quantisation codes whose scales are absent, or of an unknown scheme: "
+            "these are quantised weights whose scales are absent, or of an unknown scheme: "
             f"{listing(dict.fromkeys(left))}.",
             ["If its config.json lies elsewhere, pass config_from= (--config-from).", ITS_LIBRARY],
             where,
@@ -165,8 +165,8 @@ def _steps(codes: Shape, scale: Shape, blocks: set[Shape], where: str) -> Shape:
     if len(found) != 1:
         sizes = listing(map(list, blocks)) or "none"
         raise MismatchError(
-            f"codes of shape {codes} have scales of shape {scale}, which do not show the size of a "
-            f"block. The config states {sizes}.",
+            f"quantised weights of shape {codes} have scales of shape {scale}, which do not show "
+            f"the size of a block. The config states {sizes}.",
             "Pass the folder whose config.json has its weight_block_size as config_from= "
             "(--config-from).",
             where,

@@ -37,7 +37,8 @@ class Translation:
         if twice := [name for name in rest if name in found.made]:
             others = [one.name for one in found.made[twice[0]].sources()]
             raise MismatchError(
-                f"{twice[0]} is there, and would also be made of {listing(others)}.",
+                f"{twice[0]} is stored, and the translation would also make it from "
+                f"{listing(others)}.",
                 "Leave one of them out: rename it to None with rename=.",
             )
         return replace(found, made={**found.made, **rest})

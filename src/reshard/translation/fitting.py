@@ -45,7 +45,7 @@ class Misfit:
     def lines(self) -> list[str]:
         kinds = [
             ("missing weight", self.missing),
-            ("foreign name", self.foreign),
+            ("unexpected weight", self.foreign),
             ("wrong shape", list(self.misshapen.values())),
         ]
         return [f"  {count(len(found), kind)}: {some(found)}" for kind, found in kinds if found]

@@ -86,7 +86,8 @@ def _require_spelling(search: Search, scopes: Sequence[Found], as_stored: Match 
             if (said := records.of(scope.node, search.where).spelling) not in ("", *likely):
                 raise MismatchError(
                     f'the weights are in the "{said}" spelling, and the target has other names.',
-                    f"If it is laid out as {listing(likely)} has it, pass that as spelling=.",
+                    f"If the target has the names and layout of {listing(likely)}, pass that as "
+                    "spelling=.",
                     search.where,
                 )
 

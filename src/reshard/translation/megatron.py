@@ -80,13 +80,16 @@ def table(architecture: Architecture, sizes: Heads) -> Table:
         raise UnsupportedError(
             "in a live Megatron model under tensor parallelism, each rank has its own two halves "
             "of linear_fc1, which shards= cannot describe.",
-            "Go by way of Megatron's own checkpoint, or of a model that is not split.",
+            "Convert to or from Megatron's own checkpoint, or use a model without tensor "
+            "parallelism.",
         )
     is_interleaved = args.get("rotary_interleaved")
     if args.get("swiglu") is False or (is_interleaved and args.get("rotary_percent", 1) != 1):
         raise UnsupportedError(
-            "this Megatron model has no gated MLP, or rotates only a part of each head.",
-            'It is no Llama or Qwen. Take it as it is, with spelling="stored".',
+            "this Megatron model has no gated MLP, or applies interleaved RoPE to only a part of "
+            "each head.",
+            "Only models like Llama and Qwen are translated. To keep Megatron's names, pass "
+            'spelling="stored".',
         )
     rotary = tables.interleaved(sizes.head_dim) if is_interleaved else SAME
     is_centred = args.get("apply_layernorm_1p") or args.get("layernorm_zero_centered_gamma")
@@ -123,9 +126,9 @@ def table(architecture: Architecture, sizes: Heads) -> Table:
 def _latent_attention(config: Config, norm: Packing) -> Rules:
     if config.get("rope_interleave") is False:
         raise MismatchError(
-            "Megatron's latent attention rotates neighbouring rows, and the config has "
+            "Megatron's latent attention uses interleaved RoPE, and the config has "
             "rope_interleave: false.",
-            "Set it to true.",
+            "Set it to true in config.json.",
         )
     rules: Rules = {
         "self_attention.linear_q_proj": "self_attn.q_proj",

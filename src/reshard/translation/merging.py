@@ -85,7 +85,8 @@ def parted(
     if len(names) > 1 and folder not in names and "default" not in names:
         raise MismatchError(
             f"it holds the adapters {listing(sorted(map(str, names)))}.",
-            "Give adapter= the folder that has the name of one, as save_pretrained writes it.",
+            "Pass as adapter= the folder that is named after the one to merge, as save_pretrained "
+            "writes it.",
             where,
         )
     chosen = folder if folder in names else "default" if len(names) > 1 else names.pop()
@@ -161,7 +162,7 @@ def _require_base(base: Mapping[str, Any], adapter: Adapter) -> None:
         weight = base[name]
         if name in codes or not (isinstance(weight, LazyTensor) and dtypes.is_float(weight.dtype)):
             raise UnsupportedError(
-                f"{name} is quantised, and an adapter cannot be added to codes.",
+                f"{name} is quantised, and an adapter cannot be merged into quantised weights.",
                 "Pass dequantize=True (--dequantize), or merge into the unquantised base.",
                 adapter.where,
             )
@@ -182,8 +183,8 @@ def _merged(module: str, weights: Mapping[str, Any], adapter: Adapter) -> LazyTe
     ways = [way for way in ([True] if kind else [False, True]) if layer.fits(weight, way)]
     if not ways:
         raise MismatchError(
-            f"{module} has the factors {layer.b.shape} and {layer.a.shape}, which do not make its "
-            f"weight's shape {weight.shape}.",
+            f"{module} has LoRA matrices of the shapes {layer.b.shape} and {layer.a.shape}, whose "
+            f"product does not have its weight's shape {weight.shape}.",
             "The source must be the model that the adapter was trained on.",
             adapter.where,
         )

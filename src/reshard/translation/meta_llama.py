@@ -65,8 +65,8 @@ def _rotary(architecture: Architecture, sizes: Heads) -> Packing:
     config = architecture.config
     if config.get("rope_interleave") is False:
         raise MismatchError(
-            "torchtitan rotates neighbouring rows, and the config has rope_interleave: false.",
-            "Set it to true.",
+            "torchtitan uses interleaved RoPE, and the config has rope_interleave: false.",
+            "Set it to true in config.json.",
         )
     is_llama = config.get("model_type", LLAMAS[0]) in LLAMAS
     return tables.interleaved(sizes.head_dim) if is_llama else SAME
@@ -143,7 +143,8 @@ def config_of(params: Config, shapes: Shapes, where: str) -> Config:
     stated = {key for key, value in params.items() if value not in (None, False)}
     if open_ := [*sorted(_NEEDED - stated), *sorted(stated - _NEEDED - _HARMLESS)]:
         raise MismatchError(
-            f"params.json leaves open what the config needs, by {listing(open_)}.",
+            "config.json cannot be derived from params.json, where these keys are missing or not "
+            f"supported: {listing(open_)}.",
             "Name the folder of the release's config.json with config_from= (--config-from). For "
             'the tensors alone, convert to safetensors with spelling="hf".',
             where,

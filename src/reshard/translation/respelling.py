@@ -131,7 +131,8 @@ def respelt(
     possible = [stated] if stated else spellings.claiming(shapes_of(weights, hosts[0]))
     if not architecture.is_known and result not in possible:
         raise MismatchError(
-            f'nothing says which architecture this is, which the "{result}" spelling depends on.',
+            f'translating to the "{result}" spelling needs the model\'s architecture, and no '
+            "config states it.",
             "Name the folder that has its config.json with config_from= (--config-from).",
             where,
         )
@@ -194,7 +195,7 @@ def _require_scales(weights: Mapping[str, Any], translation: Translation) -> Non
     for codes, own in scales.scaled(weights).items() if edited else ():
         if codes in edited and (lost := [scale for scale in own if scale not in edited]):
             raise MismatchError(
-                f"{codes} holds quantisation codes, and would be cut or joined without its scale "
+                f"{codes} is quantised, and would be split or fused without its scale "
                 f"{listing(lost)}.",
                 "Pass dequantize=True (--dequantize) to open or convert, or keep it as it is with "
                 'spelling="stored".',

@@ -143,8 +143,8 @@ def require_renamable(architecture: Architecture, stored: Shapes) -> None:
             moves = False
         if moves:
             raise MismatchError(
-                f'the weights are in the "{name}" spelling, which also orders their values in its '
-                "own way, so that rename= alone would give wrong ones.",
+                f'the weights are in the "{name}" spelling, which also permutes values within '
+                "tensors, so rename= alone would give wrong weights.",
                 "Leave rename= out, or say with source_spelling= (--source-spelling) which "
                 "spelling the renamed weights are in.",
             )

@@ -174,7 +174,7 @@ def _whole(
     unknown = [name for name in shapes if name not in used]
     if strays := [name for name in unknown if not made or "layers.{}." in pattern_of(name)[0]]:
         raise MismatchError(
-            f"this spelling has no place for {fitting.some(strays)}.",
+            f"the translation has no rule for {fitting.some(strays)}.",
             "Check spelling= and source_spelling=. Quantised weights need dequantize=. To leave "
             "these out, rename them to None or drop them.",
         )

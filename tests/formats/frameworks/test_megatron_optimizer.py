@@ -156,7 +156,7 @@ def test_orders_that_the_masters_cannot_tell_apart_are_refused():
     _assert_read(reshard.open(path, model=_in_order(truth, NORMS)), truth)
     opened = reshard.open(path, model=_in_order(truth, NORMS[::-1]))
     assert_weights(opened, {n: v.bfloat16() for n, v in _under(truth, "model/").items()})
-    with pytest.raises(reshard.UnsupportedError, match="weights in 2 of them"):
+    with pytest.raises(reshard.UnsupportedError, match="model's in 2 of them"):
         _ = opened.optimizer
 
 
