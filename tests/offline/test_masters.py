@@ -25,7 +25,9 @@ import reshard
 from reshard.cli import main
 from reshard.storage.records import Record
 
-pytestmark = pytest.mark.filterwarnings("error:.*masters disagree", "ignore:torch.distributed is")
+pytestmark = pytest.mark.filterwarnings(
+    "error:.*master weights disagree", "ignore:torch.distributed is"
+)
 
 STACK = "decoder.layers.mlp.weight"
 LAYERS = [STACK.replace("layers.", f"layers.{n}.") for n in range(3)]
@@ -33,7 +35,7 @@ MODULE = "mp_rank_00_model_states.pt"
 
 
 def _warns(match=""):
-    return pytest.warns(UserWarning, match=f"masters disagree.*{match}")
+    return pytest.warns(UserWarning, match=f"master weights disagree.*{match}")
 
 
 @pytest.fixture
@@ -99,7 +101,7 @@ def test_the_optimizer_of_shifted_masters_is_refused(shifted, tmp_path):
             use()
     assert not any(weight.any() for weight in model.parameters())
     found = reshard.verify(path)
-    assert ["masters disagree" in problem for problem in found.problems] == [True]
+    assert ["master weights disagree" in problem for problem in found.problems] == [True]
     assert found.notes == []
 
 
@@ -107,7 +109,7 @@ def test_the_command_warns_in_one_line(shifted, tmp_path):
     command = [sys.executable, "-m", "reshard", "convert", shifted[0], tmp_path / "a.safetensors"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     (line,) = [line for line in done.stderr.splitlines() if "warn" in line]
-    assert line.startswith("reshard: warning: ") and "masters disagree" in line
+    assert line.startswith("reshard: warning: ") and "master weights disagree" in line
 
 
 def _load_on_ranks(path, weights, everywhere):
@@ -116,7 +118,7 @@ def _load_on_ranks(path, weights, everywhere):
         warnings.simplefilter("always")
         reshard.load(path if everywhere or dist.get_rank() == 0 else None, model)
     _assert_holds(model.state_dict(), weights)
-    return sum("masters disagree" in str(one.message) for one in caught)
+    return sum("master weights disagree" in str(one.message) for one in caught)
 
 
 @pytest.mark.parametrize("everywhere", [True, False])
@@ -289,9 +291,9 @@ def test_deepspeeds_masters_give_way_to_the_module(tmp_path, name):
     module = _negate(run, "norm.weight")
     with _warns("norm.weight"):
         assert_weights(opened := reshard.open(run), module)
-    with pytest.raises(reshard.DamageError, match="masters disagree"):
+    with pytest.raises(reshard.DamageError, match="master weights disagree"):
         _ = opened.optimizer
-    assert "masters disagree" in reshard.verify(run).problems[0]
+    assert "master weights disagree" in reshard.verify(run).problems[0]
 
 
 def test_a_copy_that_fails_its_checksum_is_no_evidence(tmp_path):
@@ -321,7 +323,7 @@ def test_one_tensor_parallel_rank_rejects_the_masters_of_all(tmp_path):
     weights["3.bias"][5:].neg_()
     with _warns():
         assert_weights(reshard.open(run, split_dims={"*": 0}), weights)
-    assert "masters disagree" in reshard.verify(run).problems[0]
+    assert "master weights disagree" in reshard.verify(run).problems[0]
 
 
 def test_masters_that_the_universal_converter_mixed_up(tmp_path):
@@ -333,7 +335,7 @@ def test_masters_that_the_universal_converter_mixed_up(tmp_path):
 def test_a_rejected_master_without_a_copy_is_refused(tmp_path):
     run = corpus.Case("deepspeed-zero2-w3-bf16").copy(tmp_path)
     _negate(run, "norm.weight", lambda saved: saved["module"].pop("norm.bias"))
-    with _warns(), pytest.raises(reshard.DamageError, match="masters disagree"):
+    with _warns(), pytest.raises(reshard.DamageError, match="master weights disagree"):
         _ = reshard.open(run).model
 
 

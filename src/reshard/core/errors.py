@@ -88,11 +88,11 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def listing(names: Iterable[object]) -> str:
+def listing(names: Iterable[object], most: int = _LISTED_NAMES) -> str:
     """Names separated by commas, cut off with a count when there are very many."""
     shown = [printable(name) for name in names]
-    rest = len(shown) - _LISTED_NAMES
-    return ", ".join(shown[:_LISTED_NAMES]) + (f" and {rest} more" if rest > 0 else "")
+    rest = len(shown) - most
+    return ", ".join(shown[:most]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def count(number: int, noun: str) -> str:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
-from reshard.core.errors import DamageError, ReshardError
+from reshard.core.errors import DamageError, ReshardError, listing
 from reshard.core.findings import Finding
 from reshard.core.progress import Meter, Progress, phase
 from reshard.core.words import natural
@@ -167,9 +167,8 @@ def _diagnosis(items: list[_Item], notes: list[str]) -> dict[str, Any]:
     constant = _constant([item.not_finite or {} for item in measured])
     if constant:
         notes.append(
-            f"{constant[0]}{f' and {len(constant) - 1} more' * (len(constant) > 1)}: the same "
-            "number of infinite values in every checkpoint, as in a mask. They do not count as "
-            "divergence."
+            f"{listing(constant, 1)}: the same number of infinite values in every checkpoint, as "
+            "in a mask. They do not count as divergence."
         )
     first_bad = before = None
     for item in measured:

@@ -240,7 +240,7 @@ def _are_remainders(masters: Masters) -> bool:
 
 def _finding(masters: Masters, doubts: list[Doubt], where: str) -> Finding:
     if differing := [doubt.name for doubt in doubts if not doubt.fault]:
-        names = listing(differing[:_NAMES_SHOWN]) + " and more" * (len(differing) > _NAMES_SHOWN)
+        names = listing(differing, _NAMES_SHOWN)
         fault = f"disagree with {count(len(differing), 'tensor')} stored beside them ({names})"
         remedy = masters.advice
     else:

@@ -38,7 +38,7 @@ def never_gathered(root: object, where: str) -> Iterator[Finding]:
         yield findings.inferred(
             findings.EMPTY_WEIGHTS,
             f"{len(empty)} of {count(len(tensors), 'tensor')}{inside} hold no elements: "
-            f"{listing(empty[:_NAMES_SHOWN])}{' and more' * (len(empty) > _NAMES_SHOWN)}.",
+            f"{listing(empty, _NAMES_SHOWN)}.",
             "A ZeRO-3 or FSDP model that was saved without being gathered looks like this. Its "
             "weights are in the ranks' own checkpoint files: open their folder.",
             where,

@@ -52,7 +52,7 @@ class Misfit:
 
 
 def some(names: Sequence[str]) -> str:
-    return listing(names[:_SHOWN]) + ", ..." * (len(names) > _SHOWN)
+    return listing(names, _SHOWN)
 
 
 def gaps(names: Iterable[str]) -> list[str]:

@@ -108,7 +108,5 @@ def _agree(values: list[Any]) -> bool:
 
 
 def _unlike(stored: StoredOptimizer, new: str, old: list[str], fault: str) -> MismatchError:
-    cause = (
-        f"{new} is made of parameters that {fault}: {listing(old[:4])}{', ...' * bool(old[4:])}."
-    )
+    cause = f"{new} is made of parameters that {fault}: {listing(old, 4)}."
     return MismatchError(cause, LEAVE_OUT, stored.where)

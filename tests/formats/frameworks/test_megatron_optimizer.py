@@ -13,7 +13,9 @@ from torch.distributed import checkpoint as dcp
 import reshard
 from reshard.cli import main
 
-pytestmark = pytest.mark.filterwarnings("error:.*masters disagree", "ignore:torch.distributed is")
+pytestmark = pytest.mark.filterwarnings(
+    "error:.*master weights disagree", "ignore:torch.distributed is"
+)
 
 # These have some of the trainer's args, and so their groups' members.
 WITH_ARGS = [
@@ -184,10 +186,10 @@ def _rewritten(path, folder, key, change):
 def test_an_order_that_fits_is_not_enough(tmp_path):
     path, truth = megatron_run("virtual")
     changed = _rewritten(path, tmp_path / "run", "bucket_idx_0.param", torch.neg)
-    with pytest.warns(UserWarning, match="masters disagree.*model="):
+    with pytest.warns(UserWarning, match="master weights disagree.*model="):
         weights = {n: v.bfloat16() for n, v in _under(truth, "model/").items()}
         assert_weights(opened := reshard.open(changed), weights)
-    with pytest.raises(reshard.DamageError, match="masters disagree"):
+    with pytest.raises(reshard.DamageError, match="master weights disagree"):
         _ = opened.optimizer
 
 
