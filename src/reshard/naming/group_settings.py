@@ -21,7 +21,7 @@ _RATES = {"base_lrs": "initial_lr", "_last_lr": "lr"}
 
 
 def for_schedulers(
-    named: Named, groups: Sequence[Sequence[str]], states: Sequence[object]
+    named: Named, groups: Sequence[Sequence[str]], states: Sequence[tree.Node]
 ) -> Named:
     """`named` without the groups of other optimizers, which a list is merged with on saving.
 

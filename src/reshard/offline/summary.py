@@ -227,7 +227,7 @@ def _value(name: str, value: object) -> dict[str, Any]:
     return {"name": name, "type": kind, "value": value if is_short or is_number else None}
 
 
-def _setting(name: str, value: object) -> dict[str, Any]:
+def _setting(name: str, value: tree.Node) -> dict[str, Any]:
     """A rate may be a tensor, and `betas` is several numbers."""
     row, several = _value(name, value), isinstance(value, tuple | list)
     numbers = [headline.number(one) for one in (value if several else [value])]
