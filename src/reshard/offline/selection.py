@@ -63,8 +63,8 @@ class Selection:
         if self._unused:
             raise MismatchError(
                 f"nothing matches {listing(p.text for p in self._unused)}.",
-                f"Check only= (--only) and drop= (--drop). The entries are {listing(self._heads)}; "
-                "`reshard inspect` shows their names.",
+                f"The entries are {listing(self._heads)}; `reshard inspect` shows their names. "
+                "Check only= (--only) and drop= (--drop).",
                 where,
             )
 

@@ -57,7 +57,7 @@ class Heads:
         )
 
     def __str__(self) -> str:
-        return f"{self.heads} heads of size {self.head_dim} ({self.kv_heads} key-value heads)"
+        return f"{self.heads} heads of {self.head_dim} dimensions ({self.kv_heads} key-value heads)"
 
 
 def is_tied(architecture: Architecture) -> bool:
