@@ -18,19 +18,18 @@ _CHECK_ELEMENTS = 1 << 20
 
 def checks(wants: Sequence[Want], where: str) -> list[Iterator[list[Read]]]:
     """The readings that are needed for `wants`, which fill one parameter's state."""
-    kinds = {(piece.block.dtype, want.part.view.dtype) for want in wants for piece in want.found}
-    if not any(dtypes.can_underflow(old, torch_bridge.numpy_dtype(new)) for old, new in kinds):
+    if not _can_underflow(wants):
         return []
     beside: dict[tuple[str, Box], list[Want]] = {}
     for want in (one for one in wants if one.common and one.part.view.is_floating_point()):
         beside.setdefault((owner(want.label), want.part.box), []).append(want)
     several = (found for found in beside.values() if len(found) > 1)
-    return [_check(found, where) for found in several if any(map(_can_underflow, found))]
+    return [_check(found, where) for found in several if _can_underflow(found)]
 
 
-def _can_underflow(want: Want) -> bool:
-    target = torch_bridge.numpy_dtype(want.part.view.dtype)
-    return any(dtypes.can_underflow(piece.block.dtype, target) for piece in want.found)
+def _can_underflow(wants: Sequence[Want]) -> bool:
+    kinds = {(piece.block.dtype, want.part.view.dtype) for want in wants for piece in want.found}
+    return any(dtypes.can_underflow(old, torch_bridge.numpy_dtype(new)) for old, new in kinds)
 
 
 def _check(wants: Sequence[Want], where: str) -> Iterator[list[Read]]:
