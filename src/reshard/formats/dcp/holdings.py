@@ -132,7 +132,7 @@ class _Walk:
         held = None if self._whole else tuple([piece.box for piece in lazy.pieces_of(tensor)])
         label = lazy.label_of(tensor, "") or tree.dotted(path)
         held = self._shards(tensor, number, path) if is_packed else held
-        for box, row in _chunks(tensor.shape, tensor.dtype.itemsize, held):
+        for box, row in _chunks(tensor.shape, tensor.dtype.itemsize, held, CHUNK_BYTES):
             self.rows.append((number, *row))
             self.items.append(Region(tensor, box, label))
 
@@ -193,12 +193,12 @@ class _Walk:
 
 @lru_cache(maxsize=4096)  # a model repeats a few shapes
 def _chunks(
-    shape: Shape, itemsize: int, held: tuple[Box, ...] | None
+    shape: Shape, itemsize: int, held: tuple[Box, ...] | None, most_bytes: int
 ) -> list[tuple[Box, tuple[int, int, int]]]:
     """What is stored of the boxes that a rank holds: each box, its corners and its bytes."""
     if held is None or sum(box.volume for box in held) == prod(shape):
         held = (Box.whole(shape),)
-    parts = (part for box in held if box.volume for part in split(box, CHUNK_BYTES // itemsize))
+    parts = (part for box in held if box.volume for part in split(box, most_bytes // itemsize))
     return [(part, (*corners(part, shape), part.volume * itemsize)) for part in parts]
 
 
