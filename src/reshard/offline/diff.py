@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import math
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, Literal
 
-import numpy as np
-
 from reshard.core import dtypes, tree
 from reshard.core.equality import same
 from reshard.core.errors import MismatchError, UnsupportedError, count, listing, printable
 from reshard.core.lazy import LazyTensor
-from reshard.core.progress import Meter, Progress, phase
+from reshard.core.progress import Progress, phase
 from reshard.core.revive import Reviver
 from reshard.core.subclasses import packed
 from reshard.core.values import TorchConstant
@@ -26,12 +24,19 @@ from reshard.naming.choices import At, is_position, places
 from reshard.naming.optimizers import StoredOptimizer
 from reshard.naming.stored_models import SeveralModels
 from reshard.naming.targets import MODEL, OPTIMIZER
-from reshard.offline import arrangement, checkpoint, computing, respelt, steps, subclasses
+from reshard.offline import (
+    arrangement,
+    checkpoint,
+    computing,
+    distances,
+    respelt,
+    steps,
+    subclasses,
+)
+from reshard.offline.distances import Gap, Pair
 from reshard.offline.opening import Despite, Opened
 from reshard.offline.selection import Patterns, Selection, with_selected_model
-from reshard.offline.statistics import STEP, Measure, is_inexact
 from reshard.offline.steps import Which
-from reshard.storage import stream
 from reshard.storage.locating import is_path, locate
 from reshard.translation.records import STORED
 from reshard.translation.respelling import Request
@@ -187,13 +192,13 @@ def diff(
     for one, root in zip(pair, roots):
         one.require(root)
         one.warn_of_copies(root)
-    found: list[Difference | _Pair] = []
+    found: list[Difference | Pair] = []
     left, right = (plain_records.plain(*side) for side in zip(roots, where))
     compared = _walk(left, right, (), found, atol)
-    pairs = [item for item in found if isinstance(item, _Pair)]
+    pairs = [item for item in found if isinstance(item, Pair)]
     with phase(f"compare {' and '.join(where)}", progress) as meter:
-        results = iter(list(_compare(pairs, atol, meter, ranks=bool(top))))
-    every = [next(results) if isinstance(item, _Pair) else item for item in found]
+        gaps = iter(list(distances.between(pairs, meter, relative=bool(top))))
+    every = [_verdict(one, next(gaps), atol) if isinstance(one, Pair) else one for one in found]
     differences = [one for one in every if one]
     kept = sorted(differences, key=_rank)[:top] if top else differences
     return Comparison(kept, compared, len(differences) - len(kept))
@@ -279,15 +284,8 @@ def _comparable(stored: StoredOptimizer) -> dict:
     return stored.as_tree() | {_SETTINGS[-1]: settings}
 
 
-@dataclass(frozen=True)
-class _Pair:
-    name: str
-    a: LazyTensor
-    b: LazyTensor
-
-
 def _walk(
-    a: object, b: object, path: tree.Path, found: list[Difference | _Pair], atol: float | None
+    a: object, b: object, path: tree.Path, found: list[Difference | Pair], atol: float | None
 ) -> int:
     """Add what differs, and the tensors that have to be read to tell. Counts common leaves."""
     name = tree.dotted(path)
@@ -354,10 +352,10 @@ def _is_close(a: object, b: object, atol: float) -> bool:
     return all(type(value) in (int, float) for value in (a, b)) and not _leaves("", a, b, atol)
 
 
-def _leaves(name: str, a: object, b: object, atol: float | None) -> list[Difference | _Pair]:
+def _leaves(name: str, a: object, b: object, atol: float | None) -> list[Difference | Pair]:
     against = f"{_shown(a)} against {_shown(b)}"
     if isinstance(a, LazyTensor) and isinstance(b, LazyTensor):
-        return [_Pair(name, a, b) if a.shape == b.shape else Difference(name, "shape", against)]
+        return [Pair(name, a, b) if a.shape == b.shape else Difference(name, "shape", against)]
     # An optimizer's step is a number in some releases and a tensor in others.
     a, b = (_as_value(value) for value in (a, b))
     if not any(isinstance(value, LazyTensor) for value in (a, b)) and same(a, b):
@@ -379,80 +377,14 @@ def _as_value(value: Any) -> Any:
     return value.numpy().item() if is_scalar else value
 
 
-def _compare(
-    pairs: list[_Pair], atol: float | None, meter: Meter, ranks: bool
-) -> Iterator[Difference | None]:
-    meter.expect(sum(pair.a.nbytes + pair.b.nbytes for pair in pairs))
-    itemsize = max((t.dtype.itemsize for p in pairs for t in (p.a, p.b)), default=1)
-    with (
-        stream.reading([pair.a for pair in pairs], itemsize=itemsize) as first,
-        stream.reading([pair.b for pair in pairs], itemsize=itemsize) as second,
-    ):
-        for pair in pairs:
-            unlike, largest, size, moved = 0, 0.0, Measure(), Measure()
-            is_ranked = ranks and _has_a_size(pair)
-            for x, y in zip(stream.of(pair.a, first), stream.of(pair.b, second)):
-                more, gap = _gap(x.reshape(-1), y.reshape(-1), moved if is_ranked else None)
-                unlike, largest = unlike + more, max(largest, gap)
-                if is_ranked:
-                    size.add(x)
-                meter.tick(x.nbytes + y.nbytes)
-            found = _verdict(pair, unlike, largest, atol)
-            yield replace(found, relative=_ratio(moved, size)) if found and is_ranked else found
-
-
-def _has_a_size(pair: _Pair) -> bool:
-    """Counters and random state always move, and would crowd out the weights."""
-    is_count = optimizers.is_count(pair.name.rpartition(".")[2], pair.a.shape)
-    return is_inexact(pair.a.dtype) and is_inexact(pair.b.dtype) and not is_count
-
-
-def _ratio(moved: Measure, size: Measure) -> float:
-    if moved.is_finite and not moved.norm:
-        return 0.0
-    return moved.norm / size.norm if moved.is_finite and size.norm else math.inf
-
-
-def _verdict(pair: _Pair, unlike: int, largest: float, atol: float | None) -> Difference | None:
+def _verdict(pair: Pair, gap: Gap, atol: float | None) -> Difference | None:
     a, b = pair.a.dtype, pair.b.dtype
-    packed = bool(a.names or b.names)
-    if (a == b and not unlike) or (atol is not None and largest <= atol and not packed):
+    largest = None if a.names or b.names else gap.largest  # packed elements are no numbers
+    if (a == b and not gap.unlike) or (
+        atol is not None and largest is not None and largest <= atol
+    ):
         return None
-    detail = f"{unlike:,} of {count(math.prod(pair.a.shape), 'element')} differ"
+    detail = f"{gap.unlike:,} of {count(math.prod(pair.a.shape), 'element')} differ"
     if a != b:
         detail = f"{dtypes.name_of(a)} against {dtypes.name_of(b)}; {detail}"
-    return Difference(
-        pair.name, "values" if a == b else "dtype", detail, None if packed else largest
-    )
-
-
-def _gap(x: np.ndarray, y: np.ndarray, moved: Measure | None) -> tuple[int, float]:
-    """How many elements differ, and by how much at most. `moved` takes the distances."""
-    unlike, largest = 0, 0.0
-    if x.dtype == y.dtype:
-        unlike = int(np.count_nonzero(dtypes.as_bits(x) != dtypes.as_bits(y)))
-        if not unlike or x.dtype.names:
-            return unlike, largest
-    elif x.dtype.names or y.dtype.names:
-        return x.size, largest
-    for at in range(0, x.size, STEP):
-        gaps = _distances(x[at : at + STEP], y[at : at + STEP])
-        largest = max(largest, float(gaps.max()))
-        if moved:
-            moved.add(gaps)
-        unlike += 0 if x.dtype == y.dtype else int(np.count_nonzero(gaps))
-    return unlike, largest
-
-
-def _distances(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    if x.dtype.kind in "iu" and y.dtype.kind in "iu" and np.result_type(x, y).kind in "iu":
-        # float64 cannot tell large integers apart. Modulo 2**64, this difference is exact.
-        return np.maximum(x, y).astype(np.uint64) - np.minimum(x, y).astype(np.uint64)
-    wide = np.complex128 if "c" in (x.dtype.kind, y.dtype.kind) else np.float64
-    with np.errstate(all="ignore"):
-        x, y = x.astype(wide), y.astype(wide)
-        gaps = np.abs(x - y)
-    if (unknown := np.isnan(gaps)).any():
-        alike = (x == y) | (np.isnan(x) & np.isnan(y))
-        gaps[unknown] = np.where(alike, 0, np.inf)[unknown]
-    return gaps
+    return Difference(pair.name, "values" if a == b else "dtype", detail, largest, gap.relative)
