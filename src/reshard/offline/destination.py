@@ -107,7 +107,7 @@ class Destination:
 
     def _harm(self, source: Opened, at_stake: list[Place], found: Listing) -> str | None:
         given, here = source.place, real_paths(self.place)
-        origins = [] if given is None else [given] if given.kind() else expand(given)
+        origins = [] if given is None else expand(given)
         leftovers = [self.place / name for name in found if drafts.is_leftover(name)]
         sources, changed = real_paths(*origins), real_paths(*at_stake, *leftovers)
         if sources & here or lies_in(sources, changed):

@@ -133,8 +133,8 @@ def _rates(opened: Opened, numbers: Numbers) -> list[float]:
 
 def _written(place: Place) -> float | None:
     """When one of its files was last changed."""
-    if (kind := place.kind()) != "folder":
-        return next((one.modified() for one in ([place] if kind else expand(place))), None)
+    if place.kind() != "folder":
+        return next((one.modified() for one in expand(place)), None)
     entries = {name: size for name, size in place.entries().items() if size != 0}
     likeliest = sorted(entries, key=lambda n: (n not in series.INDEXES, not is_data(n)))
     files = [name for name in likeliest if entries[name]]

@@ -60,8 +60,8 @@ class _Survey:
 
     def items(self) -> list[_Item]:
         root = self._root
-        if (kind := root.kind()) != "folder":
-            if not (matches := [root] if kind else expand(root)):
+        if root.kind() != "folder":
+            if not (matches := expand(root)):
                 raise diagnosis.missing(root)
             return [self._item(one) for one in matches]
         entries = root.entries()
@@ -155,10 +155,9 @@ def _in_order(named: list[_Item], others: list[_Item]) -> list[_Item]:
 
 
 def _nbytes(place: Place) -> int:
-    matches = [place] if place.kind() else expand(place)
     return sum(
         sum(folders.files(one).values()) if one.kind() == "folder" else one.size()
-        for one in matches
+        for one in expand(place)
     )
 
 

@@ -171,8 +171,7 @@ class _Audit:
                 found = (folder / n for n in listed if n.endswith(checksums.TORCH_SUFFIXES))
                 files |= {file.path: file for file in found}
         else:
-            matches = [given] if given.kind() else expand(given)
-            files |= {file.path: file for file in matches if file.kind() == "file"}
+            files |= {file.path: file for file in expand(given) if file.kind() == "file"}
             folders = {self._opened.index.where: given.parent} if _is_dcp(given) else {}
         checks = [checksums.of_file(file) for file in files.values() if not _is_dcp(file)]
         for folder in folders.values():

@@ -13,11 +13,16 @@ from reshard.storage.places import Place
 
 
 def expand(pattern: Place) -> list[Place]:
-    """What matches, with numbers in their numeric order. `*` stays within one path segment."""
+    """What matches, with numbers in their numeric order. `*` stays within one path segment.
+
+    A name that exists stands for itself, whatever its characters.
+    """
+    if pattern.kind():
+        return [pattern]
     if not re.search(r"[*?[]", pattern.path):
-        return [pattern] if pattern.kind() else []
+        return []
     parent = pattern.parent
-    folders = [parent] if parent.path == pattern.path or parent.kind() else expand(parent)
+    folders = [parent] if parent.path == pattern.path else expand(parent)
     return [
         folder / name
         for folder in folders
