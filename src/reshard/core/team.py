@@ -8,11 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import wraps
 from typing import Protocol, TypeVar
 
 from reshard.core.errors import ReshardError
 
 T = TypeVar("T")
+S = TypeVar("S")
 R = TypeVar("R")
 
 
@@ -57,3 +59,28 @@ def as_reshard_error() -> Iterator[None]:
             f"{type(error).__name__}: {error}".splitlines(),
             "This was raised while the state was being read or written; its traceback shows where.",
         ) from error
+
+
+def agree(
+    team: Team, step: Callable[[], T], summary: Callable[[T], S], merge: Callable[[list[S]], R]
+) -> tuple[T, R]:
+    """This rank's result of `step`, and what rank 0 made of the summaries of all results."""
+    mine: list[T] = []
+
+    @wraps(step)
+    def run() -> S:
+        mine.append(step())
+        return summary(mine[0])
+
+    merged = team.decide(run, lambda summaries: [merge(summaries)] * team.size)
+    return mine[0], merged
+
+
+def attempt(team: Team, step: Callable[[], T]) -> T:
+    """Run `step` on every rank. If it fails on one, it fails on all."""
+    return agree(team, step, lambda _: None, lambda _: None)[0]
+
+
+def on_first(team: Team, work: Callable[[], T]) -> T:
+    """Only the first rank does it, such as looking at a folder, so that all decide alike."""
+    return team.decide(lambda: None, lambda _: [work()] * team.size)

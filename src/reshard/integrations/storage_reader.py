@@ -24,7 +24,7 @@ from reshard.core.errors import MismatchError, UnsupportedError, count, listing
 from reshard.core.index import Index
 from reshard.core.lazy import LazyTensor
 from reshard.core.revive import allowed_classes
-from reshard.core.team import Alone
+from reshard.core.team import Alone, attempt
 from reshard.core.tree import Path, dotted
 from reshard.integrations.requests import answer, flattened
 from reshard.naming import evidence, lookup
@@ -127,7 +127,7 @@ class StorageReader(dcp.StorageReader):
     def read_data(self, plan: dcp.LoadPlan, planner: object) -> Future[None]:
         team = teams.team_among(*plan.storage_data)
         opened = replace(self._opened.sampled, reader=Reader(team.rank, team.size))
-        work, values = teams.attempt(team, lambda: self._planned(planner, opened))
+        work, values = attempt(team, lambda: self._planned(planner, opened))
         exchange.run(team, transfer.batches(work.wants), ())
         for item in plan.items:
             if item.dest_index.fqn in values:

@@ -15,7 +15,7 @@ import torch
 
 from reshard.core import notices
 from reshard.core.errors import DamageError, MismatchError, UnsupportedError, listing
-from reshard.core.team import Team
+from reshard.core.team import Team, on_first
 from reshard.formats.dcp import commit
 from reshard.integrations import trainer_adapters, trainer_folders
 from reshard.offline import checkpoint, opening
@@ -26,7 +26,7 @@ from reshard.training.live.per_rank import RNG
 from reshard.training.loading.load import load
 from reshard.training.saving import background, in_flight
 from reshard.training.saving.save import Job, prepare
-from reshard.training.transport.teams import on_first, team_for
+from reshard.training.transport.teams import team_for
 
 if TYPE_CHECKING:
     from transformers import TrainerState

@@ -14,7 +14,7 @@ from typing import Any
 from reshard.core import notices
 from reshard.core.errors import DamageError, ReshardError, UnsupportedError
 from reshard.core.progress import Progress
-from reshard.core.team import Team
+from reshard.core.team import Team, on_first
 from reshard.formats.dcp.commit import Listing
 from reshard.naming.copies import Replicas
 from reshard.offline import marks, steps
@@ -31,7 +31,7 @@ from reshard.training.saving.save import Job, prepare
 from reshard.training.saving.snapshot import let_go
 from reshard.training.schedule import Schedule
 from reshard.training.signals import Catcher
-from reshard.training.transport.teams import Group, on_first, team_for
+from reshard.training.transport.teams import Group, team_for
 
 # How often `resume` starts again, where a running job prunes or replaces the step that it reads.
 _CHASES = 20

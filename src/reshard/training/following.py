@@ -11,7 +11,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from reshard.core.errors import DamageError, MismatchError, ReshardError, UnsupportedError
-from reshard.core.team import LostContact, Team
+from reshard.core.team import LostContact, Team, attempt, on_first
 from reshard.formats.dcp.commit import Listing
 from reshard.formats.dcp.contents import METADATA
 from reshard.offline.runs import Run, Status, Step
@@ -19,7 +19,7 @@ from reshard.storage.holding import held
 from reshard.storage.locating import locate
 from reshard.storage.places import Place
 from reshard.training.loading.load import Feed, load
-from reshard.training.transport.teams import Group, attempt, on_first, spare_descriptors, team_for
+from reshard.training.transport.teams import Group, spare_descriptors, team_for
 
 # Between two looks at the run lies a tenth of the wait so far, within these bounds.
 _LEAST_PAUSE, _MOST_PAUSE = 0.005, 1.0

@@ -10,6 +10,7 @@ import torch
 from reshard.core import notices, torch_bridge, tree
 from reshard.core.arrays import Array
 from reshard.core.lazy import LazyTensor, label_of
+from reshard.core.team import agree
 from reshard.naming.copies import Reader, Replicas, takes_first
 from reshard.training.layouts import subclass
 from reshard.training.live import capture, entries
@@ -18,7 +19,7 @@ from reshard.training.loading import sources
 from reshard.training.loading.plan import Plan
 from reshard.training.loading.report import judge
 from reshard.training.transport import exchange, transfer
-from reshard.training.transport.teams import Group, agree, team_for
+from reshard.training.transport.teams import Group, team_for
 
 
 def state_dict(

@@ -22,6 +22,7 @@ from reshard.core.errors import ReshardError, UnsupportedError
 from reshard.core.lazy import LazyTensor, Reblocking
 from reshard.core.pieces import Block, MemoryBlock
 from reshard.core.progress import Progress
+from reshard.core.team import agree
 from reshard.core.torch_bridge import DeviceBlock, block_of
 from reshard.naming import evidence
 from reshard.naming.renaming import Rename
@@ -40,7 +41,7 @@ from reshard.training.loading.sources import Pooled
 from reshard.training.transport import devices
 from reshard.training.transport.exchange import RemoteBlock
 from reshard.training.transport.pooling import Inlined
-from reshard.training.transport.teams import Group, agree, fresh_name, team_for
+from reshard.training.transport.teams import Group, fresh_name, team_for
 from reshard.training.transport.transfer import Want
 
 # Enough for a policy, a critic and a reference model, each going two ways.

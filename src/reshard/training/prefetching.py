@@ -19,12 +19,12 @@ import torch
 from reshard.core import device_copies, lazy, packing, torch_bridge
 from reshard.core.errors import ReshardError, listing
 from reshard.core.lazy import LazyTensor
-from reshard.core.team import Team
+from reshard.core.team import Team, attempt
 from reshard.storage.tally import Tally
 from reshard.training.layouts.local import whole
 from reshard.training.live.watching import Watch
 from reshard.training.transport import devices, exchange, transfer
-from reshard.training.transport.teams import Group, attempt, team_for
+from reshard.training.transport.teams import Group, team_for
 from reshard.training.transport.transfer import Want
 
 # Smaller tensors are fetched together, up to this size.

@@ -17,7 +17,7 @@ from reshard.core.errors import MismatchError, UnsupportedError
 from reshard.core.index import fingerprint_of
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import Read
-from reshard.core.team import Team
+from reshard.core.team import Team, agree, attempt, on_first
 from reshard.naming import evidence, stored_models
 from reshard.naming.choices import At
 from reshard.naming.copies import Reader, Replicas, takes_first
@@ -40,7 +40,7 @@ from reshard.training.loading import sources
 from reshard.training.prefetching import Stream, spare_team
 from reshard.training.saving import in_flight
 from reshard.training.transport import comparing, exchange
-from reshard.training.transport.teams import Group, agree, attempt, on_first, team_for
+from reshard.training.transport.teams import Group, team_for
 from reshard.translation import checking, merging, records
 from reshard.translation.architecture import Architecture
 from reshard.translation.records import HF, STORED, Config

@@ -17,7 +17,7 @@ from reshard.core.index import Hints, Weight
 from reshard.core.lazy import LazyTensor
 from reshard.core.progress import Progress, phase
 from reshard.core.revive import allowed_classes
-from reshard.core.team import Team
+from reshard.core.team import Team, agree, attempt
 from reshard.core.tree import dotted
 from reshard.naming import renaming
 from reshard.naming.choices import Choices
@@ -39,7 +39,7 @@ from reshard.training.loading.report import Findings, LoadReport, Verdict, judge
 from reshard.training.loading.sources import Given, Pooled
 from reshard.training.saving import in_flight
 from reshard.training.transport import comparing, devices, exchange, sharing, transfer
-from reshard.training.transport.teams import Group, agree, attempt
+from reshard.training.transport.teams import Group
 from reshard.training.transport.transfer import Want
 from reshard.translation.loading import Translator
 

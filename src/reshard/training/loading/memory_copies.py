@@ -14,14 +14,13 @@ from reshard.core.boxes import Shape
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import MEMORY, Piece, PieceTable
 from reshard.core.subclasses.packed import Packed
-from reshard.core.team import Team
+from reshard.core.team import Team, agree
 from reshard.core.tree import Node, Path
 from reshard.core.values import Elsewhere, RankValues
 from reshard.naming.copies import UNDECLARED, Copies, Role
 from reshard.storage.stream import slabs
 from reshard.training.live.roles import Roles
 from reshard.training.transport import pooling
-from reshard.training.transport.teams import agree
 
 #: A leaf's path, and where one of its pieces begins.
 _Key = tuple[Path, Shape]

@@ -17,7 +17,7 @@ from reshard.core.findings import Finding
 from reshard.core.index import Hints, Index, Masters, Outline
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import Block, MemoryBlock
-from reshard.core.team import Alone, Team
+from reshard.core.team import Alone, Team, attempt
 from reshard.core.torch_bridge import DeviceBlock
 from reshard.formats.rank_files import flat, units
 from reshard.naming.copies import Chooser, Reader, buffers_of
@@ -32,7 +32,6 @@ from reshard.training.live.models import Shards
 from reshard.training.loading import adapter_folders, memory_copies
 from reshard.training.loading.memory_copies import Repeated
 from reshard.training.transport import devices
-from reshard.training.transport.teams import attempt
 
 _IN_MEMORY = "the source"
 _FLAT = (

@@ -14,7 +14,7 @@ from reshard.core import notices
 from reshard.core.collector import collector_paused
 from reshard.core.errors import UnsupportedError, listing
 from reshard.core.progress import Progress, phase
-from reshard.core.team import Team
+from reshard.core.team import Team, agree
 from reshard.core.tree import Path, dotted
 from reshard.formats.dcp import writer
 from reshard.naming.copies import Replicas, takes_first
@@ -28,7 +28,7 @@ from reshard.training.live.generators import is_part
 from reshard.training.live.models import Shards
 from reshard.training.saving import in_flight
 from reshard.training.transport import devices
-from reshard.training.transport.teams import Group, agree
+from reshard.training.transport.teams import Group
 
 
 @dataclass(frozen=True)

@@ -16,12 +16,11 @@ from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import MemoryBlock, Piece
 from reshard.core.subclasses import packed
 from reshard.core.subclasses.packed import Packed
-from reshard.core.team import Team
+from reshard.core.team import Team, agree
 from reshard.core.values import Deferred, Elsewhere, RankValues
 from reshard.formats.rank_files.merge import joined_groups
 from reshard.naming.copies import Copies
 from reshard.training.transport.exchange import RemoteBlock
-from reshard.training.transport.teams import agree
 
 # Step counts and learning rates go along with the description, since planning looks at them.
 _INLINE_BYTES = 16

@@ -20,14 +20,13 @@ from reshard.core import lazy, packing, torch_bridge
 from reshard.core.boxes import Box, intersect, split
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import MemoryBlock, Piece, PieceTable, Read, Tick
-from reshard.core.team import Team
+from reshard.core.team import Team, attempt
 from reshard.storage import engine
 from reshard.storage.records import BLOCK_BYTES
 from reshard.storage.tally import Tally
 from reshard.training.layouts.local import Part
 from reshard.training.transport import exchange, readers, transfer
 from reshard.training.transport.exchange import RemoteBlock
-from reshard.training.transport.teams import attempt
 from reshard.training.transport.transfer import Want
 
 # The largest slab. They are smaller for a small state, so that each rank has a few to read, down

@@ -12,7 +12,7 @@ import resource
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from functools import partial, wraps
+from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
 from weakref import WeakKeyDictionary
 
@@ -133,31 +133,6 @@ def position_in(group: Group) -> tuple[int, int]:
             "Make the call on the group's members only.",
         )
     return dist.get_rank(group), dist.get_world_size(group)
-
-
-def agree(
-    team: Team, step: Callable[[], T], summary: Callable[[T], S], merge: Callable[[list[S]], R]
-) -> tuple[T, R]:
-    """This rank's result of `step`, and what rank 0 made of the summaries of all results."""
-    mine: list[T] = []
-
-    @wraps(step)
-    def run() -> S:
-        mine.append(step())
-        return summary(mine[0])
-
-    merged = team.decide(run, lambda summaries: [merge(summaries)] * team.size)
-    return mine[0], merged
-
-
-def attempt(team: Team, step: Callable[[], T]) -> T:
-    """Run `step` on every rank. If it fails on one, it fails on all."""
-    return agree(team, step, lambda _: None, lambda _: None)[0]
-
-
-def on_first(team: Team, work: Callable[[], T]) -> T:
-    """Only the first rank does it, such as looking at a folder, so that all decide alike."""
-    return team.decide(lambda: None, lambda _: [work()] * team.size)
 
 
 class _Failure(NamedTuple):
