@@ -213,6 +213,15 @@ def test_a_run_is_brought_up_to_date_and_never_mixed_with_another(tmp_path):
     assert files(copy) == before
 
 
+def test_a_run_is_not_copied_on_top_of_an_exported_model(tmp_path):
+    run, export = _run(tmp_path / "run", 1, 2), tmp_path / "export"
+    reshard.convert(run, export / "model.safetensors")
+    before = files(export)
+    assert "holds a model" in command("cp", run, export, status=2).err and files(export) == before
+    command("cp", run, export, "--force")
+    assert files(export) == before | files(run)
+
+
 def test_a_step_that_is_pruned_during_the_copy_is_left_out(tmp_path):
     run = _run(tmp_path / "run", 1, 2)
 

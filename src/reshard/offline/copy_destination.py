@@ -43,7 +43,15 @@ def require_apart(source: Place, place: Place) -> None:
 
 def require_one_run(place: Place, steps: list[str], force: bool) -> None:
     """A copy of a run adds `steps` to the folder, and never removes one."""
-    there = series.steps_among(place.entries()) if place.kind() == "folder" else []
+    entries = place.entries() if place.kind() == "folder" else {}
+    there = series.steps_among(entries)
+    if not (there or force) and (weights := files.weights(place, entries)):
+        raise StorageError(
+            f"it holds a model ({listing(weights, 1)}), and the source is a run. reshard would "
+            "read the run's newest step there, and other programs would still read that model.",
+            "Name another folder, or pass force=True (--force) to add the steps.",
+            place,
+        )
     newest = max((series.position(name).order for name in steps), default=())
     if later := [name for name in there if series.position(name).order > newest]:
         raise StorageError(
