@@ -177,9 +177,10 @@ def test_the_other_verbs_report_in_json_and_by_status(here):
     row = {
         "name": "model.w",
         "kind": "values",
-        "detail": "9 of 9 elements differ",
+        "detail": "9 of 9 elements differ, 9 NaN only in B",
         "largest": "inf",
         "relative": None,
+        "nan": 9,
     }
     found = command("diff", "a.safetensors", "nan.pt", "--json", status=1).json
     assert found == {"schema": 1, "equal": False, "differences": [row], "compared": 1, "omitted": 0}
@@ -187,6 +188,51 @@ def test_the_other_verbs_report_in_json_and_by_status(here):
     flip(here / "a.pt", (here / "a.pt").read_bytes().index(np.full(9, 3, "f4").tobytes()))
     assert "CRC-32" in command("verify", "a.pt", status=1).out
     assert "CRC-32" in command("convert", "a.pt", "b.pt", status=2).err
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_diff_s_table_tells_nan_from_infinity_and_shows_a_scalar_s_values(here, dtype):
+    def save(path, step, **weights):
+        weights = {name: torch.tensor(value, dtype=dtype) for name, value in weights.items()}
+        torch.save({"model": weights, "step": step}, path)
+
+    nan, inf = float("nan"), float("inf")
+    save("a.pt", 1, far=[1, nan], lost=[nan, 1, 1], moved=[3, 4], scale=1.5)
+    save("b.pt", 2, far=[inf, nan], lost=[1, nan, nan], moved=[3, 5], scale=2.5)
+    *rows, _, summary = command("diff", "a.pt", "b.pt", status=1).out.splitlines()
+    assert [re.split("  +", row) for row in rows] == [
+        ["name", "max abs diff", "what differs"],
+        ["model.far", "inf", "1 of 2 elements differs"],
+        ["model.lost", "NaN", "3 of 3 elements differ, 1 NaN only in A, 2 NaN only in B"],
+        ["model.moved", "1", "1 of 2 elements differs"],
+        ["model.scale", "1", "1.5 against 2.5"],
+        ["step", "1", "1 against 2"],
+    ]
+    assert summary == "Compared 5 tensors and values, and found 5 differences."
+    head, first, _, summary = command("diff", "a.pt", "b.pt", "--top", 1, status=1).out.splitlines()
+    assert "relative diff" in head and first.split()[:3] == ["model.lost", "NaN", "NaN"]
+    assert summary.endswith("5 differences. The table has the top 1.")
+
+
+def test_inspect_shows_what_the_first_rank_saved(here):
+    samples = torch.arange(8)
+    sampler = torch.utils.data.DistributedSampler(samples, 1, 0)
+    data = reshard.DataPosition(torch.utils.data.DataLoader(samples, 2, sampler=sampler))
+    for step, _ in enumerate(data.until(2)):
+        if step == 4:
+            reshard.save("a", {"data": data, "seen": reshard.PerRank(70), "rng": reshard.RNG()})
+    text = command("inspect", "a").out
+    assert "data   saved per rank by 1 rank; the first has epoch=1, samples=2," in text
+    assert "the first has 70\n" in text and "rng    saved per rank by 1 rank\n" in text
+    assert command("inspect", "a", "seen", "--json").json["values"] == [
+        {"name": "seen", "type": "per-rank", "value": None, "ranks": 1, "first": 70}
+    ]
+
+
+def test_a_missing_path_that_looks_like_a_model_s_id_gets_its_url(here):
+    assert "hf://Qwen/Qwen3-8B" in command("inspect", "Qwen/Qwen3-8B", status=2).err
+    (here / "run").mkdir()
+    assert "hf://" not in command("inspect", "run/step-1", status=2).err
 
 
 def test_a_factory_names_flat_parameters(here):

@@ -69,6 +69,7 @@ def test_the_commands_lead_to_the_first_bad_step_and_tensor_without_torch(diverg
     step, tensor = _first_bad(truth)
     text = process("ls", root, "--stats", status=1).out
     assert f"is at {root}/step-{step}, in {tensor}." in text and "model.mask: the same" in text
+    assert f"{root}/step-{step - 1} is still finite, but it may have diverged" in text
     diff, inspect = (shlex.split(line)[1:] for line in text.split("\n") if "  reshard " in line)
     assert diff[1:3] == [f"{root}/step-4", f"{root}/step-5"]
     assert process(*diff, status=1).out.splitlines()[1].startswith("model.1.")
@@ -224,6 +225,12 @@ def test_a_second_checkpoint_is_no_pattern(diverged, monkeypatch):
         assert "takes one checkpoint" in command("inspect", "step-1", second, status=2).err
     monkeypatch.chdir("step-1")  # which has a folder called model
     assert "model.0.bias" in command("inspect", ".", "model").out
+
+
+def test_verify_says_which_step_of_a_run_it_checked(diverged):
+    root = diverged[0]
+    assert command("verify", root).out.startswith(f"{root}, newest step: fine.")
+    assert command("verify", root, "--step", 3).out.startswith(f"{root}, step 3: fine.")
 
 
 def test_verify_takes_several_and_goes_on_after_one_that_fails(diverged):

@@ -53,6 +53,7 @@ def test_the_last_steps_of_a_run_are_exported_without_torch(tmp_path):
     found = transformers.AutoModelForCausalLM.from_pretrained(out)
     assert_same(found.state_dict(), _mean(models[1:], [1, 3]))
     assert "3 steps" in command("average", run, tmp_path / "x.pt", "--last", 4, status=2).err
+    assert "no step-N" in command("average", out, tmp_path / "x.pt", "--last", 2, status=2).err
 
 
 def test_sources_in_different_spellings(tmp_path):

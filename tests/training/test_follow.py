@@ -171,6 +171,13 @@ def test_a_wrong_model_is_refused_though_the_run_keeps_moving(tmp_path):
         next(reshard.follow(tmp_path, {"model": _model(width=9)}, rename=rename))
 
 
+def test_it_warns_once_of_checkpoints_that_it_will_never_load(tmp_path):
+    reshard.save(tmp_path / "checkpoint-6", model := _model())
+    with pytest.warns(UserWarning, match="will not load checkpoint-6") as seen:
+        assert not list(reshard.follow(tmp_path, model, timeout=0.05))
+    assert len(seen) == 1
+
+
 def test_what_is_no_run_is_refused(tmp_path):
     reshard.save(tmp_path, model := _model())
     with pytest.raises(reshard.UnsupportedError, match="one checkpoint"):

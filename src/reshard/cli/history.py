@@ -64,13 +64,14 @@ def _not_finite(row: Row) -> str:
 
 def _advice(facts: Row) -> Iterator[str]:
     if jump := facts["jump"]:
-        yield f"The weights grow {jump['factor']:.3g}-fold at {jump['path']}. See which:"
+        between = f"from {jump['before']} to {jump['path']}"
+        yield f"The weights grow {jump['factor']:.3g}-fold {between}. See which:"
         yield _command("diff", jump["before"], jump["path"], "--only", "model", "--top", "5")
     if bad := facts["first_bad"]:
         yield f"The first NaN or infinity is at {bad['path']}, in {bad['tensor']}. See all:"
         yield _command("inspect", bad["path"], "--stats")
         if bad["before"]:
-            yield f"The last checkpoint without any is {bad['before']}."
+            yield f"{bad['before']} is still finite, but it may have diverged already."
     else:
         yield "No tensor that was read holds NaN or infinity."
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from reshard.cli.reports import figure, figures, moment, remarks, table
 from reshard.core import sizes
-from reshard.core.errors import count
+from reshard.core.errors import count, listing
 
 # What fits on a screen beside the rest. The largest are kept.
 _TENSOR_ROWS, _ENTRY_ROWS, _VALUES, _REMARKS = 24, 8, 8, 6
@@ -186,9 +186,18 @@ def _stored(row: Row) -> str:
 
 
 def _value(row: Row) -> str:
+    if "ranks" in row:
+        return _by_rank(row["ranks"], row["first"])
     if row["value"] is None:
         return "None" if row["type"] == "NoneType" else f"<{row['type']}>"
     return reprlib.repr(row["value"])
+
+
+def _by_rank(ranks: int, first: object) -> str:
+    shown = "" if first is None else reprlib.repr(first)
+    if isinstance(first, dict):
+        shown = listing((f"{key}={reprlib.repr(value)}" for key, value in first.items()), _VALUES)
+    return f"saved per rank by {count(ranks, 'rank')}" + (shown and f"; the first has {shown}")
 
 
 def _values(values: list[Row]) -> Iterator[str]:

@@ -160,10 +160,20 @@ def verify(sources: Sequence[str], as_json: bool, **given: Any) -> None:
             continue
         each.append({"path": secrecy.shown(source), "ok": found.ok, **asdict(found)})
         if not as_json:
-            terminal.say(reports.verification(found, secrecy.shown(source)))
+            terminal.say(reports.verification(found, _checked(source, options.get("step"))))
     if len(each) < len(sources):
         raise SystemExit(FAILED)
     facts: dict[str, Any] = {"ok": all(one["ok"] for one in each)}
     facts |= {key: [text for one in each for text in one[key]] for key in ("problems", "notes")}
     facts |= {key: sum(one[key] for one in each) for key in ("checked_bytes", "unchecked_bytes")}
     terminal.report(as_json, facts | {"sources": each}, (), FINE if facts["ok"] else FOUND)
+
+
+def _checked(source: str, step: object) -> str:
+    """A run stands for one of its steps, so the verdict must not seem to cover them all."""
+    from reshard.offline import steps
+    from reshard.storage.locating import locate
+
+    if not steps.is_run(locate(source)):
+        return secrecy.shown(source)
+    return f"{secrecy.shown(source)}, {'newest step' if step is None else f'step {step}'}"

@@ -13,7 +13,7 @@ from reshard.core.errors import count, listing, printable
 if TYPE_CHECKING:
     from reshard.offline.convert import Conversion
     from reshard.offline.cp import Copied
-    from reshard.offline.diff import Comparison
+    from reshard.offline.diff import Comparison, Difference
     from reshard.offline.verify import Verification
 
 # One long name does not push every other row's columns out to this side of it.
@@ -80,24 +80,30 @@ def copy(done: Copied, dest: str) -> Iterator[str]:
 
 
 def comparison(found: Comparison) -> Iterator[str]:
-    both = f"{found.compared:,} tensors and values"
+    compared = (
+        f"{found.compared:,} tensors and values" if found.compared != 1 else "1 tensor or value"
+    )
     if found.equal:
-        yield f"No differences in {both}."
+        yield f"No differences in {compared}."
         return
-    rows = [("name", "relative", "largest", "")]
-    for one in found.differences:
-        gaps = ["" if gap is None else f"{gap:.3g}" for gap in (one.relative, one.largest)]
-        rows.append((one.name, gaps[0], gaps[1], one.detail))
-    if any(one.relative is not None for one in found.differences):
-        yield from table(rows, right={1, 2})
-    else:
-        yield from table([(name, *rest) for name, _, *rest in rows], right={1})
+    columns = {
+        "name": [one.name for one in found.differences],
+        "relative diff": [_gap(one.relative, one) for one in found.differences],
+        "max abs diff": [_gap(one.largest, one) for one in found.differences],
+        "what differs": [one.detail for one in found.differences],
+    }
+    columns = {title: cells for title, cells in columns.items() if any(cells)}
+    yield from table([list(columns), *zip(*columns.values())], right=range(1, len(columns) - 1))
     total = count(len(found.differences) + found.omitted, "difference")
-    shown = f"The top {len(found.differences):,} of " if found.omitted else ""
-    yield f"{shown}{total}; both have {both}."
+    shown = f" The table has the top {len(found.differences):,}." if found.omitted else ""
+    yield ""
+    yield f"Compared {compared}, and found {total}.{shown}"
     if not any(f"{one.name}.".startswith("model.") for one in found.differences):
-        which = "None of these" if found.omitted else "None"
-        yield f"{which} is under model; --only model compares the weights alone."
+        yield "No row is under model. To compare the weights alone, pass --only model."
+
+
+def _gap(size: float | None, of: Difference) -> str:
+    return "" if size is None else "NaN" if of.nan else f"{size:.3g}"
 
 
 def verification(found: Verification, source: str) -> Iterator[str]:

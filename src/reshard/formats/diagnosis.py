@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable
 
 from reshard.core.errors import DamageError, ReshardError, StorageError, UnsupportedError, listing
@@ -16,6 +17,7 @@ HEAD_BYTES = 512
 # A folder with more files than this is not searched for the one checkpoint among them.
 _MOST_FILES = 256
 _LFS_START = b"version https://git-lfs."
+_HUB_ID = re.compile(r"\w[\w-]*/[\w.-]+")
 _UNPACK = "Unpack it, and open what is inside."
 _EXPORT = "Export its weights as safetensors with the library that wrote it."
 # By where in a file the mark is, and the mark: what the file is, and the remedy.
@@ -33,9 +35,10 @@ _KNOWN = "reshard reads torch.save files, safetensors, Hugging Face folders and 
 
 
 def missing(place: Place) -> ReshardError:
-    return StorageError(
-        "there is no such file or folder.", "Check the path, and that every rank can see it.", place
-    )
+    remedy = "Check the path, and that every rank can see it."
+    if _HUB_ID.fullmatch(str(place)) and not place.parent.kind():
+        remedy += f" If it is a model on the Hugging Face Hub, write hf://{place}."
+    return StorageError("there is no such file or folder.", remedy, place)
 
 
 def is_half_copied(entries: Collection[str]) -> bool:

@@ -65,7 +65,8 @@ def average(
         sources = _last_steps(sources, last, storage_options)
     if is_path(sources) or isinstance(sources, Mapping) or not (sources := list(sources)):
         raise UnsupportedError(
-            "average takes a list of checkpoints.", "For a run's folder, pass last= (--last)."
+            "average takes a list of checkpoints, as in average([a, b]).",
+            "To average the newest steps of a run's folder, pass last= (--last).",
         )
     shares = _shares(weights, len(sources))
     options: dict[str, Any] = {"at": at, "despite": despite, "storage_options": storage_options}
@@ -111,10 +112,16 @@ def _last_steps(root: object, last: int, options: Mapping[str, Any] | None) -> l
     last = whole_number("last (--last)", last, 1)
     run = Run(locate(root, options))
     steps = list(islice((step for step in run.steps(run.overview()) if step.counts), last))
+    if not steps:
+        raise MismatchError(
+            "it has no step-N folders, and last (--last) counts only those of a Checkpointer.",
+            "Check the path. Other checkpoints, such as the Trainer's, must be listed one by one.",
+            run.root,
+        )
     if len(steps) < last:
         raise MismatchError(
             f"the run has {count(len(steps), 'step')}, and last (--last) asks for {last}.",
-            "Only a Checkpointer's step-N folders count. Ask for fewer, or list the checkpoints.",
+            "Ask for fewer, or keep more steps with the Checkpointer's keep_last=.",
             run.root,
         )
     for step in steps:

@@ -56,6 +56,7 @@ class Difference:
         largest: The largest absolute difference, or `None`. NaN against a number gives `inf`.
         relative: With `top=`, the norm of `b - a` over that of `a`, for a floating-point tensor.
             Otherwise `None`.
+        nan: How many elements are NaN on one side only.
     """
 
     name: str
@@ -63,6 +64,7 @@ class Difference:
     detail: str
     largest: float | None = None
     relative: float | None = None
+    nan: int = 0
 
 
 @dataclass(frozen=True)
@@ -204,9 +206,11 @@ def diff(
     return Comparison(kept, compared, len(differences) - len(kept))
 
 
-def _rank(one: Difference) -> tuple[float, float]:
+def _rank(one: Difference) -> tuple[float, bool, float]:
     """NaN comes before a tensor that has left zero, though both have moved infinitely far."""
-    return (1, 0) if one.relative is None else (-one.relative, -(one.largest or 0))
+    if one.relative is None:
+        return 1, False, 0
+    return -one.relative, not one.nan, -(one.largest or 0)
 
 
 def _chosen(pair: list[Opened], at: At) -> list[Opened]:
@@ -360,14 +364,14 @@ def _leaves(name: str, a: object, b: object, atol: float | None) -> list[Differe
     a, b = (_as_value(value) for value in (a, b))
     if not any(isinstance(value, LazyTensor) for value in (a, b)) and same(a, b):
         return []
-    largest = None
+    largest, nan = None, 0
     if all(type(value) in (int, float) for value in (a, b)):
-        largest = math.inf
+        largest, nan = math.inf, int(a != a or b != b)
         with suppress(OverflowError):
             largest = math.inf if math.isnan(a - b) else float(abs(a - b))
         if atol is not None and largest <= atol:
             return []
-    return [Difference(name, "values", f"{_shown(a)} against {_shown(b)}", largest)]
+    return [Difference(name, "values", f"{_shown(a)} against {_shown(b)}", largest, nan=nan)]
 
 
 def _as_value(value: Any) -> Any:
@@ -384,7 +388,17 @@ def _verdict(pair: Pair, gap: Gap, atol: float | None) -> Difference | None:
         atol is not None and largest is not None and largest <= atol
     ):
         return None
-    detail = f"{gap.unlike:,} of {count(math.prod(pair.a.shape), 'element')} differ"
+    detail = _elements(gap, math.prod(pair.a.shape))
     if a != b:
         detail = f"{dtypes.name_of(a)} against {dtypes.name_of(b)}; {detail}"
-    return Difference(pair.name, "values" if a == b else "dtype", detail, largest, gap.relative)
+    return Difference(
+        pair.name, "values" if a == b else "dtype", detail, largest, gap.relative, gap.nan.total()
+    )
+
+
+def _elements(gap: Gap, size: int) -> str:
+    if gap.values and gap.unlike:
+        return " against ".join(map(str, gap.values))
+    found = [f"{gap.unlike:,} of {count(size, 'element')} differ" + "s" * (gap.unlike == 1)]
+    found += (f"{number:,} NaN only in {side}" for side, number in sorted(gap.nan.items()))
+    return ", ".join(found)

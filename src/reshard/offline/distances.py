@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -24,11 +24,43 @@ class Pair:
     b: LazyTensor
 
 
-class Gap(NamedTuple):
-    unlike: int  # how many elements differ
-    largest: float
+@dataclass
+class Gap:
+    """How two tensors differ, summed over their parts."""
+
+    unlike: int = 0  # how many elements differ
+    largest: float = 0.0
     #: The norm of `b - a` over that of `a`, if it was asked for and means something.
-    relative: float | None
+    relative: float | None = None
+    #: By side, "A" or "B": how many elements are NaN there alone.
+    nan: Counter[str] = field(default_factory=Counter)
+    #: What each side holds, if the tensors have one element.
+    values: tuple[object, object] | None = None
+
+    def add(self, x: np.ndarray, y: np.ndarray, moved: Measure | None) -> None:
+        """`moved` takes the distances."""
+        if x.dtype == y.dtype:
+            unlike = int(np.count_nonzero(dtypes.as_bits(x) != dtypes.as_bits(y)))
+            self.unlike += unlike
+            if not unlike or x.dtype.names:
+                return
+        elif x.dtype.names or y.dtype.names:
+            self.unlike += x.size
+            return
+        for at in range(0, x.size, STEP):
+            a, b = x[at : at + STEP], y[at : at + STEP]
+            gaps = _distances(a, b)
+            self.largest = max(self.largest, float(gaps.max()))
+            if self.largest == math.inf:
+                self._count_nan(a, b)
+            if moved:
+                moved.add(gaps)
+            self.unlike += 0 if x.dtype == y.dtype else int(np.count_nonzero(gaps))
+
+    def _count_nan(self, a: np.ndarray, b: np.ndarray) -> None:
+        with np.errstate(invalid="ignore"):
+            in_a, in_b = a != a, b != b
+        self.nan += Counter(A=int((in_a & ~in_b).sum()), B=int((in_b & ~in_a).sum()))
 
 
 def between(pairs: list[Pair], meter: Meter, relative: bool) -> Iterator[Gap]:
@@ -39,15 +71,17 @@ def between(pairs: list[Pair], meter: Meter, relative: bool) -> Iterator[Gap]:
         stream.reading([pair.b for pair in pairs], itemsize=itemsize) as second,
     ):
         for pair in pairs:
-            unlike, largest, size, moved = 0, 0.0, Measure(), Measure()
+            gap, size, moved = Gap(), Measure(), Measure()
             is_sized = relative and _has_a_size(pair)
             for x, y in zip(stream.of(pair.a, first), stream.of(pair.b, second)):
-                more, gap = _gap(x.reshape(-1), y.reshape(-1), moved if is_sized else None)
-                unlike, largest = unlike + more, max(largest, gap)
+                gap.add(x.reshape(-1), y.reshape(-1), moved if is_sized else None)
+                if math.prod(pair.a.shape) == 1:
+                    gap.values = x.copy().flat[0], y.copy().flat[0]
                 if is_sized:
                     size.add(x)
                 meter.tick(x.nbytes + y.nbytes)
-            yield Gap(unlike, largest, _ratio(moved, size) if is_sized else None)
+            gap.relative = _ratio(moved, size) if is_sized else None
+            yield gap
 
 
 def _has_a_size(pair: Pair) -> bool:
@@ -60,24 +94,6 @@ def _ratio(moved: Measure, size: Measure) -> float:
     if moved.is_finite and not moved.norm:
         return 0.0
     return moved.norm / size.norm if moved.is_finite and size.norm else math.inf
-
-
-def _gap(x: np.ndarray, y: np.ndarray, moved: Measure | None) -> tuple[int, float]:
-    """How many elements differ, and by how much at most. `moved` takes the distances."""
-    unlike, largest = 0, 0.0
-    if x.dtype == y.dtype:
-        unlike = int(np.count_nonzero(dtypes.as_bits(x) != dtypes.as_bits(y)))
-        if not unlike or x.dtype.names:
-            return unlike, largest
-    elif x.dtype.names or y.dtype.names:
-        return x.size, largest
-    for at in range(0, x.size, STEP):
-        gaps = _distances(x[at : at + STEP], y[at : at + STEP])
-        largest = max(largest, float(gaps.max()))
-        if moved:
-            moved.add(gaps)
-        unlike += 0 if x.dtype == y.dtype else int(np.count_nonzero(gaps))
-    return unlike, largest
 
 
 def _distances(x: np.ndarray, y: np.ndarray) -> np.ndarray:

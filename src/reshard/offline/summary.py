@@ -146,17 +146,30 @@ class _Facts:
                 tensors.append(_tensor(name, leaf, None if earlier == name else earlier))
                 self._tops.append(path[0])
             elif not in_optimizer:
-                values.append(_value(name, leaf))
+                values.append(_value(name, leaf) | self._by_rank(leaf))
         return tensors, values
+
+    def _by_rank(self, leaf: object) -> dict[str, Any]:
+        """Only the first rank's value is read. Of a dict, the plain items are given."""
+        if not (isinstance(leaf, RankValues) and leaf):
+            return {}
+        first = self._read(leaf[0])
+        if not isinstance(first, dict):
+            return {"ranks": len(leaf), "first": _plain(first)}
+        items = {str(key): _plain(value) for key, value in first.items()}
+        return {"ranks": len(leaf), "first": {k: v for k, v in items.items() if v is not None}}
+
+    def _read(self, node: object) -> object:
+        try:
+            return node.value() if isinstance(node, Deferred) else node
+        except ReshardError as error:
+            self.remarks.meet(error)
+            return node
 
     def _walk(
         self, node: object, path: tree.Path, inside: bool
     ) -> Iterator[tuple[tree.Path, Any, bool]]:
-        if isinstance(node, Deferred):
-            try:
-                node = node.value()
-            except ReshardError as error:
-                self.remarks.meet(error)
+        node = self._read(node)
         if (isinstance(node, dict) and node) or (tree.is_container(node) and _holds_more(node)):
             inside = inside or optimizers.is_optimizer(node)
             for key, child in tree.children(node):
@@ -222,9 +235,14 @@ def _value(name: str, value: object) -> dict[str, Any]:
     kinds = {Deferred: "unreadable", RankValues: "per-rank"}
     kind = next((word for cls, word in kinds.items() if isinstance(value, cls)), None)
     kind = kind or (value.name if isinstance(value, Opaque) else type(value).__name__)
+    return {"name": name, "type": kind, "value": _plain(value)}
+
+
+def _plain(value: object) -> object:
+    """A finite number, a boolean or a short text. Anything else gives None."""
     is_short = type(value) is str and len(value) <= _LONGEST_TEXT
     is_number = type(value) in (bool, int) or (type(value) is float and value - value == 0)
-    return {"name": name, "type": kind, "value": value if is_short or is_number else None}
+    return value if is_short or is_number else None
 
 
 def _setting(name: str, value: tree.Node) -> dict[str, Any]:

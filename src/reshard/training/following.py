@@ -10,11 +10,19 @@ from math import inf
 from numbers import Real
 from typing import Any, NamedTuple
 
-from reshard.core.errors import DamageError, MismatchError, ReshardError, UnsupportedError
+from reshard.core import notices
+from reshard.core.errors import (
+    DamageError,
+    MismatchError,
+    ReshardError,
+    UnsupportedError,
+    printable,
+)
 from reshard.core.team import LostContact, Team, attempt, on_first
 from reshard.formats.dcp.commit import Listing
 from reshard.formats.dcp.contents import METADATA
-from reshard.offline.runs import Run, Status, Step
+from reshard.offline import series
+from reshard.offline.runs import STEP, Run, Status, Step
 from reshard.storage.holding import held
 from reshard.storage.locating import locate
 from reshard.storage.places import Place
@@ -50,7 +58,8 @@ def follow(
     Every rank iterates, and all get the same steps.
 
     Args:
-        root: The folder or URL that a `Checkpointer` writes. It need not exist yet.
+        root: The folder or URL that a `Checkpointer` writes. It need not exist yet, so a misspelt
+            path waits until `timeout`.
         state: A module, or a dict of entries such as `{"model": model, "optimizer": optimizer}`.
         timeout: End after waiting this many seconds with no new step. By default it waits for ever.
         group: The process group whose ranks make the call together. By default all ranks, once
@@ -72,7 +81,7 @@ def follow(
 class _Follower:
     def __init__(self, run: Run, team: Team, state: object, options: dict[str, Any]) -> None:
         self._run, self._team, self._state, self._options = run, team, state, options
-        self._is_mixed = False
+        self._is_mixed = self._has_warned = False
 
     def steps(self, timeout: float) -> Iterator[int]:
         loaded = None
@@ -133,12 +142,24 @@ class _Follower:
 
     def _newest(self) -> _Seen | None:
         if (step := self._run.newest()) is None:
-            _require_folder_of_steps(self._run.root.afresh())
+            _require_folder_of_steps(root := self._run.root.afresh())
+            self._warn_of_other_steps(root)
             return None
         version = None
         with suppress(DamageError):  # it has been pruned just now, or the load will say why not
             version = (step.place / METADATA).version()
         return _Seen(step.number, version, step.status, step.found)
+
+    def _warn_of_other_steps(self, root: Place) -> None:
+        """No error, since a run may be about to start from one of them, in the same folder."""
+        if self._has_warned or not root.kind():
+            return
+        if others := [n for n in series.steps_among(root.entries()) if not STEP.fullmatch(n)]:
+            self._has_warned = True
+            notices.warn(
+                f"{root}: follow waits for a Checkpointer's step-N folders, and will not load "
+                f"{printable(others[-1])}. Use reshard.load for that."
+            )
 
 
 def _require_folder_of_steps(root: Place) -> None:

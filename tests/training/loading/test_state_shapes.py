@@ -185,3 +185,9 @@ def test_convert_casts_no_moments(tmp_path, form):
         reshard.convert(saved, tmp_path / "a.pt", **options)
         found = torch.load(tmp_path / "a.pt")["optimizer"]["state"]["weight"]["exp_avg_sq"]
     assert torch.equal(found, moments["weight"]["exp_avg_sq"])
+
+
+@pytest.mark.parametrize("verb", [reshard.save, reshard.load])
+def test_arguments_in_torch_save_s_order_are_told_the_right_one(verb, tmp_path):
+    with pytest.raises(reshard.UnsupportedError, match="The path comes first"):
+        verb({"weight": torch.ones(2)}, tmp_path / "a")

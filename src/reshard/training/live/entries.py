@@ -14,6 +14,7 @@ from reshard.core import tree
 from reshard.core.errors import MismatchError, UnsupportedError
 from reshard.core.tree import Path, dotted
 from reshard.naming.names import EXTRA_STATE, join
+from reshard.storage.locating import is_path
 from reshard.training.live import holders, hooks, live_optimizers, models
 from reshard.training.live.holders import Form, Holder, Scope
 from reshard.training.live.hooks import Hooked
@@ -82,10 +83,10 @@ def describe(state: object, model: object = None, shards: Shards | None = None) 
     describing = _Describing(entries)
     describing.add_all(dict(_walk(state, ())))
     if () in entries.values or () in entries.tensors:
+        order = "The path comes first, as in save(path, state) and load(path, state)."
         raise UnsupportedError(
-            "The state must be a module, or a dict of things to save, not a "
-            f"{type(state).__name__}.",
-            'Put it in a dict: {"name": value}.',
+            f"The state must be a module or a dict of entries, not a {type(state).__name__}.",
+            order if is_path(state) else 'Put it in a dict: {"name": value}.',
         )
     describing.name_parameters(model)
     return entries

@@ -62,7 +62,8 @@ def save(
     Every rank calls it. It changes nothing in the model, the optimizer or the random state.
 
     Args:
-        path: The folder or URL to write. A checkpoint that is there is replaced.
+        path: The folder or URL to write. A checkpoint that is there is replaced. It is a folder
+            even if its name ends in `.pt`: for one file, use `convert`.
         state: A module, or a dict of entries such as `{"model": model, "optimizer": optimizer,
             "step": 7}`. Entries can be modules, optimizers, objects with a `state_dict`, tensors,
             plain values and `PerRank`s.
