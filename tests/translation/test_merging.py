@@ -19,6 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 TOKENS = torch.arange(2, 14).reshape(2, 6)
 _PATTERNS = {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {"layers.1.mlp.down_proj": 11}}
 _LLAMA = {"target_modules": ["q_proj", "v_proj", "down_proj", "embed_tokens"]}
+_EXPERTS = {"target_modules": [], "target_parameters": ["gate_up_proj", "experts.down_proj"]}
 CASES = {
     "lora": ("LlamaForCausalLM", _LLAMA | _PATTERNS | {"modules_to_save": ["lm_head"]}),
     "rslora": ("LlamaForCausalLM", _LLAMA | _PATTERNS | {"use_rslora": True}),
@@ -28,6 +29,9 @@ CASES = {
     "conv1d and linear": ("GPT2LMHeadModel", {"target_modules": ["attn.c_proj", "lm_head"]}),
     "renamed on disk": ("GPTNeoXForCausalLM", {"target_modules": "all-linear"}),
     "fused experts": ("MixtralForCausalLM", {"target_modules": ["q_proj"]}),
+    "experts and router": ("Qwen3MoeForCausalLM", {"target_modules": "all-linear"}),
+    "experts renamed on disk": ("MixtralForCausalLM", _EXPERTS | {"use_rslora": True}),
+    "transposed experts": ("GptOssForCausalLM", _EXPERTS | {"rank_pattern": {"down_proj": 2}}),
 }
 
 
@@ -96,6 +100,39 @@ def test_a_merged_base_loads_into_a_model_and_rounds_once(tmp_path):
     torch.testing.assert_close(live.state_dict(), truth, rtol=0, atol=1e-14)
     for name, tensor in merged.model.items():
         torch.testing.assert_close(tensor[..., 3:20].torch(), truth[name][..., 3:20].float())
+
+
+def _experts(folder, shapes, is_transposed=False):
+    experts = nn.Module()
+    experts.is_transposed = is_transposed
+    for at, shape in enumerate(shapes):
+        setattr(experts, f"p{9 - at}", nn.Parameter(torch.randn(shape)))
+    torch.save((base := nn.Sequential(experts)).state_dict(), folder / "base.pt")
+    model = _adapted(base, target_modules=[], target_parameters=list(experts.state_dict()))
+    model.save_pretrained(folder / "adapter")
+    return model
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize(
+    "shapes",
+    [[(3, 4, 6)], [(3, 4, 8), (3, 4, 4)], [(2, 4, 4), (2, 4, 2), (5, 5)], [(4, 4)]],
+    ids=["one", "a square beside another", "with a matrix", "a square matrix"],
+)
+def test_the_shapes_say_which_stack_is_adapted_and_which_way(tmp_path, shapes, is_transposed):
+    truth = _experts(tmp_path, shapes, is_transposed).merge_and_unload().state_dict()
+    found = reshard.open(tmp_path / "base.pt", adapter=tmp_path / "adapter").model
+    assert found.keys() == truth.keys()
+    for name, tensor in found.items():
+        torch.testing.assert_close(tensor.torch(), truth[name])
+        torch.testing.assert_close(tensor[1:, 1:3].torch(), truth[name][1:, 1:3])
+
+
+@pytest.mark.parametrize("shapes", [[(3, 4, 4)], [(3, 4, 6)] * 2, [(3, 4, 6), (3, 6, 4)]], ids=str)
+def test_stacks_that_fit_in_two_ways_are_refused(tmp_path, shapes):
+    _experts(tmp_path, shapes)
+    with pytest.raises(reshard.UnsupportedError, match="more than one way"):
+        reshard.open(tmp_path / "base.pt", adapter=tmp_path / "adapter")
 
 
 @pytest.mark.parametrize("use_dora", [False, True])

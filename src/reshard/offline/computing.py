@@ -70,7 +70,7 @@ def _merged(source: Opened, place: Place) -> Opened:
     else:
         adapter = merging.of_file(_tensors(folder), config, str(folder))
         made = _in_any_spelling(source, weights, adapter)
-    note = f"Merged the adapter into {count(len(adapter.factors), 'weight')}."
+    note = f"Merged the adapter into {count(sum(map(len, adapter.factors.values())), 'weight')}."
     note += " Its optimizer was left out." * bool(stale)
     rest = stored_models.without(respelt.beside_model(source), stale)
     return replace(respelt.with_model(source, made, note, rest), adapter=folder)

@@ -25,8 +25,7 @@ class Layer:
     #: DoRA's length for each output.
     magnitude: LazyTensor | None
 
-    @property
-    def rank(self) -> int:
+    def rank(self, weight: LazyTensor) -> int:
         return self.a.shape[0]
 
     def fits(self, weight: LazyTensor, is_transposed: bool) -> bool:
@@ -39,14 +38,44 @@ class Layer:
 
     def merged(self, weight: LazyTensor, scale: float, is_transposed: bool) -> LazyTensor:
         """`is_transposed` says that the weight is [in, out], as an embedding's and GPT-2's are."""
-        b, a = self.b.reshape(-1, self.rank), self.a.reshape(self.rank, -1)
+        rank = self.rank(weight)
+        b, a = self.b.reshape(-1, rank), self.a.reshape(rank, -1)
         left, right = (a.transpose(), b.transpose()) if is_transposed else (b, a)
         matrix = weight.reshape(left.shape[0], right.shape[1])
-        inputs, formula = [matrix, left, right], _Sum(matrix.shape, self.rank, scale)
+        inputs, formula = [matrix, left, right], _Sum(matrix.shape, rank, scale)
         if self.magnitude is not None:
             inputs.append(self.magnitude.reshape(-1))
             formula = (_ScaledColumns if is_transposed else _ScaledRows)(**vars(formula))
         return computed.tensor(matrix.shape, weight.dtype, inputs, formula).reshape(weight.shape)
+
+
+class OfParameter(Layer):
+    """PEFT's `target_parameters`: for a matrix, or for a stack with a matrix for each expert.
+
+    `a` has the experts' rows one expert after another, and `b` has their columns in turns.
+    """
+
+    def rank(self, weight: LazyTensor) -> int:
+        return self.a.shape[0] // prod(weight.shape[:-2])
+
+    def fits(self, weight: LazyTensor, is_transposed: bool) -> bool:
+        """`is_transposed` says that a stack is [expert, in, out]. One matrix never is."""
+        if weight.ndim != 3:
+            return super().fits(weight, False)
+        is_whole = (
+            weight.shape[0] > 0 and self.a.ndim == 2 and not self.a.shape[0] % weight.shape[0]
+        )
+        return is_whole and self.magnitude is None and super().fits(weight[0], is_transposed)
+
+    def merged(self, weight: LazyTensor, scale: float, is_transposed: bool) -> LazyTensor:
+        if weight.ndim != 3:
+            return super().merged(weight, scale, False)
+        experts, rank = weight.shape[0], self.rank(weight)
+        b = self.b.reshape(-1, rank, experts).transpose(2, 0, 1)
+        a = self.a.reshape(experts, rank, -1)
+        factors = (a.transpose(1, 2), b.transpose(1, 2)) if is_transposed else (b, a)
+        formula = _Sum(weight.shape, rank, scale)
+        return computed.tensor(weight.shape, weight.dtype, [weight, *factors], formula)
 
 
 @dataclass
@@ -58,8 +87,9 @@ class _Sum:
     scale: float
 
     def __call__(self, box: Box, fetch: Fetch) -> np.ndarray:
-        left = fetch(_LEFT, box.along(1, 0, self.rank), FLOAT64)
-        values = (left * self.scale) @ fetch(_RIGHT, box.along(0, 0, self.rank), FLOAT64)
+        rows, columns = len(self.shape) - 2, len(self.shape) - 1
+        left = fetch(_LEFT, box.along(columns, 0, self.rank), FLOAT64)
+        values = (left * self.scale) @ fetch(_RIGHT, box.along(rows, 0, self.rank), FLOAT64)
         values += fetch(_WEIGHT, box, FLOAT64)
         return values
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from math import sqrt
 from typing import Any
 
@@ -13,7 +14,7 @@ from reshard.core.errors import MismatchError, UnsupportedError, listing, parsin
 from reshard.core.lazy import LazyTensor
 from reshard.naming import evidence, scales
 from reshard.naming.names import is_within, join, owner
-from reshard.translation.lora import Layer
+from reshard.translation.lora import Layer, OfParameter
 from reshard.translation.records import Config
 
 # A model in memory has the adapter's name in these, and the adapter's own file does not.
@@ -25,6 +26,8 @@ _COPY = re.compile(r"(?P<module>.+?)\.modules_to_save\.(?P<adapter>[^.]+)\.(?P<r
 # Beside a module that was trained whole, a file may have the untrained one and a second copy.
 _AGAIN = re.compile(r"\.(original_module|modules_to_save)\.")
 _HOLDERS = re.compile(r"(?<![^.])(base_model\.model|base_layer|original_module)\.")
+# A module whose parameters are adapted is wrapped once for each of them.
+_NESTING = re.compile(r"(\.base_layer)+$")
 # Settings that merging follows, or that the tensors show. Any other must be unset.
 _SETTINGS = {
     *("peft_type", "peft_version", "task_type", "auto_mapping", "inference_mode", "revision"),
@@ -32,11 +35,15 @@ _SETTINGS = {
     *("r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora", "use_dora", "lora_dropout"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "bias"),
     *("modules_to_save", "fan_in_fan_out", "ensure_weight_tying", "init_lora_weights"),
-    *("eva_config", "corda_config", "loftq_config"),
+    *("eva_config", "corda_config", "loftq_config", "target_parameters"),
 }
 # The other ways to initialise take the adapter's first values out of the base.
 _LEAVING_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 _WITH_PEFT = "Merge it with PEFT's merge_and_unload."
+_ITS_BASE = "The source must be the model that the adapter was trained on."
+_ITS_CONFIG = "Use the adapter_config.json that was saved with these weights."
+
+Factors = dict[str, LazyTensor]
 
 
 class NotItsBase(MismatchError):
@@ -49,7 +56,8 @@ class Adapter:
 
     config: Config
     where: str
-    factors: dict[str, dict[str, LazyTensor]] = field(default_factory=dict)
+    #: For each module, the factors of each wrapper around it.
+    factors: dict[str, dict[str, Factors]] = field(default_factory=dict)
     #: What was trained whole: heads, biases, a resized embedding.
     trained: dict[str, Any] = field(default_factory=dict)
     #: What PEFT's model, and so a pattern of the config, calls each module that has factors.
@@ -115,10 +123,12 @@ def _taken_out(
         if not (found := _FACTOR.fullmatch(name) or _COPY.fullmatch(name)):
             rest[name] = value
         elif found["adapter"] == chosen:
-            module = _HOLDERS.sub("", found["module"])
+            outermost = _NESTING.sub("", found["module"])
+            module = _HOLDERS.sub("", outermost)
             if found.re is _FACTOR and isinstance(value, LazyTensor):
-                adapter.factors.setdefault(module, {})[found["kind"]] = value
-                adapter.inner[module] = found["module"].split("base_model.model.", 1)[-1]
+                wrappers = adapter.factors.setdefault(module, {})
+                wrappers.setdefault(found["module"], {})[found["kind"]] = value
+                adapter.inner[module] = outermost.split("base_model.model.", 1)[-1]
             else:
                 adapter.trained[join(module, found.groupdict().get("rest", name))] = value
     if not adapter.factors:
@@ -131,13 +141,17 @@ def merged(base: dict[str, Any], adapter: Adapter) -> dict[str, Any]:
     said = evidence.of(base)
     implied = said.implied(base)
     result = base | implied
-    _require_base(result, adapter)
+    parameters = {module: _parameters(module, result, adapter) for module in adapter.factors}
+    _require_base(result, adapter, parameters)
     for name, value in adapter.trained.items():
         old = result.get(name)
         is_cast = all(isinstance(t, LazyTensor) and dtypes.is_float(t.dtype) for t in (old, value))
         result[name] = value.astype(result[name].dtype) if is_cast else value
-    for module in adapter.factors:
-        result[f"{module}.weight"] = _merged(module, result, adapter)
+    for module, names in parameters.items():
+        if names:
+            result |= _merged_parameters(module, {name: result[name] for name in names}, adapter)
+        else:
+            result[f"{module}.weight"] = _merged_layer(module, result, adapter)
     ties = {
         copy: one
         for copy, one in said.ties.items()
@@ -147,18 +161,32 @@ def merged(base: dict[str, Any], adapter: Adapter) -> dict[str, Any]:
     return replace(said, ties=ties).on(result)
 
 
-def _require_base(base: Mapping[str, Any], adapter: Adapter) -> None:
+def _parameters(module: str, base: Mapping[str, Any], adapter: Adapter) -> list[str]:
+    """Those of a module's own that `target_parameters` names. None if it is adapted as a layer."""
+    with parsing(adapter.where, "adapter_config.json"):
+        targets = adapter.config.get("target_parameters") or ()
+        ends = {(f".{target}", target.rpartition(".")[2]) for target in targets}
+    keys = {key for end, key in ends if f".{adapter.inner[module]}.{key}".endswith(end)}
+    return [name for key in sorted(keys) if (name := join(module, key)) in base]
+
+
+def _require_base(
+    base: Mapping[str, Any], adapter: Adapter, parameters: Mapping[str, list[str]]
+) -> None:
     heads = adapter.config.get("modules_to_save") or ()
     new = {name for name in adapter.trained if any(f".{head}." in f".{name}" for head in heads)}
-    needed = [*(f"{module}.weight" for module in adapter.factors), *adapter.trained]
-    if absent := [name for name in needed if name not in base and name not in new]:
+    adapted = {module: names or [f"{module}.weight"] for module, names in parameters.items()}
+    absent = [name for name in adapter.trained if name not in base and name not in new]
+    for module, wrappers in adapter.factors.items():
+        absent += [module] * (sum(name in base for name in adapted[module]) != len(wrappers))
+    if absent:
         raise NotItsBase(
             f"the adapter is for weights that the source lacks: {listing(absent)}.",
-            "The source must be the model that the adapter was trained on.",
+            f"{_ITS_BASE} If that is quantised, pass dequantize=True (--dequantize).",
             adapter.where,
         )
     codes = scales.scaled(base)
-    for name in (f"{module}.weight" for module in adapter.factors):
+    for name in chain.from_iterable(adapted.values()):
         weight = base[name]
         if name in codes or not (isinstance(weight, LazyTensor) and dtypes.is_float(weight.dtype)):
             raise UnsupportedError(
@@ -168,40 +196,78 @@ def _require_base(base: Mapping[str, Any], adapter: Adapter) -> None:
             )
 
 
-def _merged(module: str, weights: Mapping[str, Any], adapter: Adapter) -> LazyTensor:
-    config, found, weight = adapter.config, adapter.factors[module], weights[f"{module}.weight"]
+def _merged_layer(module: str, weights: Mapping[str, Any], adapter: Adapter) -> LazyTensor:
+    (found,), weight = adapter.factors[module].values(), weights[f"{module}.weight"]
     kind = "embedding_" if "embedding_A" in found else ""
-    wanted = {f"{kind}A", f"{kind}B", *["magnitude_vector"] * bool(config.get("use_dora"))}
-    if found.keys() != wanted:
-        raise MismatchError(
-            f"{module} has {listing(sorted(found))}, and its config needs "
-            f"{listing(sorted(wanted))}.",
-            "Use the adapter_config.json that was saved with these weights.",
-            adapter.where,
-        )
-    layer = Layer(found[f"{kind}A"], found[f"{kind}B"], found.get("magnitude_vector"))
-    ways = [way for way in ([True] if kind else [False, True]) if layer.fits(weight, way)]
-    if not ways:
-        raise MismatchError(
-            f"{module} has LoRA matrices of the shapes {layer.b.shape} and {layer.a.shape}, whose "
-            f"product does not have its weight's shape {weight.shape}.",
-            "The source must be the model that the adapter was trained on.",
-            adapter.where,
-        )
+    layer = Layer(*_factors(module, found, kind, adapter))
+    if not (
+        ways := [way for way in ([True] if kind else [False, True]) if layer.fits(weight, way)]
+    ):
+        raise _misfit(module, [layer], [weight], adapter)
     if len(ways) > 1:  # PEFT keeps only the last layer's way in its config
         seen = set(_ways_beside(module, weights))
-        ways = list(seen) if len(seen) == 1 else [bool(config.get("fan_in_fan_out"))]
+        ways = list(seen) if len(seen) == 1 else [bool(adapter.config.get("fan_in_fan_out"))]
+    return layer.merged(weight, _scale(adapter.inner[module], layer.rank(weight), adapter), ways[0])
+
+
+def _merged_parameters(
+    module: str, weights: Mapping[str, LazyTensor], adapter: Adapter
+) -> dict[str, LazyTensor]:
+    """Only the shapes say which wrapper is whose, and which way round a module keeps its stacks."""
+    wrappers = adapter.factors[module].values()
+    layers = [OfParameter(*_factors(module, found, "", adapter)) for found in wrappers]
+    readings = []
+    for way in (False, True) if any(one.ndim == 3 for one in weights.values()) else (False,):
+        fitting = {name: [x for x in layers if x.fits(one, way)] for name, one in weights.items()}
+        if all(fitting.values()) and len(set(map(id, chain(*fitting.values())))) == len(layers):
+            readings.append((way, fitting))
+    if not readings:
+        raise _misfit(module, layers, weights.values(), adapter)
+    (way, fitting), *others = readings
+    if others or any(len(found) > 1 for found in fitting.values()):
+        cause = (
+            f"the LoRA matrices of {module} fit {listing(list(weights))} in more than one way, "
+            "and the adapter does not record which is right."
+        )
+        raise UnsupportedError(cause, _WITH_PEFT, adapter.where)
+    result = {}
+    for name, (layer,) in fitting.items():
+        inner, weight = adapter.inner[module] + name.removeprefix(module), weights[name]
+        result[name] = layer.merged(weight, _scale(inner, layer.rank(weight), adapter), way)
+    return result
+
+
+def _factors(
+    module: str, found: Factors, kind: str, adapter: Adapter
+) -> tuple[LazyTensor, LazyTensor, LazyTensor | None]:
+    wanted = {f"{kind}A", f"{kind}B", *["magnitude_vector"] * bool(adapter.config.get("use_dora"))}
+    if found.keys() != wanted:
+        cause = (
+            f"{module} has {listing(sorted(found))}, and its config needs "
+            f"{listing(sorted(wanted))}."
+        )
+        raise MismatchError(cause, _ITS_CONFIG, adapter.where)
+    return found[f"{kind}A"], found[f"{kind}B"], found.get("magnitude_vector")
+
+
+def _misfit(
+    module: str, layers: Iterable[Layer], weights: Iterable[LazyTensor], adapter: Adapter
+) -> MismatchError:
+    products = " and ".join(f"{layer.b.shape} by {layer.a.shape}" for layer in layers)
+    shapes = " and ".join(str(weight.shape) for weight in weights)
+    cause = f"{module} has LoRA matrices of {products}, which do not fit the shape {shapes}."
+    return MismatchError(cause, _ITS_BASE, adapter.where)
+
+
+def _scale(inner: str, stored_rank: int, adapter: Adapter) -> float:
+    config = adapter.config
     with parsing(adapter.where, "adapter_config.json"):
-        inner = adapter.inner[module]
         rank = _setting(inner, config.get("rank_pattern"), config.get("r", 8))
         alpha = float(_setting(inner, config.get("alpha_pattern"), config.get("lora_alpha", 8)))
-    if rank != layer.rank:
-        raise MismatchError(
-            f"{module} has the rank {layer.rank}, and the config says {rank}.",
-            "Use the adapter_config.json that was saved with these weights.",
-            adapter.where,
-        )
-    return layer.merged(weight, alpha / (sqrt(rank) if config.get("use_rslora") else rank), ways[0])
+    if rank != stored_rank:
+        cause = f"{inner} has the rank {stored_rank}, and the config says {rank}."
+        raise MismatchError(cause, _ITS_CONFIG, adapter.where)
+    return alpha / (sqrt(rank) if config.get("use_rslora") else rank)
 
 
 def _setting(module: str, patterns: Mapping[str, Any] | None, default: Any) -> Any:
