@@ -20,7 +20,7 @@ from reshard.naming.lookup import Found
 from reshard.naming.names import join
 from reshard.naming.optimizer_ids import Named
 from reshard.naming.optimizers import StoredOptimizer
-from reshard.naming.placement import Absent, Placement
+from reshard.naming.placing import Absent, Placement
 from reshard.naming.positions import GET_STATE_DICT
 from reshard.naming.resolution import Resolution
 from reshard.naming.targets import Target, WantedModel, WantedOptimizer

@@ -30,7 +30,7 @@ from reshard.naming.matching import Search
 from reshard.naming.optimizer_ids import Named
 from reshard.naming.optimizers import StoredOptimizer
 from reshard.naming.owners import Twins, is_just_the_model
-from reshard.naming.placement import Placement
+from reshard.naming.placing import Placement, paths_for
 from reshard.naming.positions import Home, Keys
 from reshard.naming.targets import MODEL, OPTIMIZER, Target, WantedOptimizer
 
@@ -56,7 +56,7 @@ class Resolution:
         given = self.choices if choices.optimizer_names is None else choices
         choices = replace(choices, at=at | dict(choices.at), optimizer_names=given.optimizer_names)
         index, averaged = self.index, {}
-        for path, label in placement.paths_for(choices.at, target).items():
+        for path, label in paths_for(choices.at, target).items():
             if path in target.models and (average := self._average_at(label)):
                 live = target.parameters(path) if target.parameters else ()
                 model = self.outline.weights if self.outline else live

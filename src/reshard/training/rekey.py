@@ -16,7 +16,7 @@ from reshard.core.revive import Reviver
 from reshard.naming import group_settings, positions, targets
 from reshard.naming.choices import Choices
 from reshard.naming.optimizers import StoredOptimizer
-from reshard.naming.placement import Absent
+from reshard.naming.placing import Absent
 from reshard.naming.resolution import Resolution
 from reshard.naming.targets import MODEL, OPTIMIZER, Target
 from reshard.offline import checkpoint

@@ -17,7 +17,7 @@ from reshard.naming.live_averages import Follower, LiveModel
 from reshard.naming.lookup import Found
 from reshard.naming.names import join, owner
 from reshard.naming.optimizer_ids import Named
-from reshard.naming.placement import Absent, Placement
+from reshard.naming.placing import Absent, Placement
 from reshard.naming.targets import Target
 from reshard.training.live import census, roles
 from reshard.training.live.companions import Companion

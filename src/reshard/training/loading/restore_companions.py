@@ -11,7 +11,7 @@ from reshard.core.lazy import LazyTensor
 from reshard.core.tree import Path
 from reshard.core.values import RankValues
 from reshard.naming import lookup
-from reshard.naming.placement import Placement
+from reshard.naming.placing import Placement
 from reshard.training.live.companions import Companion, Stored
 from reshard.training.loading.plan import Plan, Stage
 
