@@ -151,8 +151,8 @@ def stream(
 
     def checks() -> Iterator[list[Read]]:
         yield from chain(*readings)
-        for name, (a, b) in ties.items():  # pipeline stages, and a sharded save, hold two copies
-            if (yield from comparing.are_same(a, b, exact=True)):
+        for name, pair in ties.items():  # pipeline stages, and a sharded save, hold two copies
+            if (yield from comparing.are_same(pair, exact=True)):
                 copies.append(name)
 
     exchange.run(team, () if team.rank else checks(), found.offered)

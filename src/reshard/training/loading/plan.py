@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Generator, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
 from enum import IntEnum
-from itertools import product
+from itertools import chain
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from reshard.core import dtypes, findings, lazy, pieces, torch_bridge, tree
-from reshard.core.boxes import Box, Shape, split
+from reshard.core.boxes import Box, Shape
 from reshard.core.errors import MismatchError, ReshardError, UnsupportedError, listing, printable
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import Read
@@ -28,7 +28,7 @@ from reshard.training.layouts.local import Device, Local, memory_key, whole
 from reshard.training.layouts.subclass import Wrapper
 from reshard.training.live import layout_notes
 from reshard.training.live.models import Slot
-from reshard.training.loading import resizing, restore_subclasses
+from reshard.training.loading import resizing, restore_subclasses, value_checks
 from reshard.training.loading.own_tensors import OwnTensors
 from reshard.training.loading.report import Findings
 from reshard.training.transport import transfer
@@ -37,7 +37,6 @@ from reshard.training.transport.transfer import Want
 
 Resize = Callable[[LazyTensor, Local], tuple[LazyTensor, Local]]
 
-_CHECK_BYTES = 8 << 20
 _UNINITIALISED = ("UninitializedParameter", "UninitializedBuffer")
 
 
@@ -261,21 +260,27 @@ class Plan:
             return
         lossy = set()  # any other read of these would raise
         for want, stored, name in self._conversions:
-            if not (yield from self._try_conversion(want, stored, name)):
+            if loss := (yield from value_checks.loss_in_conversion(want, stored, name)):
+                dtype = torch_bridge.numpy_dtype(want.part.view.dtype)
+                self._mistyped(name, dtype, stored, f", with values that {loss}")
                 lossy.add(want.label)
         yield from transfer.batches([want for want in self.early if want.label not in lossy])
-        for first, second in self._ties:
-            if lossy.isdisjoint((first.label, second.label)):
-                yield from self._compare(first, second)
-        for group in overlap.groups([want.part.view for want in self.wants]):
-            if lossy.isdisjoint(self.wants[at].label for at in group):
-                yield from self._rehearse([self.wants[at] for at in group])
-        for reading in self.readings:
+        for reading in chain(self._shared_memory(lossy), self.readings):
             with self.collecting():
                 yield from reading
         for check in [*self.checks, self._check_scales]:
             with self.collecting():
                 check()
+
+    def _shared_memory(self, lossy: set[str]) -> Iterator[Iterator[list[Read]]]:
+        """A check for each place in the target that several stored tensors would fill."""
+        for first, second in self._ties:
+            if lossy.isdisjoint((first.label, second.label)):
+                yield value_checks.require_equal_copies(first, second, self.where)
+        for group in overlap.groups([want.part.view for want in self.wants]):
+            wants = [self.wants[at] for at in group]
+            if lossy.isdisjoint(want.label for want in wants):
+                yield value_checks.require_equal_overlaps(wants, self.where)
 
     def only_copies(self) -> bool:
         """Whether carrying out `wants` is all there is to it, whatever the values are."""
@@ -309,68 +314,10 @@ class Plan:
                 self.where,
             )
 
-    def _try_conversion(
-        self, want: Want, stored: np.dtype, name: str
-    ) -> Generator[list[Read], None, bool]:
-        """Whether every value survives. A matrix of integers goes into floats only as a mask."""
-        dtype = torch_bridge.numpy_dtype(want.part.view.dtype)
-        is_matrix = dtypes.is_float(dtype) and want.part.view.ndim > 1
-        for box in split(want.part.box, _CHECK_BYTES // stored.itemsize):
-            values = np.empty(box.sizes, stored)
-            yield list(want.reads(box, values))
-            try:
-                dtypes.cast(values, np.dtype(bool) if is_matrix else dtype, name)
-            except MismatchError:
-                cause = "may be quantisation codes" if is_matrix else "would change"
-                self._mistyped(name, dtype, stored, f", with values that {cause}")
-                return False
-        return True
-
     def _mistyped(self, name: str, dtype: np.dtype, stored: np.dtype, cause: str = "") -> None:
         self.findings.mistyped.append(
             f"{name} is {dtypes.name_of(dtype)} here, and stored as {dtypes.name_of(stored)}{cause}"
         )
-
-    def _compare(self, first: Want, second: Want) -> Iterator[list[Read]]:
-        """One tensor has two stored copies. Loading both would let the later one win."""
-        dtype = torch_bridge.numpy_dtype(first.part.view.dtype)
-        for box in split(Box.whole(first.part.box.sizes), _CHECK_BYTES // dtype.itemsize):
-            a, b = np.empty(box.sizes, dtype), np.empty(box.sizes, dtype)
-            sides = (first, a), (second, b)
-            yield [r for w, out in sides for r in w.reads(box.shifted(w.part.box.offsets), out)]
-            if dtypes.as_bytes(a) != dtypes.as_bytes(b):
-                self.findings.refuse(
-                    MismatchError(
-                        f"{first.label} and {second.label} differ, but they are tied in the "
-                        "target, which can hold only one.",
-                        "Untie them in the model, or rename one of them to None with rename=.",
-                        self.where,
-                    )
-                )
-                return
-
-    def _rehearse(self, wants: list[Want]) -> Iterator[list[Read]]:
-        """Views that share memory can all be filled only if the stored values agree there."""
-        memory = overlap.Rehearsal([want.part.view for want in wants])
-        lost: dict[str, None] = {}
-        for is_writing, want in product((True, False), wants):
-            (offsets, sizes), view = want.part
-            for box in split(Box.whole(sizes), _CHECK_BYTES // view.element_size()):
-                values = np.empty(box.sizes, torch_bridge.numpy_dtype(view.dtype))
-                yield list(want.reads(box.shifted(offsets), values))
-                if is_writing:
-                    memory.write(view, box, values)
-                elif not memory.holds(view, box, values):
-                    lost[want.label] = None
-        if lost:
-            self.findings.refuse(
-                MismatchError(
-                    f"the target's memory for {listing(want.label for want in wants)} overlaps, "
-                    f"and the stored values differ there, so {listing(lost)} would be overwritten.",
-                    "Give each tensor memory of its own, or rename one to None with rename=.",
-                    self.where,
-                )
-            )
 
     def _fits(self, source: LazyTensor, target: Local, name: str) -> bool:
         found, dtype = self.findings, torch_bridge.numpy_dtype(target.dtype)

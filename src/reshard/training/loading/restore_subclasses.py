@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 
 from reshard.core import dtypes, lazy, torch_bridge, tree
-from reshard.core.boxes import Box, split
+from reshard.core.boxes import Box
 from reshard.core.equality import same
-from reshard.core.errors import MismatchError, ReshardError, UnsupportedError
+from reshard.core.errors import MismatchError, UnsupportedError
 from reshard.core.index import Index
 from reshard.core.lazy import LazyTensor
-from reshard.core.pieces import Piece, Read
+from reshard.core.pieces import Piece
 from reshard.core.revive import Reviver
 from reshard.core.subclasses import packed, recutting, schemes
 from reshard.core.subclasses.packed import Packed
@@ -28,11 +26,10 @@ from reshard.training.layouts import subclass
 from reshard.training.layouts.local import Device, kind_of
 from reshard.training.layouts.subclass import Wrapper
 from reshard.training.loading.trial_cuts import Trial
+from reshard.training.transport import comparing
 
 if TYPE_CHECKING:
     from reshard.training.loading.plan import Plan
-
-_CHECK_ELEMENTS = 1 << 20
 
 
 def folded(index: Index, wanted: Target) -> Index:
@@ -183,16 +180,7 @@ def _require_cut(
         raise recutting.refusal(found, box, where, why)
     for key, tensors in made.equal:
         error = recutting.refusal(found, box, where, recutting.unequal(key))
-        plan.readings.append(_compared(tensors, where, error))
-
-
-def _compared(tensors: list[LazyTensor], label: str, error: ReshardError) -> Iterator[list[Read]]:
-    for box in split(Box.whole(tensors[0].shape), _CHECK_ELEMENTS // len(tensors)):
-        arrays = [np.empty(box.sizes, one.dtype) for one in tensors]
-        pairs = zip(tensors, arrays)
-        yield [r for one, out in pairs for r in lazy.reads(lazy.cover(one, box), box, out, label)]
-        if len({array.tobytes() for array in arrays}) > 1:
-            raise error
+        plan.readings.append(comparing.require_same(tensors, error, exact=True))
 
 
 def fresh(
