@@ -9,7 +9,7 @@ from reshard.core.errors import DamageError, ReshardError, StorageError, Unsuppo
 from reshard.core.words import natural
 from reshard.formats import safetensors, torch_save
 from reshard.formats.dcp.contents import METADATA
-from reshard.storage import drafts
+from reshard.storage import file_sets
 from reshard.storage.places import Place
 
 #: Enough of a file to tell what it is.
@@ -43,7 +43,7 @@ def missing(place: Place) -> ReshardError:
 
 def is_half_copied(entries: Collection[str]) -> bool:
     """DCP's metadata is the first file to go and the last to come, also in a later save."""
-    return drafts.is_partial(entries) and METADATA not in entries
+    return file_sets.is_partial(entries) and METADATA not in entries
 
 
 def require_copied(folder: Place, entries: Collection[str]) -> None:

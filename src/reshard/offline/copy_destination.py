@@ -26,8 +26,8 @@ from reshard.offline.destination import (
     require_no_links,
 )
 from reshard.offline.runs import STEP
-from reshard.storage import access, drafts, folders
-from reshard.storage.drafts import FileSet
+from reshard.storage import access, drafts, file_sets, folders
+from reshard.storage.file_sets import FileSet
 from reshard.storage.places import Place, Write
 from reshard.storage.threads import T
 
@@ -113,7 +113,7 @@ class CopiedFolder:
             require_kind(self.place / clash[0], "folder", "file", "this copy")
         tops = {name.partition("/")[0] for name in self.files}
         is_ours = (
-            self.beside_steps or drafts.is_unfinished(found) or tops.issuperset(held_in(found))
+            self.beside_steps or file_sets.is_unfinished(found) or tops.issuperset(held_in(found))
         )
         if not self.force and (old or not (is_ours or len(namesakes) == len(self.files))):
             raise already_exists(self.place)

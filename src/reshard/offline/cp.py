@@ -26,9 +26,9 @@ from reshard.offline.copy_destination import (
 )
 from reshard.offline.runs import Run
 from reshard.offline.steps import Which
-from reshard.storage import drafts, folders
+from reshard.storage import drafts, file_sets, folders
 from reshard.storage.copying import FileCopy
-from reshard.storage.drafts import FileSet
+from reshard.storage.file_sets import FileSet
 from reshard.storage.globs import expand
 from reshard.storage.locating import locate
 from reshard.storage.places import Place, at_a_glance
@@ -189,7 +189,7 @@ class _Job:
 
     def _fill(self, target: CopiedFolder, kept: set[str], confirm: Callable[[], None]) -> None:
         if not (names := [name for name in target.files if name not in kept]):
-            drafts.clear(target.place)
+            file_sets.clear(target.place)
             return
         draft = target.begin(names)
         with draft.giving_up():
@@ -275,7 +275,9 @@ def _files(
 ) -> dict[str, int]:
     def is_wanted(path: str) -> bool:
         is_listed = among is None or "/" in path or path in among
-        return is_listed and path not in without and not drafts.is_draft(posixpath.basename(path))
+        return (
+            is_listed and path not in without and not file_sets.is_draft(posixpath.basename(path))
+        )
 
     return folders.files(folder, is_wanted)
 

@@ -24,8 +24,8 @@ from reshard.formats.hugging_face import files, layouts
 from reshard.formats.hugging_face.writer import Folder
 from reshard.naming import stored_models
 from reshard.offline.opening import Opened
-from reshard.storage import access, drafts, folders
-from reshard.storage.drafts import FileSet
+from reshard.storage import access, drafts, file_sets, folders
+from reshard.storage.file_sets import FileSet
 from reshard.storage.globs import expand
 from reshard.storage.places import Place, Write
 
@@ -108,7 +108,7 @@ class Destination:
     def _harm(self, source: Opened, at_stake: list[Place], found: Listing) -> str | None:
         given, here = source.place, real_paths(self.place)
         origins = [] if given is None else expand(given)
-        leftovers = [self.place / name for name in found if drafts.is_leftover(name)]
+        leftovers = [self.place / name for name in found if file_sets.is_leftover(name)]
         sources, changed = real_paths(*origins), real_paths(*at_stake, *leftovers)
         if sources & here or lies_in(sources, changed):
             return "the destination is the source, or holds it"
@@ -146,13 +146,13 @@ class Destination:
         for name in files.weights(self.place, self.place.entries()):
             (self.place / name).remove()
             self.place.sync_folder()
-        drafts.clear(self.place)
+        file_sets.clear(self.place)
 
     def begin_export(self, new: Folder) -> FileSet:
         place, found = self.place, commit.scan(self.place)
         old = self._replaced(new, found)
         like = access.narrowest((place / name).access() for name in (*old, *commit.own(found)))
-        is_taken = bool(old or drafts.is_unfinished(found) or folders.sizes(place, new.names))
+        is_taken = bool(old or file_sets.is_unfinished(found) or folders.sizes(place, new.names))
         return FileSet.begin(place, is_taken, like)
 
     def _replaced(self, new: Folder, found: Listing, mine: Collection[str] = ()) -> list[str]:
@@ -251,13 +251,13 @@ def held_in(found: Listing) -> list[str]:
     """A folder's entries, apart from what an unfinished write left that never counted."""
     is_unfinished = commit.is_claimed(found) and not commit.has_metadata(found)
     names = commit.others(found) if is_unfinished else at_top(found)
-    return [name for name in names if name != _LOST_AND_FOUND and not drafts.is_leftover(name)]
+    return [name for name in names if name != _LOST_AND_FOUND and not file_sets.is_leftover(name)]
 
 
 def _is_being_written(found: Listing) -> bool:
     """Whether all that the folder has of a checkpoint is some of an unfinished export's files."""
     is_whole = files.has_whole_set(found) or commit.has_metadata(found)
-    return drafts.is_unfinished(found) and not is_whole
+    return file_sets.is_unfinished(found) and not is_whole
 
 
 def _require_no_frameworks(

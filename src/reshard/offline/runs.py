@@ -15,7 +15,7 @@ from reshard.formats.dcp.commit import RECEIPT, Listing
 from reshard.formats.dcp.contents import METADATA
 from reshard.offline import opening
 from reshard.offline.marks import Criterion, Mark
-from reshard.storage import drafts, folders
+from reshard.storage import file_sets, folders
 from reshard.storage.places import Place
 
 ROLLED_BACK = "rolled-back"
@@ -50,7 +50,7 @@ class Step:
     @property
     def is_unfinished(self) -> bool:
         """Whether a save or a copy is writing it, or was when it died."""
-        is_copy = not self.counts and drafts.is_unfinished(self.found)
+        is_copy = not self.counts and file_sets.is_unfinished(self.found)
         return is_copy or self.status is Status.CLAIMED
 
     def require(self) -> None:

@@ -17,7 +17,7 @@ from reshard.formats.torch_save import writer as torch_save_writer
 from reshard.naming import lookup
 from reshard.offline.destination import Destination
 from reshard.storage import folders
-from reshard.storage.drafts import FileSet
+from reshard.storage.file_sets import FileSet
 from reshard.storage.places import announce
 from reshard.storage.tally import Tally
 

@@ -10,7 +10,7 @@ from zlib_ng.zlib_ng import crc32
 
 from reshard.core.errors import StorageError
 from reshard.core.pieces import Tick
-from reshard.storage import drafts
+from reshard.storage import file_sets
 from reshard.storage.places import Place, Write, announce
 from reshard.storage.threads import run_requests
 
@@ -79,4 +79,4 @@ class FileCopy:
         if any(version is None for *_, version in facts):
             return None
         text = ascii((str(self.source.address), facts)).encode()
-        return drafts.receipt(blake2b(text, digest_size=8).hexdigest())
+        return file_sets.receipt(blake2b(text, digest_size=8).hexdigest())

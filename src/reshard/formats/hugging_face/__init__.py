@@ -21,7 +21,7 @@ from reshard.formats.hugging_face import ties
 from reshard.formats.hugging_face.files import CONFIG, INDEX, USUAL, WEIGHT_FILE, has_whole_set
 from reshard.formats.safetensors import ARCHITECTURE, HOST, VERSIONS
 from reshard.naming import evidence
-from reshard.storage import drafts
+from reshard.storage import file_sets
 from reshard.storage.places import Place
 from reshard.storage.threads import run_requests
 from reshard.translation import records
@@ -52,7 +52,7 @@ class _Shard:
 def read(folder: Place, alone: bool = True) -> Index | None:
     """The model's weights in a folder. Unless they are read `alone`, the caller reads the rest."""
     entries = folder.entries()
-    if drafts.is_unfinished(entries):
+    if file_sets.is_unfinished(entries):
         require_finished(folder)
     files = [name for name, size in entries.items() if size is not None and name[0] != "."]
     sets: dict[str, list[str]] = {}
@@ -78,9 +78,9 @@ def read(folder: Place, alone: bool = True) -> Index | None:
 def require_finished(folder: Place) -> None:
     """An export that has not begun to change the folder leaves it to be read as it was."""
     entries = folder.entries()
-    if not drafts.is_unfinished(entries) or has_whole_set(entries):
+    if not file_sets.is_unfinished(entries) or has_whole_set(entries):
         return
-    whole = drafts.whole_drafts(folder, entries)
+    whole = file_sets.whole_drafts(folder, entries)
     if whole or any(map(WEIGHT_FILE.fullmatch, entries)):
         raise DamageError(
             "an export into this folder is under way, or was interrupted.",
