@@ -9,6 +9,7 @@ from typing import Any
 from zlib_ng.zlib_ng import crc32
 
 from reshard.core.boxes import Shape
+from reshard.core.errors import UnsupportedError
 from reshard.core.findings import Finding
 from reshard.core.lazy import LazyTensor
 from reshard.core.tree import Node, Path
@@ -42,10 +43,17 @@ class Hints:
     """What the user says about files that do not describe themselves."""
 
     model: Outline | None = None
-    #: The modules that FSDP1 wrapped: names, glob patterns over names, or class names.
+    #: The modules that FSDP1 wrapped: names, glob patterns over names, or class names. Or one.
     units: Sequence[str] | None = None
     #: The dimension along which each tensor was split, by name or glob pattern. None: a replica.
     split_dims: Mapping[str, int | None] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.split_dims, Mapping | None):
+            raise UnsupportedError(
+                f"split_dims cannot be {self.split_dims!r:.80}.",
+                'Map names or globs to dimensions, as in {"*.wq.weight": 0}.',
+            )
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import argparse
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -158,6 +159,9 @@ def test_slices_made_by_hand_join_by_split_dims(tmp_path):
     fresh = nn.Linear(3, 4)
     with pytest.raises(reshard.ReshardError, match="weight"):
         reshard.load(tmp_path, fresh)
+    for verb in (partial(reshard.load, tmp_path, fresh), partial(reshard.open, tmp_path)):
+        with pytest.raises(reshard.UnsupportedError, match="split_dims cannot be 0"):
+            verb(split_dims=0)
     reshard.load(tmp_path, fresh, split_dims={"*": 0})
     torch.testing.assert_close(fresh.state_dict(), whole.state_dict(), rtol=0, atol=0)
 

@@ -175,9 +175,7 @@ def load(
         return described, own, sources.open_source(source, team, adapters=named, **options)
 
     def hints() -> Hints | None:
-        said = Hints(
-            census.outline(target), [units] if isinstance(units, str) else units, split_dims
-        )
+        said = Hints(census.outline(target), units, split_dims)
         return None if said == Hints() else said
 
     def translator(plan: Plan) -> Translator:
