@@ -18,7 +18,7 @@ class Array(LazyTensor):
 
 def wrapped(leaf: Any) -> Any:
     """An array of numbers as an `Array`, and anything else as it is."""
-    if type(leaf) in (np.ndarray, np.memmap) and leaf.dtype in dtypes.BY_NAME.values():
+    if type(leaf) in (np.ndarray, np.memmap) and dtypes.is_known(leaf.dtype):
         plain = lazy.as_lazy(leaf)
         return Array(plain.shape, plain.dtype, lazy.pieces_of(plain))
     return leaf

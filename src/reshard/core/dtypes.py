@@ -55,6 +55,15 @@ def parse(spec: object) -> np.dtype:
         ) from None
 
 
+def is_known(dtype: np.dtype) -> bool:
+    return dtype in _NAMES
+
+
+def is_castable(dtype: np.dtype) -> bool:
+    """Complex and packed types are only copied."""
+    return not (dtype.names or dtype.kind == "c")
+
+
 def is_float(dtype: np.dtype) -> bool:
     return dtype in _FLOAT_TYPES
 

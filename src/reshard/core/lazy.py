@@ -113,7 +113,7 @@ class LazyTensor:
         target = dtypes.parse(dtype)
         if target == self.dtype:
             return self
-        if any(d.names or d.kind == "c" for d in (self.dtype, target)):
+        if not (dtypes.is_castable(self.dtype) and dtypes.is_castable(target)):
             raise UnsupportedError(
                 f"{self!r} cannot be cast to {dtypes.name_of(target)}: complex and packed types "
                 "are only copied.",

@@ -22,6 +22,11 @@ class LostContact(ReshardError):
     """The one error that the ranks do not raise together: the others may still be at work."""
 
 
+def is_agreed(error: BaseException) -> bool:
+    """Whether all ranks raise this error of a collective call, so that none is still at work."""
+    return isinstance(error, ReshardError) and not isinstance(error, LostContact)
+
+
 class Team(Protocol):
     rank: int
     size: int

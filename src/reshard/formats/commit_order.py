@@ -6,12 +6,13 @@ import re
 from collections.abc import Iterable
 
 from reshard.core.words import natural
+from reshard.formats import torch_save
 from reshard.formats.dcp.commit import RECEIPT
 from reshard.formats.dcp.contents import METADATA
 from reshard.formats.hugging_face import files
 from reshard.formats.rank_files import numbering
 
-DATA_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".pkl", ".safetensors")
+_DATA_SUFFIXES = (*torch_save.ALL_SUFFIXES, ".safetensors")
 
 # The files without which a reader takes none of the others, in the order of their arrival.
 _COMMITS = [
@@ -33,7 +34,7 @@ def commits(path: str) -> int:
 
 
 def is_data(path: str) -> bool:
-    return path.endswith(DATA_SUFFIXES)
+    return path.endswith(_DATA_SUFFIXES)
 
 
 def stages(paths: Iterable[str]) -> list[list[str]]:

@@ -130,9 +130,7 @@ def only_checkpoint(folder: Place) -> Place:
     if found or folders:
         raise several(folder, found + [f"{name}/" for name in folders])
     for name, first in heads.items():
-        if name.endswith((".pt", ".pth", ".bin", ".ckpt")) and (
-            error := placeholder(folder / name, first)
-        ):
+        if name.endswith(torch_save.SUFFIXES) and (error := placeholder(folder / name, first)):
             raise error
     raise UnsupportedError(
         f"there is no checkpoint in this folder, only {listing(files)}.",

@@ -33,7 +33,7 @@ def findings(ends: Iterable[tuple[Place, int]], exact: bool = False) -> tuple[Fi
 
 @at_a_glance()
 def _entries(folder: Place) -> Entries:
-    return folder.entries() if folder.kind() == "folder" else {}
+    return folder.entries_if_folder()
 
 
 def of_file(file: Place, cause: str) -> Finding:

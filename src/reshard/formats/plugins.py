@@ -56,5 +56,5 @@ def _installed(search_path: tuple[str, ...]) -> list[EntryPoint]:
 
 
 def _leaf(value: object) -> object:
-    is_tensor = isinstance(value, np.ndarray) and value.dtype in dtypes.BY_NAME.values()
+    is_tensor = isinstance(value, np.ndarray) and dtypes.is_known(value.dtype)
     return lazy.as_lazy(value) if is_tensor or torch_bridge.is_tensor(value) else value

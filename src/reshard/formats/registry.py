@@ -22,7 +22,7 @@ from reshard.formats.dcp import commit
 from reshard.formats.hugging_face import parts
 from reshard.storage.globs import expand
 from reshard.storage.locating import locate
-from reshard.storage.places import Place, at_a_glance
+from reshard.storage.places import Entries, Place, at_a_glance
 
 _PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 
@@ -50,7 +50,7 @@ def _read(place: Place) -> Index:
     return frameworks.annotate(index, place)
 
 
-def _read_beside_data(place: Place, found: commit.Listing) -> Index:
+def _read_beside_data(place: Place, found: Entries) -> Index:
     """What lies beside DCP's data is not the checkpoint, unless an unfinished save came later."""
     if commit.is_claimed(found) and (index := parts.read(place)):
         return index

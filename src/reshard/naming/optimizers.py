@@ -92,6 +92,11 @@ def settings(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in MEMBER_KEYS}
 
 
+def extras_of(saved: Mapping[Any, Any]) -> dict[Any, Any]:
+    """What an optimizer's state dict has beside its state and its groups."""
+    return {key: value for key, value in saved.items() if key not in ("state", "param_groups")}
+
+
 def is_optimizer(node: object) -> bool:
     if not isinstance(node, dict):
         return False
@@ -156,10 +161,9 @@ def read(node: dict, where: str) -> StoredOptimizer:
         # DCP turns integer keys into strings, but leaves the ids in the groups alone.
         ids = {str(key): key for group in groups for key in group.get("params", ())}
         state = {ids.get(key, key): values for key, values in node.get("state", {}).items()}
-        extras = {key: value for key, value in node.items() if key not in ("state", "param_groups")}
         loose = _loose(state, set(ids.values()))
         state = {key: dict(boxed(v)) for key, v in state.items() if key not in loose}
-        return StoredOptimizer(where, state, groups, extras=extras, loose=loose)
+        return StoredOptimizer(where, state, groups, extras=extras_of(node), loose=loose)
 
 
 def _loose(state: dict, listed: Collection[Any]) -> dict:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from reshard.core import dtypes, lazy, torch_bridge, tree
-from reshard.core.errors import UnsupportedError, listing, printable
+from reshard.core.errors import listing, printable
 from reshard.core.index import Hints, Index, Outline
 from reshard.core.lazy import LazyTensor
 from reshard.core.revive import Reviver, allowed_classes
@@ -175,14 +175,8 @@ def opened(
         found = replace(found, source_spelling=source_spelling)
     if config_from is not None:
         found = replace(found, config_from=configs.named(config_from, storage_options))
-    if not isinstance(split_dims, Mapping | None):
-        raise UnsupportedError(
-            f"split_dims cannot be {split_dims!r:.80}.",
-            'Map names or globs to dimensions, as in {"*.wq.weight": 0}.',
-        )
     if model is None and units is None and split_dims is None:
         return found
-    units = [units] if isinstance(units, str) else units
     return found.hinted(Hints(found.outline, units, split_dims))
 
 
@@ -194,7 +188,7 @@ def _in_memory(node: tree.Node, made: dict[Hashable, tuple[Any, LazyTensor]]) ->
         view = node.device, node.data_ptr(), node.dtype, node.shape, node.stride()
         key: Hashable = (*view, node.is_conj(), node.is_neg())
     elif torch_bridge.is_tensor(node) or (
-        isinstance(node, np.ndarray) and node.dtype in dtypes.BY_NAME.values()
+        isinstance(node, np.ndarray) and dtypes.is_known(node.dtype)
     ):
         key = id(node)
     elif tree.is_container(node):

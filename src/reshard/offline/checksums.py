@@ -22,7 +22,6 @@ from reshard.storage.records import Record
 
 #: Raises for damage that it sees itself, and returns labelled records that are yet to be read.
 Check = Callable[[], list[tuple[Record, str]]]
-TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".pkl")
 
 
 def of_file(file: Place) -> Check:

@@ -10,10 +10,11 @@ from typing import Any
 from reshard.core import tree
 from reshard.core.errors import MismatchError, StorageError, count
 from reshard.formats import hugging_face
+from reshard.formats.hugging_face import files
 from reshard.formats.hugging_face.files import ADAPTER_CONFIG
 from reshard.formats.safetensors import torchao
 from reshard.naming import optimizers, stored_models
-from reshard.offline import configs, respelt
+from reshard.offline import respelt
 from reshard.offline.opening import Opened
 from reshard.storage.locating import locate
 from reshard.storage.places import Place
@@ -62,7 +63,7 @@ def _merged(source: Opened, place: Place) -> Opened:
     if (file := folder / ADAPTER_CONFIG).kind() != "file":
         remedy = "Name the folder that PEFT's save_pretrained wrote."
         raise StorageError(f"there is no {ADAPTER_CONFIG} here.", remedy, folder)
-    config, weights = configs.parsed(file.read(), file), source.names.weights
+    config, weights = files.parse_config(file.read(), file), source.names.weights
     stale: list[tree.Path] = []
     if merging.holds_adapter(weights):
         adapter, base = merging.parted(weights, config, source.index.where, folder.name)

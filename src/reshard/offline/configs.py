@@ -7,8 +7,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from reshard.core.errors import StorageError, parsing
-from reshard.formats.codecs import json_reader
+from reshard.core.errors import StorageError
 from reshard.formats.dcp.contents import METADATA
 from reshard.formats.hugging_face import files, layouts
 from reshard.offline import opening, steps
@@ -57,7 +56,7 @@ def given(folder: Place | None) -> Config:
     """The config of `config_from`."""
     if folder is None or holder([folder]):
         return read([folder] if folder else [])
-    return parsed(side_files(folder).get(files.CONFIG, b"{}"), folder)
+    return files.parse_config(side_files(folder).get(files.CONFIG, b"{}"), folder)
 
 
 def around(source: Place | None) -> list[Place]:
@@ -91,9 +90,6 @@ def holder(folders: Sequence[Place]) -> Place | None:
 def read(folders: Sequence[Place]) -> Config:
     """Empty if none of them has one."""
     folder = holder(folders)
-    return parsed((folder / files.CONFIG).read(), folder / files.CONFIG) if folder else {}
-
-
-def parsed(data: bytes, where: object) -> Config:
-    with parsing(where, "configuration"):
-        return dict(json_reader.parse(data, unique=False))
+    return (
+        files.parse_config((folder / files.CONFIG).read(), folder / files.CONFIG) if folder else {}
+    )

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from reshard.core.errors import StorageError, listing
 from reshard.formats import commit_order
 from reshard.formats.dcp import commit
-from reshard.formats.dcp.commit import Listing
 from reshard.formats.dcp.contents import METADATA
 from reshard.formats.hugging_face import files
 from reshard.offline import series
@@ -28,7 +27,7 @@ from reshard.offline.destination import (
 from reshard.offline.runs import STEP
 from reshard.storage import access, drafts, file_sets, folders
 from reshard.storage.file_sets import FileSet
-from reshard.storage.places import Place, Write
+from reshard.storage.places import Entries, Place, Write
 from reshard.storage.threads import T
 
 
@@ -43,7 +42,7 @@ def require_apart(source: Place, place: Place) -> None:
 
 def require_one_run(place: Place, steps: list[str], force: bool) -> None:
     """A copy of a run adds `steps` to the folder, and never removes one."""
-    entries = place.entries() if place.kind() == "folder" else {}
+    entries = place.entries_if_folder()
     there = series.steps_among(entries)
     if not (there or force) and (weights := files.weights(place, entries)):
         raise StorageError(
@@ -130,7 +129,7 @@ class CopiedFolder:
             raise StorageError("the source has links to the files here.", remedy, self.place)
         return set()
 
-    def _found(self) -> Listing:
+    def _found(self) -> Entries:
         """What is at the top, in DCP's folders, and in those that the copy has too."""
         place = self.place.afresh()
         found = commit.scan(place)
@@ -141,7 +140,7 @@ class CopiedFolder:
                 found |= {f"{inner}/{n}": size for n, size in (place / inner).entries().items()}
         return found
 
-    def _displaced(self, found: Listing) -> list[str]:
+    def _displaced(self, found: Entries) -> list[str]:
         """The old files that would hide the copy or mix with it. Raises if one is not known."""
         place, inners = self.place.afresh(), {"", *folders.leading_to(self.files)}
         old: list[str] = []

@@ -17,6 +17,7 @@ from reshard.core.errors import ReshardError, StorageError
 from reshard.core.progress import Meter, Progress, phase
 from reshard.formats import commit_order, diagnosis, hugging_face
 from reshard.formats.dcp.commit import RECEIPT
+from reshard.formats.dcp.contents import DATA_SUFFIX
 from reshard.offline import series, steps
 from reshard.offline.copy_destination import (
     CopiedFile,
@@ -173,7 +174,7 @@ class _Job:
         if not (sizes or beside_steps or origin.name in series.steps_among({origin.name: None})):
             raise StorageError("there is nothing to copy.", "Check the path.", origin)
         target = CopiedFolder(place, {n: origin / n for n in sizes}, self.force, beside_steps)
-        receipts = place.entries() if place.kind() == "folder" else {}
+        receipts = place.entries_if_folder()
 
         def equal(names: list[str]) -> list[str]:
             def is_equal(name: str) -> bool:
@@ -249,7 +250,7 @@ class _Job:
 
 def _is_state(name: str) -> bool:
     is_commit = bool(commit_order.commits(name)) and name != RECEIPT
-    return is_commit or commit_order.is_data(name) or name.endswith(".distcp")
+    return is_commit or commit_order.is_data(name) or name.endswith(DATA_SUFFIX)
 
 
 @at_a_glance()

@@ -19,7 +19,6 @@ from reshard.core.errors import StorageError, UnsupportedError, listing, printab
 from reshard.core.lazy import LazyTensor
 from reshard.formats import frameworks
 from reshard.formats.dcp import commit
-from reshard.formats.dcp.commit import Listing
 from reshard.formats.hugging_face import files, layouts
 from reshard.formats.hugging_face.writer import Folder
 from reshard.naming import stored_models
@@ -27,7 +26,7 @@ from reshard.offline.opening import Opened
 from reshard.storage import access, drafts, file_sets, folders
 from reshard.storage.file_sets import FileSet
 from reshard.storage.globs import expand
-from reshard.storage.places import Place, Write
+from reshard.storage.places import Entries, Place, Write
 
 FOLDERS, FILES = ("dcp", "hf"), ("torch", "safetensors")
 _SUFFIXES = dict.fromkeys(("pt", "pth", "bin", "ckpt", "tar"), "torch")
@@ -62,7 +61,7 @@ def begin_save(place: Place) -> commit.Attempt:
     return commit.Attempt(place, guard=require_only_dcp).begin()
 
 
-def require_only_dcp(place: Place, found: Listing) -> None:
+def require_only_dcp(place: Place, found: Entries) -> None:
     """A save replaces DCP, and no other checkpoint."""
     _require_no_frameworks(place, found, "dcp")
     if old := files.weights(place, at_top(found)):
@@ -97,7 +96,7 @@ class Destination:
         if held and not self.force and not _is_being_written(found):
             raise already_exists(place)
 
-    def _at_stake(self, found: Listing, new: Folder | None) -> list[Place]:
+    def _at_stake(self, found: Entries, new: Folder | None) -> list[Place]:
         """What the write may change. Of the folders inside, an export touches only parts."""
         if new is None:
             return [self.place]
@@ -105,7 +104,7 @@ class Destination:
         old = [*files.weights(self.place, at_top(found)), *in_parts, *commit.own(found)]
         return [self.place / name for name in old]
 
-    def _harm(self, source: Opened, at_stake: list[Place], found: Listing) -> str | None:
+    def _harm(self, source: Opened, at_stake: list[Place], found: Entries) -> str | None:
         given, here = source.place, real_paths(self.place)
         origins = [] if given is None else expand(given)
         leftovers = [self.place / name for name in found if file_sets.is_leftover(name)]
@@ -124,7 +123,7 @@ class Destination:
                 return f"the source's tensors are read from {file}"
         return None
 
-    def _require_allowed(self, place: Place, found: Listing, new: Folder | None = None) -> None:
+    def _require_allowed(self, place: Place, found: Entries, new: Folder | None = None) -> None:
         """Whatever has appeared since `check`."""
         _require_no_frameworks(place, found, self.format, new)
         has_weights = files.weights(place, at_top(found)) and not _is_being_written(found)
@@ -155,7 +154,7 @@ class Destination:
         is_taken = bool(old or file_sets.is_unfinished(found) or folders.sizes(place, new.names))
         return FileSet.begin(place, is_taken, like)
 
-    def _replaced(self, new: Folder, found: Listing, mine: Collection[str] = ()) -> list[str]:
+    def _replaced(self, new: Folder, found: Entries, mine: Collection[str] = ()) -> list[str]:
         """The old weights, after the file without which no reader takes the parts."""
         self._require_allowed(self.place, found, new)
         lists = [name for name in (files.PIPELINE, files.MODULES) if files.has_only_parts(found)]
@@ -243,25 +242,25 @@ def already_exists(place: Place) -> StorageError:
     return StorageError("it already exists.", "Pass force=True (--force) to replace it.", place)
 
 
-def at_top(found: Listing) -> Listing:
+def at_top(found: Entries) -> Entries:
     return {name: size for name, size in found.items() if "/" not in name}
 
 
-def held_in(found: Listing) -> list[str]:
+def held_in(found: Entries) -> list[str]:
     """A folder's entries, apart from what an unfinished write left that never counted."""
     is_unfinished = commit.is_claimed(found) and not commit.has_metadata(found)
     names = commit.others(found) if is_unfinished else at_top(found)
     return [name for name in names if name != _LOST_AND_FOUND and not file_sets.is_leftover(name)]
 
 
-def _is_being_written(found: Listing) -> bool:
+def _is_being_written(found: Entries) -> bool:
     """Whether all that the folder has of a checkpoint is some of an unfinished export's files."""
     is_whole = files.has_whole_set(found) or commit.has_metadata(found)
     return file_sets.is_unfinished(found) and not is_whole
 
 
 def _require_no_frameworks(
-    place: Place, found: Listing, to: str, new: Folder | None = None
+    place: Place, found: Entries, to: str, new: Folder | None = None
 ) -> None:
     """Those readers are asked first, and their files are not ours to remove."""
     if not (others := commit.others(found)):

@@ -14,6 +14,7 @@ from reshard.core.team import as_reshard_error
 from reshard.formats import dcp, torch_save
 from reshard.formats.dcp import commit
 from reshard.formats.dcp import dropping as dcp_dropping
+from reshard.formats.dcp.contents import DATA_SUFFIX
 from reshard.formats.torch_save import dropping as torch_save_dropping
 from reshard.naming import optimizers
 from reshard.offline import opening
@@ -86,7 +87,7 @@ def _room_taken(place: Place) -> int:
     if place.kind() == "file":
         return place.size() * _is_only_name(place)
     found = commit.scan(place)
-    files = {*commit.own(found), *(name for name in found if name.endswith(".distcp"))}
+    files = {*commit.own(found), *(name for name in found if name.endswith(DATA_SUFFIX))}
     return sum(found[name] or 0 for name in files if _is_only_name(place / name))
 
 

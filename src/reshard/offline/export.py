@@ -85,7 +85,7 @@ class Export:
     @cached_property
     def config(self) -> Config:
         data = self.side.get(files.CONFIG)
-        config = {} if data is None else configs.parsed(data, files.CONFIG)
+        config = {} if data is None else files.parse_config(data, files.CONFIG)
         is_headless = self.part and self.part.is_headless and "model_type" in config
         return {key: v for key, v in config.items() if not (is_headless and key == "architectures")}
 
@@ -158,7 +158,7 @@ def of_host(weights: dict[str, LazyTensor], where: str) -> dict[str, LazyTensor]
 def _without_averaging(side: dict[str, bytes]) -> dict[str, bytes]:
     """diffusers warns of these settings when it loads an average as a model."""
     data = side.get(files.CONFIG, b"")
-    config = configs.parsed(data, files.CONFIG) if b"use_ema_warmup" in data else {}
+    config = files.parse_config(data, files.CONFIG) if b"use_ema_warmup" in data else {}
     if config.keys() >= parts.AVERAGING:
         return side | {
             files.CONFIG: configs.as_json({k: config[k] for k in config.keys() - parts.AVERAGING})
@@ -169,6 +169,6 @@ def _without_averaging(side: dict[str, bytes]) -> dict[str, bytes]:
 def _unquantized(side: dict[str, bytes]) -> dict[str, bytes]:
     side = {name: data for name, data in side.items() if not files.QUANTIZATION.fullmatch(name)}
     if files.CONFIG in side:
-        config = configs.parsed(side[files.CONFIG], files.CONFIG)
+        config = files.parse_config(side[files.CONFIG], files.CONFIG)
         side[files.CONFIG] = configs.as_json(dequantizing.unquantized(config))
     return side

@@ -11,12 +11,12 @@ from itertools import count
 
 from reshard.core.errors import DamageError, ReshardError, StorageError, extended, listing, parsing
 from reshard.formats.dcp import commit, own
-from reshard.formats.dcp.commit import RECEIPT, Listing
+from reshard.formats.dcp.commit import RECEIPT
 from reshard.formats.dcp.contents import METADATA
 from reshard.offline import opening
 from reshard.offline.marks import Criterion, Mark
 from reshard.storage import file_sets, folders
-from reshard.storage.places import Place
+from reshard.storage.places import Entries, Place
 
 ROLLED_BACK = "rolled-back"
 
@@ -41,7 +41,7 @@ class Step:
     number: int
     place: Place
     status: Status
-    found: Listing
+    found: Entries
 
     @property
     def counts(self) -> bool:
@@ -85,8 +85,8 @@ class Run:
     def __init__(self, root: Place) -> None:
         self.root = root
         #: What the folder of each whole step held when it was checked.
-        self._whole: dict[int, Listing] = {}
-        self._damaged: dict[int, Listing] = {}
+        self._whole: dict[int, Entries] = {}
+        self._damaged: dict[int, Entries] = {}
         self._marks: dict[int, Mark] = {}
 
     def folder(self, number: int) -> Place:
@@ -283,7 +283,7 @@ def _aside(number: int, turn: int) -> str:
     return f"step-{number}" if turn == 1 else f"step-{number}.{turn}"
 
 
-def _files(step: Step) -> Listing:
+def _files(step: Step) -> Entries:
     return {name: size for name, size in step.found.items() if name != RECEIPT}
 
 

@@ -88,7 +88,7 @@ def best(run: Run, given: Criterion | None = None) -> int:
 
 @at_a_glance()
 def is_run(place: Place) -> bool:
-    entries = place.entries() if place.kind() == "folder" else {}
+    entries = place.entries_if_folder()
     return METADATA not in entries and any(map(STEP.fullmatch, entries))
 
 

@@ -15,6 +15,8 @@ from reshard.core.errors import DamageError, ReshardError, StorageError, count
 from reshard.core.findings import Finding
 from reshard.core.lazy import LazyTensor
 from reshard.core.progress import Meter, Progress, phase
+from reshard.formats import torch_save
+from reshard.formats.dcp.contents import DATA_SUFFIX, METADATA
 from reshard.naming import stored_models
 from reshard.offline import checkpoint, checksums, masters, subclasses
 from reshard.offline.opening import Despite, Opened
@@ -168,7 +170,7 @@ class _Audit:
             folders[given.path] = given
             for folder in folders.values():
                 listed = [name for name, size in folder.entries().items() if size]
-                found = (folder / n for n in listed if n.endswith(checksums.TORCH_SUFFIXES))
+                found = (folder / n for n in listed if n.endswith(torch_save.ALL_SUFFIXES))
                 files |= {file.path: file for file in found}
         else:
             files |= {file.path: file for file in expand(given) if file.kind() == "file"}
@@ -230,7 +232,7 @@ class _Audit:
 
 
 def _is_dcp(file: Place) -> bool:
-    return file.name.endswith((".distcp", ".metadata"))
+    return file.name.endswith((DATA_SUFFIX, METADATA))
 
 
 def _spans(record: Record, label: str) -> Iterator[tuple[Record, str, int, int]]:

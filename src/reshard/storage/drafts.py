@@ -9,9 +9,10 @@ What may be replaced is decided in `offline.destination`.
 from __future__ import annotations
 
 import os
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+
+from zlib_ng.zlib_ng import crc32
 
 from reshard.core.errors import ReshardError
 from reshard.storage import folders
@@ -103,7 +104,7 @@ def discard(draft: Place) -> None:
 
 def _start(place: Place) -> str:
     """Of the names of its drafts. The checksum tells apart long names that start alike."""
-    return f".{place.name[:_STEM_LENGTH]}.{zlib.crc32(os.fsencode(place.name)):08x}"
+    return f".{place.name[:_STEM_LENGTH]}.{crc32(os.fsencode(place.name)):08x}"
 
 
 def fresh_name(place: Place) -> Place:

@@ -19,7 +19,7 @@ Buffer = bytes | bytearray | memoryview
 #: Fills a buffer from an offset, completely, or raises.
 ReadInto = Callable[[int, memoryview], None]
 Write = Callable[[Buffer], None]
-#: What is in a folder, by name: a file's size, or None for a folder.
+#: What is in a folder, by name or by path: a file's size, or None for a folder.
 Entries = dict[str, int | None]
 
 #: How a mounted bucket says that it lacks an operation.
@@ -267,6 +267,9 @@ class Place(Source):
     @abstractmethod
     def entries(self) -> Entries:
         """The folder's content now, by name: a file's size, or None for a folder. See `tidy`."""
+
+    def entries_if_folder(self) -> Entries:
+        return self.entries() if self.kind() == "folder" else {}
 
     def listings(self) -> dict[str, Entries]:
         """`entries` under "", and those of the folders in it that the same request shows."""

@@ -15,7 +15,6 @@ from reshard.core import notices
 from reshard.core.errors import DamageError, ReshardError, UnsupportedError
 from reshard.core.progress import Progress
 from reshard.core.team import Team, on_first
-from reshard.formats.dcp.commit import Listing
 from reshard.naming.copies import Replicas
 from reshard.offline import marks, steps
 from reshard.offline.history import History, Retention
@@ -23,6 +22,7 @@ from reshard.offline.marks import Criterion, Mark
 from reshard.offline.runs import Run, Step
 from reshard.offline.steps import SavedStep, Which, whole_number
 from reshard.storage.locating import locate
+from reshard.storage.places import Entries
 from reshard.training import fresh_start
 from reshard.training.live.models import Shards
 from reshard.training.loading.load import load
@@ -251,8 +251,8 @@ class Checkpointer:
             step = on_first(team, partial(steps.best, run, self._best))
         chosen = None if step is None else whole_number("step", step, 0)
 
-        def newest(below: int | None = None) -> tuple[int | None, Listing]:
-            def look() -> tuple[int | None, Listing]:
+        def newest(below: int | None = None) -> tuple[int | None, Entries]:
+            def look() -> tuple[int | None, Entries]:
                 return (found.number, found.found) if (found := run.newest(below)) else (None, {})
 
             return on_first(team, look)

@@ -19,13 +19,12 @@ from reshard.core.errors import (
     printable,
 )
 from reshard.core.team import LostContact, Team, attempt, on_first
-from reshard.formats.dcp.commit import Listing
 from reshard.formats.dcp.contents import METADATA
 from reshard.offline import series
 from reshard.offline.runs import STEP, Run, Status, Step
 from reshard.storage.holding import held
 from reshard.storage.locating import locate
-from reshard.storage.places import Place
+from reshard.storage.places import Entries, Place
 from reshard.training.loading.load import Feed, load
 from reshard.training.transport.teams import Group, spare_descriptors, team_for
 
@@ -40,7 +39,7 @@ class _Seen(NamedTuple):
     #: Of its index. After a rollback or a second save, the number alone means other weights.
     version: Hashable
     status: Status
-    found: Listing
+    found: Entries
 
 
 def follow(

@@ -194,7 +194,7 @@ _NEAREST: tuple[tuple[Any, Any], ...] = (
 
 def _from_numpy(value: np.ndarray | np.generic) -> Any:
     native = value.dtype.newbyteorder("=") if value.dtype.byteorder == ">" else value.dtype
-    if isinstance(value, np.ndarray) and native in dtypes.BY_NAME.values():
+    if isinstance(value, np.ndarray) and dtypes.is_known(native):
         return lazy.as_lazy(np.asarray(value, native))
     # These have no Python type that holds them exactly.
     inexact = native.kind in "Mm" or native.type in (np.longdouble, np.clongdouble)

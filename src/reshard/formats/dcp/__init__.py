@@ -7,11 +7,10 @@ from reshard.core.findings import Finding
 from reshard.core.index import Index
 from reshard.formats import lengths
 from reshard.formats.dcp import commit, foreign, own
-from reshard.formats.dcp.contents import METADATA, RANK_METADATA
-from reshard.storage.places import Place, at_a_glance
+from reshard.formats.dcp.contents import DATA_SUFFIX, METADATA, RANK_METADATA
+from reshard.storage.places import Entries, Place, at_a_glance
 from reshard.storage.threads import run_requests
 
-_DATA_SUFFIX = ".distcp"
 # A checkpoint has a folder for each top-level entry, and the first few tell whether this is one.
 _FOLDERS_SEARCHED = 8
 
@@ -32,18 +31,18 @@ def folder_of(file: Place) -> Place | None:
     """The checkpoint that a metadata or data file is part of."""
     if file.name == METADATA or RANK_METADATA.fullmatch(file.name):
         return file.parent
-    if not file.name.endswith(_DATA_SUFFIX):
+    if not file.name.endswith(DATA_SUFFIX):
         return None
     above = file.parent.parent
     in_entry = not _is_committed(file.parent) and _is_committed(above)
     return above if in_entry else file.parent
 
 
-def uncommitted(folder: Place) -> commit.Listing | None:
+def uncommitted(folder: Place) -> Entries | None:
     """The folder's files, if it has no metadata and has data files that were written for it."""
     if commit.is_committed(folder) or commit.has_metadata(found := folder.entries()):
         return None
-    if any(name.endswith(_DATA_SUFFIX) for name in found):
+    if any(name.endswith(DATA_SUFFIX) for name in found):
         return found
     inner = _inner(folder, found)
     for one, listed in zip(inner, run_requests(_listed, inner, folder.remote)):
@@ -75,11 +74,11 @@ def lacks_metadata(folder: Place) -> DamageError:
     )
 
 
-def _inner(folder: Place, found: commit.Listing) -> list[Place]:
+def _inner(folder: Place, found: Entries) -> list[Place]:
     return [folder / name for name, size in found.items() if size is None][:_FOLDERS_SEARCHED]
 
 
-def _listed(folder: Place) -> commit.Listing:
+def _listed(folder: Place) -> Entries:
     try:
         return folder.entries()
     except StorageError:  # someone else's, and closed to us
@@ -91,4 +90,4 @@ def _is_committed(folder: Place) -> bool:
 
 
 def _has_data(folder: Place) -> bool:
-    return any(name.endswith(_DATA_SUFFIX) for name in folder.entries())
+    return any(name.endswith(DATA_SUFFIX) for name in folder.entries())

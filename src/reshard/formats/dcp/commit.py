@@ -24,7 +24,7 @@ from reshard.core.errors import ReshardError, StorageError, UnsupportedError, co
 from reshard.core.progress import log
 from reshard.formats.dcp.contents import METADATA, RANK_METADATA
 from reshard.storage import access
-from reshard.storage.places import Buffer, Place, at_a_glance
+from reshard.storage.places import Buffer, Entries, Place, at_a_glance
 from reshard.storage.threads import run_all, run_requests, thread_count
 
 #: The empty file by which a run tells a step that has lost `.metadata` from a killed save.
@@ -36,9 +36,6 @@ _DATA_FILE = re.compile(r"__\d+_\d+\.([0-9a-f]{16})([0-9a-f]{8})\.distcp")
 _STOCK_FILE = re.compile(r"__\d+_\d+\.distcp|(__\d+)?\.metadata\.tmp|__\d+\.metadata")
 _DRAFT = re.compile(r"\.metadata\.[0-9a-f]{16}\.tmp")
 _CLAIM = re.compile(r"\.metadata\.(?P<turn>\d{1,18})\.(?P<token>[0-9a-f]{16})\.(?P<by>save|step)")
-
-#: What is in a checkpoint's folder, by path: a file's size, or None for a folder.
-Listing = dict[str, int | None]
 
 
 class Attempt:
@@ -56,7 +53,7 @@ class Attempt:
         place: Place,
         by: Literal["save", "step"] = "save",
         allowed: Callable[[], object] = lambda: None,
-        guard: Callable[[Place, Listing], object] = lambda *_: None,
+        guard: Callable[[Place, Entries], object] = lambda *_: None,
     ) -> None:
         #: The folder. What is created through it is as closed as the files that it replaces.
         self.place = place
@@ -118,7 +115,7 @@ class Attempt:
         for claim in claims:  # lowest first: while one is there, so is whichever revoked it
             (place / claim[0]).remove()
 
-    def _outranked(self, found: Listing) -> list[re.Match[str]]:
+    def _outranked(self, found: Entries) -> list[re.Match[str]]:
         """The other claims. Raises unless this one is there, and is the highest."""
         claims = _claims(found)
         if not claims or claims[-1][0] != self._claim.name:
@@ -130,7 +127,7 @@ class Attempt:
             )
         return claims[:-1]
 
-    def confirm(self, files: Mapping[str, int]) -> Listing:
+    def confirm(self, files: Mapping[str, int]) -> Entries:
         found = scan(self.place, files)
         self._outranked(found)
         require_seen(self.place, files, found)
@@ -188,7 +185,7 @@ class Attempt:
             raise
 
 
-def _claims(found: Listing) -> list[re.Match[str]]:
+def _claims(found: Entries) -> list[re.Match[str]]:
     claims = [match for match in map(_CLAIM.fullmatch, found) if match]
     return sorted(claims, key=lambda claim: (int(claim["turn"]), claim["token"]))
 
@@ -242,20 +239,20 @@ def _is_disposable(path: str) -> bool:
     return bool(_token(path)) or any(kind.fullmatch(path) for kind in (_STOCK_FILE, _DRAFT, _CLAIM))
 
 
-def own(found: Listing) -> list[str]:
+def own(found: Entries) -> list[str]:
     """The index and the data files, if the folder holds a committed checkpoint."""
     names = filter(_is_disposable, found)
     data = [name for name in names if not _CLAIM.fullmatch(name) and not name.endswith(".tmp")]
     return [METADATA] * (METADATA in found) + data if has_metadata(found) else []
 
 
-def removable(place: Place, found: Listing) -> list[str]:
+def removable(place: Place, found: Entries) -> list[str]:
     """The files of a checkpoint or of a save, committed or not. Those that commit come first."""
     marks = [name for name in (RECEIPT, METADATA) if found.get(name) is not None]
     return marks + sorted(_disposable(place, found), key=lambda name: "metadata" not in name)
 
 
-def others(found: Listing) -> list[str]:
+def others(found: Entries) -> list[str]:
     """The folder's entries that are no part of a checkpoint in DCP, or of a save."""
     mine = {name for name in found if _is_disposable(name) or name in (METADATA, RECEIPT)}
     files = [
@@ -265,34 +262,34 @@ def others(found: Listing) -> list[str]:
     return sorted({name.partition("/")[0] for name in (*files, *closed)})
 
 
-def tokens_in(found: Listing) -> set[str]:
+def tokens_in(found: Entries) -> set[str]:
     """Those of the saves that wrote the folder's data files."""
     return set(filter(None, map(_token, found)))
 
 
-def has_stock_files(found: Listing) -> bool:
+def has_stock_files(found: Entries) -> bool:
     return any(map(_STOCK_FILE.fullmatch, found))
 
 
-def has_metadata(found: Listing) -> bool:
+def has_metadata(found: Entries) -> bool:
     return METADATA in found or any(map(RANK_METADATA.fullmatch, found))
 
 
-def is_claimed(found: Listing) -> bool:
+def is_claimed(found: Entries) -> bool:
     return bool(_claims(found))
 
 
-def is_claimed_by_a_run(found: Listing) -> bool:
+def is_claimed_by_a_run(found: Entries) -> bool:
     return any(claim["by"] == "step" for claim in _claims(found))
 
 
-def scan(place: Place, needed: Collection[str] = ()) -> Listing:
+def scan(place: Place, needed: Collection[str] = ()) -> Entries:
     """What is in the folder, and then in each folder of it that could be an entry's."""
     listings = place.listings()
     found = listings[""]
     required = {name.partition("/")[0] for name in needed}
 
-    def inside(folder: str) -> Listing:
+    def inside(folder: str) -> Entries:
         try:
             listed = listings[folder] if folder in listings else (place / folder).entries()
             return {_joined(folder, name): size for name, size in listed.items()}
@@ -314,7 +311,7 @@ def abandon(place: Place, files: Collection[str]) -> None:
         _remove_files(place, files)
 
 
-def _disposable(place: Place, found: Listing, obsolete: Collection[str] = ()) -> set[str]:
+def _disposable(place: Place, found: Entries, obsolete: Collection[str] = ()) -> set[str]:
     # Behind a link to a folder lie the files of some other checkpoint.
     links = {name for name in place.links() if found.get(name, 0) is None}
     files = (name for name, size in found.items() if size is not None)
@@ -345,7 +342,7 @@ def delete(place: Place) -> None:
     remove_if_empty(place, found)
 
 
-def remove_files(place: Place, found: Listing) -> None:
+def remove_files(place: Place, found: Entries) -> None:
     for name in (*filter(RANK_METADATA.fullmatch, found), METADATA):
         (place / name).remove()
     place.sync_folder()  # no crash may bring the commit back without its files
@@ -356,7 +353,7 @@ def remove_files(place: Place, found: Listing) -> None:
         _remove(place, claims)
 
 
-def remove_if_empty(place: Place, found: Listing) -> None:
+def remove_if_empty(place: Place, found: Entries) -> None:
     for name, size in found.items():
         if size is None and not _UNSAFE.search(name):
             (place / name).remove_folder()

@@ -22,6 +22,7 @@ from reshard.storage.places import Buffer, Source
 from reshard.storage.records import BLOCK_BYTES, crc_of
 
 METADATA = ".metadata"
+DATA_SUFFIX = ".distcp"
 #: What each rank of stock DCP writes instead when it saves with `use_collectives=False`.
 RANK_METADATA = re.compile(r"__([0-9]{1,7})\.metadata")
 # The newest. A file states version 1 unless it has copies or tensor subclasses.

@@ -21,11 +21,12 @@ from reshard.core.lazy import LazyTensor
 from reshard.core.subclasses import packed, recutting
 from reshard.core.subclasses.packed import Packed
 from reshard.core.tree import Path
-from reshard.core.values import Deferred, Elsewhere, RankValues
+from reshard.core.values import Elsewhere, RankValues
 from reshard.formats.codecs import pickle_reader, pickle_writer
 from reshard.formats.codecs.pickle_writer import Pickled
 from reshard.formats.dcp.contents import SUBCLASS, Node, corners
 from reshard.formats.torch_save import writer as torch_save_writer
+from reshard.naming import lookup
 from reshard.naming.copies import UNDECLARED, Role
 from reshard.storage.stream import Region
 
@@ -203,8 +204,7 @@ def _chunks(
 
 
 def _resolved(value: object) -> Any:
-    while isinstance(value, Deferred):
-        value = value.value()
+    value = lookup.read(value)
     return lazy.as_lazy(value) if torch_bridge.is_tensor(value) else value
 
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from reshard.core.errors import ReshardError, UnsupportedError
+from reshard.core.errors import UnsupportedError
 from reshard.core.progress import Meter, Progress, phase
-from reshard.core.team import LostContact, Team
+from reshard.core.team import Team, is_agreed
 from reshard.core.tree import Path
 from reshard.core.version import VERSION
 from reshard.formats.codecs import plain_records
@@ -182,8 +182,7 @@ class Leader:
         try:
             yield
         except BaseException as error:
-            is_agreed = isinstance(error, ReshardError) and not isinstance(error, LostContact)
-            if self._attempt and (is_agreed or team.size == 1):
+            if self._attempt and (is_agreed(error) or team.size == 1):
                 self._attempt.give_up()
             raise
 

@@ -10,12 +10,13 @@ from reshard.core.errors import ReshardError, parsing
 from reshard.core.index import Index
 from reshard.core.values import Deferred
 from reshard.formats import torch_save
+from reshard.formats.dcp.contents import DATA_SUFFIX, METADATA
 from reshard.formats.frameworks import common
 from reshard.storage.places import Entries, Place
 
 CONSOLIDATED = r"consolidated\.(\d+)\.pth?"
 LIGHTNING_VERSION = "pytorch-lightning_version"
-_CHECKPOINT_FILES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".metadata", ".distcp")
+_CHECKPOINT_FILES = (*torch_save.SUFFIXES, ".safetensors", METADATA, DATA_SUFFIX)
 # Each costs a listing, and a set of per-rank folders can have thousands.
 _FOLDERS_SEARCHED = 8
 

@@ -33,7 +33,7 @@ _FILE_NAME = re.compile(
     r"(?:shard-(?P<rank>[0-9]{1,6})-)?(?P<stem>.+?)(?:-(?P<part>[0-9]{1,6})-of-(?P<parts>[0-9]{1,6}))?"
     r"(?P<suffix>\.safetensors|\.bin)(?:\.index\.json)?"
 )
-_OTHER_CHECKPOINTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt")
+_OTHER_CHECKPOINTS = (*torch_save.SUFFIXES, ".safetensors")
 
 
 class Overlapping(UnsupportedError):

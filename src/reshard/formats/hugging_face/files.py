@@ -6,6 +6,7 @@ import posixpath
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
+from typing import Any
 
 from reshard.core import limits
 from reshard.core.errors import DamageError, parsing
@@ -56,6 +57,11 @@ _FREELY_NAMED = re.compile(r"\w+_vocab\..*|dict\.txt|.*\.(tokenizer|tiktoken|spm
 _RELATIVE_IMPORT = re.compile(
     r"^[ \t]*from[ \t]+(\.+)([\w.]*)[ \t]+import[ \t]+(\([^)]*\)|.*)", re.MULTILINE
 )
+
+
+def parse_config(data: bytes, where: object) -> dict[str, Any]:
+    with parsing(where, "configuration"):
+        return dict(json_reader.parse(data, unique=False))
 
 
 def side_names(folder: Place) -> list[str]:

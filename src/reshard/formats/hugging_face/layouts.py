@@ -76,7 +76,7 @@ class Layout:
 
 def of(folder: Place) -> Layout | None:
     """None for the folder of one model, or where some other program has a file of that name."""
-    entries = folder.entries() if folder.kind() == "folder" else {}
+    entries = folder.entries_if_folder()
     for name, parse in ((PIPELINE, _pipeline), (MODULES, _modules)):
         if entries.get(name) is not None:
             with parsing(folder / name, "list of a model's parts"):

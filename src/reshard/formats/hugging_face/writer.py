@@ -13,10 +13,9 @@ import numpy as np
 
 from reshard.core import dtypes, lazy, limits, packing
 from reshard.core.equality import same
-from reshard.core.errors import listing, parsing
+from reshard.core.errors import listing
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import Tick
-from reshard.formats.codecs import json_reader
 from reshard.formats.hugging_face.files import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -24,6 +23,7 @@ from reshard.formats.hugging_face.files import (
     MODULES,
     PIPELINE,
     USUAL,
+    parse_config,
 )
 from reshard.formats.hugging_face.ties import EMBEDDING
 from reshard.formats.safetensors import torchao
@@ -86,7 +86,7 @@ def plan(
         side.pop(CONFIG, None)  # with it, transformers would look here for the base's weights
     else:
         side.pop(ADAPTER_CONFIG, None)
-    config = stated = _parsed(CONFIG, side[CONFIG]) if CONFIG in side else None
+    config = stated = parse_config(side[CONFIG], CONFIG) if CONFIG in side else None
     aliases, untied = _as_tied(tensors, ties) if ties else _aliases(tensors, config)
     if config is not None:
         # `from_pretrained` casts the weights to the dtype that the config gives.
@@ -170,11 +170,6 @@ def holds_adapter(side: Mapping[str, bytes], names: Iterable[str]) -> bool:
     return ADAPTER_CONFIG in side and any(map(_IN_AN_ADAPTER.match, names))
 
 
-def _parsed(name: str, data: bytes) -> dict[str, Any]:
-    with parsing(name, "configuration"):
-        return dict(json_reader.parse(data, unique=False))
-
-
 def _without_origins(side: Mapping[str, bytes]) -> tuple[dict[str, bytes], list[str]]:
     """The files, less the paths on the machine that wrote them."""
 
@@ -188,7 +183,7 @@ def _without_origins(side: Mapping[str, bytes]) -> tuple[dict[str, bytes], list[
     files, notes = dict(side), []
     for name, data in side.items():
         if name.endswith((CONFIG, PIPELINE)) and re.search(rb'(_or_path|_file|_weights)"', data):
-            old = _parsed(name, data)
+            old = parse_config(data, name)
             new = cleaned(old, ("name_or_path", *["_file"] * name.startswith("tokenizer")))
             new = {key: value for key, value in new.items() if key not in _ORIGINS}
             files[name] = data if new == old else _json(new)

@@ -50,14 +50,14 @@ def _bare(module: str) -> str:
 
 
 def _owner(name: str) -> str:
-    return _bare(name.rpartition(".")[0])
+    return _bare(names.owner(name))
 
 
 def _ancestors(module: str) -> Iterator[str]:
     """A module's name, and then those of the modules around it."""
     while module:
         yield module
-        module = module.rpartition(".")[0]
+        module = names.owner(module)
     yield ""
 
 

@@ -18,6 +18,9 @@ from reshard.storage.places import Place, Source
 
 #: The first bytes of a file of either kind.
 STARTS = (zip_reader.SIGNATURE, *containers.LEGACY_STARTS)
+#: How people name such files, and with the rarer endings that other kinds of file have too.
+SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
+ALL_SUFFIXES = (*SUFFIXES, ".tar", ".pkl")
 _START_BYTES = max(map(len, STARTS))
 
 

@@ -315,8 +315,7 @@ def _on_host(value: object) -> object:
 
 def _beside_parameters(live: LiveOptimizer) -> Iterator[tuple[Path, Any]]:
     """What some optimizers keep under no parameter: in their state, or next to it."""
-    saved = live.holder.state_dict().items()
-    beside = {key: value for key, value in saved if key not in ("state", "param_groups")}
+    beside = optimizers.extras_of(live.holder.state_dict())
     beside = layout_notes.of_object({"state": live.loose} | beside, live.holder.parameters)
     yield from ((("state", key), value) for key, value in beside["state"].items())
     yield from (((key,), value) for key, value in beside.items() if key != "state")

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from reshard.core.errors import MismatchError, UnsupportedError, count
 from reshard.naming.names import join
-from reshard.naming.optimizers import boxed, is_count
+from reshard.naming.optimizers import boxed, extras_of, is_count
 from reshard.training.layouts import zero
 from reshard.training.layouts.tensors import is_distributed
 from reshard.training.live import answers
@@ -158,7 +158,7 @@ def _parameter(tensor: torch.Tensor, slots: dict[str, Slot], is_mine: bool) -> P
 
 
 def _require_no_extras(saved: dict[str, Any]) -> None:
-    extras = {key: value for key, value in saved.items() if key not in ("state", "param_groups")}
+    extras = extras_of(saved)
     if any(isinstance(value, list | torch.Tensor) for value in extras.values()):
         raise UnsupportedError(
             f"The optimizer keeps {', '.join(map(str, extras))} beside its state, in the order of "

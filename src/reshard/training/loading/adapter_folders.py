@@ -12,6 +12,7 @@ from typing import Any
 from reshard.core.errors import UnsupportedError
 from reshard.core.index import Index
 from reshard.core.values import Deferred
+from reshard.formats.hugging_face.files import ADAPTER_CONFIG
 from reshard.naming import evidence
 from reshard.naming.adapters import BY_NAME
 from reshard.naming.targets import MODEL
@@ -19,19 +20,18 @@ from reshard.offline import checkpoint
 from reshard.offline.opening import Opened
 from reshard.storage.locating import locate
 
-_CONFIG = "adapter_config.json"
 # A folder with such a file has, or should have, a checkpoint of its own.
-_OWN = (_CONFIG, ".safetensors", ".pt", ".pth", ".ckpt")
+_OWN = (ADAPTER_CONFIG, ".safetensors", ".pt", ".pth", ".ckpt")
 
 
 def opened(path: object, names: Collection[str], options: dict[str, Any]) -> Opened | None:
     """A folder together with the sub-folders of these adapters, if it has any."""
     folder = locate(path, options.get("storage_options"))
-    listed = folder.entries() if folder.kind() == "folder" else {}
+    listed = folder.entries_if_folder()
     inner = {
         name: checkpoint.opened(folder / name, **options)
         for name in sorted(names)
-        if listed.get(name, 0) is None and (folder / name / _CONFIG).kind()
+        if listed.get(name, 0) is None and (folder / name / ADAPTER_CONFIG).kind()
     }
     if not inner:
         return None
@@ -42,7 +42,7 @@ def opened(path: object, names: Collection[str], options: dict[str, Any]) -> Ope
             raise
         top = replace(next(iter(inner.values())), index=Index({}, "Hugging Face", str(folder)))
     root = top.index.tree | {BY_NAME: {name: one.index.tree for name, one in inner.items()}}
-    if _CONFIG not in listed and isinstance(root.get(MODEL), Deferred):
+    if ADAPTER_CONFIG not in listed and isinstance(root.get(MODEL), Deferred):
         del root[MODEL]  # a Trainer's reader takes it for lost
     parts = [top.index, *(one.index.under(name).under(BY_NAME) for name, one in inner.items())]
     whole = replace(

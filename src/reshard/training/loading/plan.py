@@ -325,7 +325,7 @@ class Plan:
             found.misshapen.append(f"{name} is {target.shape} here, and stored as {source.shape}")
             return False
         if source.dtype != dtype:
-            if any(one.names or one.kind == "c" for one in (source.dtype, dtype)):
+            if not (dtypes.is_castable(source.dtype) and dtypes.is_castable(dtype)):
                 self._mistyped(name, dtype, source.dtype)
                 return False
             found.cast[name] = dtypes.name_of(source.dtype), dtypes.name_of(dtype)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from reshard.core import device_copies
 from reshard.core.errors import ReshardError, UnsupportedError, extended
 from reshard.core.progress import log
-from reshard.core.team import LostContact, Team
+from reshard.core.team import Team, is_agreed
 from reshard.training.saving import leaving
 from reshard.training.transport.teams import Group, members, team_for
 
@@ -161,8 +161,7 @@ def _launch(work: Work, future: _Outcome, group: Group) -> Future[None]:
             work()
         except BaseException as error:
             log.error("A background save failed: %s", error)
-            is_agreed = isinstance(error, ReshardError) and not isinstance(error, LostContact)
-            _failures.append(_Failure(future, error, group if is_agreed else None))
+            _failures.append(_Failure(future, error, group if is_agreed(error) else None))
             future.set_exception(error)
         else:
             future.set_result(None)

@@ -17,10 +17,9 @@ _BUILDERS = plain.BUILDERS | arrays.BUILDERS
 _PLAIN_NAMES = {*_BUILDERS, *arrays.FINISHERS, *plain.FACTORIES, "numpy.ndarray"}
 
 
-def unpickle(data: bytes, where: object, persistent: Callable[[Any], Any] | None = None) -> Any:
-    """The value of a pickle. `persistent` resolves its references to data that lies outside it."""
+def unpickle(data: bytes, where: object) -> Any:
     with parsing(where, "pickle"):
-        value, _ = run(data, where, persistent)
+        value, _ = run(data, where)
         tree.check_size(value, where)
         return value
 
@@ -34,7 +33,8 @@ def run(
 ) -> tuple[Any, int]:
     """The value of the pickle that `data` starts with, and its length. Call it under `parsing`.
 
-    It raises `EOFError` if the pickle goes on past the end of `data`.
+    `persistent` resolves its references to data that lies outside it. It raises `EOFError` if the
+    pickle goes on past the end of `data`.
     """
     tables = {**_BUILDERS, **(builders or {})}, {**arrays.FINISHERS, **(finishers or {})}
     objects = Objects(where, len(data), *tables)

@@ -65,7 +65,7 @@ def tag_folder(folder: Place, entries: Entries) -> tuple[Place, Entries] | None:
 
 
 def _holding(folder: Place) -> tuple[Place, Entries] | None:
-    entries = folder.entries() if folder.kind() == "folder" else {}
+    entries = folder.entries_if_folder()
     return (folder, entries) if any(map(OWN.fullmatch, entries)) else None
 
 
