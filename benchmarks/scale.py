@@ -68,7 +68,7 @@ def _save_ours(folder: str, ranks: int, tensors: int) -> tuple[float, int]:
     for number, name in enumerate(_names(tensors)):
         shard = lazy.as_lazy(np.full((_ROWS, _COLUMNS), number, np.float32))
         model[name] = lazy.assemble(shape, shard.dtype, [((0, 0), shard)])
-    leader = writer.Leader(commit.Attempt(place).begin, plan.Rules())
+    leader = writer.Leader(commit.Attempt(place).begin, plan.SaveOptions())
     worker = writer.Worker(place, 0)
     with watch:
         schema_digest, _ = worker.describe({"model": model}, {}, False, False)

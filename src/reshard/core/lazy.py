@@ -325,7 +325,7 @@ def label_of(tensor: LazyTensor, default: str = "a tensor") -> str:
     return tensor._label or default
 
 
-class Mark(str):
+class StickyLabel(str):
     """A label that also goes to whatever the tensor becomes a part of."""
 
     __slots__ = ()
@@ -333,7 +333,7 @@ class Mark(str):
 
 def joint_label(tensors: Sequence[LazyTensor]) -> str:
     """For a tensor that is made of these."""
-    return next((one for one in tensors if type(one._label) is Mark), tensors[0])._label
+    return next((one for one in tensors if type(one._label) is StickyLabel), tensors[0])._label
 
 
 def pieces_of(tensor: LazyTensor) -> Collection[Piece]:

@@ -13,7 +13,7 @@ from reshard.naming import lookup
 from reshard.naming.lookup import Found
 from reshard.naming.matching import Match, Search
 from reshard.naming.names import inside, is_within, join
-from reshard.naming.targets import Adapter
+from reshard.naming.targets import WantedAdapter
 
 #: The key of a stored tree under which the adapters of sub-folders lie, by name.
 BY_NAME = "adapter_folders"
@@ -24,7 +24,7 @@ START = "base_model.model."
 
 
 class _Candidate(NamedTuple):
-    adapter: Adapter
+    adapter: WantedAdapter
     match: Match  # by live name
     fits: bool
     #: Stored names whose values peft works out as it saves.
@@ -32,7 +32,11 @@ class _Candidate(NamedTuple):
 
 
 def find(
-    search: Search, scope: Found, index: Index, adapters: Sequence[Adapter], chosen: str | None
+    search: Search,
+    scope: Found,
+    index: Index,
+    adapters: Sequence[WantedAdapter],
+    chosen: str | None,
 ) -> Match | None:
     """The stored adapters, if there are any, as a match that needs no other name of their model."""
     names = list(dict.fromkeys(one.name for one in adapters))
@@ -59,7 +63,7 @@ def find(
     return _joined([match for match in by_name.values() if match])
 
 
-def with_others(match: Match, plain: Match, adapters: Sequence[Adapter]) -> Match:
+def with_others(match: Match, plain: Match, adapters: Sequence[WantedAdapter]) -> Match:
     """With what is stored beside an adapter for the modules around the adapted one."""
     hosts = {one.host for one in adapters}
     pairs = {n: v for n, v in plain.pairs.items() if not any(is_within(n, h) for h in hosts)}
@@ -70,7 +74,7 @@ def with_others(match: Match, plain: Match, adapters: Sequence[Adapter]) -> Matc
     return replace(match, pairs=pairs | match.pairs, rest=rest | match.rest)
 
 
-def _candidate(search: Search, scope: Found, adapter: Adapter) -> _Candidate | None:
+def _candidate(search: Search, scope: Found, adapter: WantedAdapter) -> _Candidate | None:
     own = adapter.spelling()
     hosted = [name for name in search.wanted if is_within(name, adapter.host)]
     needed = {name for name, _ in own.values()}
@@ -94,7 +98,7 @@ def _candidate(search: Search, scope: Found, adapter: Adapter) -> _Candidate | N
     return _Candidate(adapter, match, fits, [n for n in own if n in found and not own[n][0]])
 
 
-def _is_sign(spelt: str, live: str, adapter: Adapter) -> bool:
+def _is_sign(spelt: str, live: str, adapter: WantedAdapter) -> bool:
     """Whether only an adapter's file has this name. A trained copy is spelt as its original is."""
     return join(adapter.host, spelt) != live and ".modules_to_save." not in f".{live}"
 

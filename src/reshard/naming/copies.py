@@ -225,7 +225,7 @@ class Chooser:
         def labelled(leaf: object) -> object:
             if not isinstance(leaf, LazyTensor):
                 return leaf
-            made = type(leaf)(leaf.shape, leaf.dtype, lazy.pieces_of(leaf), lazy.Mark(label))
+            made = type(leaf)(leaf.shape, leaf.dtype, lazy.pieces_of(leaf), lazy.StickyLabel(label))
             return self._relabelled.setdefault(id(leaf), (leaf, made))[1]  # a tie stays one
 
         return tree.map_leaves(value, labelled)

@@ -73,7 +73,7 @@ Spelling = Mapping[str, tuple[str | None, Shape]]
 
 
 @dataclass(frozen=True)
-class Adapter:
+class WantedAdapter:
     name: str
     host: str  # the module that peft knows as the model
     spelling: Callable[[], Spelling]
@@ -88,7 +88,7 @@ class Target:
     #: Each of the optimizers in this rank's lists of them.
     lists: Mapping[Path, Sequence[WantedOptimizer]] = field(default_factory=dict)
     #: The PEFT adapters in this rank's models.
-    adapters: Mapping[Path, Sequence[Adapter]] = field(default_factory=dict)
+    adapters: Mapping[Path, Sequence[WantedAdapter]] = field(default_factory=dict)
     #: Describes the tensors of one of this rank's models.
     parameters: Callable[[Path], Sequence[Weight]] | None = None
 

@@ -12,7 +12,7 @@ from reshard.core.errors import MismatchError, ReshardError, extended, listing
 from reshard.core.index import Index
 from reshard.formats import hugging_face
 from reshard.formats.hugging_face import files, layouts, parts, writer
-from reshard.formats.hugging_face.layouts import Layout, Part
+from reshard.formats.hugging_face.layouts import ModelPart, PartList
 from reshard.formats.hugging_face.writer import Folder
 from reshard.naming import evidence, lookup, renaming, stored_models
 from reshard.naming.choices import Choices
@@ -27,7 +27,7 @@ from reshard.translation import records
 from reshard.translation.architecture import Architecture
 
 #: Plans the folder of a part, given its source and its weights before `rename=`.
-Plan = Callable[[Part, Opened, Weights | None], Folder]
+Plan = Callable[[ModelPart, Opened, Weights | None], Folder]
 
 _FROM = "Name a folder that has it with config_from= (--config-from)."
 
@@ -54,7 +54,7 @@ def of(source: Opened, place: Place) -> Assembly | None:
     return Assembly(source, place, given, own, given) if given else None
 
 
-def _of_destination(source: Opened, place: Place) -> Layout | None:
+def _of_destination(source: Opened, place: Place) -> PartList | None:
     """New weights for the model at the top keep the parts around it, as they keep its tokenizer."""
     with suppress(ReshardError):
         if (found := layouts.of(place)) and any(not part.path for part in found.weighted):
@@ -69,9 +69,9 @@ class Assembly:
     source: Opened
     place: Place
     #: That of the export, that of the source's folder, and that which gives what the source lacks.
-    layout: Layout
-    own: Layout | None
-    base: Layout | None
+    layout: PartList
+    own: PartList | None
+    base: PartList | None
     left_out: list[str] = field(default_factory=list)
 
     @property
@@ -169,10 +169,12 @@ class Assembly:
         for node in selection.apply(root, {}).values():
             lookup.read(node)
 
-    def _is_absent(self, part: Part) -> bool:
+    def _is_absent(self, part: ModelPart) -> bool:
         return bool(self.own and parts.is_empty(part, self.own.folder))
 
-    def _require_placed(self, placed: Placed, strangers: list[str], lacking: list[Part]) -> None:
+    def _require_placed(
+        self, placed: Placed, strangers: list[str], lacking: list[ModelPart]
+    ) -> None:
         """Weights that are like no part may still be one, which the base's must not replace."""
         is_doubt = strangers and lacking and self._chosen is None
         is_lost = self._chosen is not None and self._chosen not in (
@@ -190,14 +192,14 @@ class Assembly:
                 self._where,
             )
 
-    def _in(self, layout: Layout | None, part: Part) -> Place | None:
+    def _in(self, layout: PartList | None, part: ModelPart) -> Place | None:
         """The folder of a layout that has this part, with a file in it."""
         for one in layout.parts if layout else ():
             if layout and (one.path, one.kind) == (part.path, part.kind):
                 return None if parts.is_empty(one, layout.folder) else one.within(layout.folder)
         return None
 
-    def _folder_of(self, part: Part) -> Place | None:
+    def _folder_of(self, part: ModelPart) -> Place | None:
         """Where a part comes from that is no entry of the source."""
         homes = [self.base] if part.has_weights else [self.own, self.base]
         if found := next(filter(None, (self._in(one, part) for one in homes)), None):
@@ -210,13 +212,13 @@ class Assembly:
             self._where,
         )
 
-    def _example(self, part: Part) -> Mapping[str, Any]:
+    def _example(self, part: ModelPart) -> Mapping[str, Any]:
         with suppress(ReshardError):
             index = (folder := self._in(self.base, part)) and parts.weights(folder)
             return index.tree if index else {}
         return {}
 
-    def _opened(self, part: Part, label: str, weights: Weights) -> Opened:
+    def _opened(self, part: ModelPart, label: str, weights: Weights) -> Opened:
         """One part as a source by itself, with the folders that its config may come from."""
         source = self.source
         own = configs.of_entry(source.place, label) if part.path else source.place
@@ -248,7 +250,7 @@ class Assembly:
             raise MismatchError(cause, _FROM, folder)
         return Opened(index, folder, Choices({MODEL: ""}), despite=self.source.despite)
 
-    def _model(self, part: Part, source: Opened, plan: Plan, before: Weights | None) -> Folder:
+    def _model(self, part: ModelPart, source: Opened, plan: Plan, before: Weights | None) -> Folder:
         try:
             made = plan(part, source, before)
         except MismatchError as error:

@@ -69,7 +69,7 @@ def _item(items: StockItems, key: str, at: Location, is_tensor: bool) -> list[tu
 def _members(source: Source, start: int, length: int, key: str) -> list[tuple[Record, str]]:
     if source.read(start, start + min(length, len(zip_reader.SIGNATURE))) != zip_reader.SIGNATURE:
         return []
-    archive = zip_reader.Archive(source, start, length)
+    archive = zip_reader.ZipDirectory(source, start, length)
     members = archive.members.items()
     return [
         (archive.record(member), f"{key} ({name})" if key else name) for name, member in members

@@ -14,7 +14,7 @@ from reshard.offline import opening, steps
 from reshard.storage.locating import locate
 from reshard.storage.places import Place
 from reshard.translation import records
-from reshard.translation.records import Config, Record
+from reshard.translation.records import Config, ModelRecord
 
 GENERATION = "generation_config.json"
 
@@ -43,7 +43,7 @@ def side_files(folder: Place) -> dict[str, bytes]:
     return found | recorded(records.of(opened.names.weights, opened.index.where))
 
 
-def recorded(record: Record) -> dict[str, bytes]:
+def recorded(record: ModelRecord) -> dict[str, bytes]:
     saved = {files.CONFIG: record.published or record.config, GENERATION: record.generation}
     return {name: as_json(config) for name, config in saved.items() if config}
 

@@ -12,7 +12,7 @@ import numpy as np
 from reshard.core.errors import MismatchError, ReshardError, listing
 from reshard.core.lazy import LazyTensor
 from reshard.formats.hugging_face import files, parts, writer
-from reshard.formats.hugging_face.layouts import Part
+from reshard.formats.hugging_face.layouts import ModelPart
 from reshard.formats.hugging_face.writer import Folder
 from reshard.formats.safetensors import torchao
 from reshard.naming import evidence, renaming
@@ -24,7 +24,7 @@ from reshard.offline.opening import Opened
 from reshard.storage.places import Place
 from reshard.translation import checking, dequantizing, meta_llama, records, spellings, unpacking
 from reshard.translation.architecture import Architecture
-from reshard.translation.records import HF, META, Config, Record
+from reshard.translation.records import HF, META, Config, ModelRecord
 from reshard.translation.respelling import Request, shapes_of
 
 
@@ -37,10 +37,10 @@ class Export:
     #: The label of their entry.
     entry: str = ""
     #: Where they are one of several, which need not be any library's model.
-    part: Part | None = None
+    part: ModelPart | None = None
 
     @cached_property
-    def _record(self) -> Record:
+    def _record(self) -> ModelRecord:
         return records.of(self.weights, self.source.index.where)
 
     def request(self, spelling: str | None) -> Request:
@@ -118,7 +118,7 @@ class Export:
         architecture = Architecture(where, config, records.of(weights, where))
         fit = checking.require_fit(architecture, torchao.folded(weights), self._base())
         # The config says the rest. A way back to the producer's spelling needs its settings.
-        kept = Record(settings=settings).text() if settings else ""
+        kept = ModelRecord(settings=settings).text() if settings else ""
         bare = replace(evidence.of(weights), architecture=kept).on(weights)
         folder = writer.plan(bare, side, shard_bytes, cast, fit.ties)
         return replace(folder, notes=[*fit.notes, *folder.notes])

@@ -12,7 +12,7 @@ from reshard.core import tree
 from reshard.core.errors import MismatchError, UnsupportedError, listing
 from reshard.core.lazy import LazyTensor
 from reshard.core.subclasses import packed
-from reshard.formats.hugging_face.layouts import Part
+from reshard.formats.hugging_face.layouts import ModelPart
 from reshard.formats.hugging_face.writer import Folder
 from reshard.formats.safetensors import torchao
 from reshard.naming import evidence, names, stored_models
@@ -88,7 +88,7 @@ class Shaper:
         is_nested = self.kind == "torch" and not (self.flat or self.as_is)
         return is_nested and lightning_layout.is_wanted(opened, self.place)
 
-    def _one_part(self, part: Part, opened: Opened, unrenamed: Weights | None) -> Folder:
+    def _one_part(self, part: ModelPart, opened: Opened, unrenamed: Weights | None) -> Folder:
         content = self._shaped(opened, Selection(), None, unrenamed, part)
         notes = list(content.notes)
         if content.left_out:
@@ -101,7 +101,7 @@ class Shaper:
         selection: Selection,
         rename: Rename | None,
         unrenamed: Weights | None = None,
-        part: Part | None = None,
+        part: ModelPart | None = None,
     ) -> Content:
         found, cast = opened.names, Cast(self.dtype, opened.names.root)
         is_model = self.kind == "hf" and not self.as_is

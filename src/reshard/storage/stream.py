@@ -65,7 +65,7 @@ def reading(
     elsewhere = [piece for piece in firsts if piece and type(piece.block) is not MemoryBlock]
     if ahead is None:
         ahead = any(isinstance(piece.block, DeviceBlock) for piece in elsewhere)
-    buffers = [Buffer(counted) for _ in range(2 if ahead else 1)]
+    buffers = [BatchMemory(counted) for _ in range(2 if ahead else 1)]
     limit = memory // (2 * len(buffers))  # the engine may hold a copy of what it reads
     cut = min(limit, _LOCAL_BATCH_BYTES)
     if any(engine.are_remote([piece]) for piece in elsewhere):
@@ -120,7 +120,7 @@ def _room_for(region: Region) -> int:
     return packing.room_for(region.box.sizes, region.tensor.dtype.itemsize)
 
 
-class Buffer:
+class BatchMemory:
     """The memory of one batch at a time."""
 
     def __init__(self, tally: Tally) -> None:

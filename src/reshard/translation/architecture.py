@@ -9,7 +9,7 @@ from functools import cached_property
 
 from reshard.core.errors import MismatchError, UnsupportedError
 from reshard.translation.edits import Shapes, Translation
-from reshard.translation.records import Config, Record, unpacked
+from reshard.translation.records import Config, ModelRecord, unpacked
 from reshard.translation.transformers_rules import Rules
 
 # Settings that say nothing about the weights, or about what the model computes from them.
@@ -33,7 +33,7 @@ class Architecture:
     #: As in config.json. Empty if there is none.
     config: Config
     #: What the stored weights say.
-    record: Record = field(default_factory=Record)
+    record: ModelRecord = field(default_factory=ModelRecord)
     #: Those of the model that is being loaded.
     live: Rules | None = None
     wanted: Wanted = field(default_factory=Wanted)

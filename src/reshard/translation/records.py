@@ -1,4 +1,4 @@
-"""`Record`: what a dict of weights says of its spelling and architecture, as `Evidence`."""
+"""`ModelRecord`: what a dict of weights says of its spelling and architecture, as `Evidence`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _WHAT = "record of the model's architecture"
 
 
 @dataclass(frozen=True)
-class Record:
+class ModelRecord:
     #: Empty if it is not known.
     spelling: str = ""
     #: The spelling of the optimizer state beside the weights, where that is another.
@@ -59,21 +59,21 @@ def packed(to_disk: Translation, optional: Collection[str]) -> str:
     return base64.b64encode(zlib.compress(text.encode())).decode()
 
 
-def of(weights: object, where: str) -> Record:
+def of(weights: object, where: str) -> ModelRecord:
     """Fields that a later release adds are passed over."""
     with parsing(where, _WHAT):
-        said, empty = json.loads(evidence.of(weights).architecture or "{}"), vars(Record())
+        said, empty = json.loads(evidence.of(weights).architecture or "{}"), vars(ModelRecord())
         found = {key: value for key, value in said.items() if key in empty}
         if odd := [key for key, value in found.items() if type(value) is not type(empty[key])]:
             raise TypeError(f"{odd[0]} has the wrong type")
-        return Record(**found)
+        return ModelRecord(**found)
 
 
-def of_folder(config: Config, settings: Config) -> Record:
+def of_folder(config: Config, settings: Config) -> ModelRecord:
     """For the weights beside a config.json. Since transformers 5, memory is not disk."""
     major = str(config.get("transformers_version")).partition(".")[0]
     trained_as = TRANSFORMERS if major.isdecimal() and major not in "1234" else ""
-    return Record(HF, trained_as, _without_origin(config), settings=settings)
+    return ModelRecord(HF, trained_as, _without_origin(config), settings=settings)
 
 
 def _without_origin(config: Config) -> Config:

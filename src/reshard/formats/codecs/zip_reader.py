@@ -40,7 +40,7 @@ class Member(NamedTuple):
     crc_at: int  # where the directory keeps `crc`, in the archive
 
 
-class Archive:
+class ZipDirectory:
     """The directory of the zip file in bytes [start, start + length) of a source."""
 
     def __init__(self, source: Source, start: int = 0, length: int | None = None) -> None:

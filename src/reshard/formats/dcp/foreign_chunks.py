@@ -88,7 +88,7 @@ class StockItems:
                 if safetensors.starts_like(first):
                     return checked(self._in_blob(chunk, source, start), chunk)
                 return checked(torch_save.read_tree(source, start, length), chunk)
-            archive = zip_reader.Archive(source, start, length)
+            archive = zip_reader.ZipDirectory(source, start, length)
             stored = checked(read_zip(archive)[0], chunk)
             if layout := _layout(archive, stored):
                 self._layouts[kind] = layout
@@ -172,7 +172,7 @@ def _squeezed(shape: Shape) -> list[int]:
     return [size for size in shape if size != 1]
 
 
-def _layout(archive: zip_reader.Archive, stored: Stored) -> _Layout | None:
+def _layout(archive: zip_reader.ZipDirectory, stored: Stored) -> _Layout | None:
     source, start = archive.source, archive.start
     data = [member for name, member in archive.members.items() if "/data/" in name]
     head = stored.record.start - start

@@ -27,7 +27,7 @@ _MOST_LEAF_FOLDERS = 32
 _LEAVES = ("tensor", "value", "ranks")
 
 
-class Rules(NamedTuple):
+class SaveOptions(NamedTuple):
     bare: bool = False  # everything goes in `model/`
     first: bool = False  # the lowest holder's replica is written, and none is compared
     spread: bool = False  # replicas are known to be equal
@@ -55,16 +55,16 @@ class Division:
     unlike: dict[int, Role]
 
 
-def make(schemas: Sequence[Schema], rows: Sequence[np.ndarray], rules: Rules) -> Division:
+def make(schemas: Sequence[Schema], rows: Sequence[np.ndarray], options: SaveOptions) -> Division:
     """The plan for each rank's schema and rows. Ranks with equal schemas should share an object."""
-    merged = _Merged(rules.first)
+    merged = _Union(options.first)
     numbering: dict[int, np.ndarray] = {}
     for rank, schema in enumerate(schemas):
         if id(schema) not in numbering:
             numbering[id(schema)] = merged.add(schema, rank)
     nodes, unlike = merged.nodes, merged.set_apart()
-    takes_lowest = np.array([rules.first or role == BROADCAST for role in merged.roles])
-    folders, folder_of = _folders(nodes, rules.bare)
+    takes_lowest = np.array([options.first or role == BROADCAST for role in merged.roles])
+    folders, folder_of = _folders(nodes, options.bare)
     ties = _ties(schemas, rows, numbering, nodes, folder_of)
 
     counts = [len(held) for held in rows]
@@ -89,7 +89,7 @@ def make(schemas: Sequence[Schema], rows: Sequence[np.ndarray], rules: Rules) ->
     pinned = takes_lowest[node[lowest]] | (nbytes[lowest] == 0)
     writers = order[starts + _deal(np.where(pinned, 1, copies), holder[lowest], nbytes[lowest])]
     actions, targets = np.full(len(node), SKIP, np.int8), np.zeros(len(node), np.int64)
-    if not rules.spread:
+    if not options.spread:
         actions[order[~takes_lowest[node[order]]]] = COMPARE
     actions[writers] = WRITE
     targets[order] = fresh.cumsum() - 1
@@ -120,7 +120,7 @@ def replicas_differ(labels: Sequence[str], how: str) -> MismatchError:
     )
 
 
-class _Merged:
+class _Union:
     """The union of the ranks' trees, by path."""
 
     def __init__(self, first: bool) -> None:

@@ -27,7 +27,7 @@ _Chunk = tuple[int, int]
 _ABSENT = "absent"
 
 
-class Request(NamedTuple):
+class CopiesRequest(NamedTuple):
     """What one rank is asked for."""
 
     rows: list[int]  # of its own, to write
@@ -36,7 +36,7 @@ class Request(NamedTuple):
     unlike: dict[Path, int]
 
 
-class Answer(NamedTuple):
+class CopiesAnswer(NamedTuple):
     #: For each path: whether the rank has changed it, or is without. None if it has no use for it.
     states: list[str | None]
     #: The rank's row for each of the unlike ones that it has.
@@ -44,15 +44,15 @@ class Answer(NamedTuple):
 
 
 def prepared(
-    request: Request,
+    request: CopiesRequest,
     root: dict,
     held: Holdings,
     work: Assignment,
     roles: Mapping[Path, Role],
     has_changed: Callable[[Path], bool],
-) -> tuple[Holdings, Assignment, Answer]:
+) -> tuple[Holdings, Assignment, CopiesAnswer]:
     """What a rank is to write, and what it says beside that."""
-    answer, items = Answer([], {}), list(held.items)
+    answer, items = CopiesAnswer([], {}), list(held.items)
     for named in request.paths:
         path, value = _followed(root, named)
         if len(path) < len(named):
@@ -124,17 +124,20 @@ class Differences:
             raise plan.replicas_differ(labels, f"first seen between ranks {low} and {high}")
         return list(found)
 
-    def requests(self) -> list[Request]:
+    def requests(self) -> list[CopiesRequest]:
         made = self._made
         paths = [contents.path_of(made.nodes, node) for node in self.nodes]
         unlike = {p: int(made.folder_of[n]) for n, p in zip(self.nodes, paths) if n in made.unlike}
-        requests = [Request([], paths, unlike) for _ in made.assignments]
+        requests = [CopiesRequest([], paths, unlike) for _ in made.assignments]
         for rank, own in self._wanted.values():
             requests[rank].rows.append(own)
         return requests
 
     def added(
-        self, index: Contents, written: Sequence[Mapping[int, tuple]], answers: Sequence[Answer]
+        self,
+        index: Contents,
+        written: Sequence[Mapping[int, tuple]],
+        answers: Sequence[CopiesAnswer],
     ) -> Contents:
         """The index with a node for each copy. `written` has each rank's new items, by its rows."""
         table, nodes, more = index.table.copy(), list(index.nodes), list[tuple]()

@@ -28,8 +28,8 @@ from reshard.formats.dcp import (
 from reshard.formats.dcp.contents import ROW, Contents
 from reshard.formats.dcp.data_files import Receipt
 from reshard.formats.dcp.holdings import Holdings, Schema
-from reshard.formats.dcp.plan import Assignment, Division, Rules
-from reshard.formats.dcp.rank_copies import Answer, Differences, Request
+from reshard.formats.dcp.plan import Assignment, Division, SaveOptions
+from reshard.formats.dcp.rank_copies import CopiesAnswer, CopiesRequest, Differences
 from reshard.naming.copies import Replicas, Role
 from reshard.storage.access import Access
 from reshard.storage.places import Place
@@ -77,8 +77,8 @@ def write(
     bounds the tensor data that is held at once. Rank 0 calls `begin`, if a run has its own way to.
     Its `facts` are set in the index: a run's `mark`, or a `world_size` that is not the team's.
     """
-    rules = Rules(bare, replicas == "first", spread)
-    leader = Leader(begin or (lambda: commit.Attempt(place).begin()), rules, facts)
+    options = SaveOptions(bare, replicas == "first", spread)
+    leader = Leader(begin or (lambda: commit.Attempt(place).begin()), options, facts)
     worker = Worker(place, team.rank, memory)
     with phase(f"write {place}", progress) as meter, leader.giving_up(team):
         start = team.decide(lambda: worker.describe(tree, roles or {}, spread, plain), leader.begin)
@@ -140,12 +140,12 @@ class Worker:
 
     def write_copies(
         self,
-        request: Request,
+        request: CopiesRequest,
         has_changed: Callable[[Path], bool],
         work: Assignment,
         start: _Start,
         meter: Meter,
-    ) -> tuple[Receipt, Answer]:
+    ) -> tuple[Receipt, CopiesAnswer]:
         own = self._tree, self._held, work, self._roles, has_changed
         held, more, answer = rank_copies.prepared(request, *own)
         return self._write(held, more, start, meter), answer
@@ -173,8 +173,10 @@ class Leader:
     _metadata: bytes
     _files: dict[str, int]
 
-    def __init__(self, begin: Begin, rules: Rules, facts: Mapping[str, Any] | None = None) -> None:
-        self._begin, self._rules, self._facts = begin, rules, facts or {}
+    def __init__(
+        self, begin: Begin, options: SaveOptions, facts: Mapping[str, Any] | None = None
+    ) -> None:
+        self._begin, self._options, self._facts = begin, options, facts or {}
 
     @contextmanager
     def giving_up(self, team: Team) -> Iterator[None]:
@@ -188,7 +190,7 @@ class Leader:
 
     def begin(self, digests: list[tuple[bytes, bytes]]) -> list[_Start]:
         self._attempt, self._digests = self._begin(), tuple(digests)
-        known = self._plan = _plans.get((self._digests, self._rules))
+        known = self._plan = _plans.get((self._digests, self._options))
         senders: dict[bytes, int] = {}
         return [
             _Start(
@@ -203,13 +205,13 @@ class Leader:
     def plan(self, offers: list[tuple[Schema | None, np.ndarray]]) -> list[Assignment]:
         sent = {digest: schema for (digest, _), (schema, _) in zip(self._digests, offers) if schema}
         schemas = [sent[digest] for digest, _ in self._digests]
-        made = self._plan = plan.make(schemas, [rows for _, rows in offers], self._rules)
-        _plans[self._digests, self._rules] = made
+        made = self._plan = plan.make(schemas, [rows for _, rows in offers], self._options)
+        _plans[self._digests, self._options] = made
         for old in list(_plans)[:-_KEPT_PLANS]:
             _plans.pop(old, None)
         return made.assignments
 
-    def check(self, results: list[tuple[Receipt, list]]) -> list[tuple[list, Request | None]]:
+    def check(self, results: list[tuple[Receipt, list]]) -> list[tuple[list, CopiesRequest | None]]:
         assert self._plan
         self._receipts = [receipt for receipt, _ in results]
         self._differences = Differences(self._plan, self._receipts)
@@ -219,7 +221,7 @@ class Leader:
         self._seal(gather(self._plan, self._receipts)[0])
         return [(opaque, None)] * len(results)
 
-    def add_copies(self, results: list[tuple[Receipt, Answer]]) -> list[None]:
+    def add_copies(self, results: list[tuple[Receipt, CopiesAnswer]]) -> list[None]:
         assert self._plan
         later, answers = zip(*results)
         index, rows = gather(self._plan, [*self._receipts, *later])

@@ -15,7 +15,7 @@ from reshard.formats.frameworks import common, slices
 from reshard.formats.frameworks.producers import CONSOLIDATED
 from reshard.naming import evidence
 from reshard.storage.places import Entries, Place
-from reshard.translation.records import META, Record
+from reshard.translation.records import META, ModelRecord
 
 _EXPORTED = r"(model\.safetensors|pytorch_model\.bin)(\.index\.json)?"
 _QUERY = "layers.0.attention.wq.weight"
@@ -64,7 +64,7 @@ def read(folder: Place, entries: Entries) -> Index | None:
         weights = evidence.of(files[0].tree).on(weights)
         is_llama = _QUERY in weights and type(params) is dict
         return Index(
-            Record(META, settings=params).on(weights) if is_llama else weights,
+            ModelRecord(META, settings=params).on(weights) if is_llama else weights,
             "llama",
             str(folder),
             producer="Llama-style (FairScale)",

@@ -31,7 +31,7 @@ _LIBRARY = "sentence_transformers."
 
 
 @dataclass(frozen=True)
-class Part:
+class ModelPart:
     #: Its subfolder, or "" for the part that lies at the top.
     path: str
     #: Its name in the live model.
@@ -58,23 +58,23 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Layout:
+class PartList:
     folder: Place
     #: The name of the file that lists the parts.
     index: str
-    parts: tuple[Part, ...]
+    parts: tuple[ModelPart, ...]
     #: The Python modules at the top that it names.
     code: tuple[str, ...] = ()
 
     @property
-    def weighted(self) -> list[Part]:
+    def weighted(self) -> list[ModelPart]:
         return [part for part in self.parts if part.has_weights]
 
     def top_files(self) -> dict[str, bytes]:
         return files.with_code(self.folder, [self.index, *settings(self.folder)], self.code)
 
 
-def of(folder: Place) -> Layout | None:
+def of(folder: Place) -> PartList | None:
     """None for the folder of one model, or where some other program has a file of that name."""
     entries = folder.entries_if_folder()
     for name, parse in ((PIPELINE, _pipeline), (MODULES, _modules)):
@@ -86,7 +86,7 @@ def of(folder: Place) -> Layout | None:
     return None
 
 
-def _pipeline(folder: Place, index: Any) -> Layout | None:
+def _pipeline(folder: Place, index: Any) -> PartList | None:
     if type(index) is not dict:
         return None
     parts = []
@@ -95,31 +95,31 @@ def _pipeline(folder: Place, index: Any) -> Layout | None:
             path, (library, kind) = _inside(name), value
             has_weights = _has_weights(folder / path) or not _WEIGHTLESS.fullmatch(kind)
             code = library * ((folder / path / f"{library}.py").kind() == "file")
-            parts.append(Part(path, name, kind, has_weights, code))
+            parts.append(ModelPart(path, name, kind, has_weights, code))
     own = index.get("_class_name")
-    return Layout(folder, PIPELINE, tuple(parts), (str(own[0]),) if type(own) is list else ())
+    return PartList(folder, PIPELINE, tuple(parts), (str(own[0]),) if type(own) is list else ())
 
 
-def _modules(folder: Place, listed: Any) -> Layout | None:
+def _modules(folder: Place, listed: Any) -> PartList | None:
     keys = {"name", "path", "type"}
     if type(listed) is not list or not all(type(m) is dict and keys <= m.keys() for m in listed):
         return None
-    parts: dict[str, Part] = {}
+    parts: dict[str, ModelPart] = {}
     for module in listed:
         for part in _module(folder, _inside(module["path"]), str(module["name"]), module["type"]):
             parts.setdefault(part.path, part)
     code = tuple(part.code for part in parts.values() if part.code)
-    return Layout(folder, MODULES, tuple(parts.values()), code)
+    return PartList(folder, MODULES, tuple(parts.values()), code)
 
 
-def _module(folder: Place, path: str, name: str, reference: str) -> Iterator[Part]:
+def _module(folder: Place, path: str, name: str, reference: str) -> Iterator[ModelPart]:
     """One module and, if it is a router, those that it holds."""
     own = folder / path if path else folder
     source, _, kind = reference.rpartition(".")
     is_elsewhere = reference.startswith(_LIBRARY) or "--" in source
     has_weights = _has_weights(own) or bool(_WEIGHTED.fullmatch(kind))
     code = "" if is_elsewhere else source.replace(".", "/")
-    yield Part(path, name, kind, has_weights, code, kind == "Transformer" and _embeds(own))
+    yield ModelPart(path, name, kind, has_weights, code, kind == "Transformer" and _embeds(own))
     found = [own / file for file in ("router_config.json", CONFIG) if kind in _ROUTERS]
     for file in [file for file in found if file.kind() == "file"][:1]:
         router = json_reader.read(file)
@@ -153,7 +153,7 @@ def settings(folder: Place) -> list[str]:
     return [name for name, size in folder.entries().items() if size and _SETTINGS.fullmatch(name)]
 
 
-def own_files(part: Part, folder: Place) -> dict[str, bytes]:
+def own_files(part: ModelPart, folder: Place) -> dict[str, bytes]:
     """Those files and its code. A class that comes with the model names its config as it likes."""
     entries = folder.entries() if part.code and part.path else {}
     free = [name for name, size in entries.items() if size and name.endswith(f"_{CONFIG}")]

@@ -11,7 +11,7 @@ from reshard.core.index import Index
 from reshard.formats import hugging_face
 from reshard.formats.frameworks import common
 from reshard.formats.hugging_face import files, layouts
-from reshard.formats.hugging_face.layouts import Part
+from reshard.formats.hugging_face.layouts import ModelPart
 from reshard.naming import evidence
 from reshard.storage.places import Place
 
@@ -58,7 +58,7 @@ def in_subfolders(folder: Place) -> dict[str, Index]:
     """The models that the hook of a training script has saved, each to a folder of its own."""
     inner = sorted(name for name, size in folder.entries().items() if size is None)
     return {
-        name: _entry(Part(name, name, "", True), folder)
+        name: _entry(ModelPart(name, name, "", True), folder)
         for name in inner
         if name[0] != "." and _holds_model(folder / name)
     }
@@ -79,7 +79,7 @@ def averaging(folder: Place) -> dict[str, object]:
     return {key: config[key] for key in sorted(AVERAGING)} if config.keys() >= AVERAGING else {}
 
 
-def _entry(part: Part, folder: Place) -> Index:
+def _entry(part: ModelPart, folder: Place) -> Index:
     """A part that cannot be read leaves the others readable."""
     try:
         if (index := weights(part.within(folder))) is None:
@@ -89,7 +89,7 @@ def _entry(part: Part, folder: Place) -> Index:
     return _as_part(index, part)
 
 
-def _as_part(index: Index, part: Part) -> Index:
+def _as_part(index: Index, part: ModelPart) -> Index:
     if part.module == part.key:
         return index
     return replace(index, tree=replace(evidence.of(index.tree), part=part.module).on(index.tree))
@@ -108,12 +108,12 @@ def weights(folder: Place) -> Index | None:
     return None
 
 
-def is_empty(part: Part, folder: Place) -> bool:
+def is_empty(part: ModelPart, folder: Place) -> bool:
     own = part.within(folder)
     return own.kind() != "folder" or not own.entries()
 
 
-def missing(part: Part, folder: Place) -> DamageError:
+def missing(part: ModelPart, folder: Place) -> DamageError:
     what = "weights that reshard reads" if part.has_weights else "files"
     return DamageError(
         f"its part {part.key} has no {what}.", "Copy or download that part again.", folder

@@ -71,13 +71,13 @@ def read_tar_index(place: Place) -> Index | None:
         return _index(place, _settled(value, place), fingerprint, "torch.save")
 
 
-def _read(source: Source, start: int, stop: int) -> tuple[Any, int, zip_reader.Archive | None]:
+def _read(source: Source, start: int, stop: int) -> tuple[Any, int, zip_reader.ZipDirectory | None]:
     source.require(start, stop)
     archive = None
     first = source.read(start, min(start + _START_BYTES, stop))
     with parsing(source, "torch.save file"), collector_paused():
         if first.startswith(zip_reader.SIGNATURE):
-            archive = zip_reader.Archive(source, start, stop - start)
+            archive = zip_reader.ZipDirectory(source, start, stop - start)
             value, fingerprint = containers.read_zip(archive)
         elif first.startswith(containers.LEGACY_STARTS):
             value, fingerprint = containers.read_legacy(source, start, stop)
@@ -116,7 +116,7 @@ def holds_live_objects(source: Source) -> bool:
     """Whether it has a pickled module or the like, which is read as the state that it holds."""
     with parsing(source, "torch.save file"):
         if is_zip(source):
-            value = containers.read_zip(zip_reader.Archive(source, 0, source.size()))[0]
+            value = containers.read_zip(zip_reader.ZipDirectory(source, 0, source.size()))[0]
         else:
             value = containers.read_legacy(source, 0, source.size())[0]
         return simplified(value, source) is not value
@@ -125,7 +125,7 @@ def holds_live_objects(source: Source) -> bool:
 def require_checksums(source: Source) -> None:
     """For a file that goes to `torch.load`, which checks none."""
     if is_zip(source):
-        archive = zip_reader.Archive(source)
+        archive = zip_reader.ZipDirectory(source)
         for name, member in archive.members.items():
             deque(archive.record(member).parts(name), maxlen=0)
 
@@ -133,4 +133,4 @@ def require_checksums(source: Source) -> None:
 def has_stand_ins(source: Source) -> bool:
     """Whether `torch.load` would give plain data in the place of what `convert` has recorded."""
     with parsing(source, "torch.save file"):
-        return is_zip(source) and originals.is_in(zip_reader.Archive(source))
+        return is_zip(source) and originals.is_in(zip_reader.ZipDirectory(source))

@@ -17,7 +17,7 @@ from reshard.core.index import fingerprint_of
 from reshard.core.lazy import LazyTensor
 from reshard.formats.codecs import pickle_reader
 from reshard.formats.codecs.pickle_reader.objects import Objects
-from reshard.formats.codecs.zip_reader import Archive
+from reshard.formats.codecs.zip_reader import ZipDirectory
 from reshard.formats.torch_save import originals, tensors
 from reshard.formats.torch_save.tensors import Storage
 from reshard.storage.places import Bytes, Source
@@ -31,7 +31,7 @@ COUNT_BYTES = 8
 _TAR_MEMBERS = ("sys_info", "pickle", "tensors", "storages")
 
 
-def read_zip(archive: Archive) -> tuple[Any, int]:
+def read_zip(archive: ZipDirectory) -> tuple[Any, int]:
     """The pickled value, and a number that changes with the content."""
     source, members = archive.source, archive.members
     folder = _folder(archive)
@@ -57,7 +57,7 @@ def read_zip(archive: Archive) -> tuple[Any, int]:
     return value, fingerprint_of([member.crc for member in members.values()])
 
 
-def _folder(archive: Archive) -> str:
+def _folder(archive: ZipDirectory) -> str:
     """The one folder that holds everything, which is named after the file as it was saved."""
     names = archive.members
     pickles = [name for name in names if name.partition("/")[2] == "data.pkl"]

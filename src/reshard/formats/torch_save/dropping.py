@@ -56,7 +56,7 @@ def drop(file: Place, paths: _Paths, meter: Meter) -> None:
 
 
 def _zip(file: Place, paths: _Paths, write: Write) -> None:
-    archive = zip_reader.Archive(file)
+    archive = zip_reader.ZipDirectory(file)
     members = originals.by_name(archive)
     pickles = filter(None, [members["data.pkl"], originals.pickle_in(members)])
     edit = _edited([archive.read(member) for member in pickles], paths, file)

@@ -16,7 +16,7 @@ from reshard.core.lazy import LazyTensor
 from reshard.core.values import RankValues
 from reshard.formats.codecs import pickle_writer
 from reshard.formats.codecs.pickle_reader.objects import Builder, Objects
-from reshard.formats.codecs.zip_reader import Archive, Member
+from reshard.formats.codecs.zip_reader import Member, ZipDirectory
 
 #: The number of ranks that saved the source, as text.
 WORLD_SIZE = "reshard/world_size"
@@ -28,7 +28,7 @@ def name_for(crc: int) -> str:
     return f"{PREFIX}{crc:08x}.pkl"
 
 
-def by_name(archive: Archive) -> dict[str, Member]:
+def by_name(archive: ZipDirectory) -> dict[str, Member]:
     return {name.partition("/")[2]: member for name, member in archive.members.items()}
 
 
@@ -36,16 +36,16 @@ def pickle_in(members: Mapping[str, Member], folder: str = "") -> Member | None:
     return members.get(folder + name_for(members[f"{folder}data.pkl"].crc))
 
 
-def is_in(archive: Archive) -> bool:
+def is_in(archive: ZipDirectory) -> bool:
     return pickle_in(by_name(archive)) is not None
 
 
-def world_size(archive: Archive) -> int | None:
+def world_size(archive: ZipDirectory) -> int | None:
     member = by_name(archive).get(WORLD_SIZE)
     return max(int(archive.read(member)), 1) if member else None
 
 
-def builders(archive: Archive) -> dict[str, Builder]:
+def builders(archive: ZipDirectory) -> dict[str, Builder]:
     """For the calls by which the second pickle names reshard's own kinds of value."""
     taken = 0
 

@@ -11,15 +11,15 @@ import torch
 
 from reshard.core.errors import UnsupportedError
 from reshard.naming.names import is_within, join
-from reshard.naming.targets import Adapter, Spelling
+from reshard.naming.targets import Spelling, WantedAdapter
 from reshard.training.live import hooks
 from reshard.training.live.entries import Weights
 from reshard.training.live.models import Model
 
 
-def adapters(weights: Weights) -> list[Adapter]:
+def adapters(weights: Weights) -> list[WantedAdapter]:
     return [
-        Adapter(name, host, cache(partial(spelling, model, host, name)))
+        WantedAdapter(name, host, cache(partial(spelling, model, host, name)))
         for model in (weights.models if "peft" in sys.modules else ())
         for host in model.outermost(_configs)
         for name in _configs(model.modules[host])

@@ -26,7 +26,7 @@ from reshard.translation import megatron, records, transformers_rules
 from reshard.translation.architecture import Wanted
 from reshard.translation.edits import Shapes
 from reshard.translation.loading import Host
-from reshard.translation.records import MEGATRON, TRANSFORMERS, Record
+from reshard.translation.records import MEGATRON, TRANSFORMERS, ModelRecord
 from reshard.translation.transformers_rules import Rules, Unavailable
 
 # Recording the rules of a large MoE takes seconds, and a run saves the same model again and again.
@@ -61,16 +61,16 @@ def _megatrons_settings(weights: Weights) -> records.Config:
 def described(weights: Weights, said: Evidence) -> Evidence:
     """With the config of the one transformers model among these, and its translation to disk."""
     if not (found := hosts(weights)) and (settings := _megatrons_settings(weights)):
-        return replace(said, architecture=Record(MEGATRON, settings=settings).text())
+        return replace(said, architecture=ModelRecord(MEGATRON, settings=settings).text())
     if len(found) != 1:
         return said
     host = found[0]
     model = next(one for one in weights.models if host.name in _outermost(one))
-    module, record = model.modules[host.name], Record()
+    module, record = model.modules[host.name], ModelRecord()
     # The save is whole without these. Where the API is not there, the names will have to tell.
     with suppress(Unavailable):
         config, generation = transformers_rules.configs_of(module, _dtype(model, host.name))
-        record = Record(config=config, generation=generation)
+        record = ModelRecord(config=config, generation=generation)
         record = replace(record, spelling=TRANSFORMERS, rules=_recorded(module, host, config))
         published = transformers_rules.with_older_keys(module, config)
         record = replace(record, published={} if published == config else published)

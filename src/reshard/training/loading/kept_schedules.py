@@ -20,7 +20,7 @@ _MOST_STEPS = 30_000_000
 
 
 @dataclass(frozen=True)
-class Replay:
+class ScheduleReplay:
     """Most of torch's schedulers compute a rate from the last one, so each step is taken again."""
 
     scheduler: LRScheduler
@@ -40,7 +40,7 @@ class Replay:
                     self.scheduler.step()
 
 
-def replay(holder: Holder, stored: object) -> Replay | None:
+def replay(holder: Holder, stored: object) -> ScheduleReplay | None:
     """None for a scheduler that needs a metric, is of another design, or is further on already."""
     scheduler = holder.layers[-1]
     if not (holder.steered and isinstance(scheduler, LRScheduler)):
@@ -53,7 +53,7 @@ def replay(holder: Holder, stored: object) -> Replay | None:
         return None
     counting = [one for one in family if "last_epoch" in objects.attributes(one)]
     positions = _positions(stored, set())
-    found = Replay(scheduler, counting, sum(positions))
+    found = ScheduleReplay(scheduler, counting, sum(positions))
     is_ahead = found.now < found.position < _MOST_STEPS
     return found if is_ahead and len(positions) == len(counting) else None
 

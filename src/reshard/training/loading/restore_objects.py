@@ -109,7 +109,7 @@ class ObjectRestorer:
         missing.append(join(inside(dotted(path), self.entry), name))
 
     def hand_over(self, holder: Holder, state: Any) -> None:
-        if isinstance(state, kept_schedules.Replay):
+        if isinstance(state, kept_schedules.ScheduleReplay):
             return state.run()
         values, later = {}, []
         for at, part in holder.parts.items():

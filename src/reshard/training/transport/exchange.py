@@ -116,7 +116,7 @@ def run(
     whoever passes a `tally`.
     """
     counted = tally or Tally()
-    receiver, buffer = _Receiver(tick, counted), stream.Buffer(counted)
+    receiver, buffer = _Receiver(tick, counted), stream.BatchMemory(counted)
     rounds = (orders for batch in batches for orders in receiver.rounds(batch))
     orders: _Orders | None = None
 
@@ -245,7 +245,7 @@ def _serve(
     orders: _Orders,
     offered: Sequence[LazyTensor],
     inbox: _Inbox,
-    buffer: stream.Buffer,
+    buffer: stream.BatchMemory,
 ) -> None:
     failures = []
 
@@ -281,7 +281,7 @@ def _cost(message: list[_Ask]) -> int:
 
 
 def _messages(
-    order: _Order, offered: Sequence[LazyTensor], buffer: stream.Buffer
+    order: _Order, offered: Sequence[LazyTensor], buffer: stream.BatchMemory
 ) -> Iterator[np.ndarray]:
     def values(ask: _Ask, hull: Region, array: np.ndarray) -> np.ndarray:
         view = MemoryBlock(array).view(ask.within) if ask.within else array

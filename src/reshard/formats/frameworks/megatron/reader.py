@@ -21,7 +21,7 @@ from reshard.formats.frameworks.megatron import buckets, groups, orders, stacks
 from reshard.naming import lookup, names
 from reshard.storage.places import Entries, Place
 from reshard.translation import megatron
-from reshard.translation.records import MEGATRON, Record
+from reshard.translation.records import MEGATRON, ModelRecord
 
 _OPTIMIZER = re.compile(r"(?:chained_\d+\.)*optimizer\.(?:state\.(\w+)\.(.+)|.*)", re.DOTALL)
 _MASTERS = {"fp32_param", buckets.MASTER}
@@ -199,7 +199,7 @@ class _Contents:
         *notes: str,
     ) -> Index:
         args = lookup.read(self.rest.get("args"))
-        record = Record(MEGATRON, settings=megatron.settings_of(args))
+        record = ModelRecord(MEGATRON, settings=megatron.settings_of(args))
 
         def labelled(weights: dict[str, Any]) -> dict[str, Any]:
             return record.on(weights) if megatron.WORDS in weights else weights
