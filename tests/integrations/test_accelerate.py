@@ -55,6 +55,8 @@ SCHEDULES = {
         o, 5, 20 * n
     ),
     "in a fixed warm-up": lambda o, n: transformers.get_cosine_schedule_with_warmup(o, 12, 20 * n),
+    "decay not stretched": lambda o, n: transformers.get_linear_schedule_with_warmup(o, 6 * n, 36),
+    "flat": lambda o, n: transformers.get_constant_schedule(o),
     "warm-up alone": lambda o, n: transformers.get_constant_schedule_with_warmup(o, 12),
     "stairs": lambda o, n: lr_scheduler.LambdaLR(o, lambda t: 0.5 ** (t // 5)),
 }
@@ -68,7 +70,15 @@ def _save(accelerator, path, how):
 
 
 def _rates(
-    name, stretch, source=None, path=None, how="reshard", steps=(0, 4), sgd=False, **options
+    name,
+    stretch,
+    source=None,
+    path=None,
+    how="reshard",
+    steps=(0, 4),
+    sgd=False,
+    scaled=None,
+    **options,
 ):
     """From the first of `steps` to the end, saving at the second. Or the refusal."""
     with launched():
@@ -81,7 +91,8 @@ def _rates(
             try:
                 with warnings.catch_warnings():
                     warnings.filterwarnings("ignore", ".*random_states")
-                    reshard.load(source, reshard.accelerate_state(accelerator))
+                    state = reshard.accelerate_state(accelerator, scaled_schedule=scaled)
+                    reshard.load(source, state, optional="random_states")
             except reshard.MismatchError as error:
                 assert not error.target_modified
                 return str(error)
@@ -105,9 +116,8 @@ def _rates(
         *((name, None, "reshard", True) for name in ("linear", "plateau first", "one cycle")),
         *((name, 2, "reshard", True) for name in ("cosine", "plateau first", "sequence", "root")),
         *((name, None, "reshard", False) for name in ("sequence", "root", "warm-up not stretched")),
-        *((name, None, "accelerate", True) for name in ("cosine", "constant", "step")),
+        *((name, None, "accelerate", True) for name in ("linear", "constant", "step")),
         *((name, 2, "accelerate", True) for name in ("linear", "warm-up alone", "stairs")),
-        ("in a fixed warm-up", None, "accelerate", False),
         *((name, None, "accelerate", False) for name in ("plateau first", "sequence", "root")),
     ],
 )
@@ -116,11 +126,78 @@ def test_the_rate_goes_on_or_the_scheduler_is_refused(ranks, tmp_path, name, str
     assert ranks(2).run(_rates, name, stretch, tmp_path / "4", steps=(4, 4))[0] == truth[4:]
     found = ranks(3).run(_rates, name, stretch, tmp_path / "4", tmp_path / "7", steps=(4, 7))
     if not goes_on:
-        assert all('stepped "scheduler" 2 times' in one and "3 times now" in one for one in found)
+        assert all(
+            '"scheduler" was stepped 2 times' in one and "3 times now" in one for one in found
+        )
         return
     assert found == [pytest.approx(truth[4:], rel=1e-9)] * 3
     assert ranks(3).run(_rates, name, stretch, tmp_path / "7", steps=(7, 7))[0] == found[0][3:]
     assert _rates(name, stretch, tmp_path / "7", steps=(7, 7)) == pytest.approx(truth[7:], rel=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("name", "stretch", "scaled"),
+    [
+        ("cosine", None, True),
+        ("cosine", 2, False),
+        ("decay not stretched", None, False),
+        ("in a fixed warm-up", None, False),
+        ("sequence", None, False),
+    ],
+)
+def test_a_last_rate_from_the_warm_up_needs_the_programs_word(
+    ranks, tmp_path, name, stretch, scaled
+):
+    truth = ranks(2).run(_rates, name, stretch, None, tmp_path, "accelerate")[0]
+    assert "scaled_schedule=" in _rates(name, stretch, tmp_path, steps=(4, 4))
+    stretch = None if scaled else 2
+    found = ranks(3).run(_rates, name, stretch, tmp_path, steps=(4, 4), scaled=scaled)
+    assert found == [pytest.approx(truth[4:], rel=1e-9)] * 3
+    assert "cannot give" in _rates(name, stretch, tmp_path, steps=(4, 4), scaled=not scaled)
+
+
+def _without_accelerate(path):
+    torch.manual_seed(0)
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    scheduler, rates = SCHEDULES["linear"](optimizer, 1), []
+    for step in range(STEPS):
+        if step == 4:
+            reshard.save(path, {"model": model, "optimizer": optimizer, "scheduler": scheduler})
+        rates.append(optimizer.param_groups[0]["lr"])
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+        scheduler.step()
+    return rates
+
+
+class _Regression(nn.Linear):
+    def forward(self, x):
+        return {"loss": super().forward(x).sum()}
+
+
+def _with_trainer(path):
+    with launched():
+        options = {"warmup_steps": 2, "learning_rate": 0.01, "save_steps": 4, "use_cpu": True}
+        args = transformers.TrainingArguments(path, max_steps=20, **options)
+        optimizer = torch.optim.Adam((model := _Regression(2, 2)).parameters(), 0.01)
+        data = [{"x": torch.ones(2)}] * 16
+        transformers.Trainer(model, args, train_dataset=data, optimizers=(optimizer, None)).train()
+
+
+def test_a_scheduler_that_accelerate_did_not_step(ranks, tmp_path):
+    truth = ranks(2).run(_without_accelerate, tmp_path / "plain")[0]
+    ranks(2).run(_with_trainer, tmp_path)
+    for name, stretch in itertools.product(["plain", "checkpoint-4"], [None, 1]):
+        found = ranks(2).run(_rates, "linear", stretch, tmp_path / name, steps=(4, 4))
+        assert found[0] == pytest.approx(truth[4:]), name
+
+
+@pytest.mark.parametrize("name", ["linear", "flat", "annealing"])
+def test_one_process_takes_over_from_a_save_state_of_the_first(ranks, tmp_path, name):
+    truth = ranks(2).run(_rates, name, None, None, tmp_path, "first")[0]
+    found = _rates(name, None, tmp_path, steps=(4, 4))
+    assert "load_state" in found if name == "annealing" else found == pytest.approx(truth[4:])
 
 
 @pytest.mark.parametrize("name", ["linear", "annealing"])
@@ -135,7 +212,7 @@ def test_a_save_state_that_only_the_first_process_called(ranks, tmp_path, name, 
 def test_without_a_count_of_steps_such_a_save_is_refused(ranks, tmp_path):
     ranks(2).run(_rates, "linear", None, None, tmp_path, "first", sgd=True)
     found = ranks(2).run(_rates, "linear", None, tmp_path, steps=(4, 4), sgd=True)
-    assert "only the first called save_state" in found[0]
+    assert "only the first process called save_state" in found[0]
 
 
 @pytest.mark.parametrize("how", ["reshard", "accelerate"])

@@ -16,7 +16,7 @@ from reshard.training.live.per_rank import RNG, PerRank
 _RANDOM = "random_states"
 
 
-def accelerate_state(accelerator: Any) -> dict[str, Any]:
+def accelerate_state(accelerator: Any, *, scaled_schedule: bool | None = None) -> dict[str, Any]:
     """Returns a dict of all that `accelerator.save_state` saves.
 
     Pass it as the state to `save`, `load` or a `Checkpointer`. Its keys are the names of
@@ -24,6 +24,9 @@ def accelerate_state(accelerator: Any) -> dict[str, Any]:
 
     Args:
         accelerator: An `Accelerator`, after its `prepare` and `register_for_checkpointing`.
+        scaled_schedule: `True` says that you multiply all of the scheduler's lengths by
+            `num_processes`, and `False` that they are as in the saved job. It is needed only where
+            a folder of `save_state` cannot show that, and the error then asks for it.
     """
     if (engine := accelerator.distributed_type.value) in ("DEEPSPEED", "MEGATRON_LM", "XLA"):
         raise UnsupportedError(
@@ -52,7 +55,7 @@ def accelerate_state(accelerator: Any) -> dict[str, Any]:
             state[key] = PerRank(
                 own := accelerate_loaders.Loader(loader), on_resize=own.at_another_size
             )
-    return state | {_RANDOM: RNG(), "accelerator": _Counters(accelerator)}
+    return state | {_RANDOM: RNG(), "accelerator": _Counters(accelerator, scaled_schedule)}
 
 
 def _numbered(key: str, found: Iterable[object]) -> dict[str, Any]:
@@ -62,9 +65,10 @@ def _numbered(key: str, found: Iterable[object]) -> dict[str, Any]:
 class _Counters(Companion):
     """The count towards gradient accumulation, and the pace of each scheduler."""
 
-    def __init__(self, accelerator: Any) -> None:
+    def __init__(self, accelerator: Any, is_scaled: bool | None) -> None:
         # A function, so that what the accelerator holds does not pass for this object's state.
         self._accelerator = lambda: accelerator
+        self._is_scaled = is_scaled
 
     def state_dict(self) -> dict[str, Any]:
         accelerator, schedulers = self._accelerator(), {}
@@ -84,7 +88,7 @@ class _Counters(Companion):
         accelerator = self._accelerator()
         step = _accumulated(accelerator, stored)
         goings = [
-            (wrapper, _going(accelerator, key, wrapper, stored))
+            (wrapper, _going(accelerator, key, wrapper, stored, self._is_scaled))
             for key, wrapper in _numbered("scheduler", accelerator._schedulers).items()
             if stored.beside(key) is not None
         ]
@@ -118,52 +122,67 @@ def _usual_pace(wrapper: Any, processes: int) -> int:
     return processes if wrapper.step_with_optimizer and not wrapper.split_batches else 1
 
 
-def _going(accelerator: Any, key: str, wrapper: Any, stored: Stored) -> Going:
+def _going(
+    accelerator: Any, key: str, wrapper: Any, stored: Stored, is_scaled: bool | None
+) -> Going:
     state, usual = stored.beside(key), _usual_pace(wrapper, accelerator.num_processes)
     saved, is_sure = (stored.own or {}).get("schedulers", {}).get(key), True
     if saved is None:
-        processes, is_sure = _saved_processes(accelerator, wrapper, state, stored)
-        saved = dict.fromkeys(("usual", "pace"), _usual_pace(wrapper, processes)) | {"curves": None}
+        pace, is_sure = _saved_pace(accelerator, wrapper, state, stored)
+        saved = {"usual": pace, "pace": pace, "curves": None}
     if saved["usual"] == usual:
         return Going(saved["pace"])
-    going = paces.continued(wrapper.scheduler, state, saved["pace"], usual, saved["curves"])
+    old, curves = saved["pace"], saved["curves"]
+    going = paces.continued(wrapper.scheduler, state, old, usual, curves, is_scaled)
+    as_saved = f"with the lengths that it had in the saved job, as for num_processes={old}"
+    remedy = (
+        "If you multiply all of its lengths by num_processes, and it is a LambdaLR, pass "
+        f"scaled_schedule=True to accelerate_state. Otherwise build it {as_saved}, and pass "
+        "scaled_schedule=False."
+    )
     if stored.keeps_settings:
         cause = 'With hyperparameters="keep", it is unclear at which step it should go on.'
-    elif going is None and saved["curves"] is not None:
+        remedy = "Load without that."
+    elif going is None and curves is not None:
         cause = "The schedule that it was built with cannot give the saved job's learning rates."
+        remedy = f"Build it {as_saved}."
+    elif going is None and is_scaled is not None:
+        cause = f"With scaled_schedule={is_scaled}, it cannot give the saved job's last rate."
     elif going is None:
         cause = (
-            "save_state stored only its last learning rate, which does not show whether the "
+            "The checkpoint has only its last learning rate, which does not show whether the "
             "schedule's lengths depend on num_processes."
         )
-    elif is_sure or going.position is not None:
+    elif is_sure or going.position is not None or paces.is_constant(wrapper.scheduler, state):
         return going
     else:
-        cause = "But that job may have had more processes, if only the first called save_state."
+        cause = "That is a guess, since perhaps only the first process called save_state."
+        remedy = "Call accelerator.load_state at the saved size, and save with accelerate_state."
     raise MismatchError(
-        f'accelerate stepped "{key}" {count(saved["pace"], "time")} for each optimizer step in the '
-        f"saved job, and steps it {count(usual, 'time')} now. {cause}",
-        "Resume with the saved number of processes, and save with accelerate_state. That "
-        "checkpoint resumes at any size, if you multiply all of the schedule's lengths by "
-        f'num_processes or none. To start the schedule again, leave "{key}" out of the state.',
+        f'"{key}" was stepped {count(old, "time")} for each optimizer step in the saved job, and '
+        f"accelerate steps it {count(usual, 'time')} now. {cause}",
+        f'{remedy} To start the schedule again, leave "{key}" out of the state.',
     )
 
 
-def _saved_processes(
-    accelerator: Any, wrapper: Any, state: Any, stored: Stored
-) -> tuple[int, bool]:
-    """For another producer's checkpoint, and whether that is certain.
+def _saved_pace(accelerator: Any, wrapper: Any, state: Any, stored: Stored) -> tuple[int, bool]:
+    """For a checkpoint that does not record it, and whether that is certain.
 
     Many programs call `save_state` on the first process alone, which then looks like the only one.
     """
     now, saved = accelerator.num_processes, stored.world_size or accelerator.num_processes
-    if saved > 1 or now == 1 or not (ticks := state.get("last_epoch")):
+    if stored.producer == "transformers Trainer" or _usual_pace(wrapper, 2) == 1:
+        return 1, True  # the Trainer steps its scheduler itself
+    is_told = saved > 1 and stored.producer == "accelerate"
+    if is_told or not (ticks := state.get("last_epoch")):
         return saved, True
     optimizers = _numbered("optimizer", accelerator._optimizers).items()
     steps = next((stored.steps_of(key) for key, one in optimizers if one in wrapper.optimizers), 0)
+    if saved > 1:  # a loop without accelerate steps it once
+        return (1 if ticks == steps else saved), True
     if steps and ticks % steps == 0:
-        return ticks // steps, True
-    return 1, ticks % now != 0
+        return ticks // steps, now > 1  # one process may have stepped it for each micro-batch
+    return 1, now == 1 or ticks % now != 0
 
 
 def _set(wrapper: Any, going: Going, processes: int) -> None:

@@ -45,12 +45,17 @@ def curves(scheduler: object, state: object, pace: int) -> list[list[Rates]]:
 
 
 def continued(
-    scheduler: object, state: object, old: int, new: int, saved: Sequence[Sequence[Rates]] | None
+    scheduler: object,
+    state: object,
+    old: int,
+    new: int,
+    saved: Sequence[Sequence[Rates]] | None,
+    is_scaled: bool | None = None,
 ) -> Going | None:
     """The way that gives the rates of the saved job, whose pace was `old`. None if there is none.
 
-    `saved` is that job's `curves`. Without them only its last rate is known, which has to tell
-    the two ways apart, and rule out a schedule that is stretched only after its warm-up.
+    `saved` is that job's `curves`. Without them only its last rate is known. Where that leaves the
+    later rates open, only the program's word `is_scaled` can choose a way.
     """
     trials = _open_ended(scheduler, state)
     if saved is not None and len(saved) != len(trials):
@@ -58,20 +63,28 @@ def continued(
     keeps, stretches = True, isinstance(scheduler, LambdaLR)
     for at, trial in enumerate(trials):
         known = saved[at] if saved is not None else [_floats(getattr(trial, "_last_lr", None))]
-        position, rest = divmod(max(trial.last_epoch, 0) * new, old)
-        kept, stretched = _curve(trial, trial.last_epoch, old), _curve(trial, position, new)
+        now = max(trial.last_epoch, 0)
+        position, rest = divmod(now * new, old)
+        kept, stretched = _curve(trial, now, old), _curve(trial, position, new)
         is_kept, is_stretched = _agree(kept, known), _agree(stretched, known)
-        if saved is None and is_kept:
-            is_open = not _agree(kept, stretched) if is_stretched else _is_before_decay(trial, kept)
-            if is_open:
-                return None
+        if is_kept and is_stretched:
+            is_open = not _agree(kept, stretched)
+        else:
+            is_open = _is_before_decay(trial, *((now, kept) if is_kept else (position, stretched)))
+        if saved is None and is_open:
+            is_kept, is_stretched = is_kept and is_scaled is False, is_stretched and bool(is_scaled)
         keeps, stretches = keeps and is_kept, stretches and is_stretched and not rest
     return Going(old) if keeps else Going(new, position) if stretches else None
 
 
-def _is_before_decay(trial: LRScheduler, ahead: Sequence[Rates]) -> bool:
-    """A rate from the warm-up shows that its length is the saved one, and nothing of the decay."""
-    now = max(trial.last_epoch, 0)
+def is_constant(scheduler: object, state: object) -> bool:
+    """Whether the rates stay as they are, at any pace."""
+    found = curves(scheduler, state, 1)
+    return isinstance(scheduler, LambdaLR) and all(_agree(one, one[:1] * len(one)) for one in found)
+
+
+def _is_before_decay(trial: LRScheduler, now: int, ahead: Sequence[Rates]) -> bool:
+    """A rate from the warm-up shows how long that was, and nothing of the decay."""
     earlier = sorted({0, *(now - back for back in _AHEAD if back < now)})
     return _falls(ahead) and not _falls([_rates(copy.copy(trial), at) for at in earlier])
 

@@ -18,6 +18,7 @@ class Stored:
     beside: Callable[[str], Any]
     #: How many steps the optimizer under such a key has taken, if its state says so.
     steps_of: Callable[[str], int | None]
+    producer: str | None
     world_size: int | None
     keeps_settings: bool
     warn: Callable[[str], None]

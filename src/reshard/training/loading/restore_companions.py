@@ -34,7 +34,9 @@ def restore(
     def warn(text: str) -> None:
         plan.findings.warnings.append(f"{plan.where}: {text}")
 
-    stored = Stored(beside(path[-1]), beside, steps_of, index.world_size, keep, warn)
+    stored = Stored(
+        beside(path[-1]), beside, steps_of, index.producer, index.world_size, keep, warn
+    )
     try:
         plan.then(Stage.RANDOM, companion.plan(stored))
     except MismatchError as error:
