@@ -4,10 +4,13 @@ import multiprocessing
 import os
 import signal
 import time
+from contextlib import nullcontext
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.utils.data import DataLoader, DistributedSampler
 
 import reshard
@@ -49,6 +52,43 @@ def test_a_signal_waits_for_the_update(ranks, tmp_path, stop, saved, is_step_an_
     assert [taken for taken, _ in stopped] == [saved] * 2
     for name in ("one", "two"):
         assert _training(tmp_path / name, None, is_step_an_update) == truth
+
+
+def _saved_under_fsdp(root, kind, syncs, stop):
+    """The call that saves. Four batches make an update, and after two the model only evaluates."""
+    model = torch.nn.Linear(4, 4)
+    if kind == "fsdp2":
+        fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    else:
+        options = {"device_id": torch.device("cpu"), "use_orig_params": kind == "fsdp1"}
+        model = FullyShardedDataParallel(model, **options)
+    state = {"model": model, "optimizer": torch.optim.SGD(model.parameters(), 0.1)}
+    with reshard.Checkpointer(root, on_signals=[signal.SIGUSR1]) as run:
+        run.resume(state)
+        for taken in range(1, 13):
+            if taken == stop:
+                os.kill(os.getpid(), signal.SIGUSR1)
+            if taken in (1, 5):
+                state["optimizer"].zero_grad()
+            is_synced = syncs or taken % 4 == 0
+            if kind == "fsdp2":
+                model.set_requires_gradient_sync(is_synced)
+            with torch.set_grad_enabled(taken <= 8):
+                with nullcontext() if is_synced or kind == "fsdp2" else model.no_sync():
+                    if (loss := model(torch.ones(4)).sum()).requires_grad:
+                        loss.backward()
+                if taken in (4, 8):
+                    state["optimizer"].step()
+                if run.maybe_save(taken, state):
+                    return taken
+
+
+@pytest.mark.parametrize("syncs", [False, True])
+@pytest.mark.parametrize("kind", ["fsdp1", "fsdp1_flat", "fsdp2"])
+def test_a_signal_waits_for_gradients_that_fsdp_holds(ranks, tmp_path, kind, syncs):
+    for stop, saved in (1, 4), (5, 8), (8, 9):
+        found = ranks(2).run(_saved_under_fsdp, tmp_path / str(stop), kind, syncs, stop)
+        assert found == [saved] * 2
 
 
 def test_a_signal_does_not_wait_for_gradients_that_have_been_used(tmp_path):
