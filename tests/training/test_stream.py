@@ -202,6 +202,39 @@ def test_only_a_change_to_what_is_still_to_come_is_refused():
                 list(pairs)
 
 
+def _written_through_data(names):
+    for layout in names:
+        model = live.build(layout)["model"]
+        last = list(model.parameters())[-1]
+        with mock.patch.object(prefetching, "_BATCH_BYTES", 1), reshard.stream(model) as pairs:
+            if dist.get_rank() == (layout != "ddp"):
+                getattr(last.data, "_local_tensor", last.data).view(-1)[-3] += 1
+            with pytest.raises(reshard.ReshardError, match="two versions"):
+                list(pairs)
+
+
+def test_one_element_that_is_written_through_data_is_noticed(ranks):
+    ranks(2).run(_written_through_data, ["ddp", "fsdp1_flat", "fsdp2"])
+
+
+def test_a_write_is_noticed_in_fused_experts_and_in_codes():
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    experts, coded = build(**MODELS["experts"]), nn.Sequential(*(nn.Linear(8, 8) for _ in "abc"))
+    quantize_(coded, Int8WeightOnlyConfig())
+    fused = experts.model.layers[-1].mlp.experts.gate_up_proj
+    cases = (
+        (experts, fused, {"spelling": "hf"}),
+        (coded, coded[2].weight.qdata, {"dequantize": True}),
+    )
+    for model, tensor, options in cases:
+        small = mock.patch.object(prefetching, "_BATCH_BYTES", 1)
+        with small, reshard.stream(model, **options) as pairs:
+            tensor.data[0, 0] += 1
+            with pytest.raises(reshard.ReshardError, match="two versions"):
+                list(pairs)
+
+
 def _two_at_once():
     models = [_fsdp2(tinylm.build(seed)) for seed in (0, 1)]
     small = mock.patch.object(prefetching, "_BATCH_BYTES", 1)

@@ -142,7 +142,7 @@ def stream(
         source = meant_together(source, step, storage_options, team)
         on = attempt(team, lambda: torch.empty(0, device=device).device)
         given, agreed = agree(team, describe, sources.Given.summary, sources.compare)
-        models, watch = attempt(team, lambda: (own := _live_models(source, shards), Watch(own)))
+        models = attempt(team, lambda: _live_models(source, shards))
         config = _adapter_config(models, adapter_name, team) if adapter_name else {}
         reader = Reader(first=replicas == "first", is_live=True)
         found = sources.resolve(given, agreed, lambda: None, (), team, reader)
@@ -158,6 +158,7 @@ def stream(
     exchange.run(team, () if team.rank else checks(), found.offered)
     for name in on_first(team, lambda: copies):
         del weights[name]
+    watch = attempt(team, lambda: Watch(models, weights.values()))
     fetchers = spare_team(team, group, collective)
     is_serving = rank0_only and team.rank
     return Stream(weights, found.offered, watch, fetchers, None if is_serving else on)

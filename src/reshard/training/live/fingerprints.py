@@ -29,8 +29,21 @@ def sums(tensor: torch.Tensor) -> torch.Tensor:
     Integers wrap around, so every device gets the same. Changes go unseen only if they cancel in
     each row and each column. The width is odd, so that the same change to all elements does not.
     """
+    square, rest = _square(words := bits(tensor))
+    return torch.cat([square.sum(0, dtype=words.dtype), square.sum(1, dtype=words.dtype), rest])
+
+
+def row_sums(tensor: torch.Tensor) -> torch.Tensor:
+    """The rows alone, in the widest words that fit: a few times faster than `sums`."""
     words = bits(tensor)
+    size = words.element_size()
+    if len(words) and not (words.nbytes % 8 or words.storage_offset() * size % 8):
+        words = words.view(torch.int64)
+    square, rest = _square(words)
+    return torch.cat([square.sum(1, dtype=words.dtype), rest])
+
+
+def _square(words: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     width = isqrt(len(words)) | 1
     height = len(words) // width
-    square, rest = words[: height * width].view(height, width), words[height * width :]
-    return torch.cat([square.sum(0, dtype=words.dtype), square.sum(1, dtype=words.dtype), rest])
+    return words[: height * width].view(height, width), words[height * width :]

@@ -1,11 +1,14 @@
-"""`Watch`: whether a model's parameters have been written to, as far as torch can tell."""
+"""`Watch`: whether a model's parameters have been written to."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from functools import cache
 from weakref import WeakSet
 
+import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from reshard.core import lazy
@@ -13,44 +16,73 @@ from reshard.core.errors import ReshardError
 from reshard.core.lazy import LazyTensor
 from reshard.core.pieces import MemoryBlock
 from reshard.core.torch_bridge import DeviceBlock
-from reshard.training.layouts.tensors import is_packed
+from reshard.training.live import fingerprints
 from reshard.training.live.entries import Weights
+from reshard.training.live.models import Slot
 
 _watches: WeakSet[Watch] = WeakSet()
+
+
+@dataclass(frozen=True)
+class _Noted:
+    """One part of a parameter, as it was."""
+
+    slot: Slot
+    view: torch.Tensor
+    version: int
+    #: Against a write that torch does not count, as one through `.data`.
+    sums: torch.Tensor
 
 
 class Watch:
     """A module's buffers are not watched, since a forward pass may rewrite them."""
 
-    def __init__(self, models: Iterable[Weights]) -> None:
-        self._by_address = {
-            view.data_ptr(): (slot, slot.tensor._version)
+    def __init__(self, models: Iterable[Weights], tensors: Iterable[LazyTensor]) -> None:
+        """For the parameters that `tensors` are made of."""
+        parts = {
+            view.data_ptr(): (slot, view)
             for weights in models
             for _, slot in weights.slots()
             if slot.is_parameter or weights.mapping
-            if not (slot.tensor.is_inference() or is_packed(slot.tensor))
             for _, view in slot.carve(slot.tensor).parts
+        }
+        #: How often each part is still to be read.
+        self._reads = Counter(_addresses(tensors if parts else ()))
+        self._noted = {
+            address: _Noted(slot, view, _version(slot), fingerprints.row_sums(view.detach()))
+            for address, (slot, view) in parts.items()
+            if address in self._reads and not view.is_meta
         }
         #: The `id` of each parameter that an optimizer has begun to step.
         self.stepped: set[int] = set()
-        if self._by_address:
+        if self._noted:
             _listen()
             _watches.add(self)
 
     def require_unchanged(self, tensors: Iterable[LazyTensor]) -> None:
-        """For the parameters that these are made of."""
-        for address in self._by_address and _addresses(tensors):
-            slot, version = self._by_address.get(address, (None, 0))
-            if slot and (slot.tensor._version != version or id(slot.tensor) in self.stepped):
+        """Once for each of the tensors, after it has been read."""
+        for address in self._noted and _addresses(tensors):
+            self._reads[address] -= 1
+            if (noted := self._noted.get(address)) and self._differs(noted, self._reads[address]):
                 raise ReshardError(
-                    f"{slot.name} was changed before the stream had fetched it, so the stream "
-                    "would mix two versions of the model.",
+                    f"{noted.slot.name} was changed before the stream had fetched it, so the "
+                    "stream would mix two versions of the model.",
                     "Train once the stream has ended, or stream reshard.state_dict(model).",
                 )
 
+    def _differs(self, noted: _Noted, reads_left: int) -> bool:
+        """Its values are compared once, though fused experts may make a hundred tensors."""
+        if _version(noted.slot) != noted.version or id(noted.slot.tensor) in self.stepped:
+            return True
+        return not (reads_left or noted.sums.equal(fingerprints.row_sums(noted.view.detach())))
+
+
+def _version(slot: Slot) -> int:
+    return 0 if slot.tensor.is_inference() else slot.tensor._version
+
 
 def _addresses(tensors: Iterable[LazyTensor]) -> Iterator[int]:
-    for block in lazy.stored_blocks(piece for one in tensors for piece in lazy.pieces_of(one)):
+    for block in (block for one in tensors for block in lazy.stored_blocks(lazy.pieces_of(one))):
         if isinstance(block, MemoryBlock):
             yield block.array.ctypes.data
         elif isinstance(block, DeviceBlock):
