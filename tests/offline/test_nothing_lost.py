@@ -15,6 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+import torchmetrics
 from corpus import cases
 
 import reshard
@@ -217,3 +218,22 @@ def test_a_cast_leaves_counters(tmp_path, as_is):
         ] * 2
     torch.testing.assert_close({key: found[key] for key in rest}, rest, rtol=0, atol=0)
     assert any(note.startswith("Counters were not cast: n") for note in done.notes)
+
+
+def _with_a_metric():
+    model = torch.nn.ModuleDict({"head": torch.nn.Linear(2, 2), "seen": torchmetrics.CatMetric()})
+    model.seen.persistent(True)
+    return model
+
+
+@pytest.mark.parametrize("at", [None, "model"])
+@pytest.mark.parametrize("name", _OUTPUTS)
+def test_a_list_that_a_module_saves_stays_one_value(tmp_path, name, at):
+    saved, fresh = _with_a_metric(), _with_a_metric()
+    for values in torch.rand(3, 2):
+        saved.seen.update(values)
+    reshard.save(tmp_path / "source", {"model": saved})
+    reshard.convert(tmp_path / "source", tmp_path / name, at=at)
+    assert list(reshard.open(tmp_path / name)["model"]) == list(saved.state_dict())
+    reshard.load(tmp_path / name, fresh)
+    assert torch.equal(torch.cat(fresh.seen.value), torch.cat(saved.seen.value))

@@ -171,6 +171,14 @@ def _is_extra_state(key: object) -> bool:
     return isinstance(key, str) and key.endswith(names.EXTRA_STATE)
 
 
+def _is_one_value(key: object, node: object) -> bool:
+    """Whether a module saved this container under one name, as a metric does its samples."""
+    if _is_extra_state(key):
+        return True
+    has_dicts = any(isinstance(item, dict) for _, item in tree.children(node))
+    return isinstance(key, str) and "." in key and not (isinstance(node, dict) or has_dicts)
+
+
 def _is_named(model: StoredModel) -> bool:
     return not _MODEL_KEYS.isdisjoint(model.path)
 
@@ -240,7 +248,7 @@ def _own_members(node: dict, path: Path) -> dict[str, tuple[Path, Any]]:
 def _flattened(node: object, path: Path, prefix: str) -> Iterator[tuple[str, tuple[Path, Any]]]:
     for key, child in tree.children(node):
         name = names.join(prefix, str(key))
-        if _is_branch(child) and not _is_extra_state(key) and any(tree.tensors(child)):
+        if _is_branch(child) and not _is_one_value(key, child) and any(tree.tensors(child)):
             yield from _flattened(child, (*path, key), name)
         elif not optimizers.is_optimizer(child):
             yield name, ((*path, key), child)
