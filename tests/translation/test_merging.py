@@ -176,6 +176,13 @@ def test_what_is_not_known_is_refused(tmp_path, change, message):
         reshard.open(tmp_path / "base", adapter=tmp_path / "adapter")
 
 
+def test_an_export_that_still_has_its_adapter_names_the_way_to_merge_it(tmp_path):
+    model = _trained(tmp_path, "LlamaForCausalLM", {"target_modules": ["q_proj"]})
+    reshard.save(tmp_path / "save", {"model": model})
+    with pytest.raises(reshard.MismatchError, match="Merge it with adapter="):
+        reshard.convert(tmp_path / "save", tmp_path / "out", "hf")
+
+
 def test_another_base_is_refused(tmp_path):
     _trained(tmp_path, *CASES["lora"])
     for change in ({"num_hidden_layers": 1}, {"intermediate_size": 40}):

@@ -9,7 +9,7 @@ from reshard.core import lazy
 from reshard.core.errors import MismatchError, listing
 from reshard.core.lazy import LazyTensor
 from reshard.naming import evidence
-from reshard.translation import decoders
+from reshard.translation import decoders, merging
 from reshard.translation.architecture import Architecture
 from reshard.translation.edits import Shapes
 from reshard.translation.fitting import Misfit, gaps
@@ -70,6 +70,16 @@ def require_fit(architecture: Architecture, weights: Weights, base: Base) -> Fit
                 *(error.cause for error in silent),
             ],
             ["Name a folder that has the config and its weights (--config-from).", *last],
+            where,
+        )
+    if misfit and merging.holds_adapter(weights):
+        raise MismatchError(
+            "the model has a LoRA adapter, for which a transformers model has no place.",
+            [
+                "Merge it with adapter= (--adapter), which names the folder that has its "
+                "adapter_config.json.",
+                _ON_PURPOSE,
+            ],
             where,
         )
     unlike = architecture.unlike_the_saved(lacking=False) if architecture.recorded else []
