@@ -69,8 +69,10 @@ def test_values_at_the_limits_come_back(tmp_path, writer):
 
 
 def test_a_tensor_as_a_key_does_not_spoil_the_index(tmp_path):
-    with pytest.raises(reshard.UnsupportedError, match="could not be read back"):
+    with pytest.raises(reshard.UnsupportedError, match="by tensor: this dict has tensors as keys"):
         reshard.save(tmp_path / "c", {"by tensor": {torch.ones(1): 1}})
+    with pytest.raises(reshard.UnsupportedError, match="could not be read back"):
+        reshard.save(tmp_path / "c", {"by tensor": {(torch.ones(1), 0): 1}})
 
 
 @pytest.mark.parametrize("to", ["safetensors", "hf"])

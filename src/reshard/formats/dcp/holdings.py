@@ -17,6 +17,7 @@ import numpy as np
 from reshard.core import dtypes, lazy, limits, torch_bridge, tree
 from reshard.core.arrays import Array
 from reshard.core.boxes import Box, Shape, split
+from reshard.core.errors import UnsupportedError
 from reshard.core.lazy import LazyTensor
 from reshard.core.subclasses import packed, recutting
 from reshard.core.subclasses.packed import Packed
@@ -167,6 +168,12 @@ class _Walk:
         return pickled
 
     def _key(self, key: object, path: Path) -> object:
+        if torch_bridge.is_tensor(key):
+            raise UnsupportedError(
+                "this dict has tensors as keys, and a tensor cannot be stored as a key.",
+                "Key it by the parameters' names, or make a list of its values.",
+                tree.dotted(path),
+            )
         return key if type(key) in _JSON_KEYS else (str(key), self._pickled(key, path).data.hex())
 
     def _picklable(self, value: object, path: Path) -> Any:
