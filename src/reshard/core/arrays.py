@@ -16,7 +16,7 @@ class Array(LazyTensor):
     __slots__ = ()
 
 
-def wrapped(leaf: Any) -> Any:
+def wrapped(leaf: Any) -> object:
     """An array of numbers as an `Array`, and anything else as it is."""
     if type(leaf) in (np.ndarray, np.memmap) and dtypes.is_known(leaf.dtype):
         plain = lazy.as_lazy(leaf)

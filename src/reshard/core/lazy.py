@@ -75,7 +75,7 @@ class LazyTensor:
             dim += 1
         return result
 
-    def transpose(self, *dims: Any) -> LazyTensor:
+    def transpose(self, *dims: int | Sequence[int]) -> LazyTensor:
         """Returns the tensor with its dimensions in another order.
 
         Args:
@@ -91,7 +91,7 @@ class LazyTensor:
             raise _IndexError(f"transpose takes two dimensions or all {self.ndim}, not {dims}.")
         return rearranged(self, order)
 
-    def reshape(self, *shape: Any) -> LazyTensor:
+    def reshape(self, *shape: int | Sequence[int]) -> LazyTensor:
         """Returns the same elements, in row-major order, in another shape.
 
         Args:

@@ -35,7 +35,7 @@ def local_cuts(
     shape: Shape,
     splits: Mapping[int, Split],
     local_shape: Shape,
-    order: Sequence[int] | None = None,
+    order: Sequence[int] | None,
 ) -> Sequence[Cut] | None:
     """The cuts of one rank, or None if no reading of the placements gives `local_shape`.
 

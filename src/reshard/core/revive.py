@@ -61,7 +61,7 @@ class Reviver:
         self._allow, self._tensor, self._strict = allow, tensor, strict
         self._made: dict[int, tuple[Any, Any]] = {}
 
-    def __call__(self, node: object, where: str, depth: int = 0) -> Any:
+    def __call__(self, node: object, where: str, depth: int = 0) -> tree.Node:
         if isinstance(node, str | int | float | bytes) or node is None:
             return node
         limits.check(where, "the nesting of objects", depth, limits.OBJECT_NESTING)
@@ -70,7 +70,7 @@ class Reviver:
             self._made[id(node)] = node, value
         return self._made[id(node)][1]
 
-    def _revive(self, node: object, where: str, inner: Callable[[Any], Any]) -> Any:
+    def _revive(self, node: object, where: str, inner: Callable[[Any], Any]) -> object:
         if isinstance(node, LazyTensor):
             return node.numpy() if isinstance(node, Array) else self._tensor(node)
         if isinstance(node, Deferred):
@@ -89,7 +89,7 @@ class Reviver:
             return self._object(node, where, inner)
         return node
 
-    def _object(self, record: Opaque, where: str, inner: Callable[[Any], Any]) -> Any:
+    def _object(self, record: Opaque, where: str, inner: Callable[[Any], Any]) -> object:
         owner, _, member = record.name.rpartition(".")
         if isinstance(self._allow.get(owner), type(Enum)) and record.args is None:
             return self._allow[owner].__members__.get(member, record)
@@ -114,7 +114,7 @@ class Reviver:
                 where,
             ) from error
 
-    def _construct(self, cls: Any, record: Opaque, inner: Callable[[Any], Any]) -> Any:
+    def _construct(self, cls: Any, record: Opaque, inner: Callable[[Any], Any]) -> object:
         if record.args is None:
             return cls
         args, kwargs = inner(record.args), inner(record._kwargs)

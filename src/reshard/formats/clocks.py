@@ -44,7 +44,7 @@ def is_clock(key: object) -> bool:
     )
 
 
-def mixed_saves(trees: Sequence[Any], where: str, entry: tree.Path = ()) -> tuple[Finding, ...]:
+def mixed_saves(trees: Sequence[object], where: str, entry: tree.Path = ()) -> tuple[Finding, ...]:
     """A finding about the whole checkpoint, if a clock differs between the ranks' `trees`."""
     paths = list(_clocks(trees[0], (), is_of_the_job(entry))) if len(trees) > 1 else []
     even = [path for path in paths if not _is_uneven(path, _at(trees[0], path))]
@@ -97,7 +97,7 @@ def _is_uneven(path: tree.Path, held: object) -> bool:
     return is_counter and not _UNEVEN.isdisjoint(words(path[-1]))
 
 
-def is_of_the_job(keys: Sequence[Any]) -> bool:
+def is_of_the_job(keys: Sequence[object]) -> bool:
     """What lies under a number may well be a rank's, or a worker's."""
     return all(words(key) and _OF_THE_JOB.issuperset(words(key)) for key in keys)
 
@@ -111,7 +111,7 @@ def holds_a_network(node: object) -> bool:
     return has_weights or bool(list(optimizers.find(node)))
 
 
-def _at(node: object, path: tree.Path) -> Any:
+def _at(node: object, path: tree.Path) -> tree.Node:
     with suppress(LookupError, TypeError):
         return tree.get(node, path)
 
@@ -123,7 +123,7 @@ def _steps(node: object) -> list[Any]:
     return [one["step"] for one in held if type(one) is dict and "step" in one]
 
 
-def _readings(held: Sequence[Any]) -> set[Real | int]:
+def _readings(held: Sequence[object]) -> set[Real | int]:
     """What the ranks' clocks say. An optimizer's is its highest step: a parameter may lie idle."""
     steps = [_steps(one) or [one] for one in held]
     if all(map(_are_equal, zip(*steps))):  # which reads no tensor that has a checksum

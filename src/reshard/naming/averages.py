@@ -59,7 +59,7 @@ class Average:
             is_its = has_matrix and common == own.total() > 1 and 2 * common > len(shapes)
         return is_its * common / (own | Counter(shapes)).total()
 
-    def with_items(self, items: Sequence[object]) -> Any:
+    def with_items(self, items: Sequence[object]) -> object:
         """Stock DCP makes a dict of a list."""
         is_text = any(type(key) is str for key, _ in tree.children(self.node))
         return tree.rebuilt(self.node, [(str(n) if is_text else n, v) for n, v in enumerate(items)])
@@ -116,7 +116,7 @@ def in_model(shapes: Sequence[Shape], model: Sequence[Weight]) -> list[str] | No
 
 
 def as_shown(
-    shapes: Sequence[Shape], weights: Mapping[str, Any], model: Sequence[Weight] = ()
+    shapes: Sequence[Shape], weights: Mapping[str, object], model: Sequence[Weight] = ()
 ) -> list[str] | None:
     """The names by the order that stored weights show. `model` says more of those that it has."""
     said, own = evidence.of(weights), shapes_of(weights)
@@ -134,7 +134,7 @@ def as_shown(
     return in_model(shapes, facts)
 
 
-def stated(average: Average, given: object, weights: Mapping[str, Any]) -> list[str] | None:
+def stated(average: Average, given: object, weights: Mapping[str, object]) -> list[str] | None:
     """The names that `optimizer_names=` gives."""
     if not isinstance(given, list | tuple):
         return None
@@ -149,7 +149,7 @@ def stated(average: Average, given: object, weights: Mapping[str, Any]) -> list[
 
 
 def named(
-    average: Average, weights: Mapping[str, Any], model: Sequence[Weight], given: object
+    average: Average, weights: Mapping[str, object], model: Sequence[Weight], given: object
 ) -> list[str]:
     """`given` is `optimizer_names=`, and `model` is `model=` or the target, if there is either."""
     if names := stated(average, given, weights):

@@ -45,12 +45,12 @@ class Choices:
                     'Pass the name of each saved parameter in a list, or "position".',
                 )
 
-    def names_for(self, *keys: str) -> Any:
+    def names_for(self, *keys: str) -> object:
         """`optimizer_names` for the optimizer that goes by any of these keys."""
         given = self.optimizer_names
         return next((given[k] for k in keys if k in given), None) if _is_by_entry(given) else given
 
-    def names_of_average(self, path: Path) -> Any:
+    def names_of_average(self, path: Path) -> object:
         """For a list by position, under its path or its holder's. Bare names are an optimizer's."""
         given, keys = self.optimizer_names, map(dotted, (path, path[:-1]))
         return self.names_for(*keys) if _is_by_entry(given) or is_position(given) else None

@@ -45,7 +45,7 @@ class Evidence:
             setattr(made, attribute, value)
         return made
 
-    def implied(self, node: Mapping[str, Any]) -> dict[str, Any]:
+    def implied(self, node: Mapping[str, object]) -> dict[str, Any]:
         """The tied names that a dict lacks, with their tensors. Free text in a header is none."""
         lacking = (alias for alias in self.ties if alias not in node and alias not in self.header)
         return {alias: node[self.ties[alias]] for alias in lacking if self.ties[alias] in node}

@@ -75,7 +75,7 @@ class Follower:
         others = {key: value for key, value in tree.children(live) if key != own.path[0]}
         return others | said, [key for key in others if key not in said]
 
-    def _by_name(self, own: Average, weights: Mapping[str, Any], homes: list[LiveModel]) -> list:
+    def _by_name(self, own: Average, weights: Mapping[str, object], homes: list[LiveModel]) -> list:
         """diffusers saves an average as a model."""
         stored = {plain(name): value for name, value in weights.items()}
         found = [averages.in_model(own.shapes, one.weights) or () for one in homes]
@@ -95,7 +95,7 @@ def _are_weights(node: object) -> bool:
     return isinstance(node, dict) and any(hasattr(value, "ndim") for value in node.values())
 
 
-def _with_list(node: object, path: tree.Path, items: list[Any]) -> Any:
+def _with_list(node: object, path: tree.Path, items: list[Any]) -> tree.Node:
     if not path:
         return items
     pairs = {str(key): (key, lookup.read(child)) for key, child in tree.children(node)}

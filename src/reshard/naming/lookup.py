@@ -55,7 +55,7 @@ def _descend(node: tree.Node, rest: str) -> Found | None:
     return None
 
 
-def read(node: object) -> Any:
+def read(node: object) -> tree.Node:
     while isinstance(node, Deferred):
         node = node.value()
     return node

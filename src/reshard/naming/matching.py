@@ -87,7 +87,7 @@ class Match:
         new = {old: name for name, old in self.sources.items() if self.pairs[name].renamed}
         return {plain(old): to for old, to in (moved | new).items() if plain(old) != to}
 
-    def views(self, tensors: Mapping[str, Any], lies_in: Callable[[Any, Any], bool]) -> set[str]:
+    def views(self, tensors: Mapping[str, object], lies_in: Callable[[Any, Any], bool]) -> set[str]:
         """Declared ties that the target has as a view of the other tensor, and fills through it.
 
         safetensors' `save_model` declares a slice just as it does a second name.

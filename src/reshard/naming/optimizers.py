@@ -88,7 +88,7 @@ def is_count(key: object, shape: Sequence[int]) -> bool:
     return key == "step" and prod(shape) == 1
 
 
-def settings(group: Mapping[str, Any]) -> dict[str, Any]:
+def settings(group: Mapping[str, object]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in MEMBER_KEYS}
 
 
@@ -166,7 +166,7 @@ def read(node: dict, where: str) -> StoredOptimizer:
         return StoredOptimizer(where, state, groups, extras=extras_of(node), loose=loose)
 
 
-def _loose(state: dict, listed: Collection[Any]) -> dict:
+def _loose(state: dict, listed: Collection[object]) -> dict:
     """What belongs to no parameter. Stock DCP leaves other stages' names out of the groups."""
     kinds = [
         values.keys() for key, values in state.items() if key in listed and isinstance(values, dict)

@@ -135,7 +135,7 @@ def _require_same_order(stored: StoredOptimizer, home: Home, vouched: bool) -> N
         raise _doubt(stored, cause, GET_STATE_DICT)
 
 
-def shown_order(weights: Mapping[str, Any], vouched: bool) -> dict[str, int]:
+def shown_order(weights: Mapping[str, object], vouched: bool) -> dict[str, int]:
     """The rank of each name in the saved model, as far as a dict of weights shows it."""
     said = evidence.of(weights)
     if vouched or is_imposed(weights, said.keys):
@@ -146,7 +146,7 @@ def shown_order(weights: Mapping[str, Any], vouched: bool) -> dict[str, int]:
 def swapped(
     first: Mapping[str, int],
     second: Mapping[str, int],
-    weights: Mapping[str, Any],
+    weights: Mapping[str, object],
     stored: StoredOptimizer,
 ) -> list[str]:
     """Weights of one shape, which has state, that come in one order here and in another there."""
@@ -251,7 +251,7 @@ def follows(live: WantedOptimizer, home: Home) -> bool:
     return own == list(filter(set(own).__contains__, home.model.ties))
 
 
-def is_imposed(weights: Mapping[str, Any], keys: str = "") -> bool:
+def is_imposed(weights: Mapping[str, object], keys: str = "") -> bool:
     """Whether a writer sorted these names, as safetensors does within each dtype.
 
     `keys` is what a conversion has recorded of that.

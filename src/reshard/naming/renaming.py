@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from itertools import accumulate
-from typing import Any
 
 from reshard.core import tree
 from reshard.core.errors import MismatchError, listing
@@ -119,7 +118,7 @@ def holders(wanted: Collection[str], models: Iterable[Collection[str]]) -> list[
     return [*found, *["module"] * any(name.startswith("module.") for name in own)]
 
 
-def copies(model: Mapping[str, Any], others: Mapping[str, Any]) -> list[str]:
+def copies(model: Mapping[str, object], others: Mapping[str, object]) -> list[str]:
     """The prefixes under which `others` repeats most of a model. Both map names to shapes."""
     votes: Counter[str] = Counter()
     for name, shape in others.items():
@@ -152,7 +151,7 @@ def applied(table: Table, node: dict, where: str) -> dict:
     return said.on({to: node[name] for name, to in new.items()})
 
 
-def in_copies(node: tree.Node, table: Table, shapes: Mapping[str, Any], where: str) -> Any:
+def in_copies(node: tree.Node, table: Table, shapes: Mapping[str, object], where: str) -> tree.Node:
     """A tree in which each copy of a renamed model, such as its average, is renamed alike."""
     if not tree.is_container(node) or optimizers.is_optimizer(node):
         return node

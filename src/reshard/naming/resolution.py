@@ -117,7 +117,7 @@ class Resolution:
 
     def _with_names(
         self, root: object, average: Average, model: Sequence[Weight], choices: Choices
-    ) -> Any:
+    ) -> tree.Node:
         weights, path = self._averaged(average), average.path
         given = choices.names_of_average(path)
         made = averages.as_model(average, averages.named(average, weights, model, given), weights)
@@ -185,7 +185,7 @@ class Resolution:
         keys = self._stated(stored, None if is_position(given) else given)
         return stored if keys is None else stored.rekeyed(keys)
 
-    def _names_for(self, path: tree.Path) -> Any:
+    def _names_for(self, path: tree.Path) -> object:
         """A list of names is that of the one optimizer, or of the one that `at=` has chosen."""
         label, given = tree.dotted(path), self.choices.optimizer_names
         if self.optimizer_paths == [path] or is_position(given):

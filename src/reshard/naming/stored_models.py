@@ -58,7 +58,7 @@ class StoredModel:
         return names.join(tree.dotted(self.path), self.prefix)
 
 
-def opened(node: object) -> Any:
+def opened(node: object) -> tree.Node:
     """The tree with those deferred values read that may hide a model or an optimizer.
 
     One that cannot be read stays deferred, to fail when it is needed.
@@ -148,7 +148,7 @@ def find_optimizers(root: dict, at: str | None, where: str) -> list[Path]:
     )
 
 
-def without(node: object, paths: list[Path]) -> Any:
+def without(node: object, paths: list[Path]) -> tree.Node:
     """The tree less some of its nodes, and less the containers that this leaves empty."""
     if () in paths:
         return {}
@@ -300,7 +300,7 @@ def _model_at(root: dict, at: str, where: str) -> StoredModel:
 
 
 def checked_weights(
-    members: Mapping[str, Any], where: str, records: bool = False
+    members: Mapping[str, object], where: str, records: bool = False
 ) -> dict[str, Any]:
     """A model's members, read. Raises for a weight that is not one plain tensor.
 

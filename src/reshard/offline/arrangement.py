@@ -140,6 +140,6 @@ def _with_owners(source: Resolution, moved: Mapping[str, str]) -> Any:
     return root
 
 
-def with_own_state(optimizer: Mapping[str, Any]) -> dict[str, Any]:
+def with_own_state(optimizer: Mapping[str, object]) -> dict[str, Any]:
     """Readers let parameters share a `step`. Loaded as a tie, each would add one to it."""
     return tree.map_leaves(optimizer, lambda v: lazy.untied(v) if isinstance(v, LazyTensor) else v)

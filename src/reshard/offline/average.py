@@ -172,7 +172,7 @@ def _is_averaged(value: object) -> bool:
 
 
 def _require_alike(
-    model: Mapping[str, Any], last: Mapping[str, Any], where: str, other: str
+    model: Mapping[str, object], last: Mapping[str, object], where: str, other: str
 ) -> None:
     def form(value: object) -> object:
         return _is_averaged(value) and isinstance(value, LazyTensor) and value.shape
@@ -186,7 +186,7 @@ def _require_alike(
         )
 
 
-def _mean(values: list[Any], shares: list[float], made: dict[Hashable, LazyTensor]) -> Any:
+def _mean(values: list[Any], shares: list[float], made: dict[Hashable, LazyTensor]) -> object:
     """What is no float, such as a count of batches, comes from the last source."""
     if not _is_averaged(values[-1]):
         return values[-1]

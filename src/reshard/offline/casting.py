@@ -66,7 +66,7 @@ class Cast:
             return value.astype(self.dtype)
         return value
 
-    def wherever(self, node: object, model: set[tree.Path], path: tree.Path = ()) -> Any:
+    def wherever(self, node: object, model: set[tree.Path], path: tree.Path = ()) -> tree.Node:
         """A tree as it is stored, with the model cast, and whatever else holds weights."""
         if optimizers.is_optimizer(node):
             return arrangement.with_own_state(tree.fetched(node))
@@ -81,11 +81,11 @@ class Cast:
                 pairs.append((key, self.wherever(child, model, at)))
         return tree.rebuilt(node, pairs)
 
-    def copies(self, rest: dict, model: Mapping[str, Any]) -> dict:
+    def copies(self, rest: dict, model: Mapping[str, object]) -> dict:
         """Of the other entries, those that are mostly the model over again, such as its average."""
         own = Counter(one.shape for _, one in tree.tensors(model))
 
-        def cast(node: tree.Node, key: object) -> Any:
+        def cast(node: tree.Node, key: object) -> tree.Node:
             found = Counter(one.shape for _, one in tree.tensors(node) if one.ndim)
             if optimizers.is_optimizer(node) or 2 * found.total() <= own.total() or found - own:
                 return node

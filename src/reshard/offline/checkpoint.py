@@ -180,7 +180,7 @@ def opened(
     return found.hinted(Hints(found.outline, units, split_dims))
 
 
-def _in_memory(node: tree.Node, made: dict[Hashable, tuple[Any, LazyTensor]]) -> Any:
+def _in_memory(node: tree.Node, made: dict[Hashable, tuple[Any, LazyTensor]]) -> object:
     """A user's tree with lazy tensors over its memory. Two views of the same bytes stay a tie."""
     if isinstance(node, Mapping) and not isinstance(node, dict):
         node = dict(node)

@@ -55,8 +55,8 @@ class Copied:
 
 
 def cp(
-    source: Any,
-    dest: Any,
+    source: object,
+    dest: object,
     *,
     step: Which = None,
     force: bool = False,

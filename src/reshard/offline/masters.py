@@ -262,7 +262,7 @@ def _rejected(index: Index, masters: Masters, error: ReshardError) -> Index:
     failing = Deferred.failing(error)
     *above, key = masters.path
 
-    def visit(node: tree.Node, path: list[Any]) -> Any:
+    def visit(node: tree.Node, path: list[Any]) -> tree.Node:
         if path:
             return node | {path[0]: visit(node[path[0]], path[1:])}
         own = masters.own_weights()

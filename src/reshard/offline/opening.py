@@ -136,7 +136,7 @@ class Opened:
             causes = [one for one in self.problems if not one.is_told_by(error)]
             raise extended(error, *causes[:_PROBLEMS_SHOWN])
 
-    def for_others(self) -> Any:
+    def for_others(self) -> object:
         """The guarded tree for ranks that cannot check its files: a damaged leaf says so."""
 
         def checked(leaf: object) -> Any:

@@ -84,7 +84,7 @@ def _with_averages(source: Resolution, arranged: Arranged, table: Table) -> Arra
     return replace(arranged, rest=rest)
 
 
-def _in_order_of(old: Mapping[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+def _in_order_of(old: Mapping[str, object], new: dict[str, Any]) -> dict[str, Any]:
     """After a swap, the weights have to show the order that the list now has."""
     said = evidence.of(new)
     modules = [name for name in evidence.of(old).metadata if name in said.metadata]

@@ -46,7 +46,7 @@ def view(source: Opened, spelling: str | None) -> Opened:
     return replace(made, outline=None, source_spelling=None)
 
 
-def beside_model(source: Opened) -> Any:
+def beside_model(source: Opened) -> object:
     members = source.names.model.members.values()
     return stored_models.without(source.names.root, [path for path, _ in members])
 
@@ -140,11 +140,11 @@ def _unpaired(sides: Sequence[Arranged]) -> int:
     return len((first ^ second).difference(*(side.implied for side in sides)))
 
 
-def _with_copies(node: tree.Node, weights: Mapping[str, Any], done: Respelt) -> Any:
+def _with_copies(node: tree.Node, weights: Mapping[str, object], done: Respelt) -> tree.Node:
     """A tree in which each dict with just the model's tensors, such as its average, follows it."""
     shapes, spare = respelling.shapes_of(weights), evidence.of(weights).ties.keys()
 
-    def visit(node: tree.Node) -> Any:
+    def visit(node: tree.Node) -> tree.Node:
         if not tree.is_container(node) or optimizers.is_optimizer(node):
             return node
         is_named = isinstance(node, dict) and all(type(key) is str for key in node)
@@ -167,7 +167,7 @@ def _with_copies(node: tree.Node, weights: Mapping[str, Any], done: Respelt) -> 
 
 def _with_optimizer(
     root: object, path: tree.Path, read: Callable[[], StoredOptimizer], done: Respelt, label: str
-) -> Any:
+) -> tree.Node:
     """One that cannot follow its weights fails when it is read."""
     said = evidence.of(tree.get(root, path))
     is_anothers = said.model not in ("", label)

@@ -41,7 +41,7 @@ class SavedStep:
     metrics: Mapping[str, float]
 
 
-def steps(root: Any, *, storage_options: Mapping[str, Any] | None = None) -> list[SavedStep]:
+def steps(root: object, *, storage_options: Mapping[str, Any] | None = None) -> list[SavedStep]:
     """Lists a run's committed steps as `SavedStep`s, oldest first. It needs no torch.
 
     Args:
@@ -115,7 +115,7 @@ def not_a_run(source: object) -> UnsupportedError:
     )
 
 
-def meant(source: Any, step: Which, storage_options: Mapping[str, Any] | None) -> Any:
+def meant(source: object, step: Which, storage_options: Mapping[str, Any] | None) -> Any:
     """A run's folder stands for its newest step, or for `step`. Any other source is itself."""
     if not is_path(source):
         if step is not None:
@@ -127,8 +127,8 @@ def meant(source: Any, step: Which, storage_options: Mapping[str, Any] | None) -
 
 
 def meant_together(
-    source: Any, step: Which, storage_options: Mapping[str, Any] | None, team: Team
-) -> Any:
+    source: object, step: Which, storage_options: Mapping[str, Any] | None, team: Team
+) -> object:
     """Collective. The first rank chooses, since a step may be committed while the ranks look."""
     source = pinned_together(source, storage_options, team)
 

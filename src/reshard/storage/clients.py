@@ -73,15 +73,15 @@ class Client:
         key = os.getpid(), type(self.fs), getattr(self.fs, "host", None)
         return _locks.setdefault(key, threading.RLock())
 
-    def call(self, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    def call(self, function: Callable[..., Any], *args: object, **options: Any) -> Any:
         """For an operation that does no harm if it is repeated."""
         with self.turn():
             return function(*args, **options)
 
-    def fresh(self, method: str, path: str, *args: Any, **options: Any) -> Any:
+    def fresh(self, method: str, path: str, *args: object, **options: Any) -> Any:
         """Call a method that would otherwise answer from the listings that the client has kept."""
 
-        def plainly() -> Any:
+        def plainly() -> object:
             self._forget(path)
             return getattr(self.fs, method)(path, *args, **options)
 

@@ -51,7 +51,7 @@ def common(types: Sequence[np.dtype]) -> np.dtype:
     return types[0] if len(set(types)) == 1 else wide(*types)
 
 
-def elementwise(function: Callable[..., Any], *tensors: Any, dtype: object = None) -> LazyTensor:
+def elementwise(function: Callable[..., Any], *tensors: object, dtype: object = None) -> LazyTensor:
     """Returns `function(*tensors)` as a `LazyTensor`, which is computed when it is read.
 
     The function is called on parts of the tensors, from any thread. So each element of its result

@@ -32,7 +32,7 @@ _PASSING = (500, 502, 503, 504)
 
 
 class HubClient(Client):
-    def call(self, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    def call(self, function: Callable[..., Any], *args: object, **options: Any) -> Any:
         return _patiently(super().call, function, *args, **options)
 
     def _forget(self, path: str) -> None:
@@ -163,7 +163,7 @@ class PinnedPlace(HubPlace):
         return hf_hub_url(**self._commit.named, filename=self._inside, endpoint=self.fs.endpoint)
 
 
-def _patiently(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+def _patiently(function: Callable[..., Any], *args: object, **options: Any) -> Any:
     """Call again after "too many requests", when the Hub says to, for a bounded time."""
     waited = 0.0
     for tries in count(1):

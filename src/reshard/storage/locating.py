@@ -39,7 +39,9 @@ def locate(path: Any, storage_options: Mapping[str, Any] | None = None) -> Place
     return LocalPlace.from_path(text)
 
 
-def pinned_together(source: object, storage_options: Mapping[str, Any] | None, team: Team) -> Any:
+def pinned_together(
+    source: object, storage_options: Mapping[str, Any] | None, team: Team
+) -> object:
     """Collective. A path as a place, at rank 0's revision where the storage keeps revisions."""
     if team.size == 1:
         return source

@@ -356,7 +356,7 @@ class ReadOnlyPlace(Place):
     #: What it is, as in "an archive".
     storage: str
 
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise UnsupportedError(
             f"{self.storage} can only be read.",
             "Write to a folder or an object store, and pack or publish the result from there.",

@@ -88,7 +88,7 @@ class Upload(SizedWrite):
         self._parts: list[Future[dict[str, Any]]] = []
         self._failed: list[Future[dict[str, Any]]] = []
 
-    def _call(self, method: str, **arguments: Any) -> Any:
+    def _call(self, method: str, **arguments: object) -> Any:
         return self._fs.call_s3(method, self._settings, **self._object, **arguments)
 
     def expect(self, nbytes: int) -> None:
@@ -139,7 +139,7 @@ class Upload(SizedWrite):
         self._send("upload_part", slots, Body=self._filling.getvalue())
         self._filling = io.BytesIO()
 
-    def _send(self, method: str, count: int, **arguments: Any) -> None:
+    def _send(self, method: str, count: int, **arguments: object) -> None:
         def done(part: Future[dict[str, Any]]) -> None:
             if part.exception():
                 self._failed.append(part)

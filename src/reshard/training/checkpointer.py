@@ -143,7 +143,7 @@ class Checkpointer:
         state: object,
         *,
         metrics: Mapping[str, Any] | None = None,
-        dtype: Any = None,
+        dtype: object = None,
         model: object = None,
         shards: Shards | None = None,
         replicas: Replicas = "equal",

@@ -301,7 +301,7 @@ class _Rest:
 
 
 @cache
-def _counted(cls: Any) -> Any:
+def _counted(cls: Any) -> type:
     """Only a subclass can see each `iter(loader)`."""
     begin = {"__iter__": lambda loader: loader._reshard_position.new_pass()}
     return type(cls.__name__, (cls,), begin)

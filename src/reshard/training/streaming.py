@@ -53,7 +53,7 @@ def stream(
     source: object,
     *,
     spelling: str | None = None,
-    dtype: Any = None,
+    dtype: object = None,
     device: Device = "cpu",
     rank0_only: bool = False,
     step: Which = None,

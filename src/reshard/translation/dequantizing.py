@@ -98,7 +98,7 @@ def _other_compression(scheme: Config, groups: list[Config]) -> Iterator[str]:
             yield "zero points or reordered groups"
 
 
-def _require_plain(weights: Mapping[str, Any], is_quantized: bool, where: str) -> None:
+def _require_plain(weights: Mapping[str, object], is_quantized: bool, where: str) -> None:
     left = list(scales.scaled(weights))
     if is_quantized:
         left += [tree.dotted(at) for at, one in tree.tensors(weights) if _is_codes(at, one)]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Any
 
 from reshard.core.errors import MismatchError, UnsupportedError, parsing
 from reshard.naming.names import join
@@ -64,7 +63,7 @@ def require_switches(settings: Config) -> None:
 
 
 def tied_heads(
-    weights: Mapping[str, Any], translation: Translation, host: str
+    weights: Mapping[str, object], translation: Translation, host: str
 ) -> Iterator[tuple[str, str]]:
     """Where the config ties the head, Megatron has none. So the stored one must be a copy."""
     if words := translation.made.get(join(host, WORDS)):

@@ -62,7 +62,7 @@ class _Replays(dict[Any, Replay]):
 
 def _piece(
     stored: StoredOptimizer, new: str, term: Term, old: list[str], key: object, replays: _Replays
-) -> Any:
+) -> object:
     values = [stored.state[name][key] for name in old]
     if _keeps_places(term):
         return values[0]

@@ -159,7 +159,7 @@ def respelt(
     return Respelt(made, chosen, architecture, hosts, translation)
 
 
-def shapes_of(weights: Mapping[str, Any], host: str = "") -> Shapes:
+def shapes_of(weights: Mapping[str, object], host: str = "") -> Shapes:
     """Those of the tensors within a module, by their names there."""
     found = {
         inside(n, host): lookup.first_rank(v) for n, v in weights.items() if is_within(n, host)
@@ -189,7 +189,7 @@ def applied(weights: dict[str, Any], translation: Translation) -> dict[str, Any]
     return replace(said, ties=ties, keys=keys).on({name: made[name] for name in kept})
 
 
-def _require_scales(weights: Mapping[str, Any], translation: Translation) -> None:
+def _require_scales(weights: Mapping[str, object], translation: Translation) -> None:
     """Once codes are joined, nothing could tell any more that they had scales."""
     edited = translation.sources.keys() - translation.renames.keys()
     for codes, own in scales.scaled(weights).items() if edited else ():

@@ -160,7 +160,7 @@ class Replay:
         return lazy.concat(inputs, args[0])
 
 
-def to_json(term: Term) -> Any:
+def to_json(term: Term) -> object:
     """A name, or `[op, numbers, inputs...]`."""
     return term.name or [term.op, term.args, *map(to_json, term.inputs)]
 

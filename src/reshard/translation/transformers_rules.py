@@ -125,7 +125,7 @@ class Rules:
     _last: dict[bool, tuple[Shapes, Translation]] = field(default_factory=dict)
 
     @staticmethod
-    def of_twin(model: Any, config: Config) -> Rules | None:
+    def of_twin(model: object, config: Config) -> Rules | None:
         """A model of the user's own class has none, and neither has a quantised one."""
         cls = _class_of(model)
         if cls.__module__.startswith("transformers.") and "quantization_config" not in config:

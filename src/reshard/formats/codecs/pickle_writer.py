@@ -334,7 +334,7 @@ class _OriginalPickler(_Pickler):
         for one in tensors:
             self._number(one)
 
-    def save(self, obj: Any, save_persistent_id: bool = True) -> None:
+    def save(self, obj: object, save_persistent_id: bool = True) -> None:
         if id(obj) in self.memo:
             return super().save(obj)
         argument: object

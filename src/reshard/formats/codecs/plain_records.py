@@ -38,7 +38,7 @@ _CONSTANTS = frozenset((*dtypes.BY_NAME, *LAYOUTS, *_SCHEMES, "qint8", "quint8",
 _TENSOR_CALLS = ("torch._utils._rebuild_sparse_tensor", "torch._utils._rebuild_nested_tensor")
 
 
-def plain(root: object, where: str) -> Any:
+def plain(root: object, where: str) -> tree.Node:
     """The tree with its deferred values read and its objects replaced. Tensors stay lazy."""
     return _Converter(where, keeps_tensors=False).checked(root, ())
 
@@ -82,7 +82,7 @@ class _Converter:
         #: Whether there were any that a pickle takes for a list or a tensor.
         self.has_own_types = False
 
-    def checked(self, root: object, path: Path) -> Any:
+    def checked(self, root: object, path: Path) -> tree.Node:
         result = self.convert(root, path, 0)
         tree.check_size(result, self._where)
         return result
@@ -192,7 +192,7 @@ _NEAREST: tuple[tuple[Any, Any], ...] = (
 )
 
 
-def _from_numpy(value: np.ndarray | np.generic) -> Any:
+def _from_numpy(value: np.ndarray | np.generic) -> object:
     native = value.dtype.newbyteorder("=") if value.dtype.byteorder == ">" else value.dtype
     if isinstance(value, np.ndarray) and dtypes.is_known(native):
         return lazy.as_lazy(np.asarray(value, native))

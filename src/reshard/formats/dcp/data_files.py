@@ -60,7 +60,7 @@ class Batch(NamedTuple):
 
 
 def batches_for(
-    held: Holdings, work: Assignment, rank: int, token: str, threads: int, first: int = 0
+    held: Holdings, work: Assignment, rank: int, token: str, threads: int, first: int
 ) -> list[Batch]:
     """This rank's files, numbered from `first`, and then its batches of replicas to compare."""
     sizes = [_nbytes(item) for item in held.items]

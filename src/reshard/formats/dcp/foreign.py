@@ -151,7 +151,7 @@ class _Branch(dict):
     """A container that flattening took apart, as opposed to a dict that is a value."""
 
 
-def _nested(flat: Mapping[str, Any], paths: Mapping[str, Path]) -> dict:
+def _nested(flat: Mapping[str, object], paths: Mapping[str, Path]) -> dict:
     """Undo the flattening, in which an integer in a path is a position in a list."""
     # The items are listed by the rank that wrote them, and only the paths are in the saved order.
     routes = {key: paths.get(key, (key,)) for key in (*paths, *flat) if key in flat}
@@ -195,7 +195,7 @@ def _ends(folder: Place, parts: Sequence[Metadata]) -> list[tuple[Place, int]]:
     return [(folder / name, end) for name, end in ends.items()]
 
 
-def _uncovered(folder: Place, flat: Mapping[str, Any]) -> Iterator[Finding]:
+def _uncovered(folder: Place, flat: Mapping[str, object]) -> Iterator[Finding]:
     for key, tensor in flat.items():
         if isinstance(tensor, LazyTensor):
             held = sum([piece.box.volume for piece in lazy.pieces_of(tensor)])
@@ -208,7 +208,7 @@ def _uncovered(folder: Place, flat: Mapping[str, Any]) -> Iterator[Finding]:
 
 
 def _mixed_saves(
-    folder: Place, flat: Mapping[str, Any], paths: Mapping[str, Path], size: int
+    folder: Place, flat: Mapping[str, object], paths: Mapping[str, Path], size: int
 ) -> tuple[Finding, ...]:
     """Ranks that did not coordinate each commit for themselves, so one may be a save behind."""
     apart = {key: value for key, value in flat.items() if isinstance(value, RankValues)}

@@ -237,7 +237,7 @@ def _tree(items: IndexedItems) -> dict:
     return value
 
 
-def _leaf(items: IndexedItems, node: Node, label: str, tensors: dict[tuple, LazyTensor]) -> Any:
+def _leaf(items: IndexedItems, node: Node, label: str, tensors: dict[tuple, LazyTensor]) -> object:
     """None for a container."""
     table = items.contents.table
     if not 0 <= node.start <= node.stop <= len(table):
@@ -299,7 +299,7 @@ def _around(node: Node, inner: dict[str, Any], label: str, items: IndexedItems) 
     return Packed(str(module), str(qualname), shape, dtype, inner, dict(context)).whole(label)
 
 
-def _container(node: Node, pairs: list[tuple[Any, Any]], where: Source) -> Any:
+def _container(node: Node, pairs: list[tuple[Any, Any]], where: Source) -> object:
     empty = _unpickled(node.form, where) if node.form else {}
     if node.kind != "dict":
         plain: Any = {"list": [], "tuple": ()}[node.kind]

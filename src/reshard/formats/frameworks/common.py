@@ -156,7 +156,7 @@ def combined(base: Index, parts: Mapping[str, Index]) -> Index:
     )
 
 
-def agreed(values: Sequence[Any]) -> Any:
+def agreed(values: Sequence[object]) -> object:
     """What every rank saved, if that is one value, and else what each did."""
     return values[0] if all_same(values, exact=True) else RankValues(values)
 

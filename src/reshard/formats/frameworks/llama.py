@@ -92,7 +92,9 @@ def _published_ranks(part: Mapping[str, Any], params: Mapping[str, Any]) -> int 
     return whole // rows if whole % rows == 0 and params.get("dim", dim) == dim else None
 
 
-def _published_dims(parts: Sequence[Mapping[str, Any]], params: Mapping[str, Any]) -> slices.Dims:
+def _published_dims(
+    parts: Sequence[Mapping[str, Any]], params: Mapping[str, object]
+) -> slices.Dims:
     first, dim = parts[0], parts[0][_QUERY].shape[1]
     known: dict[str, int | None] = {
         name: cut for name in first for rule, cut in _PUBLISHED.items() if re.fullmatch(rule, name)
@@ -114,7 +116,7 @@ def _published_dims(parts: Sequence[Mapping[str, Any]], params: Mapping[str, Any
 
 
 def _shared_heads(
-    parts: Sequence[Mapping[str, Any]], params: Mapping[str, Any], joined: slices.Joined
+    parts: Sequence[Mapping[str, Any]], params: Mapping[str, object], joined: slices.Joined
 ) -> dict[str, Any]:
     """With more ranks than key and value heads (405B on 16), neighbours hold the same head."""
     heads = params.get("n_kv_heads")

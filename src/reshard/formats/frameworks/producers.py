@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
-from typing import Any
 
 from reshard.core.errors import ReshardError, parsing
 from reshard.core.index import Index
@@ -72,7 +71,7 @@ def _with_meta(index: Index, file: Place) -> Index:
     )
 
 
-def _at(node: object, *path: str) -> Any:
+def _at(node: object, *path: str) -> object:
     """The value at a path, or None if there is none that can be read."""
     for key in path:
         node = node.get(key) if isinstance(node, dict) else None

@@ -139,7 +139,7 @@ def _assembled(folder: Place, parts: Sequence[Entry], sizes: Sequence[int], path
     return lazy.assemble(lazy.checked_shape(sizes, first.dtype, path), first.dtype, placed, path)
 
 
-def _tree(nodes: Mapping[str, Any], where: object) -> dict[str, Any]:
+def _tree(nodes: Mapping[str, object], where: object) -> dict[str, Any]:
     """One rank's view. Paths escape `%` and `/`, and containers keep their keys' types."""
     below: dict[str | None, dict[str, str]] = {}
     for path in nodes:

@@ -116,7 +116,7 @@ def config_in(folder: Place) -> dict[str, Any]:
     return {}
 
 
-def _spelt(index: Index, config: Mapping[str, Any]) -> Index:
+def _spelt(index: Index, config: Mapping[str, object]) -> Index:
     if "model_type" not in config or (own := records.of(index.tree, index.where)).spelling:
         return index
     return replace(index, tree=records.of_folder(config, own.settings).on(index.tree))
@@ -238,7 +238,7 @@ def _open(place: Place) -> _Shard:
 
 
 def _index(
-    shards: Sequence[_Shard], tensors: dict[str, Any], where: str, metadata: Mapping[str, Any]
+    shards: Sequence[_Shard], tensors: dict[str, Any], where: str, metadata: Mapping[str, object]
 ) -> Index:
     limits.check(where, "the number of tensors", len(tensors), limits.TENSORS)
     header = {k: v for shard in shards for k, v in (shard.header or {}).items()}

@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 from reshard.core.errors import DamageError, parsing
 from reshard.formats.codecs import json_reader
@@ -86,7 +85,7 @@ def of(folder: Place) -> PartList | None:
     return None
 
 
-def _pipeline(folder: Place, index: Any) -> PartList | None:
+def _pipeline(folder: Place, index: object) -> PartList | None:
     if type(index) is not dict:
         return None
     parts = []
@@ -100,7 +99,7 @@ def _pipeline(folder: Place, index: Any) -> PartList | None:
     return PartList(folder, PIPELINE, tuple(parts), (str(own[0]),) if type(own) is list else ())
 
 
-def _modules(folder: Place, listed: Any) -> PartList | None:
+def _modules(folder: Place, listed: object) -> PartList | None:
     keys = {"name", "path", "type"}
     if type(listed) is not list or not all(type(m) is dict and keys <= m.keys() for m in listed):
         return None

@@ -12,7 +12,7 @@ _BASE_MODEL = re.compile(r"(^|.*?\.)(model|transformer|backbone)\.")
 _WITH_A_HEAD = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
-def of_metadata(pairs: Mapping[str, Any], tensors: Mapping[str, Any]) -> dict[str, str]:
+def of_metadata(pairs: Mapping[str, object], tensors: Mapping[str, object]) -> dict[str, str]:
     """Writers note `alias: name`, in metadata that is free text besides."""
     return {
         alias: name
@@ -21,7 +21,7 @@ def of_metadata(pairs: Mapping[str, Any], tensors: Mapping[str, Any]) -> dict[st
     }
 
 
-def spelt_as_weights(declared: Mapping[str, str], tensors: Mapping[str, Any]) -> list[str]:
+def spelt_as_weights(declared: Mapping[str, str], tensors: Mapping[str, object]) -> list[str]:
     """The aliases that are no free text, such as `head.weight` and unlike `pruned`."""
     ends = {str(name).rpartition(".")[2] for name in tensors} if declared else ()
     return [alias for alias in declared if "." in alias or alias in ends]

@@ -160,7 +160,7 @@ def joined(parts: Mapping[str, Folder], top: Mapping[str, bytes], kept: list[str
     return whole
 
 
-def _is_diffusers(config: Mapping[str, Any]) -> bool:
+def _is_diffusers(config: Mapping[str, object]) -> bool:
     return "_diffusers_version" in config or (
         "_class_name" in config and "model_type" not in config
     )
@@ -212,7 +212,7 @@ def _json(value: object) -> bytes:
 
 
 def _retyped(config: dict[str, Any], dtype: str) -> dict[str, Any]:
-    def value_of(key: str, old: object) -> Any:
+    def value_of(key: str, old: object) -> object:
         if isinstance(old, dict) and key.endswith("_config") and "model_type" in old:
             return _retyped(old, dtype)
         return dtype if key in ("dtype", "torch_dtype") and isinstance(old, str) else old

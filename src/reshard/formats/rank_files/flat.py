@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from reshard.core import tree
 from reshard.core.errors import MismatchError, ReshardError, listing, parsing
@@ -62,7 +61,7 @@ def _needs_model(where: str) -> MismatchError:
     )
 
 
-def _withheld(root: object, path: tree.Path, error: ReshardError) -> Any:
+def _withheld(root: object, path: tree.Path, error: ReshardError) -> object:
     """The buffers go too, or they would pass for the whole model."""
     node = tree.get(root, path)
     kept = [

@@ -106,7 +106,7 @@ class Merger:
             return evidence.Evidence(versions).on(node) if versions else node
         return node
 
-    def _whole(self, held: Held, path: tree.Path) -> Any:
+    def _whole(self, held: Held, path: tree.Path) -> object:
         first, *others = held.values()
         if any(isinstance(leaf, Share) for v in held.values() for _, leaf in tree.leaves(v)):
             cause = "the ranks' files hold sharded tensors here, in structures that differ"
@@ -115,7 +115,7 @@ class Merger:
             return first
         return RankValues(held.get(rank) for rank in range(self.world))
 
-    def _sharded(self, held: Mapping[int, Share], path: tree.Path) -> Any:
+    def _sharded(self, held: Mapping[int, Share], path: tree.Path) -> object:
         where = self._label(path)
         if fault := next((share.fault for share in held.values() if share.fault), None):
             return self._fail(UnsupportedError(*fault, where))
@@ -142,7 +142,7 @@ class Merger:
             )
         return agreed(copies) or RankValues(wholes[rank] for rank in members)
 
-    def _optimizer(self, held: Held, path: tree.Path) -> Any:
+    def _optimizer(self, held: Held, path: tree.Path) -> object:
         where = self._label(path)
         stored = {rank: optimizers.read(node, where) for rank, node in held.items()}
         first = next(iter(stored.values()))
@@ -232,7 +232,7 @@ def _copies(held: Mapping[int, Share], ranks: Sequence[int]) -> list[list[int]]:
     """The ranks of each whole copy of a tensor. Copy n has the n-th holder of each slot."""
     seen: dict[Any, int] = {}
 
-    def copy_of(rank: int) -> Any:
+    def copy_of(rank: int) -> object:
         share = held[rank]
         kind = share.shape, share.dtype, share.slots
         seen[kind, share.slot] = number = seen.get((kind, share.slot), -1) + 1

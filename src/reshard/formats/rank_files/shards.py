@@ -55,7 +55,7 @@ def is_sharded(value: object) -> bool:
     return isinstance(value, Opaque) and class_name(value) in DISTRIBUTED and value.args is not None
 
 
-def interpret(root: object, where: object) -> Any:
+def interpret(root: object, where: object) -> object:
     """One file's tree, with a `Share` in the place of each sharded tensor."""
     meshes: dict[int, Mesh] = {}
 

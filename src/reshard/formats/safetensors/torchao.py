@@ -43,7 +43,7 @@ def _stem(name: str) -> str:
     return f"{module}{dot}_{key}_"
 
 
-def inner_names(weights: Mapping[str, Any]) -> dict[str, dict[str, str]]:
+def inner_names(weights: Mapping[str, object]) -> dict[str, dict[str, str]]:
     """For each subclass that the header describes, the stored names of its inner tensors."""
     header, found = evidence.of(weights).header, {}
     for name, text in header.items() if _NAMES in header else ():

@@ -86,7 +86,7 @@ def _read(source: Source, start: int, stop: int) -> tuple[Any, int, zip_reader.Z
         return _settled(value, source), fingerprint, archive
 
 
-def _settled(value: object, source: object) -> Any:
+def _settled(value: object, source: object) -> object:
     value = simplified(value, source)
     tree.check_size(value, source)
     return value

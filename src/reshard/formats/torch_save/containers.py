@@ -192,7 +192,7 @@ def read_pickle(source: Source) -> tuple[Any, int]:
     return pickles.next(), crc32(pickles.data)
 
 
-def read_over(data: bytes, record: Record) -> Any:
+def read_over(data: bytes, record: Record) -> object:
     """A pickled tensor whose one storage was written elsewhere, as `record`."""
     storage = _over(record)
 
@@ -203,7 +203,7 @@ def read_over(data: bytes, record: Record) -> Any:
     return _run(data, record.source, persistent)[0]
 
 
-def read_alone(data: bytes, where: str) -> Any:
+def read_alone(data: bytes, where: str) -> object:
     """An archive's pickle without the archive. Its tensors cannot be read."""
     nothing = Bytes(b"", where)
 
@@ -248,7 +248,7 @@ class Pickles:
                 return value
 
 
-def _storage_from_bytes(objects: Objects, data: object) -> Any:
+def _storage_from_bytes(objects: Objects, data: object) -> object:
     """A storage pickled by something other than `torch.save` is a whole file of the older kind."""
     if type(data) is not bytes or not data.startswith(LEGACY_STARTS):
         return NotImplemented

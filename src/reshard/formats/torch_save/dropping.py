@@ -143,7 +143,7 @@ class _Verbatim(Objects):
         with parsing(file, "torch.save file"), collector_paused():
             self.roots = [Machine(data, self, self._note).run()[0] for data in pickles]
 
-    def _note(self, reference: Any) -> Any:
+    def _note(self, reference: Any) -> object:
         if reference[0] == "storage":
             _, cls, key, _, count, *_ = reference
             self.storages.setdefault(key, (count, tensors.storage_dtype(cls).itemsize))
@@ -176,7 +176,7 @@ def _outside(reference: Any) -> Any:
     return reference[1] if reference[0] == "module" else Reference(reference)
 
 
-def _less(node: object, path: tuple[str, ...]) -> Any:
+def _less(node: object, path: tuple[str, ...]) -> tree.Node:
     """A copy of `node` without `path`, or None if that is not in it.
 
     Containers on the way are copied, because another entry may hold the same ones.

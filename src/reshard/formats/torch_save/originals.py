@@ -8,7 +8,6 @@ neither member, and the second pickle is named for the CRC of the first, so it n
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 from reshard.core import lazy, limits
 from reshard.core.arrays import Array
@@ -49,7 +48,7 @@ def builders(archive: ZipDirectory) -> dict[str, Builder]:
     """For the calls by which the second pickle names reshard's own kinds of value."""
     taken = 0
 
-    def ndarray(objects: Objects, tensor: LazyTensor) -> Any:
+    def ndarray(objects: Objects, tensor: LazyTensor) -> object:
         nonlocal taken
         taken += tensor.nbytes
         most = limits.EXPANSION * archive.length

@@ -11,7 +11,7 @@ from reshard.naming.evidence import Evidence
 from reshard.naming.names import owner
 
 
-def simplified(root: object, where: object) -> Any:
+def simplified(root: object, where: object) -> object:
     """The tree with those records replaced. Other records, and what is inside them, stay."""
     return _Simplifier(where).visit(root, 1)[0]
 

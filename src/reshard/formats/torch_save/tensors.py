@@ -118,8 +118,8 @@ def in_storage(
 
 
 def _tensor(
-    objects: Objects, flat: object, offset: object, sizes: object, strides: object, *rest: Any
-) -> Any:
+    objects: Objects, flat: object, offset: object, sizes: object, strides: object, *rest: object
+) -> object:
     if type(flat) is not LazyTensor or _has_flags(rest[2:]):
         return NotImplemented
     return in_storage(objects.where, flat, flat.dtype, offset, sizes, strides)
@@ -127,7 +127,7 @@ def _tensor(
 
 def _tensor_v3(
     objects: Objects, flat: object, offset: object, sizes: object, strides: object, *rest: Any
-) -> Any:
+) -> object:
     if type(flat) is not LazyTensor or _has_flags(rest[3:]) or rest[2].name not in dtypes.BY_NAME:
         return NotImplemented
     return in_storage(objects.where, flat, dtypes.BY_NAME[rest[2].name], offset, sizes, strides)
@@ -143,7 +143,7 @@ def _meta_tensor(objects: Objects, dtype: Any, sizes: Any, *_: Any) -> LazyTenso
     return LazyTensor(lazy.checked_shape(sizes, dtype, objects.where), dtype, ())
 
 
-def _device_tensor(objects: Objects, data: object, dtype: object, *_: Any) -> Any:
+def _device_tensor(objects: Objects, data: object, dtype: object, *_: object) -> object:
     """XLA and some other devices pickle a CPU copy, which may have a wider dtype."""
     if not isinstance(data, LazyTensor | np.ndarray):
         return NotImplemented
@@ -154,7 +154,7 @@ def _parameter(_: Objects, data: object = NotImplemented, *rest: object) -> obje
     return data
 
 
-def _with_state(objects: Objects, args: tuple, *state: Any) -> object:
+def _with_state(objects: Objects, args: tuple, *state: object) -> object:
     """Up to torch 0.3 a class was called on nothing, and then given a view or a variable's data."""
     if len(state) == 4:
         return _tensor(objects, *state)

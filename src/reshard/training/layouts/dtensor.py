@@ -51,7 +51,7 @@ def _is_dtensor_class(cls: type) -> bool:
     return issubclass(cls, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
-def shard_of(tensor: Any) -> torch.Tensor:
+def shard_of(tensor: object) -> torch.Tensor:
     """This rank's local tensor, which may be of a subclass."""
     return _inside(tensor)[0]
 

@@ -37,7 +37,7 @@ _HOOK_TABLES = (
 class Answer:
     """What an object's `state_dict()` returned."""
 
-    def __init__(self, value: Any, result: Any) -> None:
+    def __init__(self, value: object, result: object) -> None:
         self.value, self.result, self._leaves = value, result, list(tree.leaves(result))
 
     def is_just(self, node: object) -> bool:
@@ -57,7 +57,7 @@ class Answer:
 class Recorder:
     """Stands in for an object's `state_dict`, and notes what that returns."""
 
-    def __init__(self, value: Any, answers: list[Answer]) -> None:
+    def __init__(self, value: object, answers: list[Answer]) -> None:
         self._value, self._answers = value, answers
         self._own = getattr(value, "__dict__", {}).get("state_dict")
 
@@ -68,7 +68,7 @@ class Recorder:
         return result
 
 
-def record(target: Any, watched: Iterable[object]) -> tuple[Any, list[Answer]]:
+def record(target: object, watched: Iterable[object]) -> tuple[Any, list[Answer]]:
     """The state dict of `target`, and the answers on the way to it, the innermost first."""
     if is_inherited(target):  # there is nothing to learn from asking
         nothing: dict = {}
@@ -90,7 +90,7 @@ def lending() -> Iterator[Callable[[Any], Any]]:
     """
     lent: list[weakref.ref[torch.Tensor]] = []
 
-    def lend(part: Any) -> Any:
+    def lend(part: object) -> Any:
         state = undo.enter_context(_filled(part))
         if isinstance(part, nn.Module) and isinstance(state, dict):
             own = {id(_local(one)) for one in chain(part.parameters(), part.buffers())}
@@ -108,7 +108,7 @@ def _local(value: Any) -> Any:
     return value.to_local() if is_dtensor(value) else value
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     return torch.is_tensor(value) and not is_lazy(value) and torch_bridge.is_plain(value)
 
 
@@ -150,7 +150,7 @@ def has_groups(value: object) -> bool:
     return isinstance(value, Optimizer) and isinstance(getattr(value, "param_groups", 0), list)
 
 
-def _ask(value: Any, *args: object, **kwargs: object) -> Any:
+def _ask(value: object, *args: object, **kwargs: object) -> object:
     """ZeRO's own `state_dict` works only once the state has been gathered on one rank."""
     return zero.stepper(value).state_dict(*args, **kwargs)
 

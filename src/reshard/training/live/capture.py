@@ -57,7 +57,7 @@ class Shared:
     #: Each model's module versions, and each optimizer's model.
     evidence: dict[Path, Evidence] = field(default_factory=dict)
 
-    def into(self, root: object, only: Shared | None = None) -> Any:
+    def into(self, root: object, only: Shared | None = None) -> tree.Node:
         """The tree with these, or with those at the paths of `only`."""
 
         def as_lazy(value: object) -> object:
@@ -117,7 +117,7 @@ def to_lazy(
     root: object,
     convert: Callable[[Local, str], LazyTensor] = lambda local, label: local.lazy(label),
     skip_meta: bool = False,
-) -> Any:
+) -> object:
     """The tree with lazy tensors for its `Local`s. A tie stays one object.
 
     A tensor on the meta device is an error, or with `skip_meta` one that other ranks hold.
@@ -145,7 +145,7 @@ def _with_data(local: Local, name: str, skip_meta: bool) -> Local:
     )
 
 
-def _placed(node: Any, path: Path, found: dict[Path, Any]) -> Any:
+def _placed(node: tree.Node, path: Path, found: dict[Path, Any]) -> object:
     if path in found:
         return found[path]
     node = node if tree.is_container(node) else dict(node)
@@ -177,7 +177,7 @@ class _Capture:
             local = self._locals[key] = slot.carve(slot.tensor)
         return local
 
-    def _value(self, node: object, path: Path) -> Any:
+    def _value(self, node: object, path: Path) -> tree.Node:
         """A copy of any value, so that later changes to it are not saved."""
         if isinstance(node, str | int | float | bytes | LazyTensor) or node is None:
             return node
@@ -321,7 +321,7 @@ def _beside_parameters(live: LiveOptimizer) -> Iterator[tuple[Path, Any]]:
     yield from (((key,), value) for key, value in beside.items() if key != "state")
 
 
-def _state_of(holder: Holder) -> Any:
+def _state_of(holder: Holder) -> object:
     saved = holder.state_dict()
     return layout_notes.of_object(saved, holder.parameters) if holder.optimizers else saved
 

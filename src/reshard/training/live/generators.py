@@ -22,15 +22,15 @@ def is_part(name: str) -> bool:
     return name.startswith("numpy.random.") or name in ("torch._C.Generator", "random.Random")
 
 
-def classes_of(live: Any) -> list[type]:
+def classes_of(live: object) -> list[type]:
     """What it takes to rebuild one like it."""
     if isinstance(live, torch.Generator | random.Random):
         return [type(live)]
     return [type(live), type(getattr(live, "bit_generator", np.random.MT19937()))]
 
 
-def require_alike(saved: Any, live: Any, where: str) -> None:
-    def kind(one: Any) -> tuple[object, ...]:
+def require_alike(saved: object, live: object, where: str) -> None:
+    def kind(one: object) -> tuple[object, ...]:
         return *classes_of(one), getattr(getattr(one, "device", None), "type", None)
 
     if type(saved) is not type(live) or kind(saved) != kind(live):

@@ -183,7 +183,7 @@ def _see_through(model: Model, root: Hooked) -> None:
             return
 
 
-def _below(table: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+def _below(table: Mapping[str, object], prefix: str) -> dict[str, Any]:
     return {inside(name, prefix): one for name, one in table.items() if is_within(name, prefix)}
 
 

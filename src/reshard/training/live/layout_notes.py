@@ -27,12 +27,12 @@ Order = list[int]  # the dimensions, from the outermost in memory
 Note = dict[str, Any]
 
 
-def of_parameter(state: Any, parameter: torch.Tensor) -> Any:
+def of_parameter(state: object, parameter: torch.Tensor) -> Any:
     """One parameter's state, with the notes that it needs."""
     return _noted(state, {parameter.shape: parameter})
 
 
-def of_object(state: Any, parameters: Sequence[torch.Tensor]) -> Any:
+def of_object(state: object, parameters: Sequence[torch.Tensor]) -> Any:
     """What an object keeps under none of its parameters, with the notes that it needs."""
     usual: dict[torch.Size, torch.Tensor | None] = {}
     for one in (one for one in parameters if not is_lazy(one) and one.ndim):
@@ -43,7 +43,7 @@ def of_object(state: Any, parameters: Sequence[torch.Tensor]) -> Any:
     return _noted(state, usual)
 
 
-def _noted(state: Any, usual: Mapping[torch.Size, torch.Tensor | None]) -> Any:
+def _noted(state: object, usual: Mapping[torch.Size, torch.Tensor | None]) -> object:
     """`usual` has the parameter that a load takes for a shape, or None if it is not known which."""
     if not isinstance(state, dict):
         return state

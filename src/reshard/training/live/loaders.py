@@ -31,7 +31,7 @@ def resume_with_drawing(loader: object) -> None:
     vars(loader).pop("_get_iterator", None)
 
 
-def _first_iterator(loader: Any) -> Any:
+def _first_iterator(loader: Any) -> object:
     del loader._get_iterator
     with torch.random.fork_rng(devices=[]):
         return loader._get_iterator()

@@ -39,7 +39,7 @@ def is_stateful(value: object) -> TypeGuard[Stateful]:
     return not isinstance(value, type) and all(map(callable, methods))
 
 
-def attributes(value: Any) -> dict[str, Any]:
+def attributes(value: object) -> dict[str, Any]:
     """An object's own attributes, with those in slots. Nothing for data, code and modules."""
     if isinstance(value, _CLOSED) or inspect.isroutine(value):
         return {}

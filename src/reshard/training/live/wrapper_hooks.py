@@ -44,7 +44,7 @@ def _own(module: nn.Module, table: str) -> dict:
     return {key: hook for key, hook in getattr(module, table).items() if not fsdp2.is_hook(hook)}
 
 
-def _call(table: str, wrapper: nn.Module, heads: list[str], hook: Callable, *args: Any) -> Any:
+def _call(table: str, wrapper: nn.Module, heads: list[str], hook: Callable, *args: Any) -> object:
     if table in (BEFORE_SAVE, AFTER_LOAD):
         return hook(wrapper, *args[1:])
     state, prefix = args[:2] if table == BEFORE_LOAD else args[1:3]

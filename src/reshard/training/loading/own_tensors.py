@@ -29,7 +29,7 @@ class OwnTensors:
         #: Those tensors by storage, each with its span.
         self._views: dict[Hashable, list[tuple[int, int, torch.Tensor]]] = {}
 
-    def refilled(self, old: object, new: Any, write: bool = True) -> Any:
+    def refilled(self, old: object, new: object, write: bool = True) -> Any:
         """`new`, with each tensor or number moved into the tensor at the same place in `old`.
 
         Without `write`, only tensors that were refilled before are taken.

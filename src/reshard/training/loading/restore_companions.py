@@ -43,7 +43,7 @@ def restore(
         raise MismatchError(error.cause, error.remedy, plan.where) from None
 
 
-def _first(node: object) -> Any:
+def _first(node: object) -> tree.Node:
     if isinstance(node := lookup.read(node), RankValues):
         return _first(node[0])
     if not tree.is_container(node) or tree.is_flat(node):

@@ -146,7 +146,7 @@ def _like(holder: Holder) -> Any:
     return None if isinstance(holder.target, torch.utils.data.DataLoader) else holder.current()
 
 
-def _as_state(stored: object, holder: Holder) -> Any:
+def _as_state(stored: object, holder: Holder) -> tree.Node:
     """`torch.save` pickles an object that lies in a state dict. Its attributes are its state."""
     if isinstance(stored, RankValues):  # each rank has pickled its shards of the optimizer too
         each = [_as_state(lookup.read(one), holder) for one in stored]
@@ -170,7 +170,7 @@ def unpickled(index: Index, entries: Entries) -> Index:
     return index if root is index.tree else replace(index, tree=root)
 
 
-def _opened(where: str, holder: Holder, stored: object) -> Any:
+def _opened(where: str, holder: Holder, stored: object) -> object:
     if holder.is_entry:
         return simplified(stored, where) if isinstance(stored, Opaque) else stored
     if isinstance(stored, _PICKLED) and holder.holds_trained:
@@ -180,13 +180,13 @@ def _opened(where: str, holder: Holder, stored: object) -> Any:
     return stored
 
 
-def without_parts(stored: object, holder: Holder) -> Any:
+def without_parts(stored: object, holder: Holder) -> tree.Node:
     for at in holder.parts:
         stored = _edited(stored, at, lambda _: None)
     return lookup.read(stored)
 
 
-def _edited(stored: object, path: Path, edit: Callable[[Any], Any]) -> Any:
+def _edited(stored: object, path: Path, edit: Callable[[Any], Any]) -> object:
     """A stored tree with one node edited. Stock DCP may have turned its keys into strings."""
     node = lookup.read(stored)
     if not path:

@@ -181,7 +181,7 @@ class OptimizerRestorer:
                 now |= _uncast(now, built, parameter.tensor.dtype)
 
 
-def _uncast(now: Any, built: object, dtype: torch.dtype) -> Any:
+def _uncast(now: object, built: object, dtype: torch.dtype) -> Any:
     """torch's `load_state_dict` casts all state to its parameter's dtype, and garbles strings."""
     if tree.is_container(now) and tree.is_container(built):
         given = dict(tree.children(built))

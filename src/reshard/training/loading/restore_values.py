@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, MutableMapping, MutableSequence
-from typing import Any
 
 import torch
 
@@ -47,7 +46,9 @@ class Rebuilder:
         self._entry, self._early, self._device = entry, early, device
         self._allocate = allocate
 
-    def __call__(self, stored: object, label: str, like: object = None, path: Path = ()) -> Any:
+    def __call__(
+        self, stored: object, label: str, like: object = None, path: Path = ()
+    ) -> tree.Node:
         if stored is FRESH:
             return like
         stored = self._plan.copies.one(lookup.read(stored), label)
@@ -85,7 +86,7 @@ class Rebuilder:
         self._plan.fill_slot(slot, slot.name, stored, label)
         return True
 
-    def _container(self, stored: Any, label: str, like: object, path: Path) -> object:
+    def _container(self, stored: tree.Node, label: str, like: object, path: Path) -> object:
         likes = dict(tree.children(like))
         is_flat = tree.is_flat(stored)
         if optimizers.is_optimizer(stored):

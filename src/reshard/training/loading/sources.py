@@ -212,7 +212,7 @@ def _sampled_together(opened: Opened, stored: Masters, team: Team) -> Opened:
     return attempt(team, lambda: opened.compared(differing))
 
 
-def _apart_from(root: object, targets: Iterable[torch.Tensor]) -> Any:
+def _apart_from(root: object, targets: Iterable[torch.Tensor]) -> object:
     """The tree with a copy of each block that the load would overwrite while still reading it."""
     storages = (tensor.untyped_storage() for tensor in targets if not tensor.is_meta)
     spans = sorted((s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages)

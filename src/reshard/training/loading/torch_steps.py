@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -37,7 +36,7 @@ def lacking_settings(kind: type[Optimizer], stored: Mapping, live: Mapping) -> l
     return [name for name in numbers if name in live and name not in stored and is_foreign]
 
 
-def sample(kind: type[Optimizer], settings: Mapping[str, Any], ndim: int) -> dict[str, object]:
+def sample(kind: type[Optimizer], settings: Mapping[str, object], ndim: int) -> dict[str, object]:
     """The second parameter's state after one step. L-BFGS keeps none under any but the first.
 
     The parameter has at least one dimension, and each of size 2. Empty if no step can be taken.

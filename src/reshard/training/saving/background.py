@@ -26,7 +26,7 @@ def save_async(
     state: object,
     *,
     overlap: bool = False,
-    dtype: Any = None,
+    dtype: object = None,
     model: object = None,
     shards: Shards | None = None,
     replicas: Replicas = "equal",

@@ -48,7 +48,7 @@ def save(
     path: str | os.PathLike[str],
     state: object,
     *,
-    dtype: Any = None,
+    dtype: object = None,
     model: object = None,
     shards: Shards | None = None,
     replicas: Replicas = "equal",

@@ -70,7 +70,7 @@ def pool(team: Team, own: Callable[[], Any]) -> tuple[Any, list[LazyTensor]]:
     """
     offered: list[LazyTensor] = []
 
-    def mine() -> Any:
+    def mine() -> object:
         root = own()
         return Elsewhere if root is None else tree.map_leaves(root, offer)
 
@@ -88,7 +88,7 @@ def pool(team: Team, own: Callable[[], Any]) -> tuple[Any, list[LazyTensor]]:
     return _localised(merged, root, team.rank, offered, {}), offered
 
 
-def _skeleton(root: object, rank: int, offered: list[LazyTensor], made: dict[int, _Stub]) -> Any:
+def _skeleton(root: object, rank: int, offered: list[LazyTensor], made: dict[int, _Stub]) -> object:
     def strip(leaf: object) -> object:
         if isinstance(leaf, Deferred):
             try:
@@ -122,7 +122,7 @@ def _merge_all(skeletons: list[tree.Node]) -> tree.Node:
     return _merge(skeletons, {})
 
 
-def _merge(nodes: list[Any], made: dict[tuple[int, ...], Any]) -> Any:
+def _merge(nodes: list[Any], made: dict[tuple[int, ...], Any]) -> object:
     nodes = [node for node in nodes if node is not Elsewhere]
     if not nodes:
         return Elsewhere
@@ -180,7 +180,7 @@ def _merge_stubs(stubs: list[_Stub]) -> _Stub | _Unreadable:
 
 def _localised(
     node: tree.Node, own: Any, rank: int, offered: list[LazyTensor], made: dict[int, LazyTensor]
-) -> Any:
+) -> object:
     if isinstance(node, _Stub):
         if id(node) not in made:
             made[id(node)] = _tensor(node, rank, offered)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -30,7 +30,7 @@ T = TypeVar("T")
 S = TypeVar("S")
 R = TypeVar("R")
 
-Group = Any  # a `ProcessGroup`, or None for the default one
+Group: TypeAlias = dist.ProcessGroup | None  # None is the default group
 #: Bytes, each with the rank at the other end.
 Messages = Iterable[tuple[int, np.ndarray]]
 
@@ -179,7 +179,7 @@ class Line:
                 self.gloo.recv(_one_byte(), peer, _NEVER_SENT).wait(timedelta(milliseconds=1))
 
 
-def _device() -> Any:
+def _device() -> object:
     """The network interface that torch would choose, set to connect each pair on first use."""
     gloo: Any = dist.ProcessGroupGloo
     interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
@@ -294,7 +294,7 @@ class Ranks:
             ) from error
 
 
-def _timeout(group: Group) -> timedelta:
+def _timeout(group: Any) -> timedelta:
     for device in ("cpu", "cuda"):
         with suppress(RuntimeError, AttributeError):
             return group._get_backend(torch.device(device)).options._timeout

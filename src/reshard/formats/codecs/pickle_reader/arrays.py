@@ -42,7 +42,7 @@ def _array(
     dtype: Any,
     fortran: object,
     data: Any,
-) -> Any:
+) -> object:
     if args[0].name != "numpy.ndarray":
         return NotImplemented
     if type(data) is not list:

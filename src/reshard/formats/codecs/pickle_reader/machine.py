@@ -160,7 +160,7 @@ class Machine:
         at_mark = self.marks and self.marks[-1] == len(self.stack)
         (self.marks if at_mark else self.stack).pop()
 
-    def outside(self, reference: object) -> Any:
+    def outside(self, reference: object) -> object:
         if self.persistent is None:
             raise ValueError("it refers to data outside itself")
         return self.persistent(reference)
@@ -200,16 +200,16 @@ def _filling(method: Callable[[Objects, Any, list], Any], count: int = 0) -> _St
     return step
 
 
-def _named(m: Machine) -> Any:
+def _named(m: Machine) -> object:
     return m.objects.named(m.line().decode(), m.line().decode())
 
 
-def _instance(m: Machine) -> Any:
+def _instance(m: Machine) -> object:
     cls, *args = m.marked()
     return m.objects.call(cls, tuple(args))
 
 
-def _new_with_keywords(m: Machine) -> Any:
+def _new_with_keywords(m: Machine) -> object:
     cls, args, keywords = m.last(3)
     return m.objects.call(cls, args, False, keywords)
 

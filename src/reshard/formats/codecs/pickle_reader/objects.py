@@ -87,7 +87,7 @@ class Objects:
     def member(self, owner: Opaque, name: str) -> Any:
         return self.named(owner._module, f"{qualname(owner)}.{name}")
 
-    def finish(self, record: Opaque) -> Any:
+    def finish(self, record: Opaque) -> object:
         if type(record.state) is not tuple:
             return record
         made = self.finishers[record.name](self, record.args, *self._copied(record.state))

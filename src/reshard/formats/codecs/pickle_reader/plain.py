@@ -55,24 +55,24 @@ def _mapping(cls: type) -> Builder:
     return build
 
 
-def _defaultdict(_: Objects, factory: Any = None) -> Any:
+def _defaultdict(_: Objects, factory: Any = None) -> dict:
     if factory is None:
         return defaultdict()
     known = type(factory) is Opaque and factory.args is None and factory.name in FACTORIES
     return defaultdict(FACTORIES[factory.name]) if known else NotImplemented
 
 
-def _deque(_: Objects, items: Any = (), maxlen: Any = None) -> Any:
+def _deque(_: Objects, items: Any = (), maxlen: Any = None) -> deque:
     return deque(items, maxlen) if type(items) in _SEQUENCES else NotImplemented
 
 
-def _encode(_: Objects, text: Any, encoding: object = None) -> Any:
+def _encode(_: Objects, text: Any, encoding: object = None) -> bytes:
     """How protocols 0 to 2 spell bytes. Looking up any other codec would import a module."""
     latin = type(text) is type(encoding) is str and encoding in ("latin1", "latin-1")
     return text.encode("latin1") if latin else NotImplemented
 
 
-def _bytearray(objects: Objects, data: object = b"", encoding: object = None) -> Any:
+def _bytearray(objects: Objects, data: object = b"", encoding: object = None) -> bytearray:
     data = data if encoding is None else _encode(objects, data, encoding)
     return bytearray(data) if type(data) is bytes else NotImplemented
 
@@ -88,14 +88,14 @@ def _moment(cls: Any) -> Builder:
     return build
 
 
-def _getattr(objects: Objects, owner: object, name: object, *default: Any) -> Any:
+def _getattr(objects: Objects, owner: object, name: object, *default: object) -> object:
     """A nested class or an enum's member. It only makes a longer name."""
     if type(owner) is Opaque and owner.args is None and type(name) is str and not default:
         return objects.member(owner, name)
     return NotImplemented
 
 
-def _reconstructor(objects: Objects, cls: object, base: object, content: object) -> Any:
+def _reconstructor(objects: Objects, cls: object, base: object, content: object) -> object:
     """How protocols 0 and 1 spell `cls.__new__(cls)`."""
     if content is None:
         return objects.call(cls, (), False)
@@ -109,19 +109,19 @@ def _reconstructor(objects: Objects, cls: object, base: object, content: object)
     return objects.call(cls, (content,), False)
 
 
-def _size(_: Objects, sizes: Any = ()) -> Any:
+def _size(_: Objects, sizes: Any = ()) -> Size:
     if type(sizes) in _SEQUENCES and _INT.issuperset(map(type, sizes)):
         return Size(sizes)
     return NotImplemented
 
 
-def _device(_: Objects, kind: object, number: object = None) -> Any:
+def _device(_: Objects, kind: object, number: object = None) -> TorchConstant:
     if type(kind) is not str or type(number) not in (int, type(None)):
         return NotImplemented
     return TorchConstant("device", kind if number is None else f"{kind}:{number}")
 
 
-def _layout(_: Objects, name: Any) -> Any:
+def _layout(_: Objects, name: Any) -> TorchConstant:
     name = str.removeprefix(name, "torch.")
     return TorchConstant("attribute", name) if name in LAYOUTS else NotImplemented
 

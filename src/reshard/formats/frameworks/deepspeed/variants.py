@@ -40,7 +40,7 @@ def recognise(files: Files) -> str | None:
     return _PIPELINE if first["module"] is None else None
 
 
-def _has_autoep(state: Mapping[str, Any]) -> bool:
+def _has_autoep(state: Mapping[str, object]) -> bool:
     return bool(state.get("ds_autoep_layers") or state.get("autoep_layers"))
 
 
@@ -86,7 +86,7 @@ def _layers(files: Files) -> list[dict[str, Any]] | None:
     return list(found.values())
 
 
-def _listed(stage: Mapping[str, Any]) -> list[str]:
+def _listed(stage: Mapping[str, object]) -> list[str]:
     return [name for group in parameter_shapes(stage) for name in group]
 
 

@@ -19,11 +19,11 @@ from reshard.naming import names
 _QUANTIZED = "zero_quantized_nontrainable_weights"
 
 
-def zero_setting(state: Mapping[str, Any], key: str) -> Any:
+def zero_setting(state: Mapping[str, object], key: str) -> object:
     return _setting(state, "zero_optimization", key)
 
 
-def _setting(state: Mapping[str, Any], *path: str) -> Any:
+def _setting(state: Mapping[str, object], *path: str) -> object:
     """One of the settings that were saved, or 0. The config may be a mere path."""
     node = state.get("ds_config")
     for key in path:
@@ -38,7 +38,7 @@ def parameter_shapes(state: Mapping[str, Any]) -> list[flat.Shapes]:
 
 
 def state_dict(
-    states: Sequence[Mapping[str, Any]], masters: Mapping[str, Any], stage3: bool, where: object
+    states: Sequence[Mapping[str, Any]], masters: Mapping[str, object], stage3: bool, where: object
 ) -> tuple[dict[str, Any], list[Finding]]:
     """The weights in the module's own order, and what is wrong with them."""
     first = states[0]
@@ -93,13 +93,13 @@ def rounded_copies(state: Mapping[str, Any], weights: Mapping[str, Any]) -> dict
     }
 
 
-def _state_dict_keys(module: Mapping[str, Any]) -> Callable[[str], str]:
+def _state_dict_keys(module: Mapping[str, object]) -> Callable[[str], str]:
     """Activation checkpointing's wrapper is in a parameter's name, and not in its key."""
     keys = {names.plain(key): key for key in module}
     return lambda name: name if name in module else keys.get(names.plain(name), name)
 
 
-def _sharing_storage(module: Mapping[str, Any], whole: Mapping[str, Any]) -> dict[str, str]:
+def _sharing_storage(module: Mapping[str, object], whole: Mapping[str, object]) -> dict[str, str]:
     """Ties that go unlisted: all before release 0.9, and since then those within one module."""
     views = {k: lazy.identity(v) for k, v in module.items() if isinstance(v, LazyTensor)}
     owners = {view: name for name, view in views.items() if name in whole}
