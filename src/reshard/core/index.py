@@ -98,6 +98,10 @@ class Index:
     #: Whether its entries are a model's parts, so that none has to be the model.
     has_parts: bool = False
 
+    @property
+    def is_own_dcp(self) -> bool:
+        return self.format == "dcp" and (self.producer or "").startswith("reshard")
+
     def under(self, key: str) -> Index:
         """This checkpoint as one entry of a larger one. What concerns all of it spreads to all."""
         moved = (replace(f, paths=tuple(p and (key, *p) for p in f.paths)) for f in self.problems)

@@ -6,7 +6,7 @@ import math
 import reprlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Literal
 
@@ -221,9 +221,7 @@ def _chosen(pair: list[Opened], at: At) -> list[Opened]:
         for chosen, has_path in zip(choices, has):
             if has_path or not any(has):
                 chosen[part] = path
-    return [
-        replace(one, choices=replace(one.choices, at=chosen)) for one, chosen in zip(pair, choices)
-    ]
+    return [one.with_at(chosen) for one, chosen in zip(pair, choices)]
 
 
 def _arranged(sides: list[arrangement.Arranged]) -> list[dict]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -17,7 +16,7 @@ from reshard.formats.commit_order import is_data
 from reshard.formats.dcp import own
 from reshard.naming import stored_models
 from reshard.offline import series
-from reshard.offline.marks import Mark
+from reshard.offline.marks import Mark, for_json
 from reshard.offline.opening import Opened
 from reshard.offline.runs import STEP
 from reshard.storage.globs import expand
@@ -60,11 +59,6 @@ def has_network(opened: Opened) -> bool:
     return clocks.holds_a_network(root) or any(t.ndim > 1 for _, t in tree.tensors(root))
 
 
-def for_json(number: float) -> float | str:
-    """JSON has no NaN or infinity, so those are text."""
-    return number if isinstance(number, int) or math.isfinite(number) else str(number)
-
-
 def number(value: object) -> float | None:
     """Of a number, or of a tensor with one element."""
     if _is_scalar(value):
@@ -86,7 +80,7 @@ def _numbers(root: object) -> Numbers:
 
 def _mark(opened: Opened) -> Mark:
     with suppress(DamageError):
-        if opened.is_own_dcp and opened.place and (items := own.open_items(opened.place)):
+        if opened.index.is_own_dcp and opened.place and (items := own.open_items(opened.place)):
             with parsing(items.metadata, "index"):
                 return Mark.from_json(items.contents.mark or {})
     return Mark()

@@ -22,7 +22,7 @@ def is_wanted(source: Opened, dest: Place) -> bool:
 def with_model_chosen(source: Opened) -> Opened:
     """A callback may keep an average of the weights, which is no rival here."""
     own = {MODEL: _WEIGHTS} if source.names.root.get(_WEIGHTS) else {}
-    return replace(source, choices=replace(source.choices, at=own | dict(source.choices.at)))
+    return source.with_at(own | dict(source.choices.at))
 
 
 def restored(arranged: dict, source: Resolution, is_renamed: bool) -> dict:

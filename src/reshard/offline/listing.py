@@ -17,6 +17,7 @@ from reshard.formats import diagnosis
 from reshard.formats.commit_order import is_data
 from reshard.formats.hugging_face import files
 from reshard.offline import checkpoint, headline, series, statistics, steps
+from reshard.offline.marks import for_json
 from reshard.offline.remarks import Remarks
 from reshard.offline.runs import ROLLED_BACK, STEP, Run
 from reshard.offline.statistics import Measure
@@ -131,7 +132,7 @@ class _Survey:
             found = statistics.measure(opened, remarks, self._meter)
             item.norms = found.norms
             item.not_finite = {n: one for n, one in found.tensors.items() if not one.is_finite}
-            item.row["norms"] = {name: headline.for_json(v) for name, v in found.norms.items()}
+            item.row["norms"] = {name: for_json(v) for name, v in found.norms.items()}
             self.notes += [n for n in remarks.notes if n.startswith(statistics.UNMEASURED)][:1]
         if remarks.problems:
             item.row |= {"status": "damaged", "problems": list(remarks.problems.values())}

@@ -45,8 +45,7 @@ class Mark:
     best: Criterion | None = None
 
     def to_json(self) -> dict[str, Any]:
-        """JSON has no NaN or infinity, so those are text."""
-        metrics = {name: v if isfinite(v) else str(v) for name, v in self.metrics.items()}
+        metrics = {name: for_json(value) for name, value in self.metrics.items()}
         return {"time": self.time, "metrics": metrics, "best": self.best}
 
     @staticmethod
@@ -67,3 +66,8 @@ def as_floats(metrics: object) -> dict[str, float]:
             f"metrics cannot be {metrics!r:.80}: {error}.",
             'Map names to numbers or to tensors of one element, as in {"loss": loss}.',
         ) from None
+
+
+def for_json(number: float) -> float | str:
+    """JSON has no NaN or infinity, so those are text."""
+    return number if isinstance(number, int) or isfinite(number) else str(number)

@@ -46,9 +46,8 @@ class Opened:
     def remote(self) -> bool:
         return bool(self.place and self.place.remote)
 
-    @property
-    def is_own_dcp(self) -> bool:
-        return self.index.format == "dcp" and (self.index.producer or "").startswith("reshard")
+    def with_at(self, at: Mapping[str, str]) -> Opened:
+        return replace(self, choices=replace(self.choices, at=at))
 
     def with_tree(self, root: tree.Node, note: str = "") -> Opened:
         """The source with a tree that is made of the admitted one's leaves."""
@@ -126,7 +125,7 @@ class Opened:
         """All that shows short of `verify`. This may list files, which a load need not."""
         from reshard.formats import dcp
 
-        lengths = dcp.wrong_lengths(self.place) if self.is_own_dcp and self.place else ()
+        lengths = dcp.wrong_lengths(self.place) if self.index.is_own_dcp and self.place else ()
         return tuple(one for one in (*self._found, *lengths) if one.name not in self.despite)
 
     def require(self, node: object) -> None:

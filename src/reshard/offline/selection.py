@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from fnmatch import translate
 from typing import Any
 
@@ -104,8 +103,7 @@ def with_selected_model(source: Opened, selection: Selection) -> Opened:
         _ = selection and source.names.model
     except SeveralModels as error:
         if len(left := list(filter(selection.takes, error.rivals))) == 1:
-            at = {**source.choices.at, MODEL: left[0]}
-            return replace(source, choices=replace(source.choices, at=at))
+            return source.with_at({**source.choices.at, MODEL: left[0]})
     except ReshardError:  # for the verb to raise, if it needs the model
         pass
     return source

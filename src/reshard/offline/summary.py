@@ -19,7 +19,7 @@ from reshard.core.subclasses.packed import Packed
 from reshard.core.values import Deferred, Opaque, RankValues
 from reshard.naming import names, optimizers, stored_models
 from reshard.offline import headline, statistics
-from reshard.offline.headline import for_json
+from reshard.offline.marks import for_json
 from reshard.offline.opening import Opened
 from reshard.offline.remarks import Remarks
 from reshard.offline.selection import Pattern

@@ -31,7 +31,7 @@ def annotate(index: Index, place: Place) -> Index:
     """Name the framework that wrote a plain checkpoint, and add what it keeps beside it."""
     root = index.tree
     plain = index.format in ("torch.save", "dcp") and isinstance(root, dict)
-    if not plain or (index.producer or "").startswith("reshard"):
+    if not plain or index.is_own_dcp:
         return index
     if index.format == "dcp" and (place / "meta.pt").kind() == "file":
         return _with_meta(index, place / "meta.pt")
