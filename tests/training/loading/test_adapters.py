@@ -259,3 +259,19 @@ def _load_wrapped(folder, method, layout):
 def test_under_wrappers(ranks, tmp_path, method, layout):
     _adapted(1, default=method).save_pretrained(tmp_path)
     ranks(2).run(_load_wrapped, tmp_path, method, layout)
+
+
+def test_a_model_whose_adapter_is_merged_is_neither_saved_nor_filled(tmp_path):
+    model = peft.get_peft_model(_base(), peft.LoraConfig(**LAYERS, init_lora_weights=False))
+    expected = model(TOKENS).logits
+    reshard.save(tmp_path, {"model": model})
+    model.merge_adapter()
+    for call in (reshard.save, reshard.load):
+        with pytest.raises(reshard.UnsupportedError, match="unmerge_adapter"):
+            call(tmp_path, {"model": model})
+    model.unmerge_adapter()
+    reshard.load(tmp_path, {"model": model})
+    assert torch.equal(model(TOKENS).logits, expected)
+    reshard.save(tmp_path, {"model": model.merge_and_unload()})
+    reshard.load(tmp_path, plain := _base(1))
+    torch.testing.assert_close(plain(TOKENS).logits, expected)

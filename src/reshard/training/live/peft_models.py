@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import sys
+from collections.abc import Iterable
 from functools import cache, partial
 from typing import Any
 
@@ -26,14 +27,20 @@ def adapters(weights: Weights) -> list[WantedAdapter]:
     ]
 
 
+def require_unmerged(found: Iterable[Weights]) -> None:
+    """That an adapter is merged is in no state dict, so the weights would pass for the base's."""
+    models = (model for one in found for model in one.models) if "peft" in sys.modules else ()
+    if any(vars(one).get("merged_adapters") for model in models for one in model.modules.values()):
+        raise UnsupportedError(
+            "The model's adapter is merged into its base weights, so it would be counted twice or "
+            "not at all.",
+            "Call unmerge_adapter() first, or use the model that merge_and_unload() returns.",
+        )
+
+
 def config_to_merge(weights: Weights, adapter: str) -> dict[str, Any] | None:
     """That of the adapter of this name, if the model has one."""
-    for model in weights.models:
-        if any(getattr(module, "merged_adapters", None) for module in model.modules.values()):
-            raise UnsupportedError(
-                "The model's base weights hold an adapter already, which would be added twice.",
-                "Call unmerge_adapter() first.",
-            )
+    require_unmerged([weights])
     configs = (
         _configs(model.modules[host])
         for model in weights.models

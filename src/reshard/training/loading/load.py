@@ -29,7 +29,7 @@ from reshard.offline.opening import Despite
 from reshard.offline.steps import Which, meant_together
 from reshard.training.layouts.local import Device
 from reshard.training.layouts.tensors import local_of
-from reshard.training.live import capture, census, entries, roles, transformers_models
+from reshard.training.live import capture, census, entries, peft_models, roles, transformers_models
 from reshard.training.live.entries import Entries, Weights
 from reshard.training.live.models import Shards
 from reshard.training.loading import resizing, restore_objects, restore_subclasses, sources
@@ -169,6 +169,7 @@ def load(
         options: dict[str, Any] = {"despite": despite, "storage_options": storage_options}
         options["shards"] = feed and feed.shards
         described = entries.describe(state, model, shards)
+        peft_models.require_unmerged(described.weights.values())
         own = census.target_of(described)
         named = {one.name for found in own.adapters.values() for one in found}
         named &= {adapter_name} if adapter_name else named

@@ -22,7 +22,7 @@ from reshard.offline import destination
 from reshard.offline.casting import Cast, float_type
 from reshard.storage.locating import locate
 from reshard.storage.places import Place
-from reshard.training.live import capture, entries
+from reshard.training.live import capture, entries, peft_models
 from reshard.training.live.capture import Captured
 from reshard.training.live.generators import is_part
 from reshard.training.live.models import Shards
@@ -108,6 +108,7 @@ def prepare(
     takes_first(replicas)
     with phase("save: describe"), collector_paused():
         described = entries.describe(state, model, shards)
+        peft_models.require_unmerged(described.weights.values())
         captured = capture.capture(described, team)
     if not isinstance(captured.tree, dict):
         raise UnsupportedError('This state needs a name. Put it in a dict: {"name": value}.')
