@@ -192,6 +192,16 @@ def test_a_new_run_takes_its_model_from_a_source_that_has_nothing_else(tmp_path)
     assert state["model"].weight[0, 0] == 3
 
 
+def test_a_new_run_finds_its_model_in_a_nested_state_and_needs_every_model(tmp_path):
+    torch.save(_state(3)["model"].state_dict(), base := tmp_path / "base.pt")
+    app, run = _state(), reshard.Checkpointer(tmp_path / "run")
+    app["optimizer"] = torch.optim.Adam(app["model"].parameters())
+    assert run.resume({"app": app, "epoch": 0}, initial=base) is None
+    assert app["model"].weight[0, 0] == 3
+    with pytest.raises(reshard.MismatchError, match="initial=lambda"):
+        run.resume(_state() | {"ema": _state()["model"]}, initial=base)
+
+
 def test_an_optional_entry_may_be_absent_but_not_wrong(tmp_path):
     reshard.save(tmp_path, _state(3) | {"teacher": nn.LayerNorm(2, bias=False)})
     state = _state() | {"ema": _state(5)["model"]}

@@ -12,7 +12,7 @@ from numbers import Real
 from typing import Any
 
 from reshard.core import notices
-from reshard.core.errors import DamageError, ReshardError, UnsupportedError
+from reshard.core.errors import DamageError, MismatchError, ReshardError, UnsupportedError, extended
 from reshard.core.progress import Progress
 from reshard.core.team import Team, on_first
 from reshard.naming.copies import Replicas
@@ -35,6 +35,10 @@ from reshard.training.transport.teams import Group, team_for
 
 # How often `resume` starts again, where a running job prunes or replaces the step that it reads.
 _CHASES = 20
+_SOME_ENTRIES = (
+    "To fill only a part of the state in a new run, pass a function, as in "
+    "initial=lambda: reshard.load(path, model)."
+)
 
 
 class Checkpointer:
@@ -292,7 +296,10 @@ class Checkpointer:
             fresh_start.call(initial, state)
         else:
             options.setdefault("optional", fresh_start.beside_models(state))
-            load(initial, state, **options)
+            try:
+                load(initial, state, **options)
+            except MismatchError as error:  # what is left out of the state would not be saved
+                raise extended(error, _SOME_ENTRIES) from None
 
     def rollback(self, step: int) -> None:
         """Makes `step` the run's newest, by moving the later steps to `rolled-back/`.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 
 from reshard.core import tree
 from reshard.core.errors import ReshardError, StorageError, printable
@@ -76,5 +76,6 @@ def call(initial: Callable[..., object], state: object) -> None:
 
 def beside_models(state: object) -> list[str]:
     """The entries that the source of a new run, such as a published model, need not have."""
-    models = {path[0] for path in entries.describe(state).weights if path}
-    return [str(key) for key in state if key not in models] if isinstance(state, Mapping) else []
+    described = entries.describe(state)
+    with_models = {path[:depth] for path in described.weights for depth in range(len(path) + 1)}
+    return [tree.dotted(path) for path in described.paths if path not in with_models]
