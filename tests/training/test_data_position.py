@@ -1,11 +1,18 @@
 """The truth is a stock loader that never stopped."""
 
+import random
 from itertools import islice
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    WeightedRandomSampler,
+)
 from torchdata.stateful_dataloader import StatefulDataLoader
 from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
@@ -71,6 +78,52 @@ def test_another_batch_size_repeats_and_skips_nothing_but_the_padding(tmp_path, 
 def _own_state(**options):
     torch.manual_seed(0)
     return StatefulDataLoader(range(20), 4, shuffle=True, **options)
+
+
+class _Buckets:
+    """A batch sampler that shuffles as soon as it is asked for an iterator."""
+
+    def __init__(self, generator=random):
+        self.generator = generator
+
+    def __iter__(self):
+        order = self.generator.sample(range(20), 20)
+        return iter([order[at : at + 4] for at in range(0, 20, 4)])
+
+
+def _shuffled(sampler, **options):
+    return StatefulDataLoader(range(20), 4, sampler=sampler, **options)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: _shuffled(RandomSampler(range(20))),
+        lambda: _shuffled(RandomSampler(range(20)), num_workers=1, persistent_workers=True),
+        lambda: _shuffled(RandomSampler(range(20), generator=torch.Generator().manual_seed(1))),
+        lambda: _shuffled(WeightedRandomSampler([1.0] * 20, 20, replacement=False)),
+        lambda: StatefulDataLoader(
+            torch.arange(20), None, sampler=BatchSampler(RandomSampler(range(20)), 4, False)
+        ),
+        lambda: StatefulDataLoader(range(20), batch_sampler=_Buckets()),
+        lambda: StatefulDataLoader(range(20), batch_sampler=_Buckets(random.Random(1))),
+    ],
+)
+@pytest.mark.parametrize("stop", [2, 5, 7])  # an epoch has 5 batches
+def test_a_sampler_without_state_goes_on_in_its_order(tmp_path, make, stop):
+    def job(steps, resume):
+        state = {"data": reshard.DataPosition(make()), "rng": reshard.RNG()}
+        random.seed(resume), torch.manual_seed(resume)
+        if resume:
+            reshard.load(tmp_path, state)
+        seen = [batch.tolist() for batch in islice(state["data"].until(3), steps)]
+        reshard.save(tmp_path, state)
+        return seen
+
+    seen = job(stop, False) + job(0, True) + job(1, True) + job(None, True)
+    random.seed(0), torch.manual_seed(0)
+    stock = make()
+    assert seen == [batch.tolist() for _ in range(3) for batch in stock]
 
 
 @pytest.mark.parametrize(

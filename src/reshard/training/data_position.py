@@ -12,12 +12,13 @@ from itertools import cycle, islice
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from reshard.core.errors import MismatchError, UnsupportedError, count
 from reshard.training.live.loaders import own_iterator, resume_without_drawing
 from reshard.training.live.objects import is_stateful
 from reshard.training.live.per_rank import PerRank
+from reshard.training.live.shuffles import Repeatable
 from reshard.training.signals import Shield, held_back
 from reshard.training.transport.teams import Group
 
@@ -136,6 +137,11 @@ class _Position:
                 "Give it a DistributedSampler, which also works for one rank, or use torchdata's "
                 "StatefulDataLoader.",
             )
+        drawn = loader._index_sampler
+        drawn = drawn.sampler if _is(drawn, BatchSampler) else drawn
+        is_iterable = isinstance(loader.dataset, IterableDataset)
+        self._order = Repeatable(drawn)
+        self._needs_order = not (self._rest is not None or is_iterable or is_stateful(drawn))
         loader.worker_init_fn = Shield(loader.worker_init_fn)
         loader.__class__, loader._reshard_position = _counted(loader.__class__), self
         self.epoch = self._samples = 0
@@ -148,6 +154,15 @@ class _Position:
     @property
     def _loader(self) -> Any:
         return self._owner()
+
+    def indices(self, usual: Any) -> Any:
+        """What the loader draws its batches' indices from."""
+        if not self._needs_order:
+            return usual
+        if not _is(usual, BatchSampler):
+            return self._order
+        (batches := copy.copy(usual)).sampler = self._order
+        return batches
 
     def open_pass(self) -> Iterator[Any]:
         """The pass of `until`, which stays open if the program leaves its loop."""
@@ -168,8 +183,12 @@ class _Position:
         """A pass beside that of `until`, as for an evaluation. It takes nothing from that one."""
         if self._rest is not None:
             self._rest.start = 0
-        with own_iterator(self._loader), held_back(self._loader):
-            return self._iterate(self._loader)
+        needed, self._needs_order = self._needs_order, False
+        try:
+            with own_iterator(self._loader), held_back(self._loader):
+                return self._iterate(self._loader)
+        finally:
+            self._needs_order = needed
 
     def _begin(self) -> _Pass:
         loader, restored = self._loader, self.epoch
@@ -178,6 +197,7 @@ class _Position:
             self._rest.start = self._start
         if self._is_restored and (self._rest is not None or self.epoch != restored):
             loader.next_iter_state = None  # it would skip samples too
+            self._order.repeats = False
         # The saved run had drawn its workers' seed already, and another draw would shift dropout.
         had_drawn = self._start or (self._is_restored and self.epoch and loader.persistent_workers)
         with torch.random.fork_rng(devices=[]) if had_drawn else nullcontext(), held_back(loader):
@@ -238,13 +258,14 @@ class _Position:
         # A look at a first batch, from within a loop over the loader, does not set that loop back.
         under_way = [one.delivered for one in self._passes if one.epoch == self.epoch]
         samples = max([self._samples, *under_way])
-        state = {"epoch": self.epoch, "samples": samples, "shuffle": self._shuffle}
+        state: dict[str, Any] = {"epoch": self.epoch, "samples": samples, "shuffle": self._shuffle}
         if self._rest is not None:
             return state | {"layout": self._layout(), "seed": self._sampler.seed, "loader": None}
         # Asking a loader that has not begun would start it.
         own = self._loader.next_iter_state if self._is_restored else None
         has_begun = not self._is_restored and (self.epoch or self._samples)
         own = self._loader.state_dict() if has_begun else own
+        state["draws"] = dict(self._order.draws) if samples else {}
         return state | {"layout": self._layout(), "seed": None, "loader": own}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -258,6 +279,8 @@ class _Position:
         self._samples = self._start = state["samples"]
         self._is_restored, self._open = True, None
         self._passes.clear()
+        self._order.draws = dict(state.get("draws", {}))
+        self._order.repeats = bool(self._order.draws)
         if self._shuffle is not None and hasattr(self._sampler, "set_epoch"):
             self._sampler.set_epoch(self._shuffle)
         if self._samples and hasattr(self._loader.dataset, "set_epoch"):
@@ -303,5 +326,9 @@ class _Rest:
 @cache
 def _counted(cls: Any) -> type:
     """Only a subclass can see each `iter(loader)`."""
+
+    def indices(loader: Any) -> Any:
+        return loader._reshard_position.indices(cls._index_sampler.fget(loader))
+
     begin = {"__iter__": lambda loader: loader._reshard_position.new_pass()}
-    return type(cls.__name__, (cls,), begin)
+    return type(cls.__name__, (cls,), begin | {"_index_sampler": property(indices)})

@@ -63,10 +63,10 @@ class RNG(PerRank):
     """
 
     def __init__(self, group: Group = None, on_resize: OnResize = "fresh") -> None:
-        super().__init__(_Generators(), group, on_resize)
+        super().__init__(GlobalGenerators(), group, on_resize)
 
 
-class _Generators:
+class GlobalGenerators:
     def state_dict(self) -> dict[str, Any]:
         numpy: Any = np.random.get_state(legacy=False)
         # As lists, so that the state is plain data to every loader.
