@@ -150,3 +150,104 @@ def test_state_that_no_method_of_its_own_changes(tmp_path):
     assert_resumes(
         tmp_path, lambda seed: {"model": (m := mlp(seed)), "optimizer": Tallying(m.parameters())}
     )
+
+
+class Cached(Schedule):
+    table = None
+
+    def rate(self):
+        if self.table is None:
+            self.table = [self.peak / n for n in range(1, 9)]
+        return self.table[self.count]
+
+
+class Returning(Schedule):
+    def __init__(self, optimizer, peak):
+        super().__init__(optimizer)
+        self.config, self._top = Row(peak), None
+
+    def top(self):
+        if self._top is not None:
+            return self._top
+        self._top = self.config.rate * 2
+        return self._top
+
+    def rate(self):
+        return self.top() / self.count
+
+
+class Flagged(Schedule):
+    is_ready = False
+
+    def prepare(self):
+        if not self.is_ready:
+            self.top, self.is_ready = self.doubled(), True
+
+    def doubled(self):
+        return self.peak * 2
+
+    def rate(self):
+        self.prepare()
+        return self.top / self.count
+
+
+class Drawn(Schedule):
+    def rate(self):
+        if not hasattr(self, "top"):
+            self.top = self.peak * (1 + torch.rand(()).item())
+        return self.top / self.count
+
+
+@pytest.mark.parametrize("mode", ["load", "keep"])
+@pytest.mark.parametrize("kind", [Cached, Returning, Flagged, Drawn])
+def test_a_cache_is_restored_unless_its_setting_has_changed(tmp_path, kind, mode):
+    reshard.save(tmp_path, saved := _job(kind, 0.5, 3))
+    reshard.load(tmp_path, same := _job(kind, 0.5, 0), hyperparameters=mode)
+    assert same["schedule"].rate() == saved["schedule"].rate()
+    reshard.load(tmp_path, changed := _job(kind, 0.001, 0), hyperparameters=mode)
+    expected = _job(kind, 0.001, 3)["schedule"].rate()
+    assert changed["schedule"].rate() == pytest.approx(expected, rel=1 if kind is Drawn else 0)
+
+
+class Late(Schedule):
+    floor = None
+
+    def rate(self):
+        if self.count == 2 and self.floor is None:
+            self.floor = self.peak
+        return self.floor or 0.1
+
+
+class First(Schedule):
+    first = None
+
+    def rate(self):
+        if self.first is None:
+            self.first = self.peak * self.count
+        return self.first
+
+
+class Cycling(Schedule):
+    left = 0
+
+    def rate(self):
+        if not self.left:
+            self.left = self.peak * 10
+        self.left -= 1
+        return self.left / 100
+
+
+class Once(Schedule):
+    is_done = False
+
+    def rate(self):
+        if not self.is_done:
+            self.is_done = True
+            self.optimizer.param_groups[0]["momentum"] += self.peak
+        return self.optimizer.param_groups[0]["momentum"]
+
+
+@pytest.mark.parametrize("kind", [Late, First, Cycling, Once])
+def test_what_also_depends_on_the_steps_is_no_cache(kind):
+    reshard.load(saved := _job(kind, 0.5, 3), target := _job(kind, 0.25, 0))
+    assert target["schedule"].rate() == saved["schedule"].rate()

@@ -1,5 +1,7 @@
 """`hyperparameters="keep"` leaves the target its settings, and gives it the stored progress."""
 
+from functools import partial
+
 import pytest
 import schedulers
 import torch
@@ -56,6 +58,59 @@ class Decay:
 def test_a_scheduler_that_cannot_be_stepped_there_keeps_its_settings(kind, done):
     reshard.load(_job(kind, 0.1, 3), target := _job(kind, 1.0, done), hyperparameters="keep")
     assert _rates(target, range(3))[1:] == [1 / 5, 1 / 6]
+
+
+class LazyDecay(Decay):
+    def __init__(self, optimizer):
+        self.optimizer, self.peak, self.count = optimizer, None, 1
+
+    def step(self):
+        self.count += 1
+        for group in self.optimizer.param_groups:
+            if self.peak is None:
+                self.peak = group["lr"]
+            group["lr"] = self.peak / self.count
+
+
+class UnsavedDecay(LazyDecay):
+    def state_dict(self):
+        return {"count": self.count}
+
+
+@pytest.mark.parametrize("kind", [LazyDecay, UnsavedDecay])
+@pytest.mark.parametrize(("mode", "peak"), [("load", 0.1), ("keep", 1.0)])
+def test_a_rate_that_the_first_step_noted_goes_with_the_groups(kind, mode, peak):
+    reshard.load(_job(kind, 0.1, 3), target := _job(kind, 1.0, 0), hyperparameters=mode)
+    assert _rates(target, range(3))[1:] == [peak / 5, peak / 6]
+
+
+def test_a_plateaus_floor_is_a_setting():
+    saved, target = (
+        _job(partial(torch.optim.lr_scheduler.ReduceLROnPlateau, min_lr=floor), 0.1, steps)
+        for floor, steps in ((0.01, 2), (0.05, 0))
+    )
+    reshard.load(saved, target, hyperparameters="keep")
+    assert (target["scheduler"].min_lrs, target["scheduler"].last_epoch) == ([0.05], 2)
+
+
+class NotesItsRate(torch.optim.SGD):
+    rates = None
+
+    def step(self):
+        if self.rates is None:
+            self.rates = [group["lr"] for group in self.param_groups]
+        super().step()
+
+
+@pytest.mark.parametrize(("mode", "rate"), [("load", 0.1), ("keep", 0.5)])
+def test_and_so_does_an_optimizers(mode, rate):
+    saved, target = (
+        {"model": (m := mlp(0)), "o": NotesItsRate(m.parameters(), lr)} for lr in (0.1, 0.5)
+    )
+    saved["o"].step()
+    reshard.load(saved, target, hyperparameters=mode)
+    target["o"].step()
+    assert target["o"].rates == [rate]
 
 
 class Halved(torch.optim.lr_scheduler.LRScheduler):

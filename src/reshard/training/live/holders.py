@@ -265,7 +265,7 @@ class Holder:
             saved = tree.replaced(saved, path, None if holder.is_entry else holder.state_dict())
         for attribute in self.omitted.attributes.values():
             attribute.require_data()
-        values = {key: one.value for key, one in self.omitted.attributes.items()}
+        values = self.omitted.values()
         return saved | {KEY: self.references.written(values)} if values else saved
 
     def load(self, own: Any) -> None:

@@ -19,11 +19,13 @@ from torch.optim import Optimizer
 from reshard.core import tree
 from reshard.core.errors import UnsupportedError
 from reshard.core.tree import Path
-from reshard.training.live import generators, objects, usage
+from reshard.training.live import caches, generators, objects, usage
 from reshard.training.live.usage import Usage
 
 #: The key under which such attributes are stored, beside the keys of the state dict.
 KEY = "__attributes__"
+# After a cache's key, this is the key of the fingerprint of its settings.
+_SETTINGS = " (settings)"
 
 _EDITABLE = (dict, list, set, deque, torch.Tensor, np.ndarray)
 
@@ -168,6 +170,24 @@ class Omitted:
             self._owners[tree.dotted((*prefix, *path))] = owner
             for one in search.attributes(owner, code, is_helper=bool(path)):
                 self.attributes[tree.dotted((*prefix, *path, one.name))] = one
+
+    def values(self) -> dict[str, Any]:
+        """As they are stored."""
+        found = {key: one.value for key, one in self.attributes.items()}
+        return found | {key + _SETTINGS: n for key, _, n in self._caches() if key in found}
+
+    def outdated(self, stored: dict[str, Any], keeps_groups: bool) -> set[str]:
+        """The caches that were worked out from other settings than the target has now."""
+        return {
+            key
+            for key, cache, now in self._caches()
+            if stored.get(key + _SETTINGS, now) != now or (keeps_groups and cache.is_of_groups)
+        }
+
+    def _caches(self) -> Iterator[tuple[str, caches.Cache, int]]:
+        for path, owner in self._owners.items():
+            for name, cache in caches.of(owner).items():
+                yield f"{path}.{name}" if path else name, cache, cache.fingerprint(owner)
 
     def at(self, key: str) -> Attribute | None:
         """Also one that does not exist yet, because the first step creates it."""

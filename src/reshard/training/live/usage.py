@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from types import CodeType
 
-_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _SWAPS = ("SWAP", "ROT_THREE")
 _COPIES = ("COPY", "DUP_TOP")
 # The methods of Python's containers that change them. torch's end in an underscore.
@@ -22,6 +22,8 @@ _CHANGING = (
     *("remove", "setdefault", "update"),
 )
 _SAVING = ("state_dict", "load_state_dict")
+#: The methods that give attributes their first or their saved values.
+RESTORING = {"__init__", "__setstate__", *_SAVING}
 
 
 @dataclass
@@ -94,15 +96,15 @@ def _reached(cls: type, names: frozenset[str], but: tuple[str, ...], torchs: boo
     while names:
         done |= names
         named: set[str] = set()
-        for base, one in (pair for name in names for pair in _definitions(cls, name)):
-            named |= one.named
+        for base, code in (pair for name in names for pair in definitions(cls, name)):
+            named |= (one := _of_code(code)).named
             if torchs or not base.__module__.startswith("torch."):
                 total.add(one)
         names = frozenset(named.difference(done, but))
     return total
 
 
-def _definitions(cls: type, name: str) -> Iterator[tuple[type, Usage]]:
+def definitions(cls: type, name: str) -> Iterator[tuple[type, CodeType]]:
     """The definition that a call finds, and those that it passes on to."""
     upwards = {"super", *(base.__name__ for base in cls.__mro__[1:])}
     for base in (base for base in cls.__mro__ if name in vars(base)):
@@ -111,7 +113,7 @@ def _definitions(cls: type, name: str) -> Iterator[tuple[type, Usage]]:
         code = getattr(inspect.unwrap(function), "__code__", None) if callable(function) else None
         if not isinstance(code, CodeType):
             return
-        yield base, _of_code(code)
+        yield base, code
         if upwards.isdisjoint(code.co_names):
             return
 
@@ -121,10 +123,10 @@ def _of_code(code: CodeType, me: str | None = None) -> Usage:
     """`me` is what the method around this code calls `self`."""
     usage, arguments = Usage(set(code.co_names)), inspect.getargs(code).args
     me = me or next(iter(arguments), None)
-    operations = [one for one in dis.get_instructions(code) if one.opname != "EXTENDED_ARG"]
+    operations = operations_of(code)
     aliases: dict[str, str] = {}  # a local variable, to the attribute that it is a part of
     for at, one in enumerate(operations):
-        name = _names(one)[-1]
+        name = names_in(one)[-1]
         if one.opname == "STORE_ATTR":
             value, owner = _operands(operations[max(at - 2, 0) : at])
             if owner == me:
@@ -135,7 +137,7 @@ def _of_code(code: CodeType, me: str | None = None) -> Usage:
             usage.named.add(name)
             usage.inherited |= {name} - usage.assigned  # as in `getattr(self, "count", 0)`
             usage.keys |= {name} if _is_key(operations[at + 1 : at + 3]) else set()
-        elif one.opname in _LOADS:
+        elif one.opname in LOADS:
             usage.inherited |= {name} - usage.assigned
             is_log = _follow(name, operations[at + 1 :], usage, aliases) in ("append", "extend")
             if operations[at - 1].opname in _COPIES:  # `owner.name += ...`
@@ -152,7 +154,11 @@ def _of_code(code: CodeType, me: str | None = None) -> Usage:
     return usage
 
 
-def _names(operation: dis.Instruction) -> list[str]:
+def operations_of(code: CodeType) -> list[dis.Instruction]:
+    return [one for one in dis.get_instructions(code) if one.opname != "EXTENDED_ARG"]
+
+
+def names_in(operation: dis.Instruction) -> list[str]:
     """From Python 3.13 on, one instruction may store or load two variables."""
     is_pair = operation.opname.count("_FAST") == 2
     return list(operation.argval) if is_pair else [str(operation.argval)]
@@ -163,7 +169,7 @@ def _operands(before: Sequence[dis.Instruction]) -> list[str]:
     found = ["", ""]
     for one in before:
         is_variable = "LOAD_FAST" in one.opname or one.opname == "LOAD_DEREF"
-        found += _names(one) if is_variable else [one.opname]
+        found += names_in(one) if is_variable else [one.opname]
     return found[-2:]
 
 
@@ -183,7 +189,7 @@ def _follow(
     """
     depth, is_augmented, asked = 1, False, None
     for at, one in enumerate(operations):
-        if depth == 1 and one.opname in _LOADS:
+        if depth == 1 and one.opname in LOADS:
             asked = asked or one.argval
             if one.argval == "step":
                 usage.stepped.add(name)
@@ -191,10 +197,10 @@ def _follow(
                 usage.edited.add(name)
                 usage.advanced.add(name)
         elif depth == 1 and one.opname.startswith("STORE_FAST"):
-            aliases[_names(one)[0]] = name
+            aliases[names_in(one)[0]] = name
         elif depth == 1 and one.opname == "GET_ITER":
             stores = (o for o in operations[at + 2 : at + 5] if "STORE_FAST" in o.opname)
-            aliases |= {_names(store)[0]: name for store in stores}
+            aliases |= {names_in(store)[0]: name for store in stores}
             break
         elif one.opname == "STORE_SUBSCR" and depth == (3 if is_augmented else 2):
             usage.edited.add(name)

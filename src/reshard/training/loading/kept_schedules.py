@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from reshard.core import collector, tree
 from reshard.core.values import Opaque, fields
 from reshard.naming import lookup
-from reshard.training.live import objects, usage
+from reshard.training.live import caches, objects, usage
 from reshard.training.live.holders import Holder
 
 # Taking this many again takes minutes, and a damaged file may claim any number.
@@ -77,12 +77,12 @@ def _positions(node: object, seen: set[int]) -> list[float]:
     return [own, *inner] if isinstance(own, int | float) else inner
 
 
-def settings(holder: Holder, stored: dict) -> dict[str, Any]:
-    """The target's values for what no step changes, and for its last rates."""
-    kept: dict[str, Any] = {}
+def with_own_settings(holder: Holder, stored: dict) -> dict[str, Any]:
+    """With the target's values for what no step changes, for its caches, and for its last rates."""
     for layer in holder.layers:
-        code = usage.at_work(type(layer), torchs=True)
-        moving = (code.assigned | code.edited) - {"_last_lr"}
+        code, cached = usage.at_work(type(layer), torchs=True), caches.of(layer).keys()
+        moving = (code.assigned | code.edited) - {"_last_lr", *cached}
         fixed = objects.attributes(layer).keys() - moving
-        kept |= {key: holder.own[key] for key in fixed & stored.keys() & holder.own.keys()}
-    return kept
+        kept = {key: holder.own[key] for key in fixed & stored.keys() & holder.own.keys()}
+        stored = {key: value for key, value in stored.items() if key not in cached} | kept
+    return stored

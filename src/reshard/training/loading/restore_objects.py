@@ -86,7 +86,7 @@ class ObjectRestorer:
         if isinstance(holder.target, tuple):
             built = _of_named_tuple(built, like, dotted(path))
         if self.keep_settings and holder.steered and isinstance(built, dict):
-            built = built | kept_schedules.settings(holder, built)
+            built = kept_schedules.with_own_settings(holder, built)
         for at, state in parts.items():
             built = tree.replaced(built, at, state)
         return built
@@ -101,7 +101,7 @@ class ObjectRestorer:
                     f"{self.plan.where}: {join(dotted(path), key)} may be state that changes in "
                     "training, and the checkpoint lacks it. It keeps its current value."
                 )
-        values = {key: one.value for key, one in holder.omitted.attributes.items()}
+        values = holder.omitted.values()
         return like | {omitted.KEY: holder.references.written(values)} if saved else like
 
     def _miss(self, path: Path, name: str) -> None:
@@ -124,8 +124,10 @@ class ObjectRestorer:
         if holder.is_stepper and isinstance(state, dict) and omitted.KEY in state:
             values = (state := dict(state)).pop(omitted.KEY)
         self._load(holder, state)
-        for key, value in tree.as_dict(values).items():
-            if attribute := holder.omitted.at(str(key)):
+        values = tree.as_dict(values)
+        outdated = holder.omitted.outdated(values, self.keep_settings) if values else ()
+        for key, value in values.items():
+            if key not in outdated and (attribute := holder.omitted.at(str(key))):
                 value = holder.references.resolved(value)
                 attribute.put(self.plan.own.refilled(attribute.value, value))
         for inner, node in later:

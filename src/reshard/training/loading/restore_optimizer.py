@@ -70,9 +70,10 @@ class OptimizerRestorer:
         wanted = {omitted.KEY, *(path[0] for path in holder.parts)}
         extras = {k: v for k, v in stored.extras.items() if live.custom or k in wanted}
         extras = self._objects.build(holder, Found(self._label, extras), (self._entry,), allocate)
-        for key, attribute in holder.omitted.attributes.items() if keep_settings else ():
-            if not attribute.is_needed:  # it may be a setting
-                extras.get(omitted.KEY, {}).pop(key, None)
+        if keep_settings:
+            unsure = (key for key, one in holder.omitted.attributes.items() if not one.is_needed)
+            for key in holder.omitted.outdated({}, keeps_groups=True).union(unsure):
+                extras.get(omitted.KEY, {}).pop(key, None)  # it may be a setting
         return loose, extras
 
     def _require_order(self, around: Sequence[str]) -> None:
