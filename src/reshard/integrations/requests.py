@@ -175,6 +175,7 @@ class _Asked:
             groups = [next(g for g in groups if key in g["params"]) for key in owners]
         if (sources := group_settings.group_sources(stored, members)) is None:
             raise group_settings.ungrouped(stored)
+        group_settings.require_same_decay(stored, sources, groups)
         for number, (owner, own, saved) in enumerate(zip(owners, groups, sources)):
             settings = group_settings.settings_of(stored, saved, number)
             # No other stage can be asked, so only this one's own settings can show them alike.

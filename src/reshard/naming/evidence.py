@@ -15,6 +15,7 @@ from reshard.core import tree
 from reshard.naming.names import WRAPPERS, inside, is_within, join, owner
 
 SORTED, KEPT = "sorted", "kept"
+ASSUMED = "assumed"
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Evidence:
     host: str = ""
     #: For one part of a model: its name in the whole, where that is not its entry's key.
     part: str = ""
+    #: For an optimizer: "assumed", where its groups have their members from a framework's rule.
+    groups: str = ""
 
     def on(self, node: dict) -> dict:
         """A copy of `node` that carries this evidence."""
@@ -110,7 +113,7 @@ def of(node: object) -> Evidence:
         pairs = found.items() if isinstance(found, dict) else ()
         return {key: value for key, value in pairs if type(key) is str and isinstance(value, kind)}
 
-    found = map(said.get, ("_model", "_keys", "_architecture", "_host", "_part"))
+    found = map(said.get, ("_model", "_keys", "_architecture", "_host", "_part", "_groups"))
     texts = [text if type(text) is str else "" for text in found]
     return Evidence(table("_metadata", dict), table("_header", str), table("_ties", str), *texts)
 

@@ -75,6 +75,23 @@ def group_sources(
     return sources
 
 
+def require_same_decay(
+    stored: StoredOptimizer, sources: Sequence[Sequence[int]], own: Sequence[Mapping[str, Any]]
+) -> None:
+    """A target that exempts some parameters from weight decay has a say against an assumed rule."""
+    decays = [bool(group.get("weight_decay")) for group in own]
+    for number, found in enumerate(sources) if stored.is_assumed and len(set(decays)) > 1 else ():
+        if any(bool(stored.groups[at].get("weight_decay")) != decays[number] for at in found):
+            raise MismatchError(
+                f"group {number} of the optimizer has {'' if decays[number] else 'no '}weight "
+                "decay, unlike some of its parameters by the usual rule of the framework that "
+                "saved them. The checkpoint does not say which is right.",
+                'Pass hyperparameters="keep" to reshard.load, to load the moments and keep the '
+                "optimizer's own settings. Or exempt just the vectors and biases.",
+                stored.where,
+            )
+
+
 def ungrouped(stored: StoredOptimizer) -> MismatchError:
     return MismatchError(
         "the checkpoint does not say which group each parameter was in.",
@@ -128,6 +145,7 @@ def with_ids(
             'hyperparameters="keep".',
             stored.where,
         )
+    require_same_decay(stored, sources, own or ())
     regrouped = []
     for number, (members, found) in enumerate(zip(groups, sources)):
         base = optimizers.settings((own and own[number]) or stored.groups[found[0] if found else 0])

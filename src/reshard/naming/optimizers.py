@@ -15,6 +15,7 @@ from reshard.core.equality import same
 from reshard.core.errors import MismatchError, count, parsing
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred, Opaque, RankValues
+from reshard.naming import evidence
 
 #: The keys of a group that list its members and are not settings.
 MEMBER_KEYS = ("params", "param_names")
@@ -29,6 +30,8 @@ class StoredOptimizer:
     grouped: bool = True
     extras: dict[Any, Any] = field(default_factory=dict)  # beside "state" and "param_groups"
     loose: dict[Any, Any] = field(default_factory=dict)  # in "state", but under no parameter
+    #: True if the groups have their members from a framework's rule, and not from the files.
+    is_assumed: bool = False
 
     @property
     def members(self) -> list[Any]:
@@ -163,7 +166,8 @@ def read(node: dict, where: str) -> StoredOptimizer:
         state = {ids.get(key, key): values for key, values in node.get("state", {}).items()}
         loose = _loose(state, set(ids.values()))
         state = {key: dict(boxed(v)) for key, v in state.items() if key not in loose}
-        return StoredOptimizer(where, state, groups, extras=extras_of(node), loose=loose)
+        is_assumed = evidence.of(node).groups == evidence.ASSUMED
+        return StoredOptimizer(where, state, groups, True, extras_of(node), loose, is_assumed)
 
 
 def _loose(state: dict, listed: Collection[object]) -> dict:

@@ -102,6 +102,8 @@ def test_the_trainers_args_give_the_groups(name):
         lambda args: args.update(apply_wd_to_qk_layernorm=True),
         lambda args: args.update(embedding_init_method_std=0.02),
         lambda args: args.update(wide_residual_learned_retention=True),
+        lambda args: args.update(no_wd_on_embeddings=True),
+        lambda args: args.update(weight_decay_exempt=["router"]),
     ],
 )
 def test_other_args_leave_the_groups_open(change, tmp_path):
@@ -109,6 +111,36 @@ def test_other_args_leave_the_groups_open(change, tmp_path):
     edit(shutil.copytree(path, tmp_path / "run") / "common.pt", lambda s: change(vars(s["args"])))
     with pytest.raises(reshard.MismatchError, match=r'(?s)which group.*hyperparameters="keep"'):
         reshard.load(tmp_path / "run", _state(truth))
+
+
+@pytest.mark.parametrize("embedding_decay", [0.0, 0.5])
+def test_a_target_that_exempts_other_parameters_is_not_overruled(embedding_decay):
+    path, truth = megatron_run("qwen3-virtual-tied")
+    named = dict((model := _state(truth)["model"]).named_parameters())
+    groups = [
+        {"params": [one], "weight_decay": embedding_decay if "embed" in name else one.ndim - 1}
+        for name, one in named.items()
+    ]
+    state = {"model": model, "optimizer": torch.optim.AdamW(groups)}
+    if embedding_decay:
+        reshard.load(path, state)
+        found = (group["weight_decay"] for group in state["optimizer"].param_groups)
+        assert dict(zip(named, found)) == _under(truth, "decay/")
+        return
+    with pytest.raises(reshard.MismatchError, match=r'(?s)no weight decay.*="keep"'):
+        reshard.load(path, state)
+    reshard.load(path, state, hyperparameters="keep")
+    _assert_loaded(state, truth)
+
+
+def test_a_group_that_the_rule_leaves_empty_refutes_it(tmp_path):
+    weights = {f"decoder.{name}.weight": torch.ones(4, 6) for name in ("router", "linear")}
+    moments = {f"optimizer.state.exp_avg.{name}": one for name, one in weights.items()}
+    groups = [{"wd_mult": mult, "weight_decay": mult / 10} for mult in (1.0, 0.0)]
+    common = {"optimizer": {"optimizer": {"param_groups": groups}}}
+    common["args"] = argparse.Namespace(weight_decay=0.1, decoupled_lr=None)
+    opened = reshard.open(save_megatron(tmp_path, weights | moments, common))
+    assert ["params" in group for group in opened.optimizer["param_groups"]] == [False] * 2
 
 
 def test_experts_decay_whether_they_are_stacked_or_not(tmp_path):

@@ -123,6 +123,7 @@ class OptimizerRestorer:
             ]
         if sources is None:
             raise group_settings.ungrouped(stored)
+        group_settings.require_same_decay(stored, sources, groups)
         return [self._group(groups[n], found, n) for n, found in enumerate(sources)]
 
     def _counts(self, group: dict[str, Any], sources: list[int], number: int) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,8 +10,10 @@ from reshard.core import tree
 from reshard.core.equality import all_same, same
 from reshard.core.errors import ReshardError
 from reshard.core.lazy import LazyTensor
+from reshard.core.values import Opaque, fields
 from reshard.formats.frameworks import common
 from reshard.naming import optimizers
+from reshard.naming.evidence import ASSUMED, Evidence
 
 NO_MEMBERS = (
     "Megatron does not record which group each parameter was in. "
@@ -24,15 +27,13 @@ BY_RULE = (
 _FOR_SCHEDULER = {"wd_mult", "lr_mult", "max_lr", "min_lr", "is_decoupled_lr", "default_config"}
 # These show that the args are the trainer's, which builds its groups by one rule.
 _OF_TRAINER = "weight_decay", "decoupled_lr"
-# Each of these changes that rule.
-_EXCEPTIONS = [
-    "apply_wd_to_qk_layernorm",
-    "embedding_init_method_std",
-    "no_weight_decay_cond_type",
-    "use_mup",
-    "rmsnorm_weight_decay_mult",
-    "wide_residual_learned_retention",
-]
+# Each of these changes that rule. So may any arg about weight decay, such as a fork adds.
+_EXCEPTIONS = re.compile(
+    r"embedding_init_method_std|use_mup|wide_residual_learned_retention"
+    r"|(.*_)?(wd|weight_decay|no_decay)(_.*)?"
+)
+# These say how much decay there is and how it is applied, and not to what.
+_AMOUNTS = re.compile(r"(start_|end_|(use_)?decoupled_)?weight_decay(_incr_style)?|wd_incr_steps")
 
 
 def optimizer(
@@ -55,11 +56,12 @@ def optimizer(
         groups = plain[:1]
     if len(groups) == 1:
         return found | {"param_groups": [groups[0] | {"params": list(state)}]}, []
-    if not _follow_the_rule(groups, args):
+    members = [[n for n in state if _decays(n, state[n]) == one.get("wd_mult")] for one in groups]
+    # Megatron makes a group only for a parameter, so an empty one shows another rule.
+    if not (_follow_the_rule(groups, args) and all(members)):
         return found | {"param_groups": groups}, [NO_MEMBERS] * bool(groups)
-    for group in groups:
-        group["params"] = [n for n, own in state.items() if _decays(n, own) == group["wd_mult"]]
-    return found | {"param_groups": groups}, [BY_RULE]
+    groups = [group | {"params": names} for group, names in zip(groups, members)]
+    return Evidence(groups=ASSUMED).on(found | {"param_groups": groups}), [BY_RULE]
 
 
 def _distinct(stored: list[dict[str, Any]], counted: dict[str, Any]) -> list[dict[str, Any]]:
@@ -75,12 +77,12 @@ def _distinct(stored: list[dict[str, Any]], counted: dict[str, Any]) -> list[dic
 
 
 def _follow_the_rule(groups: list[dict[str, Any]], args: object) -> bool:
+    given = fields(args) if isinstance(args, Opaque) else getattr(args, "__dict__", {})
+    are_set = (str(key) for key, value in given.items() if value is not None and value is not False)
     return (
         [group.get("wd_mult") for group in groups] in ([0, 1], [1, 0])
-        and all(hasattr(args, key) for key in _OF_TRAINER)
-        and all(
-            getattr(args, key, None) is None or getattr(args, key) is False for key in _EXCEPTIONS
-        )
+        and all(key in given for key in _OF_TRAINER)
+        and not any(_EXCEPTIONS.fullmatch(key) and not _AMOUNTS.fullmatch(key) for key in are_set)
     )
 
 
