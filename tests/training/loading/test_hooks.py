@@ -158,8 +158,12 @@ def _saves_more(path, more, layout):
     saved, target = (wrap[layout](nn.Sequential(_SavesMore(seed, more))) for seed in (0, 1))
     reshard.save(path, saved)
     if more in ("number", "copy"):
-        with pytest.raises(reshard.MismatchError, match=r"saves 0\.more, and no load hook"):
+        with pytest.raises(reshard.MismatchError, match=r"saves 0\.more, and no load") as refusal:
             reshard.load(path, target)
+        assert not refusal.value.target_modified
+        assert_bits(bits(target), bits(wrap[layout](nn.Sequential(_SavesMore(1, more)))))
+        reshard.load(path, target, rename={"0.more": None}, strict=False)
+        assert_bits(bits(target), bits(saved))
         return
     reshard.load(path, target)
     assert_bits(bits(target), bits(saved))

@@ -17,12 +17,12 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from reshard.core import collector
+from reshard.core import collector, tree
 from reshard.core.boxes import Shape
 from reshard.core.equality import same
 from reshard.core.errors import UnsupportedError, listing
 from reshard.naming.names import inside, is_within, join
-from reshard.training.layouts import fsdp1, wrappers
+from reshard.training.layouts import fsdp1, fsdp2, wrappers
 from reshard.training.layouts.tensors import (
     is_distributed,
     is_packed,
@@ -61,15 +61,35 @@ class Hooked:
 
     def trial(self, values: dict[str, object]) -> tuple[list[str], list[str], dict[str, Shape]]:
         """Load into throwaway tensors: the missing and unexpected names, and the written shapes."""
-        with ExitStack() as undo:
-            stand_ins = undo.enter_context(_unwrapped(self, lambda slot: _whole_like(slot, "cpu")))
-            for module in self.module.modules():
-                for table in (vars(module), module._parameters, module._buffers):
-                    undo.callback(_restore, table, dict(table))
+        whole = _unwrapped(self, lambda slot: _whole_like(slot, "cpu"))
+        with whole as stand_ins, _attributes_kept(self):
             missing, unexpected = self._load(self._without_scales(values)[0])
             written = {n: tuple(t.shape) for n, t in stand_ins.items() if t._version}
             _require_no_cut(values, written)
             return missing, unexpected, written
+
+    def fixed(self) -> dict[str, object]:
+        """What it saves beside its own tensors, and will still save after any load.
+
+        That is known where no load hook can act, no such value is memory that a load could write,
+        and the save hooks give the same value without the weights.
+        """
+        own = set(map(id, self.slots.values()))
+        extras = {n: _value(one) for n, one in self.saved.items() if id(one) not in own}
+        if not extras:
+            return {}
+        with _unwrapped(self, lambda slot: _whole_like(slot, "meta")), _attributes_kept(self):
+            if any(map(_has_load_code, self.module.modules())):
+                return {}
+            try:
+                hollow = self.module.state_dict()
+            except Exception:  # it needs the values of the weights
+                return {}
+        found = {n: v for n, v in extras.items() if n in hollow and _has_values([v, hollow[n]])}
+        tensors = ((one, hollow[name]) for name, one in found.items() if torch.is_tensor(one))
+        if any(torch.is_tensor(b) and a.data_ptr() == b.data_ptr() for a, b in tensors):
+            return {}
+        return {name: one for name, one in found.items() if is_equal(one, hollow[name])}
 
     def load(self, values: dict[str, object], whole: bool) -> list[str]:
         """With `whole`, the values are whole tensors, even where the parameters are sharded.
@@ -109,14 +129,14 @@ class Hooked:
         memory can be written, unless it is part of a tensor that the hooks have loaded.
         """
         now = self.module.state_dict() if untaken else {}
-        differing = [name for name in untaken if not _is_equal(now.get(name), untaken[name])]
+        differing = [name for name in untaken if not is_equal(now.get(name), untaken[name])]
         loaded = [one for name, one in now.items() if name not in untaken]
         for name in differing:
             if not any(is_view_of(now.get(name), other) for other in loaded):
                 for view, stored in _side_by_side(now.get(name), untaken[name]) or ():
                     view.copy_(stored)
         now = self.module.state_dict() if differing else {}
-        return [name for name in differing if not _is_equal(now.get(name), untaken[name])]
+        return [name for name in differing if not is_equal(now.get(name), untaken[name])]
 
     def _without_scales(
         self, values: dict[str, object]
@@ -157,7 +177,7 @@ def _side_by_side(live: object, stored: object) -> list[tuple[torch.Tensor, torc
     return None if is_packed(live) else [(view, stored[box.slices()]) for box, view in parts]
 
 
-def _is_equal(live: object, stored: object) -> bool:
+def is_equal(live: object, stored: object) -> bool:
     if (pairs := _side_by_side(live, stored)) is None:
         return same(live, stored)
     return all(same(view, other.to(view.dtype)) for view, other in pairs)
@@ -267,6 +287,30 @@ def _unwrapped(
                 table = owner._parameters if slot.is_parameter else owner._buffers
                 swap(table, attribute, stand_ins.get(name, slot.tensor))
         yield stand_ins
+
+
+@contextmanager
+def _attributes_kept(hooked: Hooked) -> Iterator[None]:
+    with ExitStack() as undo:
+        for module in hooked.module.modules():
+            for table in (vars(module), module._parameters, module._buffers):
+                undo.callback(_restore, table, dict(table))
+        yield
+
+
+def _has_load_code(module: nn.Module) -> bool:
+    methods = module.load_state_dict, module._load_from_state_dict, module.set_extra_state
+    has_hooks = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
+    return bool(has_hooks) or not all(fsdp2.home(one).startswith("torch.nn.") for one in methods)
+
+
+def _value(saved: object) -> object:
+    return saved.tensor if isinstance(saved, Slot) else saved
+
+
+def _has_values(node: object) -> bool:
+    tensors = (leaf for _, leaf in tree.leaves(node) if torch.is_tensor(leaf))
+    return all(type(one) is torch.Tensor and not one.is_meta for one in tensors)
 
 
 def _put(table: MutableMapping, key: str, value: object) -> None:

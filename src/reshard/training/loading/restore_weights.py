@@ -21,7 +21,7 @@ from reshard.training.layouts.local import whole
 from reshard.training.layouts.tensors import forgetting, is_packed, is_view_of
 from reshard.training.live import bitsandbytes, transformers_models
 from reshard.training.live.entries import Weights
-from reshard.training.live.hooks import Hooked
+from reshard.training.live.hooks import Hooked, is_equal
 from reshard.training.live.models import Model, Slot
 from reshard.training.loading.plan import Plan, Stage
 from reshard.training.loading.restore_values import Rebuilder
@@ -170,18 +170,27 @@ class _Offer:
     def _as_saved(self) -> None:
         """The hooks get what they would save themselves, in shards where those are DTensors."""
         as_whole = any(slot.member or slot.declared for slot in self.hooked.slots.values())
-        values = self._copies(as_whole, early=False)
+        fixed = self.hooked.fixed()
+        values = self._copies(as_whole, early=fixed)
+        self._plan.checks.append(partial(self._compare, values, fixed))
         self._note_taken(self._leaves)
         self._plan.then(Stage.MODEL, partial(self._load, values, as_whole))
 
     def _after_a_trial(self, spared: Collection[str]) -> None:
         """Only running the hooks shows what they make of other names, and what they write."""
-        values = self._copies(as_whole=True, early=True)
+        values = self._copies(as_whole=True, early=self._leaves)
+        self._plan.checks.append(partial(self._compare, values, self.hooked.fixed()))
         self._plan.checks.append(partial(self._try, values, spared))
         self._plan.then(Stage.MODEL, partial(self._load, values, True))
 
+    def _compare(self, values: dict[str, object], fixed: dict[str, object]) -> None:
+        self._refuse([n for n in fixed if n in values and not is_equal(fixed[n], values[n])])
+
     def _load(self, values: dict[str, object], as_whole: bool) -> None:
-        if lost := self.hooked.load(values | self._filled, as_whole):
+        self._refuse(self.hooked.load(values | self._filled, as_whole))
+
+    def _refuse(self, lost: list[str]) -> None:
+        if lost:
             names = listing(join(self._entry, self.hooked.prefix, name) for name in lost)
             raise MismatchError(
                 f"a state-dict hook saves {names}, and no load hook takes that back, so the "
@@ -191,7 +200,8 @@ class _Offer:
                 self._plan.where,
             )
 
-    def _copies(self, as_whole: bool, early: bool) -> dict[str, object]:
+    def _copies(self, as_whole: bool, early: Collection[str]) -> dict[str, object]:
+        """The names in `early` are read before the checks."""
         plan, values = self._plan, {}
         made: dict[Hashable, torch.Tensor] = {}
         scales = bitsandbytes.scales_in(self._leaves, self.hooked.slots)
@@ -209,7 +219,7 @@ class _Offer:
             ):
                 like = torch.empty(0, device="cpu")  # so that a numpy weight comes as a tensor
                 hint = like if isinstance(slot, Slot) or name in self._spare else None
-                values[name] = Rebuilder(plan, early=early)(stored, leaf.stored, hint)
+                values[name] = Rebuilder(plan, early=name in early)(stored, leaf.stored, hint)
                 continue
             live = join(self._entry, self.hooked.prefix, name)
             if name in scales:
@@ -226,7 +236,7 @@ class _Offer:
                 made[slot.key] = torch.empty_like(slot.tensor)
             values[name] = copy = made[slot.key]
             target = whole(copy, name) if as_whole else slot.carve(copy)
-            plan.fill(target, live, stored, leaf.stored, early=early)
+            plan.fill(target, live, stored, leaf.stored, early=name in early)
         return values
 
     def _try(self, values: dict[str, object], spared: Collection[str]) -> None:
