@@ -62,6 +62,7 @@ def state_dict(
     reader = Reader(first=replicas == "first", is_live=True)
     source = sources.resolve(opened, agreed, lambda: None, (), team, reader)
     plan = Plan("the state", subclass.classes_in(source.index.tree))
+    plan.is_from_live = True
     made: dict[int, torch.Tensor] = {}
 
     def copy_of(leaf: object, tied: bool) -> object:

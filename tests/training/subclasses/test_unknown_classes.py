@@ -1,6 +1,7 @@
 """Wrapper subclasses that reshard has no word of."""
 
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -289,8 +290,13 @@ def _save_state(path):
     reshard.save(path, _keeping(True))
 
 
-def _load_state(path):
-    reshard.load(path, fresh := _keeping(False))
+def _load_state(path, is_cut=True):
+    if is_cut:
+        spy = mock.patch.object(Coded, "__torch_dispatch__", side_effect=SystemExit)
+        with spy, pytest.raises(reshard.UnsupportedError, match=r"allow=\[Coded\]") as refusal:
+            reshard.load(path, _keeping(False))
+        assert not refusal.value.target_modified
+    reshard.load(path, fresh := _keeping(False), allow=[Coded] * is_cut)
     (found,), (expected,) = (one["optimizer"].state.values() for one in (fresh, _keeping(True)))
     for pick in (lambda state: state["moment"], lambda state: state["history"][0]):
         assert type(pick(found)) is type(pick(expected))
@@ -299,6 +305,7 @@ def _load_state(path):
 
 def test_a_fresh_optimizer_gets_state_of_the_stored_class(ranks, tmp_path):
     ranks(2).run(_save_state, tmp_path)
+    ranks(2).run(_load_state, tmp_path, False)
     ranks(3).run(_load_state, tmp_path)
     _load_state(tmp_path)
 

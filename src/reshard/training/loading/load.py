@@ -198,7 +198,7 @@ def load(
     def match() -> Plan:
         opened = found.opened
         plan = Plan(found.index.where, opened.allow | allowed_classes(allow), device, strict)
-        plan.copies = found.copies
+        plan.copies, plan.is_from_live = found.copies, agreed.is_live
         wanted = replace(own, models=everyone.models, optimizers=everyone.optimizers)
         wanted = replace(wanted, parameters=parameters)
         resizable = resizing.chosen(resize or {}, wanted)

@@ -73,6 +73,9 @@ class Plan:
     ) -> None:
         self.where, self.device, self.strict = printable(where), device, strict
         self.revive = Reviver(allow, layout_notes.as_stored, strict=True)
+        self.allow = allow
+        #: Whether the source is the program's own state, so that no file has chosen its classes.
+        self.is_from_live = False
         self.findings, self.own = Findings(), OwnTensors()
         self._collecting = _Collecting(self.findings)
         self.copies = Chooser(where, Reader())

@@ -197,6 +197,13 @@ def fresh(
             f"Import it first. {packed.other_way(shard)}",
             plan.where,
         )
+    if made.assumed and not (plan.is_from_live or cls in plan.allow.values()):
+        raise UnsupportedError(
+            f"{label} is stored as {shard.kind}, in other shards. To check the new cut, reshard "
+            "has to run the code of that class, which the file has chosen.",
+            f"If you trust the class, pass allow=[{cls.__name__}].",
+            plan.where,
+        )
     context = plan.revive(dict(shard.context), where)
     _require_cut(plan, made, Trial(cls, shard, context, device), found, box, where)
     inner = {k: plan.fresh(v, f"{label}.{k}", device, early) for k, v in shard.inner.items()}

@@ -82,6 +82,7 @@ class Agreement:
     same_files: bool  # and the same adapter, so that one name has the same values on every rank
     remote: bool
     shared: Shared
+    is_live: bool  # no rank has opened a checkpoint
 
 
 @dataclass(frozen=True)
@@ -159,7 +160,9 @@ def compare(summaries: list[Summary]) -> Agreement:
     is_one = len(seen) == len({stamp.adapter for stamp in stamps}) == 1
     same_files = not pooled and is_one and all(stamp.is_stored for stamp in stamps)
     shared = capture.merge(trees) if trees else Shared()
-    return Agreement(where, pooled, same_files, same_files and bool(stamps[0].url), shared)
+    return Agreement(
+        where, pooled, same_files, same_files and bool(stamps[0].url), shared, not stamps
+    )
 
 
 def resolve(
