@@ -25,7 +25,7 @@ from reshard.offline.destination import (
     require_no_links,
 )
 from reshard.offline.runs import STEP
-from reshard.storage import access, drafts, file_sets, folders
+from reshard.storage import drafts, file_sets, folders
 from reshard.storage.file_sets import FileSet
 from reshard.storage.places import Entries, Place, Write
 from reshard.storage.threads import T
@@ -190,7 +190,7 @@ class CopiedFolder:
 
     def begin(self, names: Collection[str]) -> FileSet:
         going = self._going(names)
-        like = access.narrowest((self.place / name).access() for name in going)
+        like = folders.access_like(self.place, going)
         return FileSet.begin(self.place, bool(going) and self.force, like, resumes=True)
 
     def replaced(self, names: Collection[str], draft: FileSet) -> list[str]:

@@ -23,7 +23,7 @@ from reshard.formats.hugging_face import files, layouts
 from reshard.formats.hugging_face.writer import Folder
 from reshard.naming import stored_models
 from reshard.offline.opening import Opened
-from reshard.storage import access, drafts, file_sets, folders
+from reshard.storage import drafts, file_sets, folders
 from reshard.storage.file_sets import FileSet
 from reshard.storage.globs import expand
 from reshard.storage.places import Entries, Place, Write
@@ -137,7 +137,7 @@ class Destination:
 
     def begin_dcp(self) -> commit.Attempt:
         old = files.weights(self.place, self.place.entries())
-        like = access.narrowest((self.place / name).access() for name in old)
+        like = folders.access_like(self.place, old)
         return commit.Attempt(self.place.granting(like), guard=self._require_allowed).begin()
 
     def finish_dcp(self) -> None:
@@ -150,7 +150,7 @@ class Destination:
     def begin_export(self, new: Folder) -> FileSet:
         place, found = self.place, commit.scan(self.place)
         old = self._replaced(new, found)
-        like = access.narrowest((place / name).access() for name in (*old, *commit.own(found)))
+        like = folders.access_like(place, (*old, *commit.own(found)))
         is_taken = bool(old or file_sets.is_unfinished(found) or folders.sizes(place, new.names))
         return FileSet.begin(place, is_taken, like)
 
@@ -197,8 +197,7 @@ class Destination:
         # A lone file that leaves all else as it is takes its namesake's place in one step.
         spared = names if len(names) == 1 and not stale else []
         draft.publish(names, [name for name in (*old, *stale) if name not in spared], may_replace)
-        for inner in sorted({name.rpartition("/")[0] for name in (*old, *stale)} - {""})[::-1]:
-            (place / inner).remove_folder()
+        folders.remove_empty(place, [*old, *stale])
 
     def remove_dcp(self) -> None:
         """After an export, which until then it hides from `reshard.open`."""

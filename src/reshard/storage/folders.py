@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from reshard.core.errors import DamageError, StorageError, UnsupportedError
+from reshard.storage.access import Access, narrowest
 from reshard.storage.places import Place, tidy
 from reshard.storage.threads import run_all, thread_count
 
@@ -100,6 +101,11 @@ def files(folder: Place, wanted: Callable[[str], bool] = lambda _: True) -> dict
                     yield path, size
 
     return dict(below(folder, "", ()))
+
+
+def access_like(folder: Place, names: Iterable[str]) -> Access | None:
+    """For the files that will replace these: open to nobody whom one of them shuts out."""
+    return narrowest((folder / name).access() for name in names)
 
 
 def remove_empty(folder: Place, names: Collection[str]) -> None:

@@ -23,7 +23,7 @@ from zlib_ng.zlib_ng import crc32
 from reshard.core.errors import ReshardError, StorageError, UnsupportedError, count, listing
 from reshard.core.progress import log
 from reshard.formats.dcp.contents import METADATA, RANK_METADATA
-from reshard.storage import access
+from reshard.storage import folders
 from reshard.storage.places import Buffer, Entries, Place, at_a_glance
 from reshard.storage.threads import run_all, run_requests, thread_count
 
@@ -93,7 +93,7 @@ class Attempt:
         place, found = self.place, scan(self.place)
         self._guard(place, found)
         self._before = set(found)
-        if old := access.narrowest((place / name).access() for name in own(found)):
+        if old := folders.access_like(place, own(found)):
             self.place = place.granting(old)
         drafts = list(filter(_DRAFT.fullmatch, found))
         claims = self._outranked(found)
@@ -298,9 +298,9 @@ def scan(place: Place, needed: Collection[str] = ()) -> Entries:
                 raise
             return {}  # someone else's, and closed to us
 
-    folders = [name for name, size in found.items() if size is None]
-    folders = [name for name in folders if name in required or not _UNSAFE.search(name)]
-    for more in run_requests(inside, folders, place.remote):
+    inner = [name for name, size in found.items() if size is None]
+    inner = [name for name in inner if name in required or not _UNSAFE.search(name)]
+    for more in run_requests(inside, inner, place.remote):
         found.update(more)
     return found
 
@@ -326,8 +326,7 @@ def _remove_files(place: Place, files: Collection[str]) -> None:
 def _remove(place: Place, files: Collection[str]) -> None:
     """Remove files, and the entries' folders that this leaves empty."""
     _remove_files(place, files)
-    for folder in sorted({name.rpartition("/")[0] for name in files} - {""}):
-        (place / folder).remove_folder()
+    folders.remove_empty(place, files)
 
 
 def is_committed(place: Place) -> bool:
