@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
-from accelerate import Accelerator, DataLoaderConfiguration
+from accelerate import Accelerator, DataLoaderConfiguration, DistributedType
 from launched import force_fsdp2, launched, llama, wrapper_of
 from torch import nn
 from torch.optim import lr_scheduler
@@ -449,3 +449,12 @@ def test_a_new_run_starts_from_any_copy_with_scaler_and_loader(tmp_path, how):
         assert reshard.Checkpointer(tmp_path / "run").resume(state, initial=source) is None
         assert new.accelerator.scaler.get_scale() == 8
         assert torch.equal(next(iter(new.loader)), next(batches))
+
+
+@pytest.mark.parametrize("engine", ["DEEPSPEED", "MEGATRON_LM", "XLA"])
+def test_an_engine_that_keeps_the_state_is_refused(engine):
+    with launched():
+        (accelerator := Accelerator(cpu=True)).prepare(nn.Linear(2, 2))
+        accelerator.state.distributed_type = DistributedType(engine)
+        with pytest.raises(reshard.UnsupportedError, match=f"Under {engine}"):
+            reshard.accelerate_state(accelerator)

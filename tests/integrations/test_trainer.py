@@ -411,3 +411,9 @@ def test_rng_takes_the_trainers_random_state_and_refuses_any_other(stock):
     with pytest.raises(reshard.MismatchError, match="not a random state") as caught:
         reshard.load(folder, {"rng": reshard.RNG()}, at={"rng": "scheduler"})
     assert not caught.value.target_modified
+
+
+def test_deepspeed_is_refused(tmp_path):
+    with launched(), pytest.raises(reshard.UnsupportedError, match="DeepSpeed keeps"):
+        (trainer := _trainer(tmp_path, _model())).is_deepspeed_enabled = True
+        trainer.train()
