@@ -20,14 +20,16 @@ TOKENS = torch.arange(2, 14).reshape(2, 6)
 _PATTERNS = {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {"layers.1.mlp.down_proj": 11}}
 _LLAMA = {"target_modules": ["q_proj", "v_proj", "down_proj", "embed_tokens"]}
 _EXPERTS = {"target_modules": [], "target_parameters": ["gate_up_proj", "experts.down_proj"]}
+_HEAD = {"modules_to_save": ["lm_head"]}
 CASES = {
-    "lora": ("LlamaForCausalLM", _LLAMA | _PATTERNS | {"modules_to_save": ["lm_head"]}),
+    "lora": ("LlamaForCausalLM", _LLAMA | _PATTERNS | _HEAD),
     "rslora": ("LlamaForCausalLM", _LLAMA | _PATTERNS | {"use_rslora": True}),
     "dora": ("LlamaForCausalLM", _LLAMA | {"use_dora": True}),
     "biases": ("Qwen2ForCausalLM", {"target_modules": ["k_proj"], "bias": "all"}),
     "conv1d": ("GPT2LMHeadModel", {"target_modules": ["c_attn", "c_proj"], "use_dora": True}),
     "conv1d and linear": ("GPT2LMHeadModel", {"target_modules": ["attn.c_proj", "lm_head"]}),
     "renamed on disk": ("GPTNeoXForCausalLM", {"target_modules": "all-linear"}),
+    "a head renamed on disk": ("GPTNeoXForCausalLM", _HEAD | {"target_modules": ["dense"]}),
     "fused experts": ("MixtralForCausalLM", {"target_modules": ["q_proj"]}),
     "experts and router": ("Qwen3MoeForCausalLM", {"target_modules": "all-linear"}),
     "experts renamed on disk": ("MixtralForCausalLM", _EXPERTS | {"use_rslora": True}),

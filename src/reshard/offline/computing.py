@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from reshard.core import tree
-from reshard.core.errors import MismatchError, StorageError, count
+from reshard.core.errors import MismatchError, ReshardError, StorageError, count
 from reshard.formats import hugging_face
 from reshard.formats.hugging_face import files
 from reshard.formats.hugging_face.files import ADAPTER_CONFIG
@@ -90,13 +90,28 @@ def _tensors(folder: Place) -> dict[str, Any]:
 def _in_any_spelling(source: Opened, weights: dict[str, Any], adapter: Adapter) -> dict[str, Any]:
     """An adapter has the names of the model in memory, under whichever release trained it."""
     try:
-        return merging.merged(weights, adapter)
+        made = merging.merged(weights, adapter)
     except NotItsBase:
-        where, asked = source.index.where, respelt.request_for(source, None)
-        for spelling in (HF, TRANSFORMERS) if asked.config_of(weights, where) else ():
-            there = respelling.respelt(weights, replace(asked, spelling=spelling), where)
-            with suppress(NotItsBase):
+        if other := _in_another_spelling(source, weights, adapter, len(adapter.trained) + 1):
+            return other
+        raise
+    # A head that seems new may be the stored one, under the name that it has in memory.
+    if added := merging.added(weights, adapter):
+        with suppress(ReshardError):
+            return _in_another_spelling(source, weights, adapter, added) or made
+    return made
+
+
+def _in_another_spelling(
+    source: Opened, weights: dict[str, Any], adapter: Adapter, added: int
+) -> dict[str, Any] | None:
+    """The merge in a spelling where the adapter fits, and adds fewer tensors than `added`."""
+    where, asked = source.index.where, respelt.request_for(source, None)
+    for spelling in (HF, TRANSFORMERS) if asked.config_of(weights, where) else ():
+        there = respelling.respelt(weights, replace(asked, spelling=spelling), where)
+        with suppress(NotItsBase):
+            if merging.added(there.weights, adapter) < added:
                 made = merging.merged(there.weights, adapter)
                 back = replace(asked, spelling=there.chosen.source, source_spelling=spelling)
                 return respelling.respelt(made, back, where).weights
-        raise
+    return None

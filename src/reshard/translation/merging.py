@@ -161,6 +161,11 @@ def merged(base: dict[str, Any], adapter: Adapter) -> dict[str, Any]:
     return replace(said, ties=ties).on(result)
 
 
+def added(base: dict[str, Any], adapter: Adapter) -> int:
+    """How many of the tensors that were trained whole the base lacks, such as a new head's."""
+    return len(adapter.trained.keys() - base.keys() - evidence.of(base).implied(base).keys())
+
+
 def _parameters(module: str, base: Mapping[str, Any], adapter: Adapter) -> list[str]:
     """Those of a module's own that `target_parameters` names. None if it is adapted as a layer."""
     with parsing(adapter.where, "adapter_config.json"):
