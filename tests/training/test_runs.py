@@ -49,6 +49,14 @@ def test_the_best_and_the_newest_outlive_restarts(tmp_path):
     assert _numbers(tmp_path) == [2, 3]
 
 
+def test_turning_the_best_off_removes_only_what_another_argument_asks_for(tmp_path):
+    _run(tmp_path, {1: 1.0, 2: 2.0}, keep_best=("loss", "min", 1))
+    _run(tmp_path, {3: 3.0}, keep_best=("loss", "min", 0))
+    assert _numbers(tmp_path) == [1, 2, 3]
+    _run(tmp_path, {4: 4.0}, keep_last=2)
+    assert _numbers(tmp_path) == [3, 4]
+
+
 def test_a_step_from_another_writer_does_not_lose_the_best(tmp_path):
     _run(tmp_path, {1: 1.0, 2: 2.0}, keep_best=("loss", "min", 1))
     reshard.convert(tmp_path / "step-2", tmp_path / "step-3")

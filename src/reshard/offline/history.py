@@ -29,6 +29,11 @@ class Retention:
     keep_every: int | None = None
     keep_best: Criterion | None = None
 
+    @property
+    def prunes(self) -> bool:
+        """A count of 0 turns `keep_best` off."""
+        return bool(self.keep_last or self.keep_every or (self.keep_best and self.keep_best.keep))
+
 
 class History:
     def __init__(self, run: Run, retention: Retention) -> None:
@@ -169,7 +174,7 @@ class History:
         run, last, every = self.run, self._retention.keep_last, self._retention.keep_every
         earlier = [number for number in seen.numbers if number < saved]
         wanted = (last or 1) - 1
-        if self._retention == Retention() or len(earlier) <= wanted:
+        if not self._retention.prunes or len(earlier) <= wanted:
             return []
         known = [number for number in earlier if run.was_whole(number)][:wanted]
         known.sort(key=lambda number: self._looked.get(number, -1))
