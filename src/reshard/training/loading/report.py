@@ -186,7 +186,8 @@ def _tensor_problems(ranks: list[Findings], where: str) -> Iterable[ReshardError
         "shape": (
             _union(findings.misshapen for findings in ranks),
             "Build the model with the sizes that it was saved with, declare tensors that you split "
-            "by hand with shards=, or cut and pad them with resize=.",
+            "by hand with shards=, or cut and pad them with resize=. A tensor outside any model "
+            "takes the stored shape if the state has None in its place.",
         ),
         "dtype": (
             _union(findings.mistyped for findings in ranks),

@@ -39,7 +39,8 @@ def require_equal_copies(first: Want, second: Want, where: str) -> Iterator[list
         raise MismatchError(
             f"{first.label} and {second.label} differ, but they are tied in the target, which can "
             "hold only one.",
-            "Untie them in the model, or rename one of them to None with rename=.",
+            "Untie them in the model, or rename one of them to None with rename=. Outside a model, "
+            "give each its own memory, as with clone().",
             where,
         )
 
