@@ -53,7 +53,45 @@ def test_the_last_steps_of_a_run_are_exported_without_torch(tmp_path):
     found = transformers.AutoModelForCausalLM.from_pretrained(out)
     assert_same(found.state_dict(), _mean(models[1:], [1, 3]))
     assert "3 steps" in command("average", run, tmp_path / "x.pt", "--last", 4, status=2).err
-    assert "no step-N" in command("average", out, tmp_path / "x.pt", "--last", 2, status=2).err
+    assert "one by one" in command("average", out, tmp_path / "x.pt", "--last", 2, status=2).err
+
+
+def _series(run, name, numbers=(5, 20, 100)):
+    nets = [_net(seed) for seed in range(len(numbers))]
+    for number, net in zip(numbers, nets):
+        (file := run / name.format(number)).parent.mkdir(parents=True, exist_ok=True)
+        torch.save(net.state_dict(), file)
+    return nets
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["checkpoint-{}/pytorch_model.bin", "step-{}/model.pt", "epoch=1-step={}.ckpt", "ckpt_{}.pt"],
+)
+def test_the_steps_of_another_programs_folder(tmp_path, name):
+    nets = _series(run := tmp_path / "run", name)
+    torch.save(_net(9).state_dict(), run / "last.ckpt")
+    reshard.load(reshard.average(run, last=2), live := _net(0))
+    assert_same(live.state_dict(), _mean(nets[1:]))
+    reshard.load(run, live, step=20)
+    assert_same(live.state_dict(), nets[1].state_dict())
+    command("diff", run, run / name.format(5), "--step", 5)
+    assert "step 20" in command("verify", run, "--step", 20).out
+    assert "no checkpoint is named for step 7" in command("inspect", run, "--step", 7, status=2).err
+    with pytest.raises(reshard.UnsupportedError, match="For the newest step, leave it out"):
+        reshard.open(run, step="latest")
+
+
+def test_another_programs_unfinished_or_ambiguous_step_is_not_passed_over(tmp_path):
+    _series(tmp_path, "checkpoint-{}/pytorch_model.bin")
+    (tmp_path / "checkpoint-200").mkdir()
+    with pytest.raises(reshard.StorageError, match="checkpoint-200: the folder is empty"):
+        reshard.average(tmp_path, last=2)
+    _series(tmp_path, "checkpoint-{}-merged/pytorch_model.bin", [100])
+    with pytest.raises(reshard.MismatchError, match="not one series"):
+        reshard.average(tmp_path, last=2)
+    with pytest.raises(reshard.StorageError, match="several checkpoints are named for step 100"):
+        reshard.open(tmp_path, step=100)
 
 
 def test_sources_in_different_spellings(tmp_path):

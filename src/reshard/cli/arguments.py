@@ -84,7 +84,7 @@ def _step(text: str) -> int | str:
     if text == "best":
         return text
     if not text.isdecimal():
-        raise _bad("--step", text, "Write a step's number, or best.")
+        raise _bad("--step", text, "Write a step's number, or best. Leave it out for the newest.")
     return int(text)
 
 

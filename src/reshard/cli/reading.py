@@ -174,6 +174,6 @@ def _checked(source: str, step: object) -> str:
     from reshard.offline import steps
     from reshard.storage.locating import locate
 
-    if not steps.is_run(locate(source)):
+    if step is None and not steps.is_run(locate(source)):
         return secrecy.shown(source)
     return f"{secrecy.shown(source)}, {'newest step' if step is None else f'step {step}'}"

@@ -20,16 +20,19 @@ from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred
 from reshard.naming import evidence, scales, stored_models
 from reshard.naming.choices import At, Choices
-from reshard.offline import checkpoint, respelt
+from reshard.offline import checkpoint, respelt, series
 from reshard.offline.checkpoint import Checkpoint
 from reshard.offline.opening import Despite, Opened
 from reshard.offline.runs import Run
 from reshard.offline.statistics import is_inexact
-from reshard.offline.steps import whole_number
+from reshard.offline.steps import of_another_program, whole_number
 from reshard.storage import computed
 from reshard.storage.computed import FLOAT64, Fetch
 from reshard.storage.locating import is_path, locate
+from reshard.storage.places import Place
 from reshard.translation import dequantizing, records
+
+_ONE_BY_ONE = "List the checkpoints to average one by one, without last (--last)."
 
 
 def average(
@@ -108,25 +111,29 @@ def _averaged(found: list[Opened], shares: list[float]) -> dict[str, Any]:
     return said.on({k: v for k, v in mean.items() if k not in implied})
 
 
-def _last_steps(root: object, last: int, options: Mapping[str, Any] | None) -> list[Any]:
-    last = whole_number("last (--last)", last, 1)
-    run = Run(locate(root, options))
-    steps = list(islice((step for step in run.steps(run.overview()) if step.counts), last))
-    if not steps:
+def _last_steps(root: object, last: int, options: Mapping[str, Any] | None) -> list[Place]:
+    last, place = whole_number("last (--last)", last, 1), locate(root, options)
+    if names := of_another_program(place):
+        if not series.is_one_series(names):
+            cause = f"its numbered checkpoints are not one series: {listing(names)}."
+            raise MismatchError(cause, _ONE_BY_ONE, place)
+        found = [place / name for name in names[-last:]]
+    else:
+        run = Run(place)
+        steps = list(islice((step for step in run.steps(run.overview()) if step.counts), last))
+        for step in steps:
+            step.require()
+        found = [step.place for step in reversed(steps)]
+    if not found:
+        cause = "it holds no checkpoints that are named for their step or epoch."
+        raise MismatchError(cause, ["Check the path.", _ONE_BY_ONE], place)
+    if len(found) < last:
         raise MismatchError(
-            "it has no step-N folders, and last (--last) counts only those of a Checkpointer.",
-            "Check the path. Other checkpoints, such as the Trainer's, must be listed one by one.",
-            run.root,
+            f"the run has {count(len(found), 'step')}, and last (--last) asks for {last}.",
+            "Ask for fewer, or keep more steps while training.",
+            place,
         )
-    if len(steps) < last:
-        raise MismatchError(
-            f"the run has {count(len(steps), 'step')}, and last (--last) asks for {last}.",
-            "Ask for fewer, or keep more steps with the Checkpointer's keep_last=.",
-            run.root,
-        )
-    for step in steps:
-        step.require()
-    return [step.place for step in reversed(steps)]
+    return found
 
 
 def _shares(weights: Iterable[float] | None, sources: int) -> list[float]:

@@ -169,7 +169,7 @@ def diff(
     if as_is and spelling not in (None, STORED):
         cause = "as_is (--as-is) compares the stored trees, which spelling would change."
         raise UnsupportedError(cause, "Pass one or the other.")
-    if step is not None and is_path(a) and steps.is_run(locate(a, storage_options)):
+    if step is not None and is_path(a) and steps.has_steps(locate(a, storage_options)):
         a = steps.meant(a, step, storage_options)
     elif step is not None:
         b = steps.meant(b, step, storage_options)

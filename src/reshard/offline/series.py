@@ -53,6 +53,12 @@ def steps_among(entries: Mapping[str, int | None]) -> list[str]:
     return sorted(names, key=lambda name: (position(name).order, natural(name)))
 
 
+def is_one_series(names: list[str]) -> bool:
+    """Whether the names differ only in their numbers, and no two are of the same step."""
+    is_alike = len(set(map(numbering.pattern, names))) == 1
+    return is_alike and len(set(map(position, names))) == len(names)
+
+
 def of_all_ranks(name: str) -> str:
     """The name, with `*` for the number of a rank."""
     columns = iter(numbering.columns([name]))

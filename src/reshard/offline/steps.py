@@ -8,11 +8,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from reshard.core.errors import DamageError, StorageError, UnsupportedError, printable
+from reshard.core.errors import DamageError, StorageError, UnsupportedError, listing, printable
 from reshard.core.team import Team
 from reshard.formats.dcp.contents import METADATA
+from reshard.offline import series
 from reshard.offline.marks import Criterion, Mark
-from reshard.offline.runs import STEP, Run, Step
+from reshard.offline.runs import STEP, Run, Status, Step
 from reshard.storage.locating import is_path, locate, pinned_together
 from reshard.storage.places import Place, at_a_glance
 
@@ -69,6 +70,15 @@ def whole_number(what: str, value: Any, least: int) -> int:
     raise UnsupportedError(f"{what} must be a whole number from {least} up, not {value!r:.80}.")
 
 
+def step_number(step: Any) -> int:
+    if isinstance(step, str) and not step.isdecimal():
+        raise UnsupportedError(
+            f'step (--step) must be a whole number or "best", not {step!r:.80}.',
+            "For the newest step, leave it out.",
+        )
+    return whole_number("step", step, 0)
+
+
 def best(run: Run, given: Criterion | None = None) -> int:
     """By the criterion that is given, or else by the one that the run last stored."""
     if (criterion := given or run.criterion()) is None:
@@ -92,25 +102,57 @@ def is_run(place: Place) -> bool:
     return METADATA not in entries and any(map(STEP.fullmatch, entries))
 
 
-def _number(place: Place, step: Which) -> int | None:
+def of_another_program(place: Place) -> list[str]:
+    """The names of its checkpoints, oldest first. A folder that a `Checkpointer` wrote has none.
+
+    They record no commit, so the newest may be unfinished, and the folder never stands for it.
+    """
+    if is_run(place):
+        seen = (run := Run(place)).overview()
+        if seen.records or any(step.status is not Status.UNKNOWN for step in run.steps(seen)):
+            return []
+    names = series.steps_among(place.entries_if_folder())
+    return list(dict.fromkeys(map(series.of_all_ranks, names)))
+
+
+def has_steps(place: Place) -> bool:
+    """Whether `step=` can choose in it. A Trainer's checkpoint may hold one tag of DeepSpeed's."""
+    return is_run(place) or len(of_another_program(place)) > 1
+
+
+def _name(place: Place, step: Which) -> str | None:
     """None if `place` stands for itself."""
     run = Run(place)
     if step is None:
         found = run.newest() if is_run(place) else None
+    elif step != "best" and (names := of_another_program(place)):
+        return _named_for(step_number(step), names, place)
     elif is_run(place):
-        found = run.committed(best(run) if step == "best" else whole_number("step", step, 0))
+        found = run.committed(best(run) if step == "best" else step_number(step))
     else:
         raise not_a_run(place)
     if found is None:
         return None
     found.require()
-    return found.number
+    return found.place.name
+
+
+def _named_for(number: int, names: list[str], place: Place) -> str:
+    found = [name for name in names if series.position(name).step == number]
+    if len(found) == 1:
+        return found[0]
+    raise StorageError(
+        f"{'several checkpoints are' if found else 'no checkpoint is'} named for step {number}.",
+        f"Pass the path of one of these: {listing(found or names)}.",
+        place,
+    )
 
 
 def not_a_run(source: object) -> UnsupportedError:
     return UnsupportedError(
         "step (--step) chooses among a run's steps, and this is not a run's folder.",
-        "Name the folder that holds the step-N folders, or leave step out.",
+        "Name the folder that holds the numbered checkpoints, or leave step out. Only a "
+        'Checkpointer\'s has a "best".',
         source if is_path(source) else "",
     )
 
@@ -122,8 +164,8 @@ def meant(source: object, step: Which, storage_options: Mapping[str, Any] | None
             raise not_a_run(source)
         return source
     place = locate(source, storage_options).pinned()
-    number = _number(place, step)
-    return place if number is None else Run(place).folder(number)
+    name = _name(place, step)
+    return place if name is None else place.afresh() / name
 
 
 def meant_together(
@@ -132,14 +174,14 @@ def meant_together(
     """Collective. The first rank chooses, since a step may be committed while the ranks look."""
     source = pinned_together(source, storage_options, team)
 
-    def choose() -> int | None:
+    def choose() -> str | None:
         if is_path(source) and not team.rank:
-            return _number(locate(source, storage_options).pinned(), step)
+            return _name(locate(source, storage_options).pinned(), step)
         if step is not None and source is not None and not is_path(source):
             raise not_a_run(source)
         return None
 
-    number = team.decide(choose, lambda chosen: chosen[:1] * team.size)
-    if number is None or not is_path(source):
+    name = team.decide(choose, lambda chosen: chosen[:1] * team.size)
+    if name is None or not is_path(source):
         return source
-    return Run(locate(source, storage_options)).folder(number)
+    return locate(source, storage_options).afresh() / name

@@ -253,7 +253,7 @@ class Checkpointer:
         options |= {"group": self._group, "collective": self._collective}
         if step == "best":
             step = on_first(team, partial(steps.best, run, self._best))
-        chosen = None if step is None else whole_number("step", step, 0)
+        chosen = None if step is None else steps.step_number(step)
 
         def newest(below: int | None = None) -> tuple[int | None, Entries]:
             def look() -> tuple[int | None, Entries]:
