@@ -110,6 +110,13 @@ def test_float8_codes_are_not_loaded_without_their_scale(load, dtype):
     assert not weight.float().any()
 
 
+def test_a_plain_model_is_told_only_to_dequantize():
+    stored = {"up.weight": CODES, "up.weight_scale": SCALE}
+    with pytest.raises(reshard.MismatchError, match="without their scales") as caught:
+        reshard.load(stored, _holding(weight=torch.zeros(2, 2)))
+    assert "dequantize=True" in caught.value.remedy and "strict" not in str(caught.value)
+
+
 def test_nor_when_the_scale_is_renamed_away():
     stored, target = _holding(weight=CODES, scale=SCALE), _holding(weight=torch.zeros(2, 2))
     with pytest.raises(reshard.MismatchError, match="without their scales"):

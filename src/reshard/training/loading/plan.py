@@ -309,11 +309,12 @@ class Plan:
             if stored[scale] not in self.reached
         ]
         if lost:
+            self.findings.lacks_scales = True
             raise MismatchError(
                 "it holds float8 weights that mean nothing without their scales, and the target "
                 f"does not take {listing(lost)}.",
-                "Load it into a float8 model that has these scales, or load "
-                "reshard.open(path, dequantize=True).",
+                "Load reshard.open(path, dequantize=True), or load it into a float8 model that "
+                "has these scales.",
                 self.where,
             )
 

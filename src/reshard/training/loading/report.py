@@ -67,6 +67,8 @@ class Findings:
     misshapen: list[str] = field(default_factory=list)
     mistyped: list[str] = field(default_factory=list)
     problems: list[ReshardError] = field(default_factory=list)
+    #: Whether a problem says that the target has no place for the scales of quantised weights.
+    lacks_scales: bool = False
     warnings: list[str] = field(default_factory=list)
     #: The rules of `rename=` that match nothing here, and a few of the names that they could.
     idle: list[str] = field(default_factory=list)
@@ -94,8 +96,10 @@ def judge(ranks: list[Findings], where: str, strict: bool, damage: Iterable[Find
     ranks = list({id(findings): findings for findings in ranks}.values())
     sources = {entry: at for findings in ranks for entry, at in findings.sources.items()}
     missing, unexpected = _names(ranks)
+    # Those scales are unexpected names too, and strict=False is no remedy for them.
+    is_told = any(findings.lacks_scales for findings in ranks) and not any(missing.values())
     problems = [
-        *(_name_problems(missing, unexpected, sources, where) if strict else ()),
+        *(_name_problems(missing, unexpected, sources, where) if strict and not is_told else ()),
         *_tensor_problems(ranks, where),
         *{str(error): error for findings in ranks for error in findings.problems}.values(),
     ]
