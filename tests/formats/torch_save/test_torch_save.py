@@ -87,6 +87,14 @@ def test_a_pickled_module_and_optimizer_are_their_state_dicts(opened):
         assert_read_as(checkpoint.optimizer["state"][key], values)
 
 
+@pytest.mark.parametrize("is_inner", [False, True])
+@pytest.mark.parametrize("wrap", [torch.compile, torch.fx.symbolic_trace])
+def test_a_pickled_module_that_was_compiled_or_traced(opened, wrap, is_inner):
+    block = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.LayerNorm(3))
+    outer = torch.nn.Sequential if is_inner else lambda module: module
+    assert_read_as(opened(outer(wrap(block))).model, outer(block).state_dict())
+
+
 class Settings(dict):
     pass
 

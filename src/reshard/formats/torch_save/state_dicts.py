@@ -6,7 +6,7 @@ from typing import Any
 
 from reshard.core import limits, tree
 from reshard.core.lazy import LazyTensor
-from reshard.core.values import Opaque, fields
+from reshard.core.values import Opaque, class_name, fields
 from reshard.naming.evidence import Evidence
 from reshard.naming.names import owner
 
@@ -50,7 +50,7 @@ class _Simplifier:
         return node, found
 
     def _record(self, record: Opaque, depth: int) -> tuple[Any, bool]:
-        saved = fields(record)
+        saved = _attributes(record)
         if _is_module(saved):
             weights = self._module(record, depth)
             # It shows the order of its submodules, as a state dict's `_metadata` does.
@@ -64,7 +64,7 @@ class _Simplifier:
     def _module(self, record: Opaque, depth: int) -> dict[str, Any]:
         limits.check(self._where, "the nesting of modules", depth, limits.NESTING)
         if record not in self._modules:
-            saved = fields(record)
+            saved = _attributes(record)
             skipped = saved.get("_non_persistent_buffers_set", ())
             own = {**saved["_parameters"], **saved["_buffers"]}
             state = {k: v for k, v in own.items() if v is not None and k not in skipped}
@@ -76,6 +76,14 @@ class _Simplifier:
                     state.update({name + "." + key: value for key, value in inner.items()})
             self._modules[record] = state
         return self._modules[record]
+
+
+def _attributes(record: Opaque) -> dict:
+    """torch.compile's wrapper and fx's GraphModule pickle theirs as an argument, not as state."""
+    first = record.args[0] if record.args and record.state is None else None
+    if class_name(record) == "OptimizedModule" and type(first) is Opaque:
+        return {"_parameters": {}, "_buffers": {}, "_modules": {"_orig_mod": first}}
+    return first if isinstance(first, dict) and _is_module(first) else fields(record)
 
 
 def _is_module(saved: dict) -> bool:
