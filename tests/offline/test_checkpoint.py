@@ -57,6 +57,13 @@ def test_a_generator_state_does_not_outweigh_a_small_model(saved):
     assert list(reshard.open(path).model) == ["w"]
 
 
+def test_a_large_loose_tensor_does_not_pass_for_the_model(saved):
+    weights, queue = torch.nn.Linear(2, 2).state_dict(), torch.ones(9, 9)
+    assert list(reshard.open(saved({"model": weights, "queue": queue})).model) == list(weights)
+    with pytest.raises(reshard.MismatchError, match='at="net"'):
+        _ = reshard.open(saved({"net": weights, "queue": queue})).model
+
+
 def test_optimizer_ids_become_names_given_the_optimizer(source, trained):
     model, optimizer = trained
     assert 0 in reshard.open(source).optimizer["state"]

@@ -79,7 +79,7 @@ def find_model(root: dict, at: str | None, where: str, needs_hints: bool) -> Sto
     if at is not None:
         return _model_at(root, at, where)
     found = [model for model in _mappings(root, ()) if model.tensors]
-    sizes = [sum(map(_weight, model.tensors.values())) for model in found]
+    sizes = _sizes(found)
     _raise_unreadable(root, hints=needs_hints, any_cause=not found)
     if not found:
         return StoredModel((), {})
@@ -89,10 +89,23 @@ def find_model(root: dict, at: str | None, where: str, needs_hints: bool) -> Sto
     if len(rivals) > 1 or 2 * max(sizes) <= sum(sizes):
         raise _several(SeveralModels, rivals if rivals[1:] else found, where)
     _require_whole(best, found, where)
-    networks = [model for model in found if model is best or _is_network(model)]
-    if best.path and (rivals := [m for m in networks if _is_named(m) == _is_named(best)])[1:]:
-        raise _several(SeveralNetworks, rivals, where)
+    networks = [model for model in found if _is_network(model)]
+    if best.path or not _is_network(best):
+        networks += [best] * (not _is_network(best))
+        if (rivals := [m for m in networks if _is_named(m) == _is_named(best)])[1:]:
+            raise _several(SeveralNetworks, rivals, where)
     return best
+
+
+def _sizes(found: list[StoredModel]) -> list[int]:
+    """Beside a network that is called the model, a queue or a history counts for nothing."""
+    is_told = any(_is_named(model) and _is_network(model) for model in found)
+    return [
+        sum(map(_weight, model.tensors.values()))
+        if not is_told or _is_named(model) or _is_network(model)
+        else 0
+        for model in found
+    ]
 
 
 def _several(kind: type[SeveralModels], rivals: list[StoredModel], where: str) -> SeveralModels:
