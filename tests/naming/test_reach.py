@@ -193,6 +193,14 @@ def test_an_optimizer_follows_the_model_that_it_was_saved_with(path, write):
     same(held(*target.values()), held(source["critic"], source["critic_optimizer"]))
 
 
+def test_the_current_weights_beside_lightnings_average_have_the_optimizer(path):
+    source, target = trained(), job()
+    both = {"state_dict": net(), "current_model_state": source["model"]}
+    torch_save(path, both | {"optimizer": source["optimizer"]})
+    reshard.load(path, target, at="current_model_state")
+    same(held(*target.values()), held(*source.values()))
+
+
 @writers
 def test_a_network_does_not_take_the_optimizer_of_its_twin(path, write):
     source = twins("student") | {"teacher": net()}

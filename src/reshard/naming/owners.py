@@ -12,7 +12,7 @@ from reshard.naming.names import is_within, join
 
 # Words of a key that say what kind of thing it holds, and not whose that is.
 _KINDS = {"model", "models", "module", "net", "nets", "network", "params", "weights"}
-_KINDS |= {"state", "states", "dict", "sd"}
+_KINDS |= {"state", "states", "dict", "sd", "current"}
 _OPTIMIZERS = {"optimizer", "optimizers", "optimiser", "optim", "opt"}
 
 
