@@ -20,7 +20,7 @@ from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred
 from reshard.naming import evidence, scales, stored_models
 from reshard.naming.choices import At, Choices
-from reshard.offline import checkpoint, respelt, series
+from reshard.offline import checkpoint, configs, respelt, series
 from reshard.offline.checkpoint import Checkpoint
 from reshard.offline.opening import Despite, Opened
 from reshard.offline.runs import Run
@@ -74,6 +74,7 @@ def average(
     shares = _shares(weights, len(sources))
     options: dict[str, Any] = {"at": at, "despite": despite, "storage_options": storage_options}
     found = [checkpoint.opened(one, **options) for one in sources]
+    place = found[-1].place
     if has_parts := found[-1].index.has_parts and not found[-1].choices.at:
         root = {
             key: _averaged([checkpoint.opened(Checkpoint(one), at=key) for one in found], shares)
@@ -81,10 +82,11 @@ def average(
         }
     else:
         root = _averaged(found, shares)
+        place = configs.of_entry(place, found[-1].names.model.label) or place
     where = f"the average of {listing(one.index.where for one in found)}"
     stamp = fingerprint_of([shares, *(one.index.fingerprint for one in found)])
     index = Index(root, "average", where, fingerprint=stamp, has_parts=has_parts)
-    return Checkpoint(replace(found[-1], index=index, choices=Choices(), outline=None))
+    return Checkpoint(replace(found[-1], index=index, place=place, choices=Choices(), outline=None))
 
 
 def _parts(source: Opened) -> list[str]:

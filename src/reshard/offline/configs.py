@@ -74,7 +74,8 @@ def of_entry(source: Place | None, label: str) -> Place | None:
     layout = layouts.of(source)
     paths = {part.key: part.path for part in layout.parts} if layout else {}
     path = paths.get(label, label if source.entries().get(label, 0) is None else "")
-    return holder([source / path]) if path else None
+    kinds = files.CONFIG, files.ADAPTER_CONFIG
+    return source / path if path and any((source / path / one).kind() for one in kinds) else None
 
 
 def is_same(a: Place, b: Place) -> bool:

@@ -85,6 +85,21 @@ def test_the_sub_folder_of_a_named_adapter(tmp_path, path, safe):
     _assert_as_peft_loads(target, tmp_path / "mine")
 
 
+def test_a_trainers_checkpoint_of_a_named_adapter_is_whole(tmp_path):
+    (model := _adapted(1, mine="lora")).save_pretrained(step := tmp_path / "checkpoint-3")
+    torch.save(torch.optim.Adam(model.parameters()).state_dict(), step / "optimizer.pt")
+    (step / "trainer_state.json").write_text("{}")
+    assert reshard.verify(step).ok
+    for name, source in {"export": step, "mean": reshard.average([step, step])}.items():
+        reshard.convert(source, tmp_path / name, "hf")
+        _assert_as_peft_loads(model, tmp_path / name)
+    for name in ("mine", "default"):
+        reshard.load(step, target := _adapted(2, **{name: "lora"}))
+        _assert_as_peft_loads(target, step / "mine")
+    (step / "adapter_config.json").write_text("{}")  # of a default adapter, whose file is lost
+    assert not reshard.verify(step).ok
+
+
 def test_a_head_that_is_tied_to_the_embedding(tmp_path):
     source, target = (_adapted(n, _base(tie_word_embeddings=True), default="tied") for n in (1, 2))
     source.save_pretrained(tmp_path)

@@ -14,7 +14,7 @@ from reshard.formats import dcp, hugging_face, rank_files, torch_save
 from reshard.formats.codecs import json_reader
 from reshard.formats.frameworks import common, deepspeed
 from reshard.formats.hugging_face import parts as hugging_face_parts
-from reshard.formats.hugging_face.files import CONFIG, has_whole_set
+from reshard.formats.hugging_face.files import ADAPTER_CONFIG, CONFIG, has_whole_set
 from reshard.naming.live_averages import SETTINGS
 from reshard.storage.places import Entries, Place
 
@@ -58,6 +58,9 @@ def read(folder: Place, entries: Entries) -> Index | None:
             parts |= {key: index, key + SETTINGS: Index(settings, "json", str(folder / key))}
         elif not (models or engine):
             parts[key], has_model = index, CONFIG not in entries
+    expects_model = has_model or CONFIG in entries or ADAPTER_CONFIG in entries
+    adapters = {} if expects_model else hugging_face_parts.named_adapters(folder)
+    parts |= adapters
     parts |= {key: common.optional(load, folder) for key, load in optimizers.items()} | generators
     for name in filter(re.compile(_SMALL).fullmatch, entries):
         parts[name.partition(".")[0]] = Index(common.deferred(folder / name), "torch", name)
@@ -70,11 +73,13 @@ def read(folder: Place, entries: Entries) -> Index | None:
             replace(engine, producer=f"{producer} with {engine.producer or 'DeepSpeed'}"), parts
         )
     size = max(filter(None, [size, *(part.world_size for part in parts.values())]), default=None)
-    if not has_model:
+    if not (has_model or adapters):
         remedy = "Copy the checkpoint again or, if a hook saved the model elsewhere, open that."
         parts["model"] = common.lost(DamageError("the model's file is missing.", remedy, folder))
     whole = Index({}, "accelerate", str(folder), producer, size, problems=lacking)
-    return common.combined(replace(whole, has_parts=bool(several or not models)), parts)
+    return common.combined(
+        replace(whole, has_parts=bool(several or not (models or adapters))), parts
+    )
 
 
 def without_loose_state(entries: Entries) -> Entries:

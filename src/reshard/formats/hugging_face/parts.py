@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -56,11 +57,20 @@ def entries(folder: Place) -> tuple[dict[str, Index], tuple[Finding, ...]]:
 
 def in_subfolders(folder: Place) -> dict[str, Index]:
     """The models that the hook of a training script has saved, each to a folder of its own."""
+    return _below(folder, _holds_model)
+
+
+def named_adapters(folder: Place) -> dict[str, Index]:
+    """peft saves each adapter that is not called "default" to a subfolder of its name."""
+    return _below(folder, lambda inner: files.ADAPTER_CONFIG in inner.entries())
+
+
+def _below(folder: Place, is_wanted: Callable[[Place], bool]) -> dict[str, Index]:
     inner = sorted(name for name, size in folder.entries().items() if size is None)
     return {
         name: _entry(ModelPart(name, name, "", True), folder)
         for name in inner
-        if name[0] != "." and _holds_model(folder / name)
+        if name[0] != "." and is_wanted(folder / name)
     }
 
 

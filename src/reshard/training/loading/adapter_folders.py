@@ -41,9 +41,11 @@ def opened(path: object, names: Collection[str], options: dict[str, Any]) -> Ope
         if any(name.endswith(_OWN) for name in listed):
             raise
         top = replace(next(iter(inner.values())), index=Index({}, "Hugging Face", str(folder)))
-    root = top.index.tree | {BY_NAME: {name: one.index.tree for name, one in inner.items()}}
+    # A Trainer's reader has made entries of the sub-folders too.
+    root = {key: node for key, node in top.index.tree.items() if key not in inner}
+    root[BY_NAME] = {name: one.index.tree for name, one in inner.items()}
     if ADAPTER_CONFIG not in listed and isinstance(root.get(MODEL), Deferred):
-        del root[MODEL]  # a Trainer's reader takes it for lost
+        del root[MODEL]  # beside a config.json, that reader takes it for lost
     parts = [top.index, *(one.index.under(name).under(BY_NAME) for name, one in inner.items())]
     whole = replace(
         top.index,
