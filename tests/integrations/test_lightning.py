@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import lightning
 import numpy as np
@@ -250,6 +251,7 @@ def test_saving_in_the_background_to_a_slow_disk(tmp_path, monkeypatch):
     assert first.losses + _fit(run, 4, 1, True, "last").losses == straight.losses
 
 
+@mock.patch.dict(os.environ)  # Lightning leaves MASTER_PORT there
 def test_another_number_of_devices(tmp_path):
     two, losses = {"devices": 2, "strategy": "ddp_fork_find_unused_parameters_true"}, []
     for plugin in (False, True):
