@@ -111,7 +111,7 @@ def _candidates(placing: Placing, path: Path, homes: list[Home]) -> dict[str, An
     if own or free:
         raise _anothers(placing, {at: owners[at] for at in own or free}, models)
     hint = _all_taken(placing, path, every) if every else "It holds no optimizer state."
-    raise placing.absent(path, " ".join([hint, *placing.index.notes]))
+    raise placing.absent(path, hint)
 
 
 def _all_taken(placing: Placing, path: Path, labels: Collection[str]) -> str:

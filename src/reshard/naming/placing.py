@@ -101,7 +101,7 @@ class Placing:
     def absent(self, path: Path, hint: str) -> Absent:
         what = f'"{dotted(path)}"' if path else "the target"
         return Absent(
-            f"nothing in the checkpoint matches {what}. {hint}",
+            " ".join([f"nothing in the checkpoint matches {what}.", hint, *self.index.notes]),
             "Check that this is the right checkpoint. Say where the entry is with at=, give its "
             "stored names with rename=, or leave it out of the state.",
             self.where,

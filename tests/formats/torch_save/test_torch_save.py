@@ -1,5 +1,6 @@
 """Files that `torch.save` writes, in the zip format and the older one."""
 
+import argparse
 import collections
 import pickle
 import struct
@@ -93,6 +94,21 @@ def test_a_pickled_module_that_was_compiled_or_traced(opened, wrap, is_inner):
     block = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.LayerNorm(3))
     outer = torch.nn.Sequential if is_inner else lambda module: module
     assert_read_as(opened(outer(wrap(block))).model, outer(block).state_dict())
+
+
+Agent = collections.namedtuple("Agent", "actor")
+
+
+@pytest.mark.parametrize("kind", [Agent, argparse.Namespace])
+@pytest.mark.parametrize("as_state", [False, True])
+def test_weights_inside_another_object_are_pointed_out(tmp_path, kind, as_state):
+    model = torch.nn.Linear(2, 2)
+    agent = kind(actor=model.state_dict() if as_state else model)
+    torch.save({"agent": agent}, path := tmp_path / "agent.pt")
+    with pytest.raises(reshard.MismatchError, match=r"inside these pickled objects.*agent"):
+        reshard.load(path, target := torch.nn.Linear(2, 2))
+    reshard.load(torch.load(path, weights_only=False)["agent"].actor, target)
+    assert torch.equal(target.weight, model.weight)
 
 
 class Settings(dict):

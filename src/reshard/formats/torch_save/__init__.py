@@ -13,7 +13,7 @@ from reshard.core.findings import Finding
 from reshard.core.index import Index
 from reshard.formats.codecs import zip_reader
 from reshard.formats.torch_save import containers, numpy_weights, originals
-from reshard.formats.torch_save.state_dicts import simplified
+from reshard.formats.torch_save.state_dicts import hides_weights, simplified
 from reshard.storage.places import Place, Source
 
 #: The first bytes of a file of either kind.
@@ -97,11 +97,14 @@ def _index(
 ) -> Index:
     if not is_typed:
         numpy_weights.mark(value)
-    hollow = []
-    for path, tensor in tree.tensors(value):
-        tensor._label = tensor._label or tree.dotted(path)
-        if tensor.nbytes and not lazy.pieces_of(tensor):
-            hollow.append(path)
+    hollow, hiding = [], []
+    for path, leaf in tree.leaves(value):
+        if isinstance(leaf, lazy.LazyTensor):
+            leaf._label = leaf._label or tree.dotted(path)
+            if leaf.nbytes and not lazy.pieces_of(leaf):
+                hollow.append(path)
+        elif hides_weights(leaf):
+            hiding.append(tree.dotted(path) or "the file's one object")
     error = DamageError(
         f"{count(len(hollow), 'tensor')} saved with no data, from the meta device or a freed "
         f"storage: {listing(map(tree.dotted, hollow))}.",
@@ -109,7 +112,12 @@ def _index(
         place,
     )
     problems = (Finding(error, tuple(hollow)),) if hollow else ()
-    return Index(value, format, str(place), fingerprint=fingerprint, problems=problems)
+    note = (
+        f"Weights inside these pickled objects are not looked at: {listing(hiding)}. If you trust "
+        "the file, read it with torch.load, and pass the module or state dict in place of the path."
+    )
+    notes = (note,) if hiding else ()
+    return Index(value, format, str(place), fingerprint=fingerprint, problems=problems, notes=notes)
 
 
 def holds_live_objects(source: Source) -> bool:

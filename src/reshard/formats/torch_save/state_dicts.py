@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from argparse import Namespace
+from types import SimpleNamespace
 from typing import Any
 
 from reshard.core import limits, tree
@@ -14,6 +16,21 @@ from reshard.naming.names import owner
 def simplified(root: object, where: object) -> object:
     """The tree with those records replaced. Other records, and what is inside them, stay."""
     return _Simplifier(where).visit(root, 1)[0]
+
+
+def hides_weights(leaf: object) -> bool:
+    """Whether it is a record, such as a dataclass or an agent, with a module or a state dict."""
+    if type(leaf) is Opaque:
+        return any(map(_is_weights, (*fields(leaf).values(), *(leaf.args or ()))))
+    is_plain = isinstance(leaf, Namespace | SimpleNamespace)
+    return is_plain and any(map(_is_weights, vars(leaf).values()))
+
+
+def _is_weights(value: object) -> bool:
+    if type(value) is Opaque:
+        return _is_module(_attributes(value))
+    members = value.items() if isinstance(value, dict) else ()
+    return any(type(v) is LazyTensor and str(key).endswith("weight") for key, v in members)
 
 
 class _Simplifier:
