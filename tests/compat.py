@@ -33,6 +33,9 @@ _BY_RELEASE = [
     "tests/training/layouts",
     "tests/training/loading/test_optimizers.py",
     "tests/training/saving",
+    "tests/training/subclasses",
+    "tests/training/test_data_position.py",
+    "tests/training/test_preemption.py",
 ]
 _BETWEEN = ("2.9", "2.10", "2.11", "2.12")
 CHECKS = {
@@ -54,6 +57,9 @@ def check(name, folder, reuse):
         subprocess.run([sys.executable, "-m", "venv", python.parents[1]], check=True)
     for wanted in [["--no-deps", "-e", "."]] if reuse else [["--upgrade", torch], packages]:
         subprocess.run([python, "-m", "pip", "install", "-q", *wanted], cwd=REPOSITORY, check=True)
+    # The newest torchao needs a recent torch, and transformers imports it wherever it is installed.
+    if subprocess.run([python, "-c", "import torchao"], capture_output=True).returncode:
+        subprocess.run([python, "-m", "pip", "uninstall", "-qy", "torchao"], check=True)
     release = [python, "-c", "import torch; print(torch.__version__, end='')"]
     print(f"{name}: torch {subprocess.check_output(release, text=True)}", flush=True)
     # Without bytecode, each process that the tests start would compile what it imports.

@@ -6,6 +6,7 @@ from collections import defaultdict
 
 import torch
 import torch.distributed as dist
+from layouts import averaging
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -18,7 +19,7 @@ def mlp(seed, sharded=False):
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
     if sharded:
-        fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+        averaging(fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),))))
     return model
 
 

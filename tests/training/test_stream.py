@@ -218,10 +218,10 @@ def test_one_element_that_is_written_through_data_is_noticed(ranks):
 
 
 def test_a_write_is_noticed_in_fused_experts_and_in_codes():
-    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+    coding = pytest.importorskip("torchao.quantization")
 
     experts, coded = build(**MODELS["experts"]), nn.Sequential(*(nn.Linear(8, 8) for _ in "abc"))
-    quantize_(coded, Int8WeightOnlyConfig())
+    coding.quantize_(coded, coding.Int8WeightOnlyConfig())
     fused = experts.model.layers[-1].mlp.experts.gate_up_proj
     cases = (
         (experts, fused, {"spelling": "hf"}),
