@@ -208,3 +208,24 @@ def test_a_pattern_is_of_the_names_within_pefts_model(tmp_path):
     reshard.save(tmp_path / "save", {"model": nn.ModuleDict({"net": model})})
     reshard.convert(tmp_path / "save", tmp_path / "out", "hf", adapter=tmp_path / "adapter")
     torch.testing.assert_close(_logits(tmp_path / "out"), model(TOKENS).logits)
+
+
+@pytest.mark.parametrize("case", ["dora", "transposed experts", "experts and router"])
+def test_a_stream_merges_with_the_scales_that_the_layers_have_now(case):
+    name, settings = CASES[case]
+    model, other = (_adapted(architectures.build(name), **settings) for _ in range(2))
+    layers = [one for one in model.modules() if hasattr(one, "set_scale")]
+    for number, layer in enumerate(layers):
+        layer.set_scale("default", number / 4)
+    state = {"other": other, "model": torch.nn.DataParallel(model)}
+    with reshard.stream(state, at="model", adapter_name="default") as pairs:
+        found = dict(pairs)
+    torch.testing.assert_close(found, dict(model.merge_and_unload().state_dict()))
+
+
+def test_a_merged_model_is_no_source_for_one_with_an_adapter():
+    name, settings = CASES["fused experts"]
+    source, target = (_adapted(architectures.build(name), **settings) for _ in range(2))
+    source.merge_adapter()
+    with pytest.raises(reshard.UnsupportedError, match="unmerge_adapter"):
+        reshard.transfer(source, target)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -21,7 +21,7 @@ from reshard.core.team import Team, agree, attempt, on_first
 from reshard.naming import evidence, stored_models
 from reshard.naming.choices import At
 from reshard.naming.copies import Reader, Replicas, takes_first
-from reshard.naming.names import EXTRA_STATE
+from reshard.naming.names import EXTRA_STATE, inside, is_within, join, plain
 from reshard.naming.renaming import Rename
 from reshard.offline import arrangement, checkpoint, computing, export, respelt
 from reshard.offline.casting import Cast, float_type
@@ -46,6 +46,7 @@ from reshard.translation.architecture import Architecture
 from reshard.translation.records import HF, STORED, Config
 
 Tensors = dict[str, LazyTensor]
+Scales = dict[str, float]
 Readings = list[Iterator[list[Read]]]
 
 
@@ -129,7 +130,7 @@ def stream(
         hints |= {"at": at, "storage_options": storage_options}
         opened = checkpoint.opened(Checkpoint(opened), **hints)
         opened = computing.applied(opened, dequantize, None, storage_options)
-        opened = _merged(opened, adapter_name, config) if adapter_name else opened
+        opened = _merged(opened, adapter_name, config, scales) if adapter_name else opened
         weights, ties = _weights(opened, Selection(only, drop), rename, spelling, readings)
         for text in found.copies.warnings(weights.values()):
             notices.warn(text)
@@ -143,7 +144,7 @@ def stream(
         on = attempt(team, lambda: torch.empty(0, device=device).device)
         given, agreed = agree(team, describe, sources.Given.summary, sources.compare)
         models = attempt(team, lambda: _live_models(source, shards))
-        config = _adapter_config(models, adapter_name, team) if adapter_name else {}
+        config, scales = _settings(models, adapter_name, team) if adapter_name else ({}, {})
         reader = Reader(first=replicas == "first", is_live=True)
         found = sources.resolve(given, agreed, lambda: None, (), team, reader)
         (weights, ties), _ = agree(team, choose, lambda chosen: _checked(chosen[0]), _require_alike)
@@ -158,7 +159,7 @@ def stream(
     exchange.run(team, () if team.rank else checks(), found.offered)
     for name in on_first(team, lambda: copies):
         del weights[name]
-    watch = attempt(team, lambda: Watch(models, weights.values()))
+    watch = attempt(team, lambda: Watch(models.values(), weights.values()))
     fetchers = spare_team(team, group, collective)
     is_serving = rank0_only and team.rank
     return Stream(weights, found.offered, watch, fetchers, None if is_serving else on)
@@ -216,26 +217,39 @@ def _fitted(weights: Tensors, where: str, is_part: bool) -> tuple[Tensors, Mappi
     return weights, checking.require_fit(architecture, weights, nothing).ties
 
 
-def _live_models(source: object, shards: Shards | None) -> Iterable[Weights]:
+def _live_models(source: object, shards: Shards | None) -> Mapping[tree.Path, Weights]:
     is_live = not (source is None or is_path(source) or isinstance(source, Checkpoint))
-    return entries.describe(tree.plain(source), None, shards).weights.values() if is_live else ()
+    return entries.describe(tree.plain(source), None, shards).weights if is_live else {}
 
 
-def _adapter_config(models: Iterable[Weights], name: str, team: Team) -> Config:
-    def own() -> Config | None:
-        return next(filter(None, (peft_models.config_to_merge(one, name) for one in models)), None)
+def _settings(models: Mapping[tree.Path, Weights], name: str, team: Team) -> tuple[Config, Scales]:
+    """An adapter's config, and its scales by the dotted path of each weight, over all ranks."""
 
-    if not (config := next(filter(None, team.share(own)), None)):
+    def own() -> tuple[Config | None, Scales]:
+        configs = (peft_models.config_to_merge(one, name) for one in models.values())
+        return next(filter(None, [*configs]), None), {
+            join(tree.dotted(path), weight): scale
+            for path, one in models.items()
+            for weight, scale in peft_models.scales(one, name).items()
+        }
+
+    ranks = team.share(own)
+    if not (config := next((config for config, _ in ranks if config), None)):
         raise UnsupportedError(
             f"The source is not a live PEFT model with an adapter {name!r:.80}.",
             'adapter_name= is usually "default". To merge files, pass reshard.open(path, '
             "adapter=folder).",
         )
-    return config
+    return config, {path: scale for _, own in ranks[::-1] for path, scale in own.items()}
 
 
-def _merged(source: Opened, name: str, config: Config) -> Opened:
+def _merged(source: Opened, name: str, config: Config, scales: Scales) -> Opened:
     adapter, base = merging.parted(source.names.weights, config, source.index.where, name)
+    label = plain(join(source.names.model.label, "weight")).rpartition(".")[0]
+    own = {plain(path): scale for path, scale in scales.items()}
+    adapter.scales = {
+        merging.base_name(inside(path, label)): own[path] for path in own if is_within(path, label)
+    }
     return respelt.with_model(source, merging.merged(base, adapter), "")
 
 

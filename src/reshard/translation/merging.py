@@ -62,6 +62,12 @@ class Adapter:
     trained: dict[str, Any] = field(default_factory=dict)
     #: What PEFT's model, and so a pattern of the config, calls each module that has factors.
     inner: dict[str, str] = field(default_factory=dict)
+    #: Of a live model, which may have changed them: by adapted weight, as `base_name` calls it.
+    scales: Mapping[str, float] | None = None
+
+
+def base_name(name: str) -> str:
+    return _HOLDERS.sub("", name)
 
 
 def holds_adapter(weights: Mapping[str, Any]) -> bool:
@@ -212,7 +218,8 @@ def _merged_layer(module: str, weights: Mapping[str, Any], adapter: Adapter) -> 
     if len(ways) > 1:  # PEFT keeps only the last layer's way in its config
         seen = set(_ways_beside(module, weights))
         ways = list(seen) if len(seen) == 1 else [bool(adapter.config.get("fan_in_fan_out"))]
-    return layer.merged(weight, _scale(adapter.inner[module], layer.rank(weight), adapter), ways[0])
+    scale = _scale(f"{module}.weight", adapter.inner[module], layer.rank(weight), adapter)
+    return layer.merged(weight, scale, ways[0])
 
 
 def _merged_parameters(
@@ -238,7 +245,7 @@ def _merged_parameters(
     result = {}
     for name, (layer,) in fitting.items():
         inner, weight = adapter.inner[module] + name.removeprefix(module), weights[name]
-        result[name] = layer.merged(weight, _scale(inner, layer.rank(weight), adapter), way)
+        result[name] = layer.merged(weight, _scale(name, inner, layer.rank(weight), adapter), way)
     return result
 
 
@@ -264,7 +271,12 @@ def _misfit(
     return MismatchError(cause, _ITS_BASE, adapter.where)
 
 
-def _scale(inner: str, stored_rank: int, adapter: Adapter) -> float:
+def _scale(weight: str, inner: str, stored_rank: int, adapter: Adapter) -> float:
+    if adapter.scales is not None:
+        if weight not in adapter.scales:
+            cause = f"the layer of {weight} has no scale for this adapter."
+            raise MismatchError(cause, "Check adapter_name= and at=.", adapter.where)
+        return adapter.scales[weight]
     config = adapter.config
     with parsing(adapter.where, "adapter_config.json"):
         rank = _setting(inner, config.get("rank_pattern"), config.get("r", 8))

@@ -49,6 +49,16 @@ def config_to_merge(weights: Weights, adapter: str) -> dict[str, Any] | None:
     return next((one[adapter].to_dict() for one in configs if adapter in one), None)
 
 
+def scales(weights: Weights, adapter: str) -> dict[str, float]:
+    """What each layer multiplies the adapter by, under the name of the weight that it adapts."""
+    return {
+        join(name, getattr(module, "parameter_name", "weight")): float(scaling[adapter])
+        for model in weights.models
+        for name, module in model.modules.items()
+        if isinstance(scaling := vars(module).get("scaling"), dict) and adapter in scaling
+    }
+
+
 def _configs(module: object) -> dict[str, Any]:
     found = getattr(module, "peft_config", None)
     return found if isinstance(found, dict) else {}

@@ -26,7 +26,7 @@ from reshard.offline.checkpoint import Checkpoint
 from reshard.offline.opening import Opened
 from reshard.storage.locating import is_path
 from reshard.training.layouts.local import Local
-from reshard.training.live import capture, census, entries, holders
+from reshard.training.live import capture, census, entries, holders, peft_models
 from reshard.training.live.capture import Captured, Shared
 from reshard.training.live.models import Shards
 from reshard.training.loading import adapter_folders, memory_copies
@@ -115,7 +115,9 @@ def open_source(
         raise UnsupportedError(
             f"The source must be a path, a URL, an opened checkpoint or a dict, not {source!r:.80}."
         )
-    return Given(captured=capture.capture(entries.describe(state, None, shards), team, True))
+    described = entries.describe(state, None, shards)
+    peft_models.require_unmerged(described.weights.values() if adapters else ())
+    return Given(captured=capture.capture(described, team, True))
 
 
 def of_this_process(state: object) -> tuple[Any, Outline | None]:
