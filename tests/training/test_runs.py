@@ -299,3 +299,27 @@ def test_a_job_that_is_preempted_goes_on_at_another_size(tmp_path):
     torchrun(2, script, stopped, 0, "none")
     (losses, samples), expected = _log(stopped), _log(straight)
     assert samples == expected[1] and losses == pytest.approx(expected[0], rel=1e-5)
+
+
+def _with_partial_metrics(root):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+    mesh, rank = init_device_mesh("cpu", (2,)), dist.get_rank()
+    values = distribute_tensor(torch.tensor([1.0, 2.0, 2.0, 4.0]), mesh, [Shard(0)])
+    metrics = {"sum": values.sum(), "mean": values.mean(), "max": values.max(), "rank": rank}
+    metrics["norm"] = torch.linalg.vector_norm(values)
+    grid, term = init_device_mesh("cpu", (2, 1)), torch.tensor(rank + 1.0)
+    metrics["grid"] = DTensor.from_local(term, grid, [Partial(), Replicate()])
+    with reshard.Checkpointer(root) as run:
+        run.save(1, _state(), metrics=metrics)
+        run.save(2, _state(), metrics=None if rank else metrics)
+        with pytest.raises(reshard.UnsupportedError, match="full_tensor"):
+            run.wait()
+
+
+def test_a_partial_metric_is_stored_with_its_full_value(ranks, tmp_path):
+    ranks(2).run(_with_partial_metrics, tmp_path)
+    (step,) = reshard.steps(tmp_path)
+    expected = {"sum": 9, "mean": 2.25, "max": 4, "rank": 0, "norm": 5, "grid": 3}
+    assert step.metrics == pytest.approx(expected)

@@ -119,7 +119,8 @@ class TrainerMixin(_Trainer):
                 trainer_folders.begin(folder)
                 _save_side_files(self, folder)
             job = prepare(folder, state, None, model if names else None, None, "equal", None, team)
-            return dataclasses.replace(job, facts={"mark": _mark(self.state).to_json()})
+            mark = _mark(self.state)
+            return dataclasses.replace(job, facts=lambda: {"mark": mark.to_json()})
 
         def finish() -> None:
             trainer_folders.finish(folder, text)

@@ -50,12 +50,12 @@ class History:
         """A job that has none takes over the run's, so that a restart cannot lose the best."""
         return self._retention.keep_best or self.run.criterion()
 
-    def mark(self, number: int, metrics: Mapping[str, float]) -> Mark:
-        """A step that is saved again keeps its other metrics, by which it may be the best."""
+    def mark(self, number: int) -> Mark:
+        """A step that is saved again begins with its old metrics, by which it may be the best."""
+        metrics: Mapping[str, float] = {}
         if number == self._own:
             with suppress(DamageError):
-                earlier = self.run.facts(self.run.step(number, self.run.overview()))[0]
-                metrics = {**earlier.metrics, **metrics}
+                metrics = self.run.facts(self.run.step(number, self.run.overview()))[0].metrics
         return Mark(time.time(), metrics, self.criterion)
 
     def resumed(self, number: int, went_back: bool) -> None:

@@ -16,7 +16,7 @@ from reshard.core.errors import DamageError, MismatchError, ReshardError, Unsupp
 from reshard.core.progress import Progress
 from reshard.core.team import Team, on_first
 from reshard.naming.copies import Replicas
-from reshard.offline import marks, steps
+from reshard.offline import steps
 from reshard.offline.history import History, Retention
 from reshard.offline.marks import Criterion, Mark
 from reshard.offline.runs import Run, Step
@@ -26,6 +26,7 @@ from reshard.storage.places import Entries
 from reshard.training import fresh_start
 from reshard.training.live.models import Shards
 from reshard.training.loading.load import load
+from reshard.training.metrics import Metrics
 from reshard.training.saving import background, in_flight
 from reshard.training.saving.save import Job, prepare
 from reshard.training.saving.snapshot import let_go
@@ -160,7 +161,8 @@ class Checkpointer:
             state: A module, or a dict of entries such as `{"model": model, "optimizer":
                 optimizer}`.
             metrics: Numbers or one-element tensors to store with the step, as in `{"loss": loss}`.
-                The first rank's are stored.
+                The first rank's are stored. A `DTensor` with a `Partial` placement is stored with
+                its full value, so every rank of its mesh must pass it.
             dtype: Cast the floating-point weights, and EMA copies of them, to this dtype, such as
                 `torch.bfloat16` or `"bf16"`. Optimizer state, counters, and quantised weights with
                 their scales are not cast. Overflow is an error.
@@ -182,11 +184,15 @@ class Checkpointer:
             on_first(team, lambda: bool(history.admit(step)))
 
         def describe(team: Team) -> Job:
-            given = marks.as_floats(metrics)
-            mark = Mark() if team.rank else history.mark(step, given)
+            given, mark = Metrics(metrics), Mark() if team.rank else history.mark(step)
+
+            def facts() -> dict[str, object]:
+                found = {**mark.metrics, **given.of_first(team)}
+                return {"mark": replace(mark, metrics=found).to_json()}
+
             folder = self._run.folder(step)
             job = prepare(folder, state, dtype, model, shards, replicas, None, team)
-            return replace(job, begin=partial(history.begin, step), facts={"mark": mark.to_json()})
+            return replace(job, begin=partial(history.begin, step), facts=facts)
 
         def announce(saved: Step) -> None:
             if self._on_commit:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -26,6 +27,13 @@ from reshard.training.layouts.local import (
 )
 
 _KNOWN = ("Shard", "_StridedShard", "Replicate")
+_REDUCTIONS: dict[str, Callable[..., Any]] = {
+    "sum": np.sum,
+    "avg": np.mean,
+    "max": np.max,
+    "min": np.min,
+    "product": np.prod,
+}
 
 
 class _Share(NamedTuple):
@@ -63,6 +71,29 @@ def _inside(tensor: Any) -> tuple[torch.Tensor, Any]:
     except AttributeError as error:
         raise unknown_internals("DTensor", error) from error
     return local.wait() if type(local) is not torch.Tensor and is_pending(local) else local, spec
+
+
+def is_partial(value: Any) -> bool:
+    return is_dtensor(value) and any(one.is_partial() for one in value.placements)
+
+
+def reduction(tensor: Any) -> Callable[[Mapping[Any, float]], float]:
+    """What makes a partial scalar's value of each rank's term. A KeyError says that it cannot."""
+    partial = [one for one in tensor.placements if one.is_partial()]
+    place = zip(tensor.placements, tensor.device_mesh.get_coordinate())
+    ranks = np.array(tensor.device_mesh.mesh.tolist())
+    ranks = ranks[tuple(slice(None) if one.is_partial() else at for one, at in place)]
+
+    def reduce(terms: Mapping[Any, float]) -> float:
+        values = np.reshape([terms[rank] for rank in ranks.flat], ranks.shape)
+        for one in partial:
+            if (order := getattr(one, "norm_type", None)) is None:
+                values = _REDUCTIONS[one.reduce_op](values, axis=0)
+            else:  # as `clip_grad_norm_` returns it
+                values = np.linalg.norm(values, float(order), axis=0)
+        return float(values)
+
+    return reduce
 
 
 def around(shard: torch.Tensor, like: Any) -> torch.Tensor:

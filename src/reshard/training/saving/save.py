@@ -40,7 +40,8 @@ class Job:
     models: list[Path]
     dtype: np.dtype | None
     begin: writer.Begin | None = None
-    facts: Mapping[str, Any] | None = None
+    #: Collective, and called once all ranks have their jobs.
+    facts: Callable[[], Mapping[str, Any]] | None = None
 
 
 @collector_paused()
@@ -137,7 +138,8 @@ def write(
     begin = job.begin or partial(destination.begin_save, job.place)
     options: dict[str, Any] = {"replicas": replicas, "progress": progress, "begin": begin}
     options |= {"roles": roles.by_path, "has_changed": partial(roles.has_changed, root)}
-    written = writer.write(job.place, root, team, bare=() in job.models, facts=job.facts, **options)
+    facts = job.facts() if job.facts else None
+    written = writer.write(job.place, root, team, bare=() in job.models, facts=facts, **options)
     if held := [f"{dotted(at)} ({name})" for at, name in written.opaque if not is_part(name)]:
         notices.warn(
             f"{job.place}: these values are not plain data, so reshard.load will need their "
