@@ -426,3 +426,31 @@ def test_floats_of_several_types_are_joined(moe, tmp_path):
     _rewrite(tmp_path / "hf", lambda found: found | {name: found[name].bfloat16()})
     reshard.load(tmp_path / "hf", moe)
     assert_same(moe.state_dict(), type(moe).from_pretrained(tmp_path / "hf").state_dict())
+
+
+def test_one_of_two_models_in_a_module_is_exported_with_its_own_config(moe, tmp_path):
+    def pair(seed):
+        return nn.ModuleDict({"actor": build(seed=seed), "critic": build("LlamaForCausalLM", seed)})
+
+    both = pair(3).requires_grad_(False)
+    both["actor"] = moe
+    both.critic.save_pretrained(tmp_path / "critic")
+    reshard.save(tmp_path / "both", {"model": both})
+    for key, truth in (("actor", "hf"), ("critic", "critic")):
+        reshard.convert(tmp_path / "both", out := tmp_path / f"{key}-out", "hf", at=f"model.{key}")
+        assert_same(in_folder(out), in_folder(tmp_path / truth))
+        assert type(both[key]).__name__ in (out / "config.json").read_text()
+    reshard.load(tmp_path / "both", target := pair(4))
+    assert_same(target.state_dict(), both.state_dict())
+    reshard.load(tmp_path / "both", alone := build(seed=5), at="model.actor")
+    assert_same(alone.state_dict(), moe.state_dict())
+
+
+def test_a_dict_with_the_models_names_and_shapes_is_exported_as_the_model(moe, tmp_path):
+    state = {"ema": dict(moe.state_dict()), "model": build(seed=1)}
+    reshard.save(tmp_path / "both", state)
+    reshard.convert(tmp_path / "both", out := tmp_path / "out", to="hf", at="ema")
+    assert_same(in_folder(out), in_folder(tmp_path / "hf"))
+    assert type(moe).__name__ in (out / "config.json").read_text()
+    reshard.load(tmp_path / "both", again := {"ema": dict(build(seed=2).state_dict())})
+    assert_same(again["ema"], state["ema"])

@@ -39,6 +39,8 @@ class Evidence:
     part: str = ""
     #: For an optimizer: "assumed", where its groups have their members from a framework's rule.
     groups: str = ""
+    #: In place of `architecture` and `host`, where the saved module holds several models.
+    hosted: Mapping[str, str] = field(default_factory=dict)
 
     def on(self, node: dict) -> dict:
         """A copy of `node` that carries this evidence."""
@@ -65,14 +67,25 @@ class Evidence:
     def renamed(self, new: Mapping[str, str]) -> Evidence:
         """For the same tensors under `new` names. What concerns none of them is left out."""
         ties = {new.get(alias, alias): new[one] for alias, one in self.ties.items() if one in new}
-        return replace(self, metadata=_moved(self.metadata, new), ties=ties, host=self._host(new))
+        host = _host(self.host, new) if self.architecture else self.host
+        said = replace(self, metadata=_moved(self.metadata, new), ties=ties, host=host)
+        left = (one for one in self.hosted if any(is_within(old, one) for old in new))
+        return said.of_models({_host(one, new): self.hosted[one] for one in left})
 
-    def _host(self, new: Mapping[str, str]) -> str:
-        """Where most of the model's tensors go with their own names intact."""
-        own = [old for old in new if is_within(old, self.host)] if self.architecture else []
-        ends = ((f".{new[old]}", f".{inside(old, self.host)}") for old in own)
-        votes = Counter(name.removesuffix(end)[1:] for name, end in ends if name.endswith(end))
-        return next((host for host, n in votes.items() if 2 * n > len(own)), self.host)
+    def of_models(self, records: Mapping[str, str]) -> Evidence:
+        """With the architecture of each of these submodules."""
+        if len(records) != 1:
+            return replace(self, hosted=records)
+        ((host, architecture),) = records.items()
+        return replace(self, architecture=architecture, host=host, hosted={})
+
+
+def _host(host: str, new: Mapping[str, str]) -> str:
+    """Where most of a model's tensors go with their own names intact."""
+    own = [old for old in new if is_within(old, host)]
+    ends = ((f".{new[old]}", f".{inside(old, host)}") for old in own)
+    votes = Counter(name.removesuffix(end)[1:] for name, end in ends if name.endswith(end))
+    return next((moved for moved, n in votes.items() if 2 * n > len(own)), host)
 
 
 def _moved(metadata: Mapping[str, dict], new: Mapping[str, str]) -> dict[str, dict]:
@@ -115,7 +128,8 @@ def of(node: object) -> Evidence:
 
     found = map(said.get, ("_model", "_keys", "_architecture", "_host", "_part", "_groups"))
     texts = [text if type(text) is str else "" for text in found]
-    return Evidence(table("_metadata", dict), table("_header", str), table("_ties", str), *texts)
+    known = Evidence(table("_metadata", dict), table("_header", str), table("_ties", str), *texts)
+    return replace(known, hosted=hosted) if (hosted := table("_hosted", str)) else known
 
 
 def gathered(node: object) -> Evidence:

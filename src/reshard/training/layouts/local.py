@@ -73,13 +73,26 @@ def dense(tensor: torch.Tensor, name: str) -> torch.Tensor:
     if not torch_bridge.is_plain(tensor):
         if (values := unwrapped(tensor)) is not tensor:
             return dense(values, name)
-        kind = "quantized" if tensor.is_quantized else f"{type(tensor).__name__}, {tensor.layout}"
-        raise UnsupportedError(
-            f"{name} is a kind of tensor ({kind}) whose values reshard cannot find in its memory.",
-            "A subclass needs __tensor_flatten__, and one box on each rank. Otherwise give its "
-            "module state-dict hooks that turn it into plain tensors and back.",
-        )
+        raise not_dense(tensor, name)
     return tensor.detach()
+
+
+def is_sparse(value: object) -> bool:
+    layout = value.layout if isinstance(value, torch.Tensor) else torch.strided
+    return layout is not torch.strided and "sparse" in str(layout)
+
+
+def not_dense(tensor: torch.Tensor, name: str) -> UnsupportedError:
+    kind = f"{type(tensor).__name__}, {tensor.layout}"
+    remedy = "A subclass needs __tensor_flatten__, and one box on each rank."
+    if is_sparse(tensor):
+        remedy = "Replace it with its to_dense(), or with its indices and values."
+    elif tensor.is_quantized:
+        kind, remedy = "quantized", "Replace it with its dequantize()."
+    return UnsupportedError(
+        f"{name} is a kind of tensor ({kind}) whose values reshard cannot find in its memory.",
+        f"{remedy} Or give its module state-dict hooks that turn it into plain tensors and back.",
+    )
 
 
 def kind_of(cls: type) -> str:

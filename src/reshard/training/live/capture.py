@@ -23,7 +23,7 @@ from reshard.naming import evidence, groups, optimizers
 from reshard.naming.evidence import Evidence
 from reshard.naming.names import join
 from reshard.offline.checkpoint import Checkpoint
-from reshard.training.layouts.local import Local
+from reshard.training.layouts.local import Local, is_sparse
 from reshard.training.layouts.subclass import Wrapper
 from reshard.training.layouts.tensors import is_distributed, local_of, tie_key
 from reshard.training.live import (
@@ -231,7 +231,8 @@ class _Capture:
             _put(found, name, value, path)
         versions = {name: facts for one in weights.models for name, facts in one.versions.items()}
         said = evidence.of(weights.mapping).stamped(versions)
-        said = transformers_models.described(weights, said) if self._describes else said
+        if self._describes:
+            said = transformers_models.described(weights, said, self._entries.weights.values())
         self.result.shared.evidence[path] = said
         order = weights.mapping or [name for model in weights.models for name in model.slots]
         return {name: found[name] for name in order if name in found} | found
@@ -273,6 +274,12 @@ class _Capture:
                     f"{dotted((*path, key))} holds a module or an optimizer, which a load could "
                     "only replace with a copy.",
                     "Keep it in an attribute of the optimizer, where it is filled in place.",
+                )
+            if is_sparse(value):
+                raise UnsupportedError(
+                    f"{dotted((*path, key))} is a sparse tensor, which reshard cannot save.",
+                    "Replace it in optimizer.state with its to_dense(). SGD keeps a dense "
+                    "momentum dense, even with sparse gradients.",
                 )
             is_alike = parameter.is_laid_out_alike(key, value)
             if not is_alike and getattr(value, "ndim", None) != 0 and slot.is_split:

@@ -58,13 +58,28 @@ def _megatrons_settings(weights: Weights) -> records.Config:
     return next(filter(None, map(megatron.settings_of_live, configs)), {})
 
 
-def described(weights: Weights, said: Evidence) -> Evidence:
-    """With the config of the one transformers model among these, and its translation to disk."""
+def described(weights: Weights, said: Evidence, others: Iterable[Weights]) -> Evidence:
+    """With the config of each transformers model among these, and its translation to disk.
+
+    A state dict that has the very names and shapes of one of the `others`, as an average does, is
+    taken to be of that model.
+    """
+    if weights.mapping is None or said.architecture or said.hosted:
+        return _described(weights, said)
+    shapes, modules = _shapes(weights, ""), (one for one in others if one.mapping is None)
+    found = [_described(one, said) for one in modules if _shapes(one, "") == shapes]
+    return found[0] if found and all(one == found[0] for one in found) else said
+
+
+def _described(weights: Weights, said: Evidence) -> Evidence:
     if not (found := hosts(weights)) and (settings := _megatrons_settings(weights)):
         return replace(said, architecture=ModelRecord(MEGATRON, settings=settings).text())
-    if len(found) != 1:
-        return said
-    host = found[0]
+    return (
+        said.of_models({one.name: _record(weights, one).text() for one in found}) if found else said
+    )
+
+
+def _record(weights: Weights, host: Host) -> ModelRecord:
     model = next(one for one in weights.models if host.name in _outermost(one))
     module, record = model.modules[host.name], ModelRecord()
     # The save is whole without these. Where the API is not there, the names will have to tell.
@@ -74,7 +89,7 @@ def described(weights: Weights, said: Evidence) -> Evidence:
         record = replace(record, spelling=TRANSFORMERS, rules=_recorded(module, host, config))
         published = transformers_rules.with_older_keys(module, config)
         record = replace(record, published={} if published == config else published)
-    return replace(said, architecture=record.text(), host=host.name)
+    return record
 
 
 def computed(model: Model, empty: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
