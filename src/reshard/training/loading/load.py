@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -221,25 +221,29 @@ def load(
             feed.planned(plan, found)
         return plan
 
-    with phase("load: open"), notices.on_rank(team.rank):
-        source = meant_together(source, step, storage_options, team)
-        (target, own, given), (everyone, agreed) = agree(team, describe, _summary, _merge)
-        reader = Reader(team.rank, team.size, replicas == "first", True, roles.buffers_of(target))
-        found = sources.resolve(given, agreed, hints, _memory_of(target), team, reader)
-    with phase("load: check"), notices.on_rank(team.rank):
-        plan = attempt(team, match)
-        exchange.run(team, plan.check_batches(), found.offered)
-        verdict = team.decide(
-            lambda: (plan.findings, target.declared.unused),
-            lambda ranks: [_judge(ranks, found, strict)] * team.size,
-        )
-        if verdict.warnings:  # where warnings are errors, they too leave the target untouched
-            attempt(team, verdict.warn)
-    shared = agreed.same_files and (agreed.remote if share_reads is None else share_reads)
-    copy(plan.wants, found.offered, team, progress, shared)
-    with _modifying(), phase("load: finish"):
-        attempt(team, plan.finish)
-    return verdict.report
+    with ExitStack() as modes:
+        with phase("load: open"), notices.on_rank(team.rank):
+            source = meant_together(source, step, storage_options, team)
+            (target, own, given), (everyone, agreed) = agree(team, describe, _summary, _merge)
+            modes.enter_context(_outside_inference(target))
+            reader = Reader(
+                team.rank, team.size, replicas == "first", True, roles.buffers_of(target)
+            )
+            found = sources.resolve(given, agreed, hints, _memory_of(target), team, reader)
+        with phase("load: check"), notices.on_rank(team.rank):
+            plan = attempt(team, match)
+            exchange.run(team, plan.check_batches(), found.offered)
+            verdict = team.decide(
+                lambda: (plan.findings, target.declared.unused),
+                lambda ranks: [_judge(ranks, found, strict)] * team.size,
+            )
+            if verdict.warnings:  # where warnings are errors, they too leave the target untouched
+                attempt(team, verdict.warn)
+        shared = agreed.same_files and (agreed.remote if share_reads is None else share_reads)
+        copy(plan.wants, found.offered, team, progress, shared)
+        with _modifying(), phase("load: finish"):
+            attempt(team, plan.finish)
+        return verdict.report
 
 
 def _summary(described: tuple[Entries, Target, Given]) -> tuple[Target, sources.Summary]:
@@ -254,6 +258,18 @@ def _judge(ranks: list[tuple[Findings, set[str]]], found: Pooled, strict: bool) 
     capture.require_used([unused for _, unused in ranks])
     index = found.index
     return judge([findings for findings, _ in ranks], index.where, strict, index.problems)
+
+
+@contextmanager
+def _outside_inference(target: Entries) -> Iterator[None]:
+    """What is made in inference mode cannot be trained. Only there can it be written, though."""
+    leaves = torch.is_inference_mode_enabled() and bool(
+        target.optimizers or not any(one.is_inference() for one in _memory_of(target))
+    )
+    with ExitStack() as modes:
+        for mode in (torch.inference_mode(False), torch.no_grad()) if leaves else ():
+            modes.enter_context(mode)
+        yield
 
 
 def _memory_of(target: Entries) -> Iterator[torch.Tensor]:

@@ -18,7 +18,7 @@ from reshard.core.lazy import LazyTensor
 from reshard.naming.names import join
 from reshard.naming.optimizer_ids import Named
 from reshard.naming.optimizers import is_count
-from reshard.training.layouts.local import Device
+from reshard.training.layouts.local import Device, is_sparse
 from reshard.training.layouts.tensors import bare, is_distributed, local_of, memory_of
 from reshard.training.live import layout_notes, shard_state
 from reshard.training.live.live_optimizers import Parameter
@@ -73,7 +73,8 @@ class StateRestorer:
         allocate = Allocator(self._plan, stored[name], self._stored_name(name), [parameter.tensor])
         for key in keys:
             values = {name: found[key] for name, found in stored.items()}
-            piece = _Piece(parameter, key, values, before.get(key), sample.get(key), allocate)
+            old = None if is_sparse(before.get(key)) else before.get(key)
+            piece = _Piece(parameter, key, values, old, sample.get(key), allocate)
             built[key] = (
                 self._elementwise(piece) if self._is_alike(piece) else self._not_elementwise(piece)
             )
