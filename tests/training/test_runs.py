@@ -1,5 +1,6 @@
 """When a run saves, which steps are best, how it starts, and how others read it."""
 
+import dataclasses
 import os
 import signal
 import subprocess
@@ -323,3 +324,31 @@ def test_a_partial_metric_is_stored_with_its_full_value(ranks, tmp_path):
     (step,) = reshard.steps(tmp_path)
     expected = {"sum": 9, "mean": 2.25, "max": 4, "rank": 0, "norm": 5, "grid": 3}
     assert step.metrics == pytest.approx(expected)
+
+
+@dataclasses.dataclass
+class _Training:
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+    step: int
+    rng: object = dataclasses.field(default_factory=reshard.RNG)
+
+
+@pytest.mark.parametrize("held", [lambda one: one, lambda one: {"app": one}], ids=["bare", "keyed"])
+def test_a_new_run_finds_its_model_in_a_dataclass(tmp_path, held):
+    def training(value):
+        model = _state(value)["model"]
+        return _Training(model, torch.optim.SGD(model.parameters(), lr=value), value)
+
+    weights = training(3).model.state_dict()
+    torch.save(weights, tmp_path / "flat.pt")
+    torch.save({"model": weights}, tmp_path / "keyed.pt")
+    reshard.save(tmp_path / "whole", held(training(3)))
+    run = reshard.Checkpointer(tmp_path / "run")
+    for source, rest in (("flat.pt", 1), ("keyed.pt", 1), ("whole", 3)):
+        assert run.resume(held(state := training(1)), initial=tmp_path / source) is None
+        assert state.model.weight[0, 0] == 3
+        assert state.step == state.optimizer.param_groups[0]["lr"] == rest
+    torch.save({"weight": weights["weight"]}, tmp_path / "part.pt")
+    with pytest.raises(reshard.MismatchError, match="bias"):
+        run.resume(held(training(1)), initial=tmp_path / "part.pt")

@@ -177,10 +177,15 @@ def test_a_model_inside_another_module(moe, tmp_path):
         assert_same(in_folder(tmp_path / str(number)), in_folder(tmp_path / "hf"))
 
 
-def test_a_base_model_does_not_go_into_a_peft_model_by_halves(moe, tmp_path):
-    target = peft.get_peft_model(build(seed=1), peft.LoraConfig(target_modules=["q_proj"]))
-    with pytest.raises(reshard.MismatchError, match="nothing in the checkpoint matches"):
-        reshard.load(tmp_path / "hf", target, strict=False)
+def test_a_base_model_goes_whole_into_a_peft_model(moe, tmp_path):
+    config = peft.LoraConfig(target_modules=["q_proj"], target_parameters=["experts.down_proj"])
+    target = peft.get_peft_model(build(seed=1), config)
+    own = [name for name in target.state_dict() if "lora_" in name]
+    with pytest.raises(reshard.MismatchError, match=r"(?s)missing.*lora_.*strict=False"):
+        reshard.load(tmp_path / "hf", target)
+    report = reshard.load(tmp_path / "hf", target, strict=False)
+    assert (report.missing, report.unexpected) == (own, [])
+    assert_same(target.unload().state_dict(), moe.state_dict())
 
 
 def test_an_average_is_exported(moe, tmp_path):

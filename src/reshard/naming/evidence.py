@@ -40,7 +40,7 @@ class Evidence:
     #: For an optimizer: "assumed", where its groups have their members from a framework's rule.
     groups: str = ""
     #: In place of `architecture` and `host`, where the saved module holds several models.
-    hosted: Mapping[str, str] = field(default_factory=dict)
+    hosted: Mapping[str, str] = field(default_factory=dict, kw_only=True)
 
     def on(self, node: dict) -> dict:
         """A copy of `node` that carries this evidence."""
@@ -128,8 +128,8 @@ def of(node: object) -> Evidence:
 
     found = map(said.get, ("_model", "_keys", "_architecture", "_host", "_part", "_groups"))
     texts = [text if type(text) is str else "" for text in found]
-    known = Evidence(table("_metadata", dict), table("_header", str), table("_ties", str), *texts)
-    return replace(known, hosted=hosted) if (hosted := table("_hosted", str)) else known
+    tables = table("_metadata", dict), table("_header", str), table("_ties", str)
+    return Evidence(*tables, *texts, hosted=table("_hosted", str))
 
 
 def gathered(node: object) -> Evidence:

@@ -98,6 +98,7 @@ class Target:
             self,
             models=_union(self.models, other.models),
             optimizers=_union(self.optimizers, other.optimizers),
+            adapters={**other.adapters, **self.adapters},
         )
 
 

@@ -26,6 +26,7 @@ from reshard.storage.places import Entries
 from reshard.training import fresh_start
 from reshard.training.live.models import Shards
 from reshard.training.loading.load import load
+from reshard.training.loading.narrowing import Initial
 from reshard.training.metrics import Metrics
 from reshard.training.saving import background, in_flight
 from reshard.training.saving.save import Job, prepare
@@ -301,9 +302,8 @@ class Checkpointer:
         elif callable(initial) and not hasattr(initial, "state_dict"):
             fresh_start.call(initial, state)
         else:
-            options.setdefault("optional", fresh_start.beside_models(state))
             try:
-                load(initial, state, **options)
+                load(Initial(initial), state, **options)
             except MismatchError as error:  # what is left out of the state would not be saved
                 raise extended(error, _SOME_ENTRIES) from None
 

@@ -72,10 +72,3 @@ def call(initial: Callable[..., object], state: object) -> None:
         initial(state)
     else:
         initial()
-
-
-def beside_models(state: object) -> list[str]:
-    """The entries that the source of a new run, such as a published model, need not have."""
-    described = entries.describe(state)
-    with_models = {path[:depth] for path in described.weights for depth in range(len(path) + 1)}
-    return [tree.dotted(path) for path in described.paths if path not in with_models]

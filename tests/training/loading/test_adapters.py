@@ -217,7 +217,8 @@ def test_a_base_models_head_is_no_adapter():
     target.add_adapter(copy.deepcopy(METHODS["copies"]))
     before = _values(target, "default")
     report = reshard.load(_base(1).state_dict(), target, strict=False)
-    assert "lm_head.weight" in report.unexpected
+    assert "lm_head.modules_to_save.default.weight" in report.missing
+    assert torch.equal(target.lm_head.original_module.weight, _base(1).lm_head.weight)
     live.assert_same(_values(target, "default"), before)
 
 
@@ -290,3 +291,57 @@ def test_a_model_whose_adapter_is_merged_is_neither_saved_nor_filled(tmp_path):
     reshard.save(tmp_path, {"model": model.merge_and_unload()})
     reshard.load(tmp_path, plain := _base(1))
     torch.testing.assert_close(plain(TOKENS).logits, expected)
+
+
+def _fresh(method, base):
+    return peft.get_peft_model(base, copy.deepcopy(METHODS[method])).eval()
+
+
+def _start(root, model):
+    optimizer = torch.optim.AdamW(one for one in model.parameters() if one.requires_grad)
+    state = {"model": model, "optimizer": optimizer, "rng": reshard.RNG()}
+    assert reshard.Checkpointer(root / "run").resume(state, initial=root / "base") is None
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("method", ["lora", "copies", "embeddings", "ia3", "vera", "tied", "added"])
+def test_a_new_run_starts_from_the_published_base(tmp_path, method, tied):
+    (base := _base(1, tie_word_embeddings=tied)).save_pretrained(tmp_path / "base")
+    model = _base(2, tie_word_embeddings=tied)
+    if method == "added":
+        model.add_adapter(copy.deepcopy(METHODS["lora"]))
+    else:
+        model = _fresh(method, model)
+    before = {name: one.clone() for name, one in model.state_dict().items() if "lora_" in name}
+    _start(tmp_path, model)
+    assert torch.equal(model(TOKENS).logits, base(TOKENS).logits)
+    assert all(torch.equal(model.state_dict()[name], one) for name, one in before.items())
+
+
+def _started_sharded(root):
+    model = _fresh("copies", _base(2))
+    for module in (*model.base_model.model.model.layers, model):
+        fully_shard(module)
+    _start(root, model)
+    return model(TOKENS).logits.detach()
+
+
+def test_a_sharded_run_starts_from_the_published_base(ranks, tmp_path):
+    (base := _base(1)).save_pretrained(tmp_path / "base")
+    torch.testing.assert_close(ranks(2).run(_started_sharded, tmp_path)[0], base(TOKENS).logits)
+
+
+@pytest.mark.parametrize("lacking", ["layers.1.self_attn.q_proj.weight", "norm.weight"])
+def test_a_new_run_needs_every_weight_of_the_base(tmp_path, lacking):
+    weights = _base(1).state_dict()
+    del weights[f"model.{lacking}"]
+    torch.save(weights, tmp_path / "base")
+    with pytest.raises(reshard.MismatchError, match=lacking):
+        _start(tmp_path, _fresh("copies", _base(2)))
+
+
+@pytest.mark.parametrize("method", ["dora", "tokens"])
+def test_an_adapter_that_was_made_of_other_weights_starts_no_run(tmp_path, method):
+    _base(1).save_pretrained(tmp_path / "base")
+    with pytest.raises(reshard.UnsupportedError, match="before you call get_peft_model"):
+        _start(tmp_path, _fresh(method, _base(2)))

@@ -255,7 +255,7 @@ def _index(
     numbered = [s for s in shards if (m := _FILE_NAME.fullmatch(s.place.name)) and m["part"]]
     mixed = clocks.mixed_saves([shard.header or {} for shard in numbered], where)
     return Index(
-        evidence.Evidence(versions, header, declared, **model).on(tensors),
+        evidence.Evidence(versions, header, declared, hosted={}, **model).on(tensors),
         "safetensors",
         where,
         fingerprint=fingerprint_of([shard.fingerprint for shard in shards]),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache, partial
 from typing import Any
 
@@ -41,12 +41,16 @@ def require_unmerged(found: Iterable[Weights]) -> None:
 def config_to_merge(weights: Weights, adapter: str) -> dict[str, Any] | None:
     """That of the adapter of this name, if the model has one."""
     require_unmerged([weights])
-    configs = (
-        _configs(model.modules[host])
-        for model in weights.models
-        for host in model.outermost(_configs)
-    )
-    return next((one[adapter].to_dict() for one in configs if adapter in one), None)
+    return next((one[adapter].to_dict() for one in _tables(weights) if adapter in one), None)
+
+
+def configs(weights: Weights) -> list[Any]:
+    return [config for table in _tables(weights) for config in table.values()]
+
+
+def _tables(weights: Weights) -> Iterator[dict[str, Any]]:
+    hosts = (model.modules[host] for model in weights.models for host in model.outermost(_configs))
+    return map(_configs, hosts)
 
 
 def scales(weights: Weights, adapter: str) -> dict[str, float]:
@@ -82,14 +86,14 @@ def spelling(model: Model, host: str, adapter: str, embeddings: bool | str = Fal
 def _saved(
     module: object, state: dict[str, torch.Tensor], adapter: str, embeddings: bool | str
 ) -> dict[str, torch.Tensor]:
-    configs = _configs(module)
-    own = configs[adapter]
-    configs[adapter] = copy.copy(own)  # peft may change it
-    configs[adapter].inference_mode = True  # or else it would run a prompt encoder
+    table = _configs(module)
+    own = table[adapter]
+    table[adapter] = copy.copy(own)  # peft may change it
+    table[adapter].inference_mode = True  # or else it would run a prompt encoder
     try:
         save = sys.modules["peft"].get_peft_model_state_dict
         return save(module, state, adapter, save_embedding_layers=embeddings)
     except (AttributeError, KeyError, NotImplementedError, RuntimeError, TypeError, ValueError):
         return {}  # peft writes no files of this model, or not without its values
     finally:
-        configs[adapter] = own
+        table[adapter] = own

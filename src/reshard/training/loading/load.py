@@ -32,7 +32,14 @@ from reshard.training.layouts.tensors import local_of
 from reshard.training.live import capture, census, entries, peft_models, roles, transformers_models
 from reshard.training.live.entries import Entries, Weights
 from reshard.training.live.models import Shards
-from reshard.training.loading import resizing, restore_objects, restore_subclasses, sources
+from reshard.training.loading import (
+    narrowing,
+    resizing,
+    restore_objects,
+    restore_subclasses,
+    sources,
+)
+from reshard.training.loading.narrowing import Initial, Narrowed
 from reshard.training.loading.plan import Plan
 from reshard.training.loading.planning import Planner
 from reshard.training.loading.report import Findings, LoadReport, Verdict, judge
@@ -157,6 +164,8 @@ def load(
         progress: A function that is called with the bytes done and the bytes in all, for this rank.
             It may be called from any thread.
     """
+    is_initial = isinstance(source, Initial)
+    source = source.source if isinstance(source, Initial) else source
     feed = source if isinstance(source, Feed) else None
     source, team = feed[:2] if feed else (source, in_flight.team_after(group, collective))
 
@@ -174,6 +183,12 @@ def load(
         named = {one.name for found in own.adapters.values() for one in found}
         named &= {adapter_name} if adapter_name else named
         return described, own, sources.open_source(source, team, adapters=named, **options)
+
+    def narrow() -> tuple[Narrowed, Target]:
+        part = narrowing.to_bases(target, is_initial, strict) if is_base else Narrowed(target)
+        part = narrowing.to_models(part, found.index) if is_initial else part
+        wanted = census.target_of(part.entries)
+        return part, replace(wanted, adapters={}) if is_base else wanted
 
     def hints() -> Hints | None:
         said = Hints(census.outline(target), units, split_dims)
@@ -207,11 +222,14 @@ def load(
         only = dotted(target.paths[0]) if len(target.paths) == 1 else MODEL
         places = {only: at} if isinstance(at, str) else at or {}
         spare = (optional,) if isinstance(optional, str) else tuple(optional)
+        spare += narrowed.optional
         choices = Choices(places, optimizer_names, rename, adapter_name, translator(plan), spare)
         index = restore_objects.unpickled(restore_subclasses.folded(found.index, wanted), target)
         placed = Resolution(index, opened.outline, opened.choices).onto(wanted, choices)
         keep = hyperparameters == "keep"
         Planner(plan, index, target, wanted, placed, keep, team, choices.is_optional).run()
+        for entry, names in narrowed.missing.items():
+            plan.findings.missing.setdefault(entry, []).extend(names)
         if rename and not placed.faults:
             names = placed.stored_names()
             plan.findings.idle, plan.findings.names = renaming.idle(rename, names), names[:3]
@@ -230,6 +248,13 @@ def load(
                 team.rank, team.size, replicas == "first", True, roles.buffers_of(target)
             )
             found = sources.resolve(given, agreed, hints, _memory_of(target), team, reader)
+            is_base, narrowed = bool(everyone.adapters and not adapter_name), Narrowed(target)
+            is_base = is_base and narrowing.holds_no_adapter(target, found.index, rename, team)
+            if is_base or is_initial:
+                (narrowed, own), everyone = agree(
+                    team, narrow, lambda made: _sent(made[1]), census.union
+                )
+                target = narrowed.entries
         with phase("load: check"), notices.on_rank(team.rank):
             plan = attempt(team, match)
             exchange.run(team, plan.check_batches(), found.offered)
@@ -247,7 +272,13 @@ def load(
 
 
 def _summary(described: tuple[Entries, Target, Given]) -> tuple[Target, sources.Summary]:
-    return replace(described[1], lists={}, adapters={}), described[2].summary()
+    return _sent(described[1]), described[2].summary()
+
+
+def _sent(target: Target) -> Target:
+    """Other ranks learn only which entries have adapters."""
+    adapted = {path: () for path, found in target.adapters.items() if found}
+    return replace(target, lists={}, adapters=adapted)
 
 
 def _merge(ranks: list[tuple[Target, sources.Summary]]) -> tuple[Target, sources.Agreement]:
