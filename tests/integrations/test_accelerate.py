@@ -362,6 +362,57 @@ def test_a_stateful_loader_resumes_exactly_in_its_first_epoch(tmp_path, workers,
     assert _with_validation(tmp_path, None, **workers) == truth[stop:]
 
 
+def _unseeded(root, stop, stateful, kind="shuffle", workers=0, late=False):
+    """Each batch of three epochs. Every job has its own random state, and saves after `stop`."""
+    with launched(), reshard.Checkpointer(root) as run:
+        torch.manual_seed(1 if stop else 2)
+        data = DataLoaderConfiguration(use_stateful_dataloader=stateful)
+        accelerator, seen = Accelerator(cpu=True, dataloader_config=data), []
+        rows, make = range(8 * accelerator.num_processes), torch.utils.data.DataLoader
+        options = {"shuffle": True}
+        if kind == "weighted":
+            options = {
+                "sampler": torch.utils.data.WeightedRandomSampler([1] * len(rows), len(rows))
+            }
+        elif kind == "torchdata":
+            make = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+        loader = make(rows, 2, num_workers=workers, **options)
+        _, loader = accelerator.prepare(nn.Linear(2, 2), loader)
+        step = 0 if late else run.resume(reshard.accelerate_state(accelerator)) or 0
+        while step < 12:
+            is_skipping = step % 4 and not stateful
+            for batch in (
+                accelerator.skip_first_batches(loader, step % 4) if is_skipping else loader
+            ):
+                seen.append(batch.tolist())
+                if (step := step + 1) == stop:
+                    run.save(step, reshard.accelerate_state(accelerator))
+        return seen
+
+
+@pytest.mark.parametrize("stop", [2, 4, 6])
+@pytest.mark.parametrize("kind", ["shuffle", "weighted"])
+@pytest.mark.parametrize(("stateful", "workers"), [(False, 0), (True, 0), (True, 1)])
+def test_a_loader_without_a_seed_repeats_its_order(tmp_path, stateful, workers, kind, stop):
+    truth = _unseeded(tmp_path, stop, stateful, kind, workers)
+    found = _unseeded(tmp_path, None, stateful, kind, workers)
+    rest = 12 if stateful else -stop % 4 or 12  # a second pass of a plain loader draws a seed
+    assert found[:rest] == truth[stop:][:rest]
+
+
+@pytest.mark.parametrize("stop", [4, 6])
+@pytest.mark.parametrize("how", [(False,), (True,), (True, "torchdata")], ids=str)
+def test_ranks_repeat_an_order_without_a_seed(ranks, tmp_path, how, stop):
+    truth = ranks(2).run(_unseeded, tmp_path, stop, *how)
+    assert ranks(2).run(_unseeded, tmp_path, None, *how) == [one[stop:] for one in truth]
+
+
+def test_a_stateful_loader_whose_order_is_lost_is_refused(tmp_path):
+    _unseeded(tmp_path, 2, True, late=True)
+    with pytest.raises(reshard.MismatchError, match='Leave "dl_state_dict" out'):
+        _unseeded(tmp_path, None, True)
+
+
 def test_a_checkpoint_converts_and_loads_without_accelerate(tmp_path):
     with launched():
         job = _job("plain", 0)

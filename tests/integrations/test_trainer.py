@@ -121,6 +121,29 @@ def test_it_resumes_exactly_within_an_epoch_and_at_its_end(tmp_path, stock, adap
     assert (tmp_path / "a" / name).read_text() == (truth.out / name).read_text()
 
 
+def test_ranks_repeat_an_order_by_length(ranks, tmp_path):
+    options = {"wrapper": "ddp", "train_sampling_strategy": "group_by_length"}
+    truth = ranks(2).run(_train, tmp_path / "a", **options)[0]
+    resumed = ranks(2).run(_train, tmp_path / "b", tmp_path / "a/checkpoint-6", **options)[0]
+    _assert_same(resumed, truth)
+    reshard.convert(tmp_path / "a/checkpoint-6", tmp_path / "hf", to="hf")
+
+
+def test_an_order_that_the_trainer_does_not_seed_is_repeated(tmp_path, stock):
+    def weighted(*_):
+        return torch.utils.data.WeightedRandomSampler([1] * len(DATA), len(DATA))
+
+    options = {"dropout": 0.3, "save_steps": 1, "max_grad_norm": 0.9}
+    with mock.patch.object(transformers.Trainer, "_get_train_sampler", weighted):
+        truth = stock(**options)
+        _assert_same(_train(tmp_path / "a", **options), truth, exact=True)
+        for step in (3, 5, 7):
+            resumed = _train(tmp_path / "b", tmp_path / f"a/checkpoint-{step}", **options)
+            _assert_same(resumed, truth, exact=True)
+        with pytest.raises(reshard.MismatchError, match="ignore_data_skip"):
+            _train(tmp_path / "c", truth.out / "checkpoint-7", **options)
+
+
 @pytest.mark.parametrize("adapter", [None, "lora", "added"])
 def test_it_resumes_exactly_from_the_trainers_own_folder(tmp_path, stock, adapter):
     options = {"adapter": adapter, "dropout": 0.3, "save_steps": 1}

@@ -266,3 +266,31 @@ def test_a_loader_that_is_in_the_state_too_skips_once(tmp_path):
     reshard.save(tmp_path, saved)
     reshard.load(tmp_path, resumed := state())
     assert _listed(resumed["data"].until(1)) == _listed(_loader(1, 0, 11))[2:]
+
+
+@pytest.mark.parametrize("held", [lambda one: one, reshard.PerRank], ids=["bare", "PerRank"])
+@pytest.mark.parametrize("kind", ["weighted", "own generator", "torchdata", "in order"])
+def test_a_loader_by_itself_resumes_its_order_or_is_refused(tmp_path, kind, held):
+    data = torch.utils.data
+    options = {
+        "weighted": lambda: {"sampler": data.WeightedRandomSampler([1] * 12, 12)},
+        "own generator": lambda: {
+            "sampler": data.RandomSampler(range(12), generator=torch.Generator())
+        },
+        "torchdata": lambda: {"shuffle": True},
+        "in order": dict,
+    }[kind]
+    old, new = (StatefulDataLoader(range(12), 2, **options()) for _ in range(2))
+    next(batches := iter(old))
+    reshard.save(tmp_path / "within", {"data": held(old)})
+    rest = [one.tolist() for one in batches]
+    reshard.save(tmp_path / "after", {"data": held(old)})
+    before = torch.get_rng_state()
+    reshard.load(tmp_path / "after", {"data": held(new)})
+    assert torch.equal(torch.get_rng_state(), before)
+    if "sampler" in options():
+        with pytest.raises(reshard.MismatchError, match="DataPosition"):
+            reshard.load(tmp_path / "within", {"data": held(new)})
+    else:
+        reshard.load(tmp_path / "within", {"data": held(new)})
+        assert [one.tolist() for one in new] == rest

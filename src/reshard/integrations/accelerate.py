@@ -9,8 +9,10 @@ from typing import Any
 from reshard.core import notices
 from reshard.core.errors import MismatchError, UnsupportedError, count
 from reshard.integrations import accelerate_loaders, paces
+from reshard.integrations.accelerate_loaders import Order
 from reshard.integrations.paces import Going
 from reshard.training.live.companions import Companion, Stored
+from reshard.training.live.loaders import is_under_way
 from reshard.training.live.per_rank import RNG, PerRank
 
 _RANDOM = "random_states"
@@ -50,8 +52,8 @@ def accelerate_state(accelerator: Any, *, scaled_schedule: bool | None = None) -
     state |= {"scaler": accelerator.scaler} if accelerator.scaler is not None else {}
     state |= {f"custom_checkpoint_{n}": one for n, one in enumerate(accelerator._custom_objects)}
     for key, loader in _numbered("dl_state_dict", accelerator._dataloaders).items():
+        accelerate_loaders.order_of(loader)
         if getattr(loader, "use_stateful_dataloader", False):
-            accelerate_loaders.seed_first_epoch(loader)
             state[key] = PerRank(
                 own := accelerate_loaders.Loader(loader), on_resize=own.at_another_size
             )
@@ -63,7 +65,7 @@ def _numbered(key: str, found: Iterable[object]) -> dict[str, Any]:
 
 
 class _Counters(Companion):
-    """The count towards gradient accumulation, and the pace of each scheduler."""
+    """The count towards gradient accumulation, each scheduler's pace, each loader's order."""
 
     def __init__(self, accelerator: Any, is_scaled: bool | None) -> None:
         # A function, so that what the accelerator holds does not pass for this object's state.
@@ -81,7 +83,7 @@ class _Counters(Companion):
             "step": accelerator.step,
             "accumulation": accelerator.gradient_accumulation_steps,
             "schedulers": schedulers,
-            "loses_order": accelerate_loaders.loses_order(accelerator),
+            "orders": {key: one.state_dict() for key, one in _orders(accelerator).items()},
         }
 
     def plan(self, stored: Stored) -> Callable[[], None]:
@@ -92,19 +94,37 @@ class _Counters(Companion):
             for key, wrapper in _numbered("scheduler", accelerator._schedulers).items()
             if stored.beside(key) is not None
         ]
-        if stored.own and stored.own["loses_order"]:
-            stored.warn(
-                "a prepared data loader shuffled without a seed, so the resumed job gets its "
-                "samples in another order. Give the Accelerator a DataLoaderConfiguration with "
-                "use_seedable_sampler=True, and call accelerate_state before the first batch."
-            )
+        repeats = [_repeat(key, one, stored) for key, one in _orders(accelerator).items()]
 
         def apply() -> None:
             accelerator.step = step
+            for repeat in filter(None, repeats):
+                repeat()
             for wrapper, going in goings:
                 _set(wrapper, going, accelerator.num_processes)
 
         return apply
+
+
+def _orders(accelerator: Any) -> dict[str, Order]:
+    loaders = _numbered("dl_state_dict", accelerator._dataloaders).items()
+    return {key: order for key, one in loaders if (order := accelerate_loaders.order_of(one))}
+
+
+def _repeat(key: str, order: Order, stored: Stored) -> Callable[[], None] | None:
+    saved, position = (stored.own or {}).get("orders", {}).get(key), stored.beside(key)
+    is_within = is_under_way(position) if position else bool(saved and saved["is_under_way"])
+    if repeat := order.plan(saved, is_within):
+        return repeat
+    cause = "a prepared data loader was saved within an epoch whose order cannot be repeated."
+    remedy = (
+        "For later saves, call accelerate_state before the first batch. To change between one "
+        "process and several, also use a DataLoaderConfiguration with use_seedable_sampler=True."
+    )
+    if position:
+        raise MismatchError(cause, f'Leave "{key}" out of the state, to start it again. {remedy}')
+    stored.warn(f"{cause} Skipping batches would repeat some samples and miss others. {remedy}")
+    return None
 
 
 def _accumulated(accelerator: Any, stored: Stored) -> int:

@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data import IterableDataset, RandomSampler
+from torch.utils.data import IterableDataset
 
+from reshard.core import tree
 from reshard.core.errors import MismatchError, count
-from reshard.training.live.loaders import resume_with_drawing, resume_without_drawing
+from reshard.core.lazy import LazyTensor
+from reshard.training.live import generators, shuffles
+from reshard.training.live.loaders import (
+    is_under_way,
+    keeps_order,
+    resume_with_drawing,
+    resume_without_drawing,
+)
+from reshard.training.live.per_rank import PerRank
+from reshard.training.live.shuffles import Repeatable
 
 # What `Loader` adds to a loader's own state.
 _PLACE = "reshard"
@@ -17,39 +28,76 @@ def _is_iterated(loader: Any) -> bool:
     return any(one is loader for one in loader.gradient_state.dataloader_references)
 
 
-def loses_order(accelerator: Any) -> bool:
-    """Whether a loader's order of samples follows from random state that has moved on since."""
-    loaders = [*accelerator._dataloaders, accelerator.gradient_state.active_dataloader]
-    return any(_is_order_lost(one) for one in loaders if hasattr(one, "iteration"))
+def order_of(loader: Any) -> Order | None:
+    """From the first call on, a prepared loader's shuffles are noted."""
+    if not hasattr(loader, "base_dataloader"):
+        return None
+    if "_reshard_order" not in vars(loader):
+        loader._reshard_order = Order(loader)
+    return loader._reshard_order
 
 
 def _sampler_of(loader: Any) -> Any:
-    sampler = loader.batch_sampler
-    while hasattr(sampler, "batch_sampler"):
-        sampler = sampler.batch_sampler
-    return getattr(sampler, "sampler", None)
+    return shuffles.chain_of(loader._index_sampler)[-1]
 
 
-def _starts_unseeded(loader: Any) -> bool:
-    """`prepare` starts a stateful loader's workers before it gives it the seedable sampler."""
-    is_started = loader.use_stateful_dataloader and loader.num_workers
-    is_seedable = hasattr(_sampler_of(loader), "initial_seed")
-    return bool(is_started and is_seedable) and not hasattr(loader, "_reshard_is_seeded")
+class Order:
+    """How a prepared loader has shuffled, where that does not follow from its epoch and a seed."""
 
+    def __init__(self, loader: Any) -> None:
+        base, self._gradients = loader.base_dataloader, loader.gradient_state
+        *outer, sampler = shuffles.chain_of(base._index_sampler)
+        is_noted = isinstance(sampler, Repeatable)
+        self.is_random = is_noted or (not keeps_order(base) and shuffles.shuffles_anew(sampler))
+        self._repeatable = sampler if is_noted else Repeatable(sampler, is_asked=False)
+        for holder in outer[-1:] if self.is_random else ():
+            key = "batch_sampler" if "batch_sampler" in vars(holder) else "sampler"
+            setattr(holder, key, self._repeatable)
+        # `prepare` starts a stateful loader, and gives it the seedable sampler only after that.
+        is_unseeded = loader.num_workers and hasattr(sampler, "initial_seed")
+        self._unseeded_epoch = None
+        if loader.use_stateful_dataloader and (is_unseeded or self.is_random):
+            if is_under_way(state := loader.state_dict()):
+                self._unseeded_epoch = 0 if is_unseeded else None
+            elif not state.get("_iterator_finished"):
+                loader.load_state_dict({})
+                resume_without_drawing(base)
 
-def seed_first_epoch(loader: Any) -> None:
-    """Have it start again, in the order that a resumed job will find."""
-    state = loader.state_dict()
-    if _starts_unseeded(loader) and not (_is_under_way(state) or state.get("_iterator_finished")):
-        loader.load_state_dict({})
-        resume_without_drawing(loader.base_dataloader)
-        loader._reshard_is_seeded = True
+    def state_dict(self) -> PerRank:
+        """`skip_first_batches` makes another loader around the same sampler."""
+        noted, active = self._repeatable, self._gradients.dataloader_references
+        ids = id(noted), id(noted.whole)
+        own = [one for one in active if one is not None and id(_sampler_of(one)) in ids]
+        own = [one for one in own if not one.end_of_dataloader]
+        held = shuffles.own_generators(noted.whole).items() if self.is_random else ()
+        return PerRank(
+            {
+                "is_under_way": noted.repeats or bool(own),
+                "is_unseeded": any(one.iteration == self._unseeded_epoch for one in own),
+                "draws": dict(noted.draws),
+                "generators": {name: generators.state_of(one) for name, one in held},
+            }
+        )
 
+    def plan(self, saved: Any, is_within_epoch: bool) -> Callable[[], None] | None:
+        """None if the rest of the epoch would not have the samples that were still to come."""
+        saved = tree.map_leaves(
+            saved or {}, lambda v: v.torch() if isinstance(v, LazyTensor) else v
+        )
+        noted, states = self._repeatable, saved.get("generators", {})
+        own = shuffles.own_generators(noted.whole) if self.is_random else {}
+        # accelerate gives the sampler a generator only where there are several processes.
+        can_repeat = bool(saved.get("draws")) and states.keys() == own.keys()
+        if is_within_epoch and (saved.get("is_unseeded") or (self.is_random and not can_repeat)):
+            return None
 
-def _is_order_lost(loader: Any) -> bool:
-    if type(sampler := _sampler_of(loader)) is not RandomSampler:
-        return _starts_unseeded(loader) and loader.iteration == 0 and _is_iterated(loader)
-    return _is_iterated(loader) if sampler.generator is None else loader.iteration > 0
+        def apply() -> None:
+            noted.repeats = is_within_epoch and self.is_random
+            noted.draws = dict(saved["draws"]) if noted.repeats else {}
+            for name in () if noted.repeats else own.keys() & states.keys():
+                generators.restore(own[name], states[name])
+
+        return apply
 
 
 class Loader:
@@ -71,7 +119,7 @@ class Loader:
 
     def at_another_size(self, saved: list[dict[str, Any]]) -> dict[str, Any]:
         first, batch = saved[0], self._global_batch()
-        if not _is_under_way(first):
+        if not is_under_way(first):
             return {key: first[key] for key in first.keys() & {_PLACE}}
         if batch is None or first.get(_PLACE, {}).get("batch") != batch:
             raise MismatchError(
@@ -87,16 +135,10 @@ class Loader:
         loader.iteration = state.get(_PLACE, {}).get("epoch", loader.iteration)
         loader.dl_state_dict = own  # or else a save before the next batch would lose it
         # Running through a finished epoch again would move the sampler on by another.
-        goes_on = _is_under_way(own) or isinstance(loader.dataset, IterableDataset)
+        goes_on = is_under_way(own) or isinstance(loader.dataset, IterableDataset)
         loader.load_state_dict(own if goes_on else {})
         # The saved job had made its next iterator already, unless it was between two epochs.
         if loader.persistent_workers or own.get("_iterator_finished") is False:
             resume_without_drawing(loader.base_dataloader)
         else:
             resume_with_drawing(loader.base_dataloader)
-
-
-def _is_under_way(state: dict[str, Any]) -> bool:
-    taken = state.get("_num_yielded") or state.get("_steps_since_snapshot")
-    taken = taken or state.get("_snapshot", {}).get("_snapshot_step")
-    return bool(taken) and not state.get("_iterator_finished")

@@ -17,11 +17,13 @@ from reshard.core import notices
 from reshard.core.errors import DamageError, MismatchError, UnsupportedError, listing
 from reshard.core.team import Team, on_first
 from reshard.formats.dcp import commit
-from reshard.integrations import trainer_adapters, trainer_folders
+from reshard.integrations import accelerate_loaders, trainer_adapters, trainer_folders
+from reshard.integrations.accelerate_loaders import Order
 from reshard.offline import checkpoint, opening
 from reshard.offline.marks import Mark
 from reshard.storage.locating import locate
 from reshard.training.layouts import wrappers
+from reshard.training.live.companions import Companion, Stored
 from reshard.training.live.per_rank import RNG
 from reshard.training.loading.load import load
 from reshard.training.saving import background, in_flight
@@ -39,7 +41,7 @@ T = TypeVar("T")
 
 # The key under which the Trainer's own folders have the random state.
 _RNG = "rng_state"
-_BATCHES = "batches"
+_BATCHES, _ORDER = "batches", "order"
 _PLAIN = "Use the Trainer without TrainerMixin. reshard.load and convert read what that saves."
 
 
@@ -59,6 +61,9 @@ class TrainerMixin(_Trainer):
 
     _reshard_saving: Future[None] | None = None
     _reshard_adapter: list[str] | None = None
+    _reshard_order: Order | None = None
+    #: The epoch that training begins in, and the batches of it to skip.
+    _reshard_place = 0, 0
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -115,6 +120,7 @@ class TrainerMixin(_Trainer):
             weights = trainer_adapters.to_save(model, set(names)) if names else model
             state: dict[str, Any] = {"model": weights, "step": step, _BATCHES: _batches(self)}
             state |= {} if self.args.save_only_model else _training_state(self) | {_RNG: RNG()}
+            state |= {_ORDER: order.state_dict()} if (order := self._reshard_order) else {}
             if team.rank == 0:  # after peft, whose gathering needs every rank
                 trainer_folders.begin(folder)
                 _save_side_files(self, folder)
@@ -182,7 +188,36 @@ class TrainerMixin(_Trainer):
         if source is not None and not self.args.ignore_data_skip:
             is_counted = steps_in_epoch != max_steps or hasattr(self.train_dataset, "__len__")
             _require_same_place(self, source, steps_in_epoch if is_counted else None)
+        self._reshard_place = found
         return found
+
+    def _prepare_for_training(self, max_steps: int, loader: object, source: str | None) -> Any:
+        order = accelerate_loaders.order_of(loader)
+        self._reshard_order = order if order and order.is_random else None
+        if source is not None and self._reshard_order:
+            load(source, {_ORDER: _Shuffle(self._reshard_order, *self._reshard_place)})
+        return super()._prepare_for_training(max_steps, loader, source)
+
+
+class _Shuffle(Companion):
+    """The order of a sampler that the Trainer does not seed, as that of `group_by_length`."""
+
+    def __init__(self, order: Order, epoch: int, skipped: int) -> None:
+        self._order, self._epoch, self._skipped = order, epoch, skipped
+
+    def state_dict(self) -> None:
+        return None
+
+    def plan(self, stored: Stored) -> Callable[[], None]:
+        # Of the Trainer's own folders, the first epoch is shuffled by the seed as it was then.
+        is_within = bool(self._skipped and (stored.own or self._epoch))
+        if repeat := self._order.plan(stored.own, is_within):
+            return repeat
+        raise MismatchError(
+            "it was saved within an epoch whose order the sampler cannot repeat, so samples would "
+            "be repeated or skipped.",
+            "Set ignore_data_skip=True, to resume from the start of an epoch.",
+        )
 
 
 def _batches(trainer: Any) -> dict[str, int]:

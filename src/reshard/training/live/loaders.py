@@ -1,4 +1,4 @@
-"""When a data loader makes its iterator, and whether that draws a random number."""
+"""What a data loader's state leaves out: a seed that its iterator draws, and a sampler's order."""
 
 from __future__ import annotations
 
@@ -9,6 +9,12 @@ from itertools import islice
 from typing import Any
 
 import torch
+
+from reshard.core import tree
+from reshard.core.errors import MismatchError
+from reshard.naming import lookup
+from reshard.training.live import shuffles
+from reshard.training.live.objects import is_stateful
 
 # How far to look for data loaders inside a stateful object, which may also hold a whole data set.
 _LOADER_DEPTH, _LOADER_BREADTH = 3, 100
@@ -45,6 +51,63 @@ def own_iterator(loader: Any) -> Iterator[None]:
         yield
     finally:
         loader._iterator = kept
+
+
+def is_under_way(state: Any) -> bool:
+    """Whether torchdata's state is from within an epoch."""
+
+    def get(node: Any, key: str) -> Any:
+        return (
+            lookup.read(lookup.first_rank(lookup.read(node.get(key))))
+            if isinstance(node, dict)
+            else None
+        )
+
+    taken = get(state, "_num_yielded") or get(state, "_steps_since_snapshot")
+    taken = taken or get(get(state, "_snapshot"), "_snapshot_step")
+    return bool(taken) and not get(state, "_iterator_finished")
+
+
+def keeps_order(loader: Any) -> bool:
+    """Whether it has no sampler, or one whose state is its own or the program's to save."""
+    if isinstance(loader.dataset, torch.utils.data.IterableDataset):
+        return True
+    *outer, sampler = shuffles.chain_of(loader._index_sampler)
+    if not is_stateful(loader) or any(map(is_stateful, outer)):
+        return any(map(is_stateful, (*outer, sampler)))
+    is_asked = all(type(one).__iter__.__module__.startswith("torchdata.") for one in outer)
+    return is_asked and (is_stateful(sampler) or shuffles.has_stateful_passes(sampler))
+
+
+def require_order(value: object, stored: object, where: str) -> None:
+    """Refuse to resume a loader within an epoch that it would shuffle anew."""
+    found = (one for one in _loaders_in(value, _LOADER_DEPTH) if is_stateful(one))
+    if not ((loaders := list(found)) and (states := list(_states_in(stored)))):
+        return
+    if any(map(_has_order, loaders)) or not any(map(is_under_way, states)):
+        return
+    raise MismatchError(
+        "a data loader was saved within an epoch, and its sampler has no state. It would shuffle "
+        "anew, so the rest of the epoch would repeat some samples and miss others.",
+        "Leave this entry out, to start the epoch again. For later saves, put "
+        "reshard.DataPosition(loader) in the state, which repeats the order.",
+        where,
+    )
+
+
+def _has_order(loader: Any) -> bool:
+    if hasattr(loader, "_reshard_position") or hasattr(loader, "_reshard_order"):
+        return True  # a `DataPosition` or `accelerate_state` sees to it
+    sampler = shuffles.chain_of(loader._index_sampler)[-1]
+    return keeps_order(loader) or not shuffles.shuffles_anew(sampler)
+
+
+def _states_in(stored: object) -> Iterator[dict[str, Any]]:
+    if isinstance(node := lookup.read(stored), dict) and "_iterator_finished" in node:
+        yield node
+    elif not tree.is_flat(node):
+        for _, child in tree.children(node):
+            yield from _states_in(child)
 
 
 def _loaders_in(value: object, depth: int) -> Iterator[Any]:

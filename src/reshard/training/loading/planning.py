@@ -19,7 +19,7 @@ from reshard.naming.names import join, owner
 from reshard.naming.optimizer_ids import Named
 from reshard.naming.placing import Absent, Placement
 from reshard.naming.targets import Target
-from reshard.training.live import census, roles
+from reshard.training.live import census, loaders, roles
 from reshard.training.live.companions import Companion
 from reshard.training.live.entries import Entries
 from reshard.training.live.holders import Form
@@ -69,7 +69,7 @@ class Planner:
         for path, one in companions.items():
             with self.plan.collecting():
                 restore_companions.restore(
-                    self.plan, one, path, placed, self.index, self.keep_settings
+                    self.plan, one, path, placed, self.index, self.keep_settings, self.team.rank
                 )
 
     def _left_out(self) -> list[Path]:
@@ -170,6 +170,8 @@ class Planner:
         plan, entries, found = self.plan, self.entries, self.placed.others[path]
         plan.findings.sources[dotted(path)] = found.label
         found = self._with_averages(path, found)
+        if holder := entries.stateful.get(path) or entries.marked.get(path):
+            loaders.require_order(holder.target, found.node, f"{plan.where}: {found.label}")
         objects = ObjectRestorer(plan, dotted(path), entries.declared, self.keep_settings)
         if path in entries.tensors:
             restore_values.tensor(plan, entries.tensors[path], found)

@@ -17,17 +17,23 @@ from reshard.training.loading.plan import Plan, Stage
 
 
 def restore(
-    plan: Plan, companion: Companion, path: Path, placed: Placement, index: Index, keep: bool
+    plan: Plan,
+    companion: Companion,
+    path: Path,
+    placed: Placement,
+    index: Index,
+    keep: bool,
+    rank: int,
 ) -> None:
-    def beside(key: object) -> Any:
-        """Of what each rank has saved, the first rank's."""
+    def beside(key: object, of: int = 0) -> Any:
+        """Of what each rank has saved, that of the rank `of`, or else the first's."""
         found = placed.others.get((*path[:-1], key))
-        return found and _first(found.node)
+        return found and _of_rank(found.node, of)
 
     def steps_of(key: str) -> int | None:
         for _, named in placed.optimizers.get((*path[:-1], key), ()):
             for state in named.stored.state.values():
-                if (count := _first(state.get("step"))) is not None:
+                if (count := _of_rank(state.get("step"))) is not None:
                     return int(count.numpy().max() if isinstance(count, LazyTensor) else count)
         return None
 
@@ -35,7 +41,7 @@ def restore(
         plan.findings.warnings.append(f"{plan.where}: {text}")
 
     stored = Stored(
-        beside(path[-1]), beside, steps_of, index.producer, index.world_size, keep, warn
+        beside(path[-1], rank), beside, steps_of, index.producer, index.world_size, keep, warn
     )
     try:
         plan.then(Stage.RANDOM, companion.plan(stored))
@@ -43,9 +49,9 @@ def restore(
         raise MismatchError(error.cause, error.remedy, plan.where) from None
 
 
-def _first(node: object) -> tree.Node:
+def _of_rank(node: object, rank: int = 0) -> tree.Node:
     if isinstance(node := lookup.read(node), RankValues):
-        return _first(node[0])
+        return _of_rank(node[rank if rank < len(node) else 0], rank)
     if not tree.is_container(node) or tree.is_flat(node):
         return node
-    return tree.rebuilt(node, [(key, _first(child)) for key, child in tree.children(node)])
+    return tree.rebuilt(node, [(key, _of_rank(child, rank)) for key, child in tree.children(node)])
