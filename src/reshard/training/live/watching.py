@@ -92,7 +92,7 @@ def _addresses(tensors: Iterable[LazyTensor]) -> Iterator[int]:
 @cache
 def _listen() -> None:
     """For good, since a hook cannot safely be removed while an optimizer may be stepping."""
-    register_optimizer_step_pre_hook(_note_step)
+    register_optimizer_step_pre_hook(torch.compiler.disable(_note_step))
 
 
 def _note_step(optimizer: Optimizer, *_: object) -> None:
