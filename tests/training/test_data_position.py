@@ -269,11 +269,12 @@ def test_a_loader_that_is_in_the_state_too_skips_once(tmp_path):
 
 
 @pytest.mark.parametrize("held", [lambda one: one, reshard.PerRank], ids=["bare", "PerRank"])
-@pytest.mark.parametrize("kind", ["weighted", "own generator", "torchdata", "in order"])
+@pytest.mark.parametrize("kind", ["weighted", "random", "own generator", "torchdata", "in order"])
 def test_a_loader_by_itself_resumes_its_order_or_is_refused(tmp_path, kind, held):
     data = torch.utils.data
     options = {
-        "weighted": lambda: {"sampler": data.WeightedRandomSampler([1] * 12, 12)},
+        "weighted": lambda: {"sampler": data.WeightedRandomSampler([1] * 12, 12, False)},
+        "random": lambda: {"sampler": data.RandomSampler(range(12))},
         "own generator": lambda: {
             "sampler": data.RandomSampler(range(12), generator=torch.Generator())
         },
@@ -288,9 +289,18 @@ def test_a_loader_by_itself_resumes_its_order_or_is_refused(tmp_path, kind, held
     before = torch.get_rng_state()
     reshard.load(tmp_path / "after", {"data": held(new)})
     assert torch.equal(torch.get_rng_state(), before)
-    if "sampler" in options():
+    if kind in ("weighted", "random"):
         with pytest.raises(reshard.MismatchError, match="DataPosition"):
             reshard.load(tmp_path / "within", {"data": held(new)})
     else:
         reshard.load(tmp_path / "within", {"data": held(new)})
         assert [one.tolist() for one in new] == rest
+
+
+def test_a_loader_that_draws_with_replacement_finishes_its_epoch(tmp_path):
+    sampler = torch.utils.data.WeightedRandomSampler([1] * 12, 12)
+    old, new = (StatefulDataLoader(range(12), 2, sampler=sampler) for _ in range(2))
+    next(iter(old))
+    reshard.save(tmp_path, {"data": old})
+    reshard.load(tmp_path, {"data": new})
+    assert sum(1 for _ in new) == 5

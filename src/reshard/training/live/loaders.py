@@ -99,6 +99,10 @@ def _has_order(loader: Any) -> bool:
     if hasattr(loader, "_reshard_position") or hasattr(loader, "_reshard_order"):
         return True  # a `DataPosition` or `accelerate_state` sees to it
     sampler = shuffles.chain_of(loader._index_sampler)[-1]
+    # A generator of its own is the program's to seed for each epoch, and independent draws do
+    # not take each sample once anyway.
+    if shuffles.own_generators(sampler) or getattr(sampler, "replacement", False):
+        return True
     return keeps_order(loader) or not shuffles.shuffles_anew(sampler)
 
 
