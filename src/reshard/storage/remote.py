@@ -186,7 +186,10 @@ class RemotePlace(Place):
     def remove_folder(self) -> None:
         if self.client.traits.folders:
             with suppress(Exception):
-                self.client.call(self.fs.rmdir, self.path)
+                # pyarrow's `rmdir`, as for HDFS, would take the contents too.
+                listed = self.client.fresh("ls", self.path, detail=True)
+                if all(info["name"].rstrip("/") == self.path for info in listed):
+                    self.client.call(self.fs.rmdir, self.path)
 
 
 def _is_link(info: dict[str, Any]) -> bool:
