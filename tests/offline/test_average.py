@@ -139,3 +139,12 @@ def test_an_earlier_source_has_the_config_that_the_last_lacks(tmp_path):
     models[0].load_state_dict(_mean(models))
     models[0].save_pretrained(tmp_path / "hf")
     assert_same(*(architectures.in_folder(tmp_path / one) for one in ("out", "hf")))
+
+
+def test_a_step_is_that_of_the_run_beside_a_model_with_checkpoints(tmp_path):
+    _series(out := tmp_path / "out", "checkpoint-{}/pytorch_model.bin")
+    torch.save((net := _net(9)).state_dict(), out / "pytorch_model.bin")
+    with reshard.Checkpointer(tmp_path / "run") as run:
+        run.save(5, {"model": net})
+        run.save(6, {"model": _net(8)})
+    command("diff", out, tmp_path / "run", "--step", 5)

@@ -169,7 +169,7 @@ def diff(
     if as_is and spelling not in (None, STORED):
         cause = "as_is (--as-is) compares the stored trees, which spelling would change."
         raise UnsupportedError(cause, "Pass one or the other.")
-    if step is not None and is_path(a) and steps.has_steps(locate(a, storage_options)):
+    if step is not None and _is_step_of_first(a, b, storage_options):
         a = steps.meant(a, step, storage_options)
     elif step is not None:
         b = steps.meant(b, step, storage_options)
@@ -211,6 +211,16 @@ def _rank(one: Difference) -> tuple[float, bool, float]:
     if one.relative is None:
         return 1, False, 0
     return -one.relative, not one.nan, -(one.largest or 0)
+
+
+def _is_step_of_first(a: object, b: object, options: Mapping[str, Any] | None) -> bool:
+    """A run's folder comes before one that may be a model too, as a Trainer's output is."""
+    places = [locate(one, options) if is_path(one) else None for one in (a, b)]
+    for has_steps in (steps.is_run, steps.has_steps):
+        for place in places:
+            if place is not None and has_steps(place):
+                return place is places[0]
+    return False
 
 
 def _chosen(pair: list[Opened], at: At) -> list[Opened]:
