@@ -237,3 +237,11 @@ def test_a_list_that_a_module_saves_stays_one_value(tmp_path, name, at):
     assert list(reshard.open(tmp_path / name)["model"]) == list(saved.state_dict())
     reshard.load(tmp_path / name, fresh)
     assert torch.equal(torch.cat(fresh.seen.value), torch.cat(saved.seen.value))
+
+
+def test_safetensors_gets_each_tensor_of_a_list(tmp_path):
+    items = [torch.rand(2), torch.rand(3)]
+    torch.save({"model": {"head.weight": torch.rand(2, 2), "seen.value": items}}, tmp_path / "a.pt")
+    assert not reshard.convert(tmp_path / "a.pt", tmp_path / "b.safetensors").left_out
+    found = reshard.open(tmp_path / "b.safetensors")
+    assert all(torch.equal(found[f"seen.value.{n}"].torch(), one) for n, one in enumerate(items))

@@ -337,6 +337,16 @@ def checked_weights(
     return found
 
 
+def itemised(weights: Mapping[str, Any]) -> dict[str, Any]:
+    """With a name for each tensor of a list, for a format that holds no lists."""
+    found: dict[str, Any] = {}
+    for name, value in weights.items():
+        is_list = isinstance(value, list | tuple) and not _is_extra_state(name)
+        items = tree.leaves(value) if is_list and any(tree.tensors(value)) else [((), value)]
+        found |= {names.join(name, tree.dotted(path)): item for path, item in items}
+    return found
+
+
 def _record_in(value: object) -> Opaque | None:
     """A quantized layer keeps its weight and its bias in a tuple."""
     if isinstance(value, Opaque):

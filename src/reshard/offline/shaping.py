@@ -170,7 +170,8 @@ def _arranged(arranged: Arranged, cast: Cast, flat: bool, kind: str, keep_ties: 
     where, content = arranged.where, Content({}, notes=arranged.notes)
     tensors_only = kind in _TENSORS_ONLY
     checked = stored_models.checked_weights(arranged.weights or {}, where, not tensors_only)
-    weights = {name: cast(name, value) for name, value in checked.items()}
+    members = stored_models.itemised(checked) if kind == "safetensors" else checked
+    weights = {name: cast(name, value) for name, value in members.items()}
     optimizer = {} if arranged.optimizer is None else {OPTIMIZER: arranged.optimizer}
     if tensors_only:
         others = [name for name, value in weights.items() if not isinstance(value, LazyTensor)]
