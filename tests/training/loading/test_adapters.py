@@ -345,3 +345,20 @@ def test_an_adapter_that_was_made_of_other_weights_starts_no_run(tmp_path, metho
     _base(1).save_pretrained(tmp_path / "base")
     with pytest.raises(reshard.UnsupportedError, match="before you call get_peft_model"):
         _start(tmp_path, _fresh(method, _base(2)))
+
+
+def test_an_optional_model_that_is_not_stored_is_no_base(tmp_path):
+    reshard.save(tmp_path, {"head": (head := torch.nn.Linear(3, 3))})
+    state = {"head": torch.nn.Linear(3, 3), "model": _fresh("dora", _base(2))}
+    reshard.load(tmp_path, state, optional="model")
+    assert torch.equal(state["head"].weight, head.weight)
+
+
+def test_weights_beside_an_adapter_load_under_the_names_that_peft_gave_them():
+    def built(seed):
+        parts = {"llm": _fresh("lora", _base(seed)), "projector": torch.nn.Linear(3, 3)}
+        return torch.nn.ModuleDict(parts)
+
+    saved = {k: v for k, v in built(1).state_dict().items() if "projector" in k or "lm_head" in k}
+    reshard.load(saved, target := built(2), strict=False)
+    assert all(torch.equal(target.state_dict()[name], one) for name, one in saved.items())

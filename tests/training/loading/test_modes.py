@@ -68,3 +68,22 @@ def test_a_sparse_tensor_is_named_with_a_remedy_that_works(tmp_path):
     expected, own["momentum_buffer"] = own["momentum_buffer"], sparse
     reshard.load(tmp_path, state)
     assert torch.equal(optimizer.state[model.weight]["momentum_buffer"], expected)
+
+
+class _Running:
+    def __init__(self):
+        self.mean = torch.rand(2)
+
+    def state_dict(self):
+        return {"mean": self.mean.clone()}
+
+    def load_state_dict(self, state):
+        self.mean.copy_(state["mean"])
+
+
+def test_an_object_that_was_built_in_inference_mode_is_filled(tmp_path):
+    reshard.save(tmp_path, saved := {"model": nn.Linear(2, 2), "running": _Running()})
+    model = nn.Linear(2, 2)
+    with torch.inference_mode():
+        reshard.load(tmp_path, target := {"model": model, "running": _Running()})
+    assert torch.equal(target["running"].mean, saved["running"].mean)

@@ -30,6 +30,13 @@ def marks(weights: Weights) -> set[str]:
     return own and own | {"base_layer", "original_module"}
 
 
+def wrapped_names(weights: Weights) -> Iterator[str]:
+    """The names of the base's tensors that peft has changed."""
+    for model in weights.models if is_adapted(weights) else ():
+        places = dict(_places(model))
+        yield from (n for n in model.slots if places.get(owner(n), owner(n)) != owner(n))
+
+
 def is_adapted(weights: Weights) -> bool:
     """A prompt is no layer of its base."""
     return any(not config.is_prompt_learning for config in peft_models.configs(weights))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ from reshard.core.lazy import LazyTensor
 from reshard.core.progress import Progress, phase
 from reshard.core.revive import allowed_classes
 from reshard.core.team import Team, agree, attempt
-from reshard.core.tree import dotted
+from reshard.core.tree import children, dotted, is_container
 from reshard.naming import renaming
 from reshard.naming.choices import Choices
 from reshard.naming.copies import Reader, Replicas, takes_first
@@ -32,6 +33,7 @@ from reshard.training.layouts.tensors import local_of
 from reshard.training.live import capture, census, entries, peft_models, roles, transformers_models
 from reshard.training.live.entries import Entries, Weights
 from reshard.training.live.models import Shards
+from reshard.training.live.objects import attributes
 from reshard.training.loading import (
     narrowing,
     resizing,
@@ -185,7 +187,8 @@ def load(
         return described, own, sources.open_source(source, team, adapters=named, **options)
 
     def narrow() -> tuple[Narrowed, Target]:
-        part = narrowing.to_bases(target, is_initial, strict) if is_base else Narrowed(target)
+        is_needed = strict and (is_initial or not optional)  # or else what is missing decides
+        part = narrowing.to_bases(target, is_initial, is_needed) if is_base else Narrowed(target)
         part = narrowing.to_models(part, found.index) if is_initial else part
         wanted = census.target_of(part.entries)
         return part, replace(wanted, adapters={}) if is_base else wanted
@@ -295,12 +298,21 @@ def _judge(ranks: list[tuple[Findings, set[str]]], found: Pooled, strict: bool) 
 def _outside_inference(target: Entries) -> Iterator[None]:
     """What is made in inference mode cannot be trained. Only there can it be written, though."""
     leaves = torch.is_inference_mode_enabled() and bool(
-        target.optimizers or not any(one.is_inference() for one in _memory_of(target))
+        target.optimizers
+        or not any(one.is_inference() for one in chain(_memory_of(target), _held_by(target)))
     )
     with ExitStack() as modes:
         for mode in (torch.inference_mode(False), torch.no_grad()) if leaves else ():
             modes.enter_context(mode)
         yield
+
+
+def _held_by(target: Entries) -> Iterator[torch.Tensor]:
+    """The tensors that an object's own `load_state_dict` may write in place."""
+    for holder in target.stateful.values():
+        for value in attributes(holder.target).values():
+            items = [item for _, item in children(value)] if is_container(value) else [value]
+            yield from filter(torch.is_tensor, items)
 
 
 def _memory_of(target: Entries) -> Iterator[torch.Tensor]:

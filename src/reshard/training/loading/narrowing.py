@@ -43,6 +43,10 @@ def holds_no_adapter(
         marks = set().union(*map(peft_bases.marks, entries.weights.values()))
         paths = [path for path, _ in tree.tensors(index.tree)] if marks else []
         names = list(map(dotted, paths))
+        wrapped = set().union(*map(peft_bases.wrapped_names, entries.weights.values()))
+        ends = (name.split(".", n)[-1] for name in names for n in range(name.count(".")))
+        if not wrapped.isdisjoint(ends):  # a PEFT model saved these, under its own names
+            return True, True
         if rename is not None:
             renamer = renaming.renamer(rename)
             names += [renaming.tentatively(renamer, dotted(path[-1:])) or "" for path in paths]
