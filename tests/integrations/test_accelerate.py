@@ -1,6 +1,8 @@
 """`accelerate_state`, against jobs that never stopped."""
 
+import copy
 import itertools
+import pickle
 import warnings
 from types import SimpleNamespace
 
@@ -362,11 +364,60 @@ def test_a_stateful_loader_resumes_exactly_in_its_first_epoch(tmp_path, workers,
     assert _with_validation(tmp_path, None, **workers) == truth[stop:]
 
 
+class _Batches:
+    def __len__(self):
+        return 4
+
+    def __iter__(self):
+        yield from torch.randperm(8).view(4, 2).tolist()
+
+
+class _Buckets:
+    def __init__(self):
+        self.buckets = {"short": [0, 1, 2, 3], "long": [4, 5, 6, 7]}
+
+    def __len__(self):
+        return 8
+
+    def __iter__(self):
+        for bucket in self.buckets.values():
+            bucket[:] = [bucket[at] for at in torch.randperm(4)]
+            yield from bucket
+
+
+@pytest.mark.parametrize("stateful", [False, True])
+@pytest.mark.parametrize("kind", ["generator", "buckets", "batches", "weights"])
+def test_noting_an_order_changes_no_batch(kind, stateful):
+    def batches(is_noted):
+        torch.manual_seed(0)
+        data = DataLoaderConfiguration(use_stateful_dataloader=stateful)
+        accelerator = Accelerator(cpu=True, dataloader_config=data)
+        options = {
+            "generator": {"shuffle": True, "generator": torch.Generator().manual_seed(1)},
+            "buckets": {"sampler": _Buckets()},
+            "batches": {"batch_sampler": _Batches()},
+            "weights": {"sampler": torch.utils.data.WeightedRandomSampler([1] * 8, 8)},
+        }
+        loader = torch.utils.data.DataLoader(range(8), **options[kind])
+        _, loader = accelerator.prepare(nn.Linear(2, 2), loader)
+        if is_noted:
+            reshard.accelerate_state(accelerator)
+        if kind == "weights":
+            loader.batch_sampler.sampler.weights = torch.eye(8)[3]
+        if not stateful:
+            loader = copy.deepcopy(pickle.loads(pickle.dumps(loader)))
+        return [batch.tolist() for _ in range(2) for batch in loader]
+
+    with launched():
+        assert batches(True) == batches(False)
+
+
 def _unseeded(root, stop, stateful, kind="shuffle", workers=0, late=False):
     """Each batch of three epochs. Every job has its own random state, and saves after `stop`."""
     with launched(), reshard.Checkpointer(root) as run:
         torch.manual_seed(1 if stop else 2)
         data = DataLoaderConfiguration(use_stateful_dataloader=stateful)
+        data.dispatch_batches = kind == "dispatched"
         accelerator, seen = Accelerator(cpu=True, dataloader_config=data), []
         rows, make = range(8 * accelerator.num_processes), torch.utils.data.DataLoader
         options = {"shuffle": True}
@@ -376,7 +427,10 @@ def _unseeded(root, stop, stateful, kind="shuffle", workers=0, late=False):
             }
         elif kind == "torchdata":
             make = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
-        loader = make(rows, 2, num_workers=workers, **options)
+        options = (
+            {"batch_sampler": _Batches()} if kind == "batches" else options | {"batch_size": 2}
+        )
+        loader = make(rows, num_workers=workers, **options)
         _, loader = accelerator.prepare(nn.Linear(2, 2), loader)
         step = 0 if late else run.resume(reshard.accelerate_state(accelerator)) or 0
         while step < 12:
@@ -391,7 +445,7 @@ def _unseeded(root, stop, stateful, kind="shuffle", workers=0, late=False):
 
 
 @pytest.mark.parametrize("stop", [2, 4, 6])
-@pytest.mark.parametrize("kind", ["shuffle", "weighted"])
+@pytest.mark.parametrize("kind", ["shuffle", "weighted", "batches"])
 @pytest.mark.parametrize(("stateful", "workers"), [(False, 0), (True, 0), (True, 1)])
 def test_a_loader_without_a_seed_repeats_its_order(tmp_path, stateful, workers, kind, stop):
     truth = _unseeded(tmp_path, stop, stateful, kind, workers)
@@ -405,6 +459,19 @@ def test_a_loader_without_a_seed_repeats_its_order(tmp_path, stateful, workers, 
 def test_ranks_repeat_an_order_without_a_seed(ranks, tmp_path, how, stop):
     truth = ranks(2).run(_unseeded, tmp_path, stop, *how)
     assert ranks(2).run(_unseeded, tmp_path, None, *how) == [one[stop:] for one in truth]
+
+
+def _dispatched(root, stop):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*order cannot be repeated")
+        return _unseeded(root, stop, False, "dispatched")
+
+
+def test_ranks_that_are_dealt_their_batches_need_no_order(ranks, tmp_path):
+    truth = ranks(2).run(_dispatched, tmp_path, 6)
+    found = ranks(2).run(_dispatched, tmp_path, None)
+    # accelerate skips too few of such batches, so the epoch's last two may come later.
+    assert all(whole[6:8] in (one[:2], one[1:3]) for one, whole in zip(found, truth))
 
 
 def test_a_stateful_loader_whose_order_is_lost_is_refused(tmp_path):

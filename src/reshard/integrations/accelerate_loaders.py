@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
+from inspect import isgeneratorfunction
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -53,10 +55,15 @@ class Order:
         for holder in outer[-1:] if self.is_random else ():
             key = "batch_sampler" if "batch_sampler" in vars(holder) else "sampler"
             setattr(holder, key, self._repeatable)
+        if self.is_random and base.batch_sampler is sampler:
+            vars(base)["batch_sampler"] = self._repeatable  # a loader refuses `setattr`
+        # Where the first process deals out the batches, the others' samplers never run.
+        self._is_idle = hasattr(loader, "slice_fn") and loader.state.process_index != 0
         # `prepare` starts a stateful loader, and gives it the seedable sampler only after that.
         is_unseeded = loader.num_workers and hasattr(sampler, "initial_seed")
         self._unseeded_epoch = None
-        if loader.use_stateful_dataloader and (is_unseeded or self.is_random):
+        is_lazy = outer and isgeneratorfunction(type(outer[-1]).__iter__) and not base.num_workers
+        if loader.use_stateful_dataloader and (is_unseeded or (self.is_random and not is_lazy)):
             if is_under_way(state := loader.state_dict()):
                 self._unseeded_epoch = 0 if is_unseeded else None
             elif not state.get("_iterator_finished"):
@@ -87,13 +94,13 @@ class Order:
         noted, states = self._repeatable, saved.get("generators", {})
         own = shuffles.own_generators(noted.whole) if self.is_random else {}
         # accelerate gives the sampler a generator only where there are several processes.
-        can_repeat = bool(saved.get("draws")) and states.keys() == own.keys()
+        can_repeat = self._is_idle or (bool(saved.get("draws")) and states.keys() == own.keys())
         if is_within_epoch and (saved.get("is_unseeded") or (self.is_random and not can_repeat)):
             return None
 
         def apply() -> None:
             noted.repeats = is_within_epoch and self.is_random
-            noted.draws = dict(saved["draws"]) if noted.repeats else {}
+            noted.draws = dict(saved.get("draws", {})) if noted.repeats else {}
             for name in () if noted.repeats else own.keys() & states.keys():
                 generators.restore(own[name], states[name])
 
@@ -110,7 +117,9 @@ class Loader:
         """None where the ranks do not take turns at one sequence of batches."""
         is_stream = isinstance(self._loader.dataset, IterableDataset)
         is_dispatched = hasattr(self._loader, "slice_fn")
-        return None if is_stream or is_dispatched else self._loader.total_batch_size
+        with suppress(AttributeError, TypeError):  # a batch sampler need not have one size
+            return None if is_stream or is_dispatched else self._loader.total_batch_size
+        return None
 
     def state_dict(self) -> dict[str, Any]:
         loader = self._loader

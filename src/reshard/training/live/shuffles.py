@@ -7,6 +7,7 @@ the rest of the epoch would repeat some samples and miss others.
 from __future__ import annotations
 
 import copy
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any, TypeVar
@@ -22,6 +23,10 @@ T = TypeVar("T")
 Draws = dict[str, Any]
 # Batch samplers from these only group or deal out what the sampler within them yields.
 _GROUPING = ("torch.utils.data.", "torchdata.stateful_dataloader.", "accelerate.data_loader")
+_PLAIN = (list, dict, defaultdict, OrderedDict)
+_SHUFFLED = list | dict | np.ndarray
+# A container with more items than this is taken for the data, which is too large to copy.
+_BUCKETS = 10_000
 
 
 def chain_of(sampler: Any) -> list[Any]:
@@ -64,11 +69,21 @@ def _tried(sampler: Any, attempt: Callable[[Any], T], times: int) -> list[T]:
     before, found = _states(own := own_generators(sampler)), []
     try:
         for trial in map(copy.copy, [sampler] * times):
-            for name in (name for name, one in held.items() if isinstance(one, list | np.ndarray)):
-                setattr(trial, name, copy.copy(held[name]))  # it may shuffle that in place
+            for name in (name for name, one in held.items() if isinstance(one, _SHUFFLED)):
+                object.__setattr__(trial, name, _copied(held[name]))
             found.append(attempt(trial))
     finally:
         _restore(own, *before)
+    return found
+
+
+def _copied(held: Any, depth: int = 2) -> Any:
+    """A sampler may shuffle its indices in place, or each of its buckets."""
+    found = copy.copy(held)
+    if depth and type(held) in _PLAIN and len(held) <= _BUCKETS:
+        for key, one in tree.children(held):
+            if type(one) in _PLAIN or (type(one) is np.ndarray and one.ndim == 1):
+                found[key] = _copied(one, depth - 1)
     return found
 
 
@@ -98,6 +113,10 @@ class Repeatable:
         if name == "whole" or name.startswith("__") or name.endswith("state_dict"):
             raise AttributeError(name)
         return getattr(self.whole, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        is_own = name in ("whole", "_is_asked", "draws", "repeats")
+        (super().__setattr__ if is_own else self.whole.__setattr__)(name, value)
 
     def __len__(self) -> int:
         return len(self.whole)
