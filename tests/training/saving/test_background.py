@@ -108,6 +108,7 @@ def test_the_interpreter_waits_for_a_save_however_it_exits(tmp_path):
         assert reshard.open(tmp_path / name)["t"].numpy().sum() == 9
 
 
+@pytest.mark.skipif((3, 12) <= sys.version_info < (3, 12, 3), reason="it starts no thread at exit")
 def test_the_interpreter_waits_for_a_save_to_an_object_store(s3):
     # By name, because the client looks a name up on a thread pool.
     options = s3.options | {
