@@ -53,6 +53,8 @@ def run_code(tmp_path, monkeypatch):
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize("page", [*filter(_blocks, PAGES)], ids=lambda page: page.name)
 def test_the_code_runs(page, run_code):
+    if any("from torchao" in block for block in _blocks(page)):
+        pytest.importorskip("torchao")
     run_code(page.name, _blocks(page))
 
 
@@ -74,7 +76,7 @@ def test_the_tutorial(tmp_path):
         ["bash", "-ec", commands], cwd=tmp_path, env=os.environ | {"PATH": path}, text=True
     )
     preempted, resumed = re.search(
-        r"step (\d+), .*\n3 ranks go on from step (\d+)", printed
+        r"(?s).*step (\d+), .*3 ranks go on from step (\d+)", printed
     ).groups()
     assert preempted == resumed and 20 <= int(resumed) < 100
     assert printed.endswith("Any checkpoint loads into any layout.\n")

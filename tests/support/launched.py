@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 import torch.distributed as dist
+from layouts import averaging
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -13,12 +14,14 @@ from torch.nn.parallel import DistributedDataParallel
 def launched():
     """accelerate keeps its state in the process, which later tests use too."""
     from accelerate.state import AcceleratorState, GradientState
+    from accelerate.utils import fsdp2_prepare_model as shard
 
     given = {"HF_HUB_OFFLINE": "1"}
     if dist.is_initialized():
         given |= dict.fromkeys(["RANK", "LOCAL_RANK"], str(dist.get_rank()))
         given |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(dist.get_world_size()))
-    with mock.patch.dict(os.environ, given):
+    sharding = "accelerate.accelerator.fsdp2_prepare_model", lambda *args: averaging(shard(*args))
+    with mock.patch.dict(os.environ, given), mock.patch(*sharding):
         AcceleratorState._reset_state(reset_partial_state=True)
         try:
             yield
