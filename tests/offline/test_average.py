@@ -1,4 +1,5 @@
 import architectures
+import peft
 import pytest
 import safetensors.torch
 import torch
@@ -148,3 +149,35 @@ def test_a_step_is_that_of_the_run_beside_a_model_with_checkpoints(tmp_path):
         run.save(5, {"model": net})
         run.save(6, {"model": _net(8)})
     command("diff", out, tmp_path / "run", "--step", 5)
+
+
+def _adapter(folder, seed, **settings):
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False, **settings)
+    base = architectures.build("LlamaForCausalLM")
+    torch.manual_seed(seed)
+    (model := peft.get_peft_model(base, config)).save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize("file", ["", "adapter_model.safetensors"])
+@pytest.mark.parametrize(
+    "setting", [{"lora_alpha": 16}, {"use_rslora": True}, {"alpha_pattern": {"q_proj": 2}}]
+)
+def test_adapters_on_different_scales_are_refused(tmp_path, setting, file):
+    _adapter(tmp_path / "a", 1)
+    _adapter(tmp_path / "b", 2, **setting)
+    with pytest.raises(reshard.MismatchError, match=f"differ in {next(iter(setting))}"):
+        reshard.average([tmp_path / "a" / file, tmp_path / "b" / file])
+
+
+def test_adapters_on_one_scale_are_averaged_and_others_once_merged(tmp_path):
+    settings = {"a": {}, "b": {"lora_dropout": 0.1}, "c": {"lora_alpha": 16}}
+    a, b, c = (_adapter(tmp_path / n, seed, **settings[n]) for seed, n in enumerate(settings))
+    reshard.convert(reshard.average([tmp_path / "a", tmp_path / "b"]), tmp_path / "mean", "hf")
+    base = architectures.build("LlamaForCausalLM")
+    base.save_pretrained(tmp_path / "base")
+    assert_same(peft.PeftModel.from_pretrained(base, tmp_path / "mean").state_dict(), _mean([a, b]))
+    merged = [reshard.open(tmp_path / "base", adapter=tmp_path / one) for one in "ac"]
+    reshard.load(reshard.average(merged), live := architectures.build("LlamaForCausalLM", seed=5))
+    expected = _mean([a.merge_and_unload(), c.merge_and_unload()])
+    torch.testing.assert_close(live.state_dict(), expected)

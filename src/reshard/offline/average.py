@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import islice, pairwise
 from math import fsum, isfinite
 from numbers import Real
 from typing import Any
@@ -18,6 +18,7 @@ from reshard.core.errors import MismatchError, UnsupportedError, count, listing
 from reshard.core.index import Index, fingerprint_of
 from reshard.core.lazy import LazyTensor
 from reshard.core.values import Deferred
+from reshard.formats.hugging_face.files import ADAPTER_CONFIG
 from reshard.naming import evidence, scales, stored_models
 from reshard.naming.choices import At, Choices
 from reshard.offline import checkpoint, configs, respelt, series
@@ -30,7 +31,7 @@ from reshard.storage import computed
 from reshard.storage.computed import FLOAT64, Fetch
 from reshard.storage.locating import is_path, locate
 from reshard.storage.places import Place
-from reshard.translation import dequantizing, records
+from reshard.translation import dequantizing, merging, records
 
 _ONE_BY_ONE = "List the checkpoints to average one by one, without last (--last)."
 
@@ -102,6 +103,8 @@ def _averaged(found: list[Opened], shares: list[float]) -> dict[str, Any]:
     models = [_model(one) for one in found]
     for source, model in zip(found[:-1], models):
         _require_alike(model, models[-1], source.index.where, found[-1].index.where)
+    if merging.holds_adapter(models[-1]):
+        _require_one_scale(found)
     made: dict[Hashable, LazyTensor] = {}
     mean = {name: _mean([m[name] for m in models], shares, made) for name in models[-1]}
     said = evidence.of(found[-1].names.weights)
@@ -193,6 +196,21 @@ def _require_alike(
             "If they only use different libraries' names, open each with the same spelling=.",
             where,
         )
+
+
+def _require_one_scale(adapters: list[Opened]) -> None:
+    """The mean gets one adapter_config.json, which must fit every source."""
+    folders = (configs.own(one.place, one.names.model.label) for one in adapters)
+    stated = zip(adapters, (configs.read(one, ADAPTER_CONFIG) for one in folders))
+    known = [(one.index.where, merging.scaling(config)) for one, config in stated if config]
+    for (where, own), (other, theirs) in pairwise(known):
+        if odd := [key for key in own if own[key] != theirs[key]]:
+            raise MismatchError(
+                f"this adapter and {other} differ in {listing(odd)}, so their matrices are on "
+                "different scales.",
+                "Average the merged models: reshard.open(base, adapter=...) of each.",
+                where,
+            )
 
 
 def _mean(values: list[Any], shares: list[float], made: dict[Hashable, LazyTensor]) -> object:

@@ -78,19 +78,22 @@ def of_entry(source: Place | None, label: str) -> Place | None:
     return source / path if path and any((source / path / one).kind() for one in kinds) else None
 
 
+def own(source: Place | None, label: str) -> list[Place]:
+    """The folders of an entry: its subfolder, or else the source's."""
+    return [inner] if (inner := of_entry(source, label)) else around(source)
+
+
 def is_same(a: Place, b: Place) -> bool:
     if a.remote or b.remote:
         return str(a).rstrip("/") == str(b).rstrip("/")
     return os.path.realpath(a.path) == os.path.realpath(b.path)
 
 
-def holder(folders: Sequence[Place]) -> Place | None:
-    return next((one for one in folders[::-1] if (one / files.CONFIG).kind() == "file"), None)
+def holder(folders: Sequence[Place], name: str = files.CONFIG) -> Place | None:
+    return next((one for one in folders[::-1] if (one / name).kind() == "file"), None)
 
 
-def read(folders: Sequence[Place]) -> Config:
+def read(folders: Sequence[Place], name: str = files.CONFIG) -> Config:
     """Empty if none of them has one."""
-    folder = holder(folders)
-    return (
-        files.parse_config((folder / files.CONFIG).read(), folder / files.CONFIG) if folder else {}
-    )
+    folder = holder(folders, name)
+    return files.parse_config((folder / name).read(), folder / name) if folder else {}

@@ -55,8 +55,7 @@ class Export:
 
     @cached_property
     def _own_folders(self) -> list[Place]:
-        own = configs.of_entry(self.source.place, self.entry)
-        return [own] if own else configs.around(self.source.place)
+        return configs.own(self.source.place, self.entry)
 
     @property
     def _folders(self) -> list[Place]:

@@ -287,6 +287,15 @@ def _scale(weight: str, inner: str, stored_rank: int, adapter: Adapter) -> float
     return alpha / (sqrt(rank) if config.get("use_rslora") else rank)
 
 
+def scaling(config: Config) -> dict[str, Any]:
+    """The settings that make the same matrices change a weight by more or less."""
+    return {
+        "lora_alpha": config.get("lora_alpha", 8),
+        "alpha_pattern": config.get("alpha_pattern") or {},
+        "use_rslora": bool(config.get("use_rslora")),
+    }
+
+
 def _setting(module: str, patterns: Mapping[str, Any] | None, default: Any) -> Any:
     """That of the first pattern that matches whole segments at the end of the module's name."""
     matching = (
