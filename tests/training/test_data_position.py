@@ -1,8 +1,10 @@
 """The truth is a stock loader that never stopped."""
 
 import random
+from functools import partial
 from itertools import islice
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -149,6 +151,64 @@ def test_the_same_size_leaves_the_random_state_as_it_was(tmp_path, make, stop):
     first = job(1) if stop == "after an epoch" else job(3, stop)
     job(0, resume=True)  # a job that is stopped before its first batch
     assert first + job(3, resume=True) == job(3)
+
+
+class _Permuted:
+    def __init__(self, generator=np.random):
+        self.generator = generator
+
+    def __iter__(self):
+        return iter(self.generator.permutation(20).tolist())
+
+
+def _seeded():
+    return torch.Generator().manual_seed(1)
+
+
+_DRAWING = {
+    "torch's": lambda **o: _shuffled(RandomSampler(range(20)), **o),
+    "numpy's": lambda **o: _shuffled(_Permuted(), **o),
+    "Python's": lambda **o: StatefulDataLoader(range(20), batch_sampler=_Buckets(), **o),
+    "the sampler's": lambda **o: _shuffled(RandomSampler(range(20), generator=_seeded()), **o),
+    "weighted": lambda **o: _shuffled(WeightedRandomSampler([1] * 20, 20, True, _seeded()), **o),
+    "a Generator of numpy": lambda **o: _shuffled(_Permuted(np.random.default_rng(1)), **o),
+    "torchdata's": _own_state,
+    "the loader's": lambda **o: _own_state(generator=_seeded(), **o),
+    "for seeds": lambda **o: _loader(1, 0, 11, DataLoader, generator=_seeded(), **o),
+}
+
+
+@pytest.mark.parametrize(
+    "workers",
+    [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}],
+    ids=["no workers", "workers", "persistent"],
+)
+@pytest.mark.parametrize("kind", _DRAWING)
+@pytest.mark.parametrize("stop", [2, 5, "after an epoch"])
+def test_every_generator_goes_on_as_if_the_job_had_not_stopped(tmp_path, kind, workers, stop):
+    def seeded(seed):
+        loader = _DRAWING[kind](**workers)
+        random.seed(seed), np.random.seed(seed), torch.manual_seed(seed)
+        return loader
+
+    def listed(batches, loader):
+        draws = torch.rand, lambda _: np.random.rand(), lambda _: random.random()
+        own = [partial(torch.rand, generator=loader.generator)] * bool(loader.generator)
+        return [(b.tolist(), [float(draw(1)) for draw in (*draws, *own)]) for b in batches]
+
+    def job(epochs, steps=None, resume=True):
+        state = {"data": reshard.DataPosition(loader := seeded(resume)), "rng": reshard.RNG()}
+        if resume:
+            reshard.load(tmp_path, state)
+        seen = listed(islice(state["data"].until(epochs), steps), loader)
+        reshard.save(tmp_path, state)
+        return seen
+
+    seen = job(1, None, False) if stop == "after an epoch" else job(3, stop, False)
+    seen += job(0) + job(2) + job(3)
+    stock = seeded(0)
+    batches = _by_hand(stock, 0, 3) if kind == "for seeds" else (b for _ in "abc" for b in stock)
+    assert seen == listed(batches, stock)
 
 
 def test_leaving_the_loop_and_looking_ahead_lose_nothing():

@@ -11,14 +11,14 @@ from functools import cache
 from itertools import cycle, islice
 from typing import Any
 
-import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from reshard.core.errors import MismatchError, UnsupportedError, count
-from reshard.training.live.loaders import own_iterator, resume_without_drawing
+from reshard.training.live import generators
+from reshard.training.live.loaders import own_iterator, resume_with_drawing, resume_without_drawing
 from reshard.training.live.objects import is_stateful
 from reshard.training.live.per_rank import PerRank
-from reshard.training.live.shuffles import Repeatable
+from reshard.training.live.shuffles import Repeatable, own_generators, undrawn
 from reshard.training.signals import Shield, held_back
 from reshard.training.transport.teams import Group
 
@@ -77,7 +77,7 @@ def _at_another_size(saved: list[dict[str, Any]]) -> dict[str, Any]:
         raise MismatchError(f"{cause}, and the world size has changed.", _ANY_SIZE)
     if len({(one["epoch"], one["samples"]) for one in saved}) > 1:
         raise MismatchError("The ranks had saved different positions in the data.", _ANY_SIZE)
-    return first | {"loader": None}
+    return first | {"loader": None, "generators": {}}  # each rank may have seeded its own
 
 
 @dataclass(eq=False)
@@ -198,9 +198,11 @@ class _Position:
         if self._is_restored and (self._rest is not None or self.epoch != restored):
             loader.next_iter_state = None  # it would skip samples too
             self._order.repeats = False
+            resume_with_drawing(loader)
         # The saved run had drawn its workers' seed already, and another draw would shift dropout.
         had_drawn = self._start or (self._is_restored and self.epoch and loader.persistent_workers)
-        with torch.random.fork_rng(devices=[]) if had_drawn else nullcontext(), held_back(loader):
+        had_drawn = had_drawn and not getattr(loader, "next_iter_state", None)  # that sees to it
+        with undrawn(self._generators()) if had_drawn else nullcontext(), held_back(loader):
             self._passes.add(begun := _Pass(self._iterate(loader), self.epoch, self._start))
         self._samples, self._is_restored, self._open = self._start, False, None
         if self._rest is None:  # such a loader goes on only once from its restored state
@@ -248,6 +250,11 @@ class _Position:
         one.delivered = one.samples
         return batch
 
+    def _generators(self) -> dict[str, Any]:
+        """Those of the sampler, and the one from which the loader draws its workers' seeds."""
+        own = own_generators(self._sampler) | {"loader": self._loader.generator}
+        return {name: one for name, one in own.items() if one is not None}
+
     def _layout(self) -> dict[str, Any]:
         """What a position within an epoch means nothing without."""
         if self._rest is not None:
@@ -259,6 +266,7 @@ class _Position:
         under_way = [one.delivered for one in self._passes if one.epoch == self.epoch]
         samples = max([self._samples, *under_way])
         state: dict[str, Any] = {"epoch": self.epoch, "samples": samples, "shuffle": self._shuffle}
+        state["generators"] = {n: generators.state_of(one) for n, one in self._generators().items()}
         if self._rest is not None:
             return state | {"layout": self._layout(), "seed": self._sampler.seed, "loader": None}
         # Asking a loader that has not begun would start it.
@@ -287,9 +295,13 @@ class _Position:
             self._loader.dataset.set_epoch(self.epoch)
         if self._rest is not None and state["seed"] is not None:
             self._sampler.seed = state["seed"]
+        saved = state.get("generators", {})
+        restored = {name: one for name, one in self._generators().items() if name in saved}
+        for name, one in restored.items():
+            generators.restore(one, saved[name])
         if self._rest is None and state["loader"] is not None:
             self._loader.load_state_dict(state["loader"])
-            resume_without_drawing(self._loader)
+            resume_without_drawing(self._loader, restored)
 
 
 def _is(value: object, cls: type) -> bool:

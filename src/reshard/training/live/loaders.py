@@ -20,16 +20,17 @@ from reshard.training.live.objects import is_stateful
 _LOADER_DEPTH, _LOADER_BREADTH = 3, 100
 
 
-def resume_without_drawing(value: object) -> None:
+def resume_without_drawing(value: object, restored: dict[str, Any] | None = None) -> None:
     """Keep a restored data loader from drawing a seed that the saved run had already drawn.
 
     A loader draws from torch's generator whenever it makes an iterator. The saved run had its
     iterator, so making the one that takes its place would shift every later dropout mask.
+    `restored` are generators of its own, which stand where the saved run had left them.
     """
     for loader in _loaders_in(value, _LOADER_DEPTH):
         # An object may hold loaders that it does not restore, such as one for validation.
         if loader is value or getattr(loader, "next_iter_state", None):
-            loader._get_iterator = partial(_first_iterator, loader)
+            loader._get_iterator = partial(_first_iterator, loader, restored or {})
 
 
 def resume_with_drawing(loader: object) -> None:
@@ -37,9 +38,9 @@ def resume_with_drawing(loader: object) -> None:
     vars(loader).pop("_get_iterator", None)
 
 
-def _first_iterator(loader: Any) -> object:
+def _first_iterator(loader: Any, restored: dict[str, Any]) -> object:
     del loader._get_iterator
-    with torch.random.fork_rng(devices=[]):
+    with shuffles.undrawn(restored):
         return loader._get_iterator()
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any, TypeVar
 
@@ -66,15 +67,23 @@ def _tried(sampler: Any, attempt: Callable[[Any], T], times: int) -> list[T]:
     is_used_up = any(isinstance(one, Iterator) for one in (sampler, *held.values()))
     if is_used_up or hasattr(sampler, "set_epoch"):
         return []
-    before, found = _states(own := own_generators(sampler)), []
-    try:
+    found = []
+    with undrawn(own_generators(sampler)):
         for trial in map(copy.copy, [sampler] * times):
             for name in (name for name, one in held.items() if isinstance(one, _SHUFFLED)):
                 object.__setattr__(trial, name, _copied(held[name]))
             found.append(attempt(trial))
+    return found
+
+
+@contextmanager
+def undrawn(own: dict[str, Any]) -> Iterator[None]:
+    """These generators and the global ones end as they began."""
+    before = _states(own)
+    try:
+        yield
     finally:
         _restore(own, *before)
-    return found
 
 
 def _copied(held: Any, depth: int = 2) -> Any:
