@@ -30,7 +30,7 @@ from reshard.offline import configs
 from reshard.storage.locating import is_path
 from reshard.training.layouts.local import Part
 from reshard.training.layouts.tensors import is_packed, shard_of
-from reshard.training.live import entries, transformers_models
+from reshard.training.live import entries, peft_models, transformers_models
 from reshard.training.live.models import Shards, Slot
 from reshard.training.loading import memory_copies
 from reshard.training.loading.load import Feed, copy, load
@@ -211,6 +211,7 @@ class _Call:
                 self.only_weights &= not (weights.hooked or weights.holder)
                 self.only_weights &= not (is_source and weights.has_copies)  # to compare anew
                 self.form += path, evidence.of(weights.mapping), transformers_models.stamp(weights)
+                self.form.append(peft_models.is_merged(weights))
                 self.form += [(name, self._form_of(one)) for name, one in weights.items()]
         except ReshardError:  # the load will say so, or needs its other arguments for it
             self.only_weights = False

@@ -27,10 +27,14 @@ def adapters(weights: Weights) -> list[WantedAdapter]:
     ]
 
 
+def is_merged(weights: Weights) -> bool:
+    modules = (one for model in weights.models for one in model.modules.values())
+    return "peft" in sys.modules and any(vars(one).get("merged_adapters") for one in modules)
+
+
 def require_unmerged(found: Iterable[Weights]) -> None:
     """That an adapter is merged is in no state dict, so the weights would pass for the base's."""
-    models = (model for one in found for model in one.models) if "peft" in sys.modules else ()
-    if any(vars(one).get("merged_adapters") for model in models for one in model.modules.values()):
+    if any(map(is_merged, found)):
         raise UnsupportedError(
             "The model's adapter is merged into its base weights, so it would be counted twice or "
             "not at all.",

@@ -125,7 +125,9 @@ def of_this_process(state: object) -> tuple[Any, Outline | None]:
 
     With it comes its `model=`, if it has one model and that model's optimizer.
     """
-    captured = capture.capture(described := entries.describe(state), Alone())
+    described = entries.describe(state)
+    peft_models.require_unmerged(described.weights.values())
+    captured = capture.capture(described, Alone())
     devices.synchronize()
 
     def whole(local: Local, label: str) -> LazyTensor:
