@@ -103,6 +103,15 @@ def test_sources_in_different_spellings(tmp_path):
     assert_same(live.state_dict(), _mean(models))
 
 
+@pytest.mark.parametrize("order", [("hf", "save"), ("save", "hf")], ids="-".join)
+def test_a_tie_that_one_source_leaves_unsaid(tmp_path, order):
+    models = [architectures.build("BertForMaskedLM", seed=seed) for seed in (1, 2)]
+    models[0].save_pretrained(tmp_path / "hf")
+    reshard.save(tmp_path / "save", models[1])
+    reshard.convert(reshard.average([tmp_path / one for one in order]), tmp_path / "out", "hf")
+    assert_same(type(models[0]).from_pretrained(tmp_path / "out").state_dict(), _mean(models))
+
+
 def test_no_source_is_overwritten(tmp_path):
     for seed, name in enumerate(["a.pt", "b.pt"]):
         torch.save(_net(seed).state_dict(), tmp_path / name)

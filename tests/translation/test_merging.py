@@ -1,6 +1,7 @@
 """The truth is PEFT's `merge_and_unload`, and the logits of the model that was trained."""
 
 import json
+from itertools import product
 
 import architectures
 import peft
@@ -91,6 +92,81 @@ def test_a_tie_ends_where_the_adapter_parted_it(tmp_path, source, target):
     torch.testing.assert_close(_logits(out), model(TOKENS).logits)
     assert ("lm_head.weight" in in_folder(out)) == (target != "q_proj")
     command("diff", *arguments)
+
+
+_TIED_BY_CLASS = {
+    "Gemma2ForCausalLM": "embed_tokens",
+    "GPT2LMHeadModel": "wte",
+    "BertForMaskedLM": "word_embeddings",
+    "BartForConditionalGeneration": "shared",
+    "T5ForConditionalGeneration": "shared",
+}
+
+
+def _tied_by_class(folder, name):
+    """transformers 4 left the setting out of a config where it was the default."""
+    (base := architectures.build(name)).save_pretrained(folder)
+    config = json.loads((folder / "config.json").read_text())
+    assert config.pop("tie_word_embeddings")
+    (folder / "config.json").write_text(json.dumps(config))
+    return base
+
+
+@pytest.mark.parametrize(
+    ("name", "way"),
+    [
+        *product(_TIED_BY_CLASS, ["lora", "whole", "one file", "a pickle", "a save"]),
+        *product(["Gemma2ForCausalLM", "T5ForConditionalGeneration"], ["resized"]),
+    ],
+)
+def test_a_tie_that_only_the_class_knows(tmp_path, name, way):
+    base, embedding = _tied_by_class(source := tmp_path / "base", name), _TIED_BY_CLASS[name]
+    settings = {"target_modules": [embedding] if way != "resized" else "all-linear"}
+    options, out = {"adapter": tmp_path / "adapter"}, tmp_path / "out"
+    if way == "whole":
+        settings = {"target_modules": "all-linear", "modules_to_save": [embedding]}
+    elif way == "resized":
+        base.resize_token_embeddings(110)
+        base.config.save_pretrained(options.setdefault("config_from", tmp_path / "config"))
+    elif way == "one file":
+        source /= "model.safetensors"
+    elif way == "a pickle":
+        (source / "model.safetensors").unlink()
+        torch.save(base.state_dict(), source / "pytorch_model.bin")
+    model = _adapted(base, **settings)
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=way == "resized")
+    if way == "a save":
+        reshard.save(source := tmp_path / "save", model)
+    reshard.convert(source, out, "hf", **options)
+    inputs = {"decoder_input_ids": TOKENS} if base.config.is_encoder_decoder else {}
+    found = type(base).from_pretrained(out)(TOKENS, **inputs).logits
+    torch.testing.assert_close(found, model(TOKENS, **inputs).logits)
+
+
+def test_a_tie_that_nothing_can_tell_is_refused(tmp_path):
+    base = _tied_by_class(tmp_path / "base", "Gemma2ForCausalLM")
+    _adapted(base, target_modules=["embed_tokens"]).save_pretrained(tmp_path / "adapter")
+    arguments = tmp_path / "base", tmp_path / "out.pt", "--adapter", tmp_path / "adapter"
+    assert "other layers share it" in " ".join(process("convert", *arguments, status=2).err.split())
+
+
+def test_what_was_trained_whole_is_not_rounded_to_the_base_first(tmp_path):
+    (base := architectures.build("LlamaForCausalLM").bfloat16()).save_pretrained(tmp_path / "base")
+    model = _adapted(base.float(), target_modules=["q_proj"], **_HEAD)
+    model.save_pretrained(tmp_path / "adapter")
+    merged = reshard.open(tmp_path / "base", adapter=tmp_path / "adapter")
+    reshard.load(merged, live := architectures.build("LlamaForCausalLM", seed=1))
+    head = model.merge_and_unload().lm_head.weight
+    assert torch.equal(live.lm_head.weight, head)
+    assert torch.equal(merged.model["lm_head.weight"].torch(), head.bfloat16())
+
+
+def test_a_base_without_the_head_of_the_trained_class_is_refused_with_the_remedy(tmp_path):
+    architectures.build("GPT2Model").save_pretrained(tmp_path / "base")
+    whole = transformers.GPT2LMHeadModel.from_pretrained(tmp_path / "base")
+    _adapted(whole, target_modules=["c_attn"]).save_pretrained(tmp_path / "adapter")
+    with pytest.raises(reshard.MismatchError, match="Load the base with that class"):
+        reshard.open(tmp_path / "base", adapter=tmp_path / "adapter")
 
 
 def test_a_merged_base_loads_into_a_model_and_rounds_once(tmp_path):
@@ -229,3 +305,19 @@ def test_a_merged_model_is_no_source_for_one_with_an_adapter():
     source.merge_adapter()
     with pytest.raises(reshard.UnsupportedError, match="unmerge_adapter"):
         reshard.transfer(source, target)
+
+
+@pytest.mark.parametrize("side", [0, 1], ids=["source", "target"])
+def test_a_kept_plan_does_not_serve_a_model_that_was_merged_since(side):
+    name, settings = CASES["fused experts"]
+    models = [_adapted(architectures.build(name), **settings) for _ in range(2)]
+    reshard.transfer(*models)
+    models[side].merge_adapter()
+    with pytest.raises(reshard.UnsupportedError, match="unmerge_adapter"):
+        reshard.transfer(*models)
+
+
+def test_a_merged_model_is_not_converted(tmp_path):
+    (model := _trained(tmp_path, *CASES["fused experts"])).merge_adapter()
+    with pytest.raises(reshard.UnsupportedError, match="unmerge_adapter"):
+        reshard.convert(model, tmp_path / "out.safetensors", adapter=tmp_path / "adapter")

@@ -101,6 +101,10 @@ def _parts(source: Opened) -> list[str]:
 def _averaged(found: list[Opened], shares: list[float]) -> dict[str, Any]:
     found = _in_one_spelling(found)
     models = [_model(one) for one in found]
+    # A folder may leave out a tied name without saying so, where another source does say it.
+    pairs = ((evidence.of(one.names.weights).ties, model) for one, model in zip(found, models))
+    tied = {copy: own[copy] for own, model in pairs for copy in own if copy in model}
+    models = [model | evidence.Evidence(ties=tied).implied(model) for model in models]
     for source, model in zip(found[:-1], models):
         _require_alike(model, models[-1], source.index.where, found[-1].index.where)
     if merging.holds_adapter(models[-1]):
@@ -108,7 +112,7 @@ def _averaged(found: list[Opened], shares: list[float]) -> dict[str, Any]:
     made: dict[Hashable, LazyTensor] = {}
     mean = {name: _mean([m[name] for m in models], shares, made) for name in models[-1]}
     said = evidence.of(found[-1].names.weights)
-    ties = {copy: one for copy, one in said.ties.items() if mean.get(copy) is mean.get(one)}
+    ties = {copy: one for copy, one in tied.items() if mean.get(copy) is mean.get(one)}
     implied = ties.keys() - found[-1].names.weights.keys()
     stated = (evidence.of(one.names.weights) for one in reversed(found))
     told = next((one for one in stated if one.architecture), said)

@@ -74,6 +74,13 @@ class Architecture:
             self._classes[:] = [min(self._classes, key=distance)]
         return self._classes[0]
 
+    def ties_left_out(self, shapes: Shapes) -> dict[str, str]:
+        """The tied names that these weights on disk lack. A file may have kept any one of a tie."""
+        ties = self.rules(shapes).to_disk().ties
+        kept = {ties.get(name, name): name for name in shapes}
+        absent = (name for name in (*ties, *ties.values()) if name not in shapes)
+        return {name: kept[one] for name in absent if (one := ties.get(name, name)) in kept}
+
     def to_disk(self, shapes: Shapes) -> Translation:
         if self.recorded:
             return self.recorded[0].on(shapes)

@@ -14,6 +14,7 @@ from reshard.core.errors import MismatchError, UnsupportedError, listing, parsin
 from reshard.core.lazy import LazyTensor
 from reshard.naming import evidence, scales
 from reshard.naming.names import is_within, join, owner
+from reshard.storage import computed
 from reshard.translation.lora import Layer, OfParameter
 from reshard.translation.records import Config
 
@@ -41,6 +42,11 @@ _SETTINGS = {
 _LEAVING_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 _WITH_PEFT = "Merge it with PEFT's merge_and_unload."
 _ITS_BASE = "The source must be the model that the adapter was trained on."
+_DEQUANTIZE = "If that is quantised, pass dequantize=True (--dequantize)."
+_WITH_A_HEAD = (
+    "The adapter was trained on a class that holds the source's model, as one with a head does. "
+    "Load the base with that class, save it with save_pretrained, and merge into that folder."
+)
 _ITS_CONFIG = "Use the adapter_config.json that was saved with these weights."
 
 Factors = dict[str, LazyTensor]
@@ -64,6 +70,14 @@ class Adapter:
     inner: dict[str, str] = field(default_factory=dict)
     #: Of a live model, which may have changed them: by adapted weight, as `base_name` calls it.
     scales: Mapping[str, float] | None = None
+
+    @property
+    def changed(self) -> list[str]:
+        return sorted({*self.trained, *(f"{module}.weight" for module in self.factors)})
+
+    def has_copied(self, name: str) -> bool:
+        """Whether a tensor was trained as a copy of the base's, and not in its place."""
+        return any(f".{one}." in f".{name}" for one in self.config.get("modules_to_save") or ())
 
 
 def base_name(name: str) -> str:
@@ -150,9 +164,10 @@ def merged(base: dict[str, Any], adapter: Adapter) -> dict[str, Any]:
     parameters = {module: _parameters(module, result, adapter) for module in adapter.factors}
     _require_base(result, adapter, parameters)
     for name, value in adapter.trained.items():
-        old = result.get(name)
-        is_cast = all(isinstance(t, LazyTensor) and dtypes.is_float(t.dtype) for t in (old, value))
-        result[name] = value.astype(result[name].dtype) if is_cast else value
+        result[name] = _in_dtype_of(result.get(name), value)
+    for copy, one in ((copy, said.ties[copy]) for copy in implied if copy not in adapter.trained):
+        if one in adapter.trained and not adapter.has_copied(one):
+            result[copy] = result[one]
     for module, names in parameters.items():
         if names:
             result |= _merged_parameters(module, {name: result[name] for name in names}, adapter)
@@ -165,6 +180,15 @@ def merged(base: dict[str, Any], adapter: Adapter) -> dict[str, Any]:
     }
     result = {name: v for name, v in result.items() if name not in implied or name not in ties}
     return replace(said, ties=ties).on(result)
+
+
+def _in_dtype_of(old: Any, new: Any) -> Any:
+    """A read that asks for another dtype gets the stored values, rounded once."""
+    are_floats = all(isinstance(t, LazyTensor) and dtypes.is_float(t.dtype) for t in (old, new))
+    if not are_floats or old.dtype == new.dtype:
+        return new
+    wide = computed.wide(new.dtype)
+    return computed.tensor(new.shape, old.dtype, [new], lambda box, fetch: fetch(0, box, wide))
 
 
 def added(base: dict[str, Any], adapter: Adapter) -> int:
@@ -184,16 +208,15 @@ def _parameters(module: str, base: Mapping[str, Any], adapter: Adapter) -> list[
 def _require_base(
     base: Mapping[str, Any], adapter: Adapter, parameters: Mapping[str, list[str]]
 ) -> None:
-    heads = adapter.config.get("modules_to_save") or ()
-    new = {name for name in adapter.trained if any(f".{head}." in f".{name}" for head in heads)}
     adapted = {module: names or [f"{module}.weight"] for module, names in parameters.items()}
-    absent = [name for name in adapter.trained if name not in base and name not in new]
+    absent = [name for name in adapter.trained if not (name in base or adapter.has_copied(name))]
     for module, wrappers in adapter.factors.items():
         absent += [module] * (sum(name in base for name in adapted[module]) != len(wrappers))
     if absent:
+        is_headless = all(f"{name.partition('.')[2]}.weight" in base for name in adapter.factors)
         raise NotItsBase(
             f"the adapter is for weights that the source lacks: {listing(absent)}.",
-            f"{_ITS_BASE} If that is quantised, pass dequantize=True (--dequantize).",
+            _WITH_A_HEAD if is_headless else f"{_ITS_BASE} {_DEQUANTIZE}",
             adapter.where,
         )
     codes = scales.scaled(base)

@@ -29,12 +29,9 @@ def spelt_as_weights(declared: Mapping[str, str], tensors: Mapping[str, object])
 
 def of_config(config: Mapping[str, Any], tensors: Mapping[str, Any]) -> dict[str, str]:
     """The head that `tie_word_embeddings` stands for, where its name and its twin are clear."""
-    if config.get("is_encoder_decoder") or "decoder_layers" in config:
-        return {}  # these have several embeddings, and heads of various names
-    text = config["text_config"] if type(config.get("text_config")) is dict else config
-    tied = [
-        scope["tie_word_embeddings"] for scope in (config, text) if "tie_word_embeddings" in scope
-    ]
+    if _is_encoder_decoder(config):
+        return {}
+    text, tied = _text(config), _stated(config)
     classes = config.get("architectures")
     headless = type(classes) is list and not any(str(c).endswith(_WITH_A_HEAD) for c in classes)
     if not tied or not all(tied) or headless:
@@ -52,3 +49,24 @@ def of_config(config: Mapping[str, Any], tensors: Mapping[str, Any]) -> dict[str
     if any(name.startswith(base[1]) and not name.startswith(base[0]) for name in shapes):
         return {}
     return {f"{base[1]}lm_head.weight": found[0]}
+
+
+def are_unknown(config: Mapping[str, Any], declared: Mapping[str, str]) -> bool:
+    """Whether only the model's class can say under which other names it uses its embedding."""
+    is_said = False in _stated(config) or any(map(EMBEDDING.search, declared.values()))
+    return bool(config.get("model_type")) and (_is_encoder_decoder(config) or not is_said)
+
+
+def _is_encoder_decoder(config: Mapping[str, Any]) -> bool:
+    """These have several embeddings, and heads of various names."""
+    return bool(config.get("is_encoder_decoder")) or "decoder_layers" in config
+
+
+def _text(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    return config["text_config"] if type(config.get("text_config")) is dict else config
+
+
+def _stated(config: Mapping[str, Any]) -> list[object]:
+    """A config may leave out the setting where it has its class's default."""
+    scopes = config, _text(config)
+    return [scope["tie_word_embeddings"] for scope in scopes if "tie_word_embeddings" in scope]

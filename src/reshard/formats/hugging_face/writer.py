@@ -97,6 +97,8 @@ def plan(
         # In T5 and its kin the setting also scales the logits, so there it is not ours to change.
         if untied and not config.get("is_encoder_decoder"):
             config, aliases = _untied(config), {}
+            said = evidence.of(tensors)  # the setting stood for every tie, such as BERT's of a bias
+            tensors = said.on({**tensors, **said.implied(tensors)})
             notes.append(
                 f"{listing(untied)} differs from the embedding, so tie_word_embeddings in "
                 f"{CONFIG} is now false."
