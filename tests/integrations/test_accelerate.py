@@ -3,6 +3,7 @@
 import copy
 import itertools
 import pickle
+import random
 import warnings
 from types import SimpleNamespace
 
@@ -410,6 +411,58 @@ def test_noting_an_order_changes_no_batch(kind, stateful):
 
     with launched():
         assert batches(True) == batches(False)
+
+
+class _InPlace(torch.utils.data.Sampler):
+    def __init__(self):
+        self.indices = list(range(8))
+
+    def __len__(self):
+        return 8
+
+    def __iter__(self):
+        random.shuffle(self.indices)
+        return iter(self.indices)
+
+
+class _Regrouped(torch.utils.data.BatchSampler):
+    def __iter__(self):
+        yield from list(super().__iter__())
+
+
+@pytest.mark.parametrize("stop", [4, 6])
+@pytest.mark.parametrize("kind", ["shared", "in place", "two levels"])
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 1, "persistent_workers": True}], ids=str)
+def test_what_a_sampler_remembers_is_restored(tmp_path, workers, kind, stop):
+    def job(first):
+        torch.manual_seed(first), random.seed(first)
+        own, seen = torch.Generator().manual_seed(first), []
+        inner = torch.utils.data.RandomSampler(range(8), generator=own)
+        options = {
+            "shared": {"shuffle": True, "generator": own, "batch_size": 2},
+            "in place": {"sampler": _InPlace(), "batch_size": 2},
+            "two levels": {"batch_sampler": _Regrouped(inner, 2, False)},
+        }
+        data = DataLoaderConfiguration(use_stateful_dataloader=True)
+        accelerator = Accelerator(cpu=True, dataloader_config=data)
+        loader = torch.utils.data.DataLoader(range(8), **options[kind], **workers)
+        _, loader = accelerator.prepare(nn.Linear(2, 2), loader)
+        state = reshard.accelerate_state(accelerator)
+        if first:
+            reshard.load(tmp_path, state)
+        while first + len(seen) < 16:
+            for batch in loader:
+                noise = torch.rand(1, generator=own) if kind == "shared" else None
+                seen.append((batch.tolist(), noise))
+                if not first and len(seen) == stop:
+                    reshard.save(tmp_path, reshard.accelerate_state(accelerator))
+        return seen
+
+    with launched():
+        truth = job(0)
+    with launched():
+        assert job(stop) == truth[stop:]
+    assert [batch for batch, _ in truth[:4]] != [batch for batch, _ in truth[4:8]]
 
 
 def _unseeded(root, stop, stateful, kind="shuffle", workers=0, late=False):

@@ -12,6 +12,7 @@ from torch.utils.data import (
     BatchSampler,
     DataLoader,
     DistributedSampler,
+    IterableDataset,
     RandomSampler,
     WeightedRandomSampler,
 )
@@ -161,6 +162,53 @@ class _Permuted:
         return iter(self.generator.permutation(20).tolist())
 
 
+class _InPlace:
+    def __init__(self, indices):
+        self.indices = indices
+
+    def __iter__(self):
+        np.random.shuffle(self.indices)
+        return iter(self.indices)
+
+
+class _Counting:
+    epochs = 0
+
+    def __iter__(self):
+        yield from np.random.default_rng(self.epochs).permutation(20).tolist()
+        self.epochs += 1
+
+
+class _ByBucket:
+    """Each bucket is shuffled in place when its turn comes."""
+
+    def __init__(self, generator):
+        self.generator = generator
+        self.buckets = {(at, 2.5): list(range(at, at + 10)) for at in (0, 10)}
+
+    def __iter__(self):
+        for bucket in self.buckets.values():
+            self.generator.shuffle(bucket)
+            yield from bucket
+
+
+class _Regrouped(BatchSampler):
+    def __init__(self):
+        super().__init__(RandomSampler(range(20), generator=_seeded()), 4, False)
+        self.generator = random.Random(1)
+
+    def __iter__(self):
+        return iter(self.generator.sample(list(super().__iter__()), 5))
+
+
+class _Stream(IterableDataset):
+    def __init__(self, generator):
+        self.generator = generator
+
+    def __iter__(self):
+        yield from self.generator.sample(range(20), 20)
+
+
 def _seeded():
     return torch.Generator().manual_seed(1)
 
@@ -172,6 +220,13 @@ _DRAWING = {
     "the sampler's": lambda **o: _shuffled(RandomSampler(range(20), generator=_seeded()), **o),
     "weighted": lambda **o: _shuffled(WeightedRandomSampler([1] * 20, 20, True, _seeded()), **o),
     "a Generator of numpy": lambda **o: _shuffled(_Permuted(np.random.default_rng(1)), **o),
+    "a list in place": lambda **o: _shuffled(_InPlace(list(range(20))), **o),
+    "an array in place": lambda **o: _shuffled(_InPlace(np.arange(20)), **o),
+    "a count of passes": lambda **o: _shuffled(_Counting(), **o),
+    "buckets": lambda **o: _shuffled(_ByBucket(random.Random(1)), **o),
+    "two levels": lambda **o: StatefulDataLoader(range(20), batch_sampler=_Regrouped(), **o),
+    "a stream": lambda **o: StatefulDataLoader(_Stream(random), 4),
+    "a stream's own": lambda **o: StatefulDataLoader(_Stream(random.Random(1)), 4),
     "torchdata's": _own_state,
     "the loader's": lambda **o: _own_state(generator=_seeded(), **o),
     "for seeds": lambda **o: _loader(1, 0, 11, DataLoader, generator=_seeded(), **o),
@@ -184,7 +239,7 @@ _DRAWING = {
     ids=["no workers", "workers", "persistent"],
 )
 @pytest.mark.parametrize("kind", _DRAWING)
-@pytest.mark.parametrize("stop", [2, 5, "after an epoch"])
+@pytest.mark.parametrize("stop", [2, 5, 8, "after an epoch"])
 def test_every_generator_goes_on_as_if_the_job_had_not_stopped(tmp_path, kind, workers, stop):
     def seeded(seed):
         loader = _DRAWING[kind](**workers)
@@ -209,6 +264,51 @@ def test_every_generator_goes_on_as_if_the_job_had_not_stopped(tmp_path, kind, w
     stock = seeded(0)
     batches = _by_hand(stock, 0, 3) if kind == "for seeds" else (b for _ in "abc" for b in stock)
     assert seen == listed(batches, stock)
+
+
+def test_an_order_that_cannot_be_repeated_is_refused(tmp_path):
+    def start():
+        return {"data": reshard.DataPosition(_shuffled(_ByBucket(random))), "rng": reshard.RNG()}
+
+    random.seed(0)
+    for _ in islice((state := start())["data"].until(1), 4):
+        random.random()
+    reshard.save(tmp_path, state)
+    reshard.load(tmp_path, state := start())
+    with pytest.raises(reshard.MismatchError, match="did not repeat the order"):
+        next(state["data"].until(1))
+
+
+class _SeededAnew(_Permuted):
+    def set_epoch(self, epoch):
+        self.generator = np.random.default_rng(epoch)
+
+
+def test_a_generator_that_set_epoch_replaces(tmp_path):
+    saved, loaded = (
+        reshard.DataPosition(_shuffled(_SeededAnew(np.random.default_rng()))) for _ in "ab"
+    )
+    list(saved.until(1))
+    reshard.save(tmp_path, {"data": saved})
+    reshard.load(tmp_path, {"data": loaded})
+    assert (
+        _listed(loaded.until(2)) == np.random.default_rng(1).permutation(20).reshape(5, 4).tolist()
+    )
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_stream_without_state_is_resumed_twice_in_one_epoch(tmp_path, workers):
+    def job(steps, resume=True):
+        torch.manual_seed(resume), random.seed(resume)
+        loader = StatefulDataLoader(_Stream(random), 2, num_workers=workers)
+        state = {"data": reshard.DataPosition(loader), "rng": reshard.RNG()}
+        if resume:
+            reshard.load(tmp_path, state)
+        seen = _listed(islice(state["data"].until(2), steps))
+        reshard.save(tmp_path, state)
+        return seen
+
+    assert job(3, False) + job(1) + job(3) + job(None) == job(None, False)
 
 
 def test_leaving_the_loop_and_looking_ahead_lose_nothing():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from inspect import isgeneratorfunction
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch.utils.data import IterableDataset
 from reshard.core import tree
 from reshard.core.errors import MismatchError, count
 from reshard.core.lazy import LazyTensor
-from reshard.training.live import generators, shuffles
+from reshard.training.live import shuffles
 from reshard.training.live.loaders import (
     is_under_way,
     keeps_order,
@@ -20,7 +21,7 @@ from reshard.training.live.loaders import (
     resume_without_drawing,
 )
 from reshard.training.live.per_rank import PerRank
-from reshard.training.live.shuffles import Repeatable
+from reshard.training.live.shuffles import Passes, Repeatable
 
 # What `Loader` adds to a loader's own state.
 _PLACE = "reshard"
@@ -51,7 +52,12 @@ class Order:
         *outer, sampler = shuffles.chain_of(base._index_sampler)
         is_noted = isinstance(sampler, Repeatable)
         self.is_random = is_noted or (not keeps_order(base) and shuffles.shuffles_anew(sampler))
-        self._repeatable = sampler if is_noted else Repeatable(sampler, is_asked=False)
+        if is_noted:
+            self._repeatable: Repeatable = sampler
+        else:
+            passes = Passes(sampler if self.is_random else None, base.generator)
+            self._repeatable = Repeatable(sampler, passes, is_asked=False)
+        self.passes = self._repeatable.passes
         for holder in outer[-1:] if self.is_random else ():
             key = "batch_sampler" if "batch_sampler" in vars(holder) else "sampler"
             setattr(holder, key, self._repeatable)
@@ -76,35 +82,23 @@ class Order:
         ids = id(noted), id(noted.whole)
         own = [one for one in active if one is not None and id(_sampler_of(one)) in ids]
         own = [one for one in own if not one.end_of_dataloader]
-        held = shuffles.own_generators(noted.whole).items() if self.is_random else ()
-        return PerRank(
-            {
-                "is_under_way": noted.repeats or bool(own),
-                "is_unseeded": any(one.iteration == self._unseeded_epoch for one in own),
-                "draws": dict(noted.draws),
-                "generators": {name: generators.state_of(one) for name, one in held},
-            }
-        )
+        place = {
+            "is_under_way": self.passes.repeats or bool(own),
+            "is_unseeded": any(one.iteration == self._unseeded_epoch for one in own),
+        }
+        return PerRank(place | self.passes.state(True))
 
     def plan(self, saved: Any, is_within_epoch: bool) -> Callable[[], None] | None:
         """None if the rest of the epoch would not have the samples that were still to come."""
         saved = tree.map_leaves(
             saved or {}, lambda v: v.torch() if isinstance(v, LazyTensor) else v
         )
-        noted, states = self._repeatable, saved.get("generators", {})
-        own = shuffles.own_generators(noted.whole) if self.is_random else {}
         # accelerate gives the sampler a generator only where there are several processes.
-        can_repeat = self._is_idle or (bool(saved.get("draws")) and states.keys() == own.keys())
+        is_alike = saved.get("generators", {}).keys() == self.passes.generators.keys()
+        can_repeat = self._is_idle or (bool(saved.get("draws")) and is_alike)
         if is_within_epoch and (saved.get("is_unseeded") or (self.is_random and not can_repeat)):
             return None
-
-        def apply() -> None:
-            noted.repeats = is_within_epoch and self.is_random
-            noted.draws = dict(saved.get("draws", {})) if noted.repeats else {}
-            for name in () if noted.repeats else own.keys() & states.keys():
-                generators.restore(own[name], states[name])
-
-        return apply
+        return partial(self.passes.load, saved, is_within_epoch and self.is_random)
 
 
 class Loader:
@@ -148,6 +142,7 @@ class Loader:
         loader.load_state_dict(own if goes_on else {})
         # The saved job had made its next iterator already, unless it was between two epochs.
         if loader.persistent_workers or own.get("_iterator_finished") is False:
-            resume_without_drawing(loader.base_dataloader)
+            order = order_of(loader)
+            resume_without_drawing(loader.base_dataloader, order.passes if order else None)
         else:
             resume_with_drawing(loader.base_dataloader)

@@ -14,11 +14,15 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from reshard.core.errors import MismatchError, UnsupportedError, count
-from reshard.training.live import generators
-from reshard.training.live.loaders import own_iterator, resume_with_drawing, resume_without_drawing
+from reshard.training.live.loaders import (
+    own_iterator,
+    resume_with_drawing,
+    resume_without_drawing,
+    seed_undrawn,
+)
 from reshard.training.live.objects import is_stateful
 from reshard.training.live.per_rank import PerRank
-from reshard.training.live.shuffles import Repeatable, own_generators, undrawn
+from reshard.training.live.shuffles import Passes, Repeatable
 from reshard.training.signals import Shield, held_back
 from reshard.training.transport.teams import Group
 
@@ -77,7 +81,8 @@ def _at_another_size(saved: list[dict[str, Any]]) -> dict[str, Any]:
         raise MismatchError(f"{cause}, and the world size has changed.", _ANY_SIZE)
     if len({(one["epoch"], one["samples"]) for one in saved}) > 1:
         raise MismatchError("The ranks had saved different positions in the data.", _ANY_SIZE)
-    return first | {"loader": None, "generators": {}}  # each rank may have seeded its own
+    # Each rank may have had its own seed and its own indices.
+    return first | {"loader": None, "generators": {}, "numbers": {}}
 
 
 @dataclass(eq=False)
@@ -140,8 +145,12 @@ class _Position:
         drawn = loader._index_sampler
         drawn = drawn.sampler if _is(drawn, BatchSampler) else drawn
         is_iterable = isinstance(loader.dataset, IterableDataset)
-        self._order = Repeatable(drawn)
         self._needs_order = not (self._rest is not None or is_iterable or is_stateful(drawn))
+        #: A stream that has no state is run again up to the position. Workers keep their seeds.
+        self._reruns = is_iterable and not (is_stateful(loader.dataset) or loader.num_workers)
+        source = loader.dataset if self._reruns else drawn
+        self._shuffles = Passes(source, loader.generator, keeps_numbers=self._needs_order)
+        self._order = Repeatable(drawn, self._shuffles)
         loader.worker_init_fn = Shield(loader.worker_init_fn)
         loader.__class__, loader._reshard_position = _counted(loader.__class__), self
         self.epoch = self._samples = 0
@@ -197,13 +206,18 @@ class _Position:
             self._rest.start = self._start
         if self._is_restored and (self._rest is not None or self.epoch != restored):
             loader.next_iter_state = None  # it would skip samples too
-            self._order.repeats = False
+            self._shuffles.repeats = False
             resume_with_drawing(loader)
         # The saved run had drawn its workers' seed already, and another draw would shift dropout.
         had_drawn = self._start or (self._is_restored and self.epoch and loader.persistent_workers)
         had_drawn = had_drawn and not getattr(loader, "next_iter_state", None)  # that sees to it
-        with undrawn(self._generators()) if had_drawn else nullcontext(), held_back(loader):
+        with (
+            seed_undrawn(loader) if had_drawn else nullcontext(),
+            self._shuffles.beginning() if self._reruns else nullcontext(),
+            held_back(loader),
+        ):
             self._passes.add(begun := _Pass(self._iterate(loader), self.epoch, self._start))
+        self._shuffles.repeats &= not self._reruns
         self._samples, self._is_restored, self._open = self._start, False, None
         if self._rest is None:  # such a loader goes on only once from its restored state
             self._start = 0
@@ -250,11 +264,6 @@ class _Position:
         one.delivered = one.samples
         return batch
 
-    def _generators(self) -> dict[str, Any]:
-        """Those of the sampler, and the one from which the loader draws its workers' seeds."""
-        own = own_generators(self._sampler) | {"loader": self._loader.generator}
-        return {name: one for name, one in own.items() if one is not None}
-
     def _layout(self) -> dict[str, Any]:
         """What a position within an epoch means nothing without."""
         if self._rest is not None:
@@ -266,14 +275,13 @@ class _Position:
         under_way = [one.delivered for one in self._passes if one.epoch == self.epoch]
         samples = max([self._samples, *under_way])
         state: dict[str, Any] = {"epoch": self.epoch, "samples": samples, "shuffle": self._shuffle}
-        state["generators"] = {n: generators.state_of(one) for n, one in self._generators().items()}
+        state |= self._shuffles.state(bool(samples))
         if self._rest is not None:
             return state | {"layout": self._layout(), "seed": self._sampler.seed, "loader": None}
         # Asking a loader that has not begun would start it.
         own = self._loader.next_iter_state if self._is_restored else None
         has_begun = not self._is_restored and (self.epoch or self._samples)
         own = self._loader.state_dict() if has_begun else own
-        state["draws"] = dict(self._order.draws) if samples else {}
         return state | {"layout": self._layout(), "seed": None, "loader": own}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -287,21 +295,16 @@ class _Position:
         self._samples = self._start = state["samples"]
         self._is_restored, self._open = True, None
         self._passes.clear()
-        self._order.draws = dict(state.get("draws", {}))
-        self._order.repeats = bool(self._order.draws)
         if self._shuffle is not None and hasattr(self._sampler, "set_epoch"):
             self._sampler.set_epoch(self._shuffle)
         if self._samples and hasattr(self._loader.dataset, "set_epoch"):
             self._loader.dataset.set_epoch(self.epoch)
+        self._shuffles.load(state, bool(self._samples))
         if self._rest is not None and state["seed"] is not None:
             self._sampler.seed = state["seed"]
-        saved = state.get("generators", {})
-        restored = {name: one for name, one in self._generators().items() if name in saved}
-        for name, one in restored.items():
-            generators.restore(one, saved[name])
         if self._rest is None and state["loader"] is not None:
             self._loader.load_state_dict(state["loader"])
-            resume_without_drawing(self._loader, restored)
+            resume_without_drawing(self._loader, self._shuffles)
 
 
 def _is(value: object, cls: type) -> bool:

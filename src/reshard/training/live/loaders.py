@@ -15,22 +15,23 @@ from reshard.core.errors import MismatchError
 from reshard.naming import lookup
 from reshard.training.live import shuffles
 from reshard.training.live.objects import is_stateful
+from reshard.training.live.sampler_memory import generators_of
+from reshard.training.live.shuffles import Passes
 
 # How far to look for data loaders inside a stateful object, which may also hold a whole data set.
 _LOADER_DEPTH, _LOADER_BREADTH = 3, 100
 
 
-def resume_without_drawing(value: object, restored: dict[str, Any] | None = None) -> None:
+def resume_without_drawing(value: object, passes: Passes | None = None) -> None:
     """Keep a restored data loader from drawing a seed that the saved run had already drawn.
 
     A loader draws from torch's generator whenever it makes an iterator. The saved run had its
     iterator, so making the one that takes its place would shift every later dropout mask.
-    `restored` are generators of its own, which stand where the saved run had left them.
     """
     for loader in _loaders_in(value, _LOADER_DEPTH):
         # An object may hold loaders that it does not restore, such as one for validation.
         if loader is value or getattr(loader, "next_iter_state", None):
-            loader._get_iterator = partial(_first_iterator, loader, restored or {})
+            loader._get_iterator = partial(_first_iterator, loader, passes)
 
 
 def resume_with_drawing(loader: object) -> None:
@@ -38,10 +39,28 @@ def resume_with_drawing(loader: object) -> None:
     vars(loader).pop("_get_iterator", None)
 
 
-def _first_iterator(loader: Any, restored: dict[str, Any]) -> object:
+def _first_iterator(loader: Any, passes: Passes | None) -> object:
+    """One that goes on from a state runs the sampler again. Any other begins a new pass."""
     del loader._get_iterator
-    with shuffles.undrawn(restored):
-        return loader._get_iterator()
+    if not (state := getattr(loader, "next_iter_state", None)):
+        with seed_undrawn(loader):
+            return loader._get_iterator()
+    with passes.unmoved() if passes else shuffles.undrawn({}):
+        iterator = loader._get_iterator()
+    # torchdata counts twice what it skips of a stream, so a second resume would skip too much.
+    iterator._num_yielded = _batches_taken(state)
+    return iterator
+
+
+@contextmanager
+def seed_undrawn(loader: Any) -> Iterator[None]:
+    """The loader takes its workers' seed from a copy of its generator."""
+    own = loader.generator
+    loader.generator = (own or torch.default_generator).clone_state()
+    try:
+        yield
+    finally:
+        loader.generator = own
 
 
 @contextmanager
@@ -54,19 +73,20 @@ def own_iterator(loader: Any) -> Iterator[None]:
         loader._iterator = kept
 
 
+def _get(node: Any, key: str) -> Any:
+    is_dict = isinstance(node, dict)
+    return lookup.read(lookup.first_rank(lookup.read(node.get(key)))) if is_dict else None
+
+
+def _batches_taken(state: Any) -> int:
+    """With workers, torchdata counts up to its last snapshot and from there."""
+    own = (_get(state, "_num_yielded"), _get(state, "_steps_since_snapshot"))
+    return sum(filter(None, (*own, _get(_get(state, "_snapshot"), "_snapshot_step"))))
+
+
 def is_under_way(state: Any) -> bool:
     """Whether torchdata's state is from within an epoch."""
-
-    def get(node: Any, key: str) -> Any:
-        return (
-            lookup.read(lookup.first_rank(lookup.read(node.get(key))))
-            if isinstance(node, dict)
-            else None
-        )
-
-    taken = get(state, "_num_yielded") or get(state, "_steps_since_snapshot")
-    taken = taken or get(get(state, "_snapshot"), "_snapshot_step")
-    return bool(taken) and not get(state, "_iterator_finished")
+    return bool(_batches_taken(state)) and not _get(state, "_iterator_finished")
 
 
 def keeps_order(loader: Any) -> bool:
@@ -102,7 +122,7 @@ def _has_order(loader: Any) -> bool:
     sampler = shuffles.chain_of(loader._index_sampler)[-1]
     # A generator of its own is the program's to seed for each epoch, and independent draws do
     # not take each sample once anyway.
-    if shuffles.own_generators(sampler) or getattr(sampler, "replacement", False):
+    if generators_of(sampler) or getattr(sampler, "replacement", False):
         return True
     return keeps_order(loader) or not shuffles.shuffles_anew(sampler)
 
