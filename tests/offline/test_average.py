@@ -103,11 +103,12 @@ def test_sources_in_different_spellings(tmp_path):
     assert_same(live.state_dict(), _mean(models))
 
 
-@pytest.mark.parametrize("order", [("hf", "save"), ("save", "hf")], ids="-".join)
+@pytest.mark.parametrize("order", [("hf", "save"), ("save", "hf"), ("a.pt", "hf")], ids="-".join)
 def test_a_tie_that_one_source_leaves_unsaid(tmp_path, order):
     models = [architectures.build("BertForMaskedLM", seed=seed) for seed in (1, 2)]
     models[0].save_pretrained(tmp_path / "hf")
     reshard.save(tmp_path / "save", models[1])
+    torch.save(models[1].state_dict(), tmp_path / "a.pt")
     reshard.convert(reshard.average([tmp_path / one for one in order]), tmp_path / "out", "hf")
     assert_same(type(models[0]).from_pretrained(tmp_path / "out").state_dict(), _mean(models))
 

@@ -97,6 +97,7 @@ def test_a_tie_ends_where_the_adapter_parted_it(tmp_path, source, target):
 _TIED_BY_CLASS = {
     "Gemma2ForCausalLM": "embed_tokens",
     "GPT2LMHeadModel": "wte",
+    "CTRLLMHeadModel": "w",
     "BertForMaskedLM": "word_embeddings",
     "BartForConditionalGeneration": "shared",
     "T5ForConditionalGeneration": "shared",
@@ -141,6 +142,48 @@ def test_a_tie_that_only_the_class_knows(tmp_path, name, way):
     inputs = {"decoder_input_ids": TOKENS} if base.config.is_encoder_decoder else {}
     found = type(base).from_pretrained(out)(TOKENS, **inputs).logits
     torch.testing.assert_close(found, model(TOKENS, **inputs).logits)
+
+
+@pytest.mark.parametrize("source", ["base", "pytorch_model.bin", "equal copies", "save"])
+def test_an_embedding_that_was_trained_in_place_reaches_all_its_names(tmp_path, source):
+    base = _tied_by_class(folder := tmp_path / "base", "T5ForConditionalGeneration")
+    reshard.save(tmp_path / "save", base)
+    torch.save(base.state_dict(), tmp_path / "pytorch_model.bin")
+    torch.save({n: t.clone() for n, t in base.state_dict().items()}, tmp_path / "equal copies")
+    model = _adapted(base, target_modules=["q"])
+    base.shared.weight.data.mul_(2)
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    options = {"adapter": tmp_path / "adapter", "config_from": folder}
+    reshard.convert(tmp_path / source, tmp_path / "out", "hf", **options)
+    found = type(base).from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(found.state_dict(), model.merge_and_unload().state_dict())
+
+
+@pytest.mark.parametrize("has_class_at_the_top", [True, False])
+def test_a_tie_that_the_text_config_denies(tmp_path, has_class_at_the_top):
+    name, folder = "LlavaForConditionalGeneration", tmp_path / "base"
+    (base := architectures.build(name, tie_word_embeddings=True)).save_pretrained(folder)
+    config = json.loads((folder / "config.json").read_text())
+    assert config["tie_word_embeddings"] and not config["text_config"]["tie_word_embeddings"]
+    if not has_class_at_the_top:
+        config["text_config"]["architectures"] = config.pop("architectures")
+    (folder / "config.json").write_text(json.dumps(config))
+    (model := _adapted(base, target_modules=["embed_tokens"])).save_pretrained(tmp_path / "adapter")
+    reshard.convert(folder, tmp_path / "out", "hf", adapter=tmp_path / "adapter")
+    found = type(base).from_pretrained(tmp_path / "out")(TOKENS).logits
+    torch.testing.assert_close(found, model(TOKENS).logits)
+
+
+@pytest.mark.parametrize("name", ["BertForMaskedLM", "Gemma3ForConditionalGeneration"])
+def test_a_folder_whose_head_was_untied_by_hand(tmp_path, name):
+    (model := architectures.build(name)).save_pretrained(tmp_path / "base")
+    model = type(model).from_pretrained(tmp_path / "base")
+    head = model.get_output_embeddings()
+    head.weight = nn.Parameter(head.weight * 2)
+    model.save_pretrained(tmp_path / "untied")
+    reshard.convert(tmp_path / "untied", tmp_path / "out", "hf")
+    found = type(model).from_pretrained(tmp_path / "out")
+    architectures.assert_same(found.state_dict(), model.state_dict())
 
 
 def test_a_tie_that_nothing_can_tell_is_refused(tmp_path):

@@ -101,10 +101,7 @@ def _parts(source: Opened) -> list[str]:
 def _averaged(found: list[Opened], shares: list[float]) -> dict[str, Any]:
     found = _in_one_spelling(found)
     models = [_model(one) for one in found]
-    # A folder may leave out a tied name without saying so, where another source does say it.
-    pairs = ((evidence.of(one.names.weights).ties, model) for one, model in zip(found, models))
-    tied = {copy: own[copy] for own, model in pairs for copy in own if copy in model}
-    models = [model | evidence.Evidence(ties=tied).implied(model) for model in models]
+    models = [_with_tied_names(model, models) for model in models]
     for source, model in zip(found[:-1], models):
         _require_alike(model, models[-1], source.index.where, found[-1].index.where)
     if merging.holds_adapter(models[-1]):
@@ -112,7 +109,7 @@ def _averaged(found: list[Opened], shares: list[float]) -> dict[str, Any]:
     made: dict[Hashable, LazyTensor] = {}
     mean = {name: _mean([m[name] for m in models], shares, made) for name in models[-1]}
     said = evidence.of(found[-1].names.weights)
-    ties = {copy: one for copy, one in tied.items() if mean.get(copy) is mean.get(one)}
+    ties = {copy: one for copy, one in said.ties.items() if mean.get(copy) is mean.get(one)}
     implied = ties.keys() - found[-1].names.weights.keys()
     stated = (evidence.of(one.names.weights) for one in reversed(found))
     told = next((one for one in stated if one.architecture), said)
@@ -181,6 +178,16 @@ def _model(source: Opened) -> dict[str, Any]:
     source.require(weights)
     source.warn_of_copies(weights)
     return weights | evidence.of(source.names.weights).implied(weights)
+
+
+def _with_tied_names(model: dict[str, Any], others: list[dict[str, Any]]) -> dict[str, Any]:
+    """A folder may leave out a tied name without saying so, where another source shows the tie."""
+    found = dict(model)
+    for other in (one for one in others if one.keys() - model.keys()):
+        same = {n: lazy.identity(one) for n, one in other.items() if isinstance(one, LazyTensor)}
+        own = {same[name]: model[name] for name in same if name in model}
+        found |= {name: own[one] for name, one in same.items() if name not in model and one in own}
+    return found
 
 
 def _is_averaged(value: object) -> bool:

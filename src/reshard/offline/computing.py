@@ -8,13 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from reshard.core import tree
-from reshard.core.errors import MismatchError, ReshardError, StorageError, count, listing
+from reshard.core.errors import MismatchError, ReshardError, StorageError, count
 from reshard.formats import hugging_face
-from reshard.formats.hugging_face import files, ties
+from reshard.formats.hugging_face import files
 from reshard.formats.hugging_face.files import ADAPTER_CONFIG
 from reshard.formats.safetensors import torchao
-from reshard.naming import evidence, optimizers, stored_models
-from reshard.offline import respelt
+from reshard.naming import optimizers, stored_models
+from reshard.offline import respelt, tied_names
 from reshard.offline.opening import Opened
 from reshard.storage.locating import locate
 from reshard.storage.places import Place
@@ -22,7 +22,6 @@ from reshard.translation import dequantizing, merging, records, respelling, unpa
 from reshard.translation.architecture import Architecture
 from reshard.translation.merging import Adapter, NotItsBase
 from reshard.translation.records import HF, TRANSFORMERS
-from reshard.translation.transformers_rules import Unavailable
 
 
 def applied(
@@ -72,7 +71,9 @@ def _merged(source: Opened, place: Place) -> Opened:
         made, stale = merging.merged(base, adapter), list(optimizers.find(source.names.root))
     else:
         adapter = merging.of_file(_tensors(folder), config, str(folder))
-        made = _in_any_spelling(source, _with_ties(source, weights, adapter), adapter)
+        where, asked = source.index.where, respelt.request_for(source, None)
+        base_is = Architecture(where, asked.config_of(weights, where), records.of(weights, where))
+        made = _in_any_spelling(source, tied_names.for_merging(weights, base_is, adapter), adapter)
     note = f"Merged the adapter into {count(sum(map(len, adapter.factors.values())), 'weight')}."
     note += " Its optimizer was left out." * bool(stale)
     rest = stored_models.without(respelt.beside_model(source), stale)
@@ -87,33 +88,6 @@ def _tensors(folder: Place) -> dict[str, Any]:
             folder,
         )
     return Opened(index, folder).admitted.tree
-
-
-def _with_ties(source: Opened, weights: dict[str, Any], adapter: Adapter) -> dict[str, Any]:
-    """A head that is not stored keeps the embedding's old values only if its tie is known."""
-    if not (changed := [name for name in adapter.changed if ties.EMBEDDING.search(name)]):
-        return weights
-    where, said, shapes = source.index.where, evidence.of(weights), respelling.shapes_of(weights)
-    config = respelt.request_for(source, None).config_of(weights, where)
-    known = ties.of_config(config, weights) | dict(said.ties)
-    record = records.of(weights, where)
-    if record.spelling in ("", HF) and ties.are_unknown(config, known):
-        try:
-            known |= Architecture(where, config, record).ties_left_out(shapes)
-        except Unavailable as error:
-            sizes = list(shapes.values())
-            if lone := [name for name in changed if sizes.count(shapes.get(name, ())) == 1]:
-                raise MismatchError(
-                    [
-                        f"the adapter changes {listing(lone)}, and the files do not say which "
-                        "other layers share it.",
-                        error.cause,
-                    ],
-                    "Install a release of transformers that has this model. Or merge a checkpoint "
-                    "that holds the base and the adapter together.",
-                    where,
-                ) from error
-    return replace(said, ties=known).on(weights)
 
 
 def _in_any_spelling(source: Opened, weights: dict[str, Any], adapter: Adapter) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from reshard.naming import evidence, renaming
 from reshard.naming.names import inside, is_within
 from reshard.naming.parts import is_of_an_embedder
 from reshard.naming.targets import MODEL
-from reshard.offline import configs
+from reshard.offline import configs, tied_names
 from reshard.offline.opening import Opened
 from reshard.storage.places import Place
 from reshard.translation import checking, dequantizing, meta_llama, records, spellings, unpacking
@@ -119,7 +119,8 @@ class Export:
         # The config says the rest. A way back to the producer's spelling needs its settings.
         kept = ModelRecord(settings=settings).text() if settings else ""
         bare = replace(evidence.of(weights), architecture=kept).on(weights)
-        folder = writer.plan(bare, side, shard_bytes, cast, fit.ties)
+        left_out = partial(tied_names.left_out, weights, architecture)
+        folder = writer.plan(bare, side, shard_bytes, cast, fit.ties, left_out)
         return replace(folder, notes=[*fit.notes, *folder.notes])
 
     def _base(self) -> checking.Base:

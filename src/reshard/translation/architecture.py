@@ -74,12 +74,20 @@ class Architecture:
             self._classes[:] = [min(self._classes, key=distance)]
         return self._classes[0]
 
-    def ties_left_out(self, shapes: Shapes) -> dict[str, str]:
-        """The tied names that these weights on disk lack. A file may have kept any one of a tie."""
-        ties = self.rules(shapes).to_disk().ties
-        kept = {ties.get(name, name): name for name in shapes}
-        absent = (name for name in (*ties, *ties.values()) if name not in shapes)
-        return {name: kept[one] for name in absent if (one := ties.get(name, name)) in kept}
+    def ties(self, shapes: Shapes) -> dict[str, str]:
+        """For each name that the class ties, the first of its tie among these weights.
+
+        One that they lack has its name on disk. A file may have kept any one of a tie.
+        """
+        rules = self.rules(shapes)
+        if not (ties := rules.ties):
+            return {}
+        stored = {new: old for old, new in rules.to_memory(shapes).renames.items()}
+        roots = {name: ties.get(name, name) for name in (*ties.values(), *ties)}
+        first = {roots[name]: stored[name] for name in reversed(roots) if name in stored}
+        own = rules.to_disk().renames | stored
+        found = {own.get(name, name): first[root] for name, root in roots.items() if root in first}
+        return {copy: one for copy, one in found.items() if copy != one}
 
     def to_disk(self, shapes: Shapes) -> Translation:
         if self.recorded:

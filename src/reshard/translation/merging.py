@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from math import sqrt
@@ -72,8 +72,10 @@ class Adapter:
     scales: Mapping[str, float] | None = None
 
     @property
-    def changed(self) -> list[str]:
-        return sorted({*self.trained, *(f"{module}.weight" for module in self.factors)})
+    def embeddings(self) -> list[str]:
+        """The weights that are adapted as embeddings."""
+        found = self.factors.items()
+        return [f"{m}.weight" for m, own in found if any("embedding_A" in x for x in own.values())]
 
     def has_copied(self, name: str) -> bool:
         """Whether a tensor was trained as a copy of the base's, and not in its place."""
@@ -163,11 +165,15 @@ def merged(base: dict[str, Any], adapter: Adapter) -> dict[str, Any]:
     result = base | implied
     parameters = {module: _parameters(module, result, adapter) for module in adapter.factors}
     _require_base(result, adapter, parameters)
+    shared: dict[Hashable, list[str]] = {}
+    for name, value in result.items():
+        if isinstance(value, LazyTensor) and value.nbytes and name not in adapter.trained:
+            shared.setdefault(lazy.identity(value), []).append(name)
     for name, value in adapter.trained.items():
-        result[name] = _in_dtype_of(result.get(name), value)
-    for copy, one in ((copy, said.ties[copy]) for copy in implied if copy not in adapter.trained):
-        if one in adapter.trained and not adapter.has_copied(one):
-            result[copy] = result[one]
+        old = result.get(name)
+        is_in_place = isinstance(old, LazyTensor) and not adapter.has_copied(name)
+        twins = shared.get(lazy.identity(result[name]), []) if is_in_place else []
+        result |= dict.fromkeys([name, *twins], _in_dtype_of(old, value))
     for module, names in parameters.items():
         if names:
             result |= _merged_parameters(module, {name: result[name] for name in names}, adapter)

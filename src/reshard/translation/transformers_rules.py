@@ -142,7 +142,11 @@ class Rules:
             known = [t.get(kind, ()) for key, t in tables.items() if key.endswith("_MAPPING_NAMES")]
             listed = [name for one in known for name in ([one] if type(one) is str else one)]
             base = library.PreTrainedModel
-            for names in (named if type(named) is list else [], listed):
+            # transformers 4.57 wrote the class of some models into their text_config alone.
+            text = config.get("text_config")
+            inner = text.get("architectures") if type(text) is dict else None
+            inner = [name for name in listed if type(inner) is list and name in inner]
+            for names in (named if type(named) is list else [], inner, listed):
                 found = [getattr(library, str(name), None) for name in dict.fromkeys(names)]
                 if classes := [c for c in found if isinstance(c, type) and issubclass(c, base)]:
                     break

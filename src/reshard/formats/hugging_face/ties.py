@@ -48,13 +48,15 @@ def of_config(config: Mapping[str, Any], tensors: Mapping[str, Any]) -> dict[str
     # Whatever lies beside the base model is a head, or a part of one that has another name.
     if any(name.startswith(base[1]) and not name.startswith(base[0]) for name in shapes):
         return {}
-    return {f"{base[1]}lm_head.weight": found[0]}
+    head = f"{base[1]}lm_head.weight"
+    is_elsewhere = any(name != head and f".{name}".endswith(".lm_head.weight") for name in shapes)
+    return {} if is_elsewhere else {head: found[0]}
 
 
-def are_unknown(config: Mapping[str, Any], declared: Mapping[str, str]) -> bool:
-    """Whether only the model's class can say under which other names it uses its embedding."""
-    is_said = False in _stated(config) or any(map(EMBEDDING.search, declared.values()))
-    return bool(config.get("model_type")) and (_is_encoder_decoder(config) or not is_said)
+def are_off(config: Mapping[str, Any]) -> bool:
+    """Whether the config says that nothing is tied. If it says nothing, the class decides."""
+    is_off = config.get("tie_word_embeddings") is False and not any(_stated(config))
+    return is_off and not _is_encoder_decoder(config)
 
 
 def _is_encoder_decoder(config: Mapping[str, Any]) -> bool:

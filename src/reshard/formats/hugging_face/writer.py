@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import posixpath
 import re
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -75,8 +75,12 @@ def plan(
     shard_bytes: int,
     cast: np.dtype | None,
     ties: Mapping[str, str] | None = None,
+    left_out: Callable[[], Mapping[str, LazyTensor]] = dict,
 ) -> Folder:
-    """`ties` are those of the config's architecture, where that is known."""
+    """`ties` are those of the config's architecture, where that is known.
+
+    `left_out` gives the tensors that the model has only through its ties.
+    """
     tensors = torchao.flattened(tensors)
     ties = {copy: one for copy, one in (ties or {}).items() if copy in tensors and one in tensors}
     for name, tensor in tensors.items():
@@ -97,8 +101,8 @@ def plan(
         # In T5 and its kin the setting also scales the logits, so there it is not ours to change.
         if untied and not config.get("is_encoder_decoder"):
             config, aliases = _untied(config), {}
-            said = evidence.of(tensors)  # the setting stood for every tie, such as BERT's of a bias
-            tensors = said.on({**tensors, **said.implied(tensors)})
+            # The setting stood for every tie, such as that of BERT's bias.
+            tensors = evidence.of(tensors).on({**tensors, **left_out()})
             notes.append(
                 f"{listing(untied)} differs from the embedding, so tie_word_embeddings in "
                 f"{CONFIG} is now false."
