@@ -306,14 +306,14 @@ def _scale(weight: str, inner: str, stored_rank: int, adapter: Adapter) -> float
             cause = f"the layer of {weight} has no scale for this adapter."
             raise MismatchError(cause, "Check adapter_name= and at=.", adapter.where)
         return adapter.scales[weight]
-    config = adapter.config
+    config, own = adapter.config, scaling(adapter.config)
     with parsing(adapter.where, "adapter_config.json"):
         rank = _setting(inner, config.get("rank_pattern"), config.get("r", 8))
-        alpha = float(_setting(inner, config.get("alpha_pattern"), config.get("lora_alpha", 8)))
+        alpha = float(_setting(inner, own["alpha_pattern"], own["lora_alpha"]))
     if rank != stored_rank:
         cause = f"{inner} has the rank {stored_rank}, and the config says {rank}."
         raise MismatchError(cause, _ITS_CONFIG, adapter.where)
-    return alpha / (sqrt(rank) if config.get("use_rslora") else rank)
+    return alpha / (sqrt(rank) if own["use_rslora"] else rank)
 
 
 def scaling(config: Config) -> dict[str, Any]:

@@ -83,7 +83,11 @@ def undrawn(own: Values) -> Iterator[None]:
 
 def _states(own: Values) -> States:
     shared = {name: one for name, one in GlobalGenerators().state_dict().items() if name != "cuda"}
-    return shared, {name: generators.state_of(one) for name, one in own.items()}
+    return shared, _own_states(own)
+
+
+def _own_states(own: Values) -> Values:
+    return {name: generators.state_of(one) for name, one in own.items()}
 
 
 def _restore(own: Values, states: States) -> None:
@@ -128,7 +132,7 @@ class Passes:
         def moved(numbers: Values) -> Values:
             return {n: sampler_memory.packed(numbers[n]) for n in numbers if n in self._moved}
 
-        state = {"generators": _states(self.generators)[1], "numbers": moved(self._look())}
+        state = {"generators": _own_states(self.generators), "numbers": moved(self._look())}
         if not (is_under_way and self._draws):
             return state | {"draws": {}}
         began = {"numbers": moved(self._began), "taken": (self._taken, self._checksum)}
